@@ -1,0 +1,74 @@
+"""The `mstorch` command."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+
+from . import compat
+
+_USAGE = """usage: mstorch run [-n N] [torchrun's options] script.py [args ...]
+       mstorch run [-n N] [torchrun's options] -m module [args ...]
+
+Starts N ranks on this host under torchrun, with `import mindspore` resolving to mstorch.
+N is 1 by default. Without options such as --nnodes or --rdzv-endpoint, the ranks meet on loopback.
+"""
+_RENDEZVOUS = ("--nnodes", "--node", "--master", "--rdzv", "--standalone")
+
+
+def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
+    from torch.distributed.run import get_args_parser
+
+    parser = get_args_parser()
+    parser.prog, parser.usage = "mstorch run", _USAGE.removeprefix("usage: ").split("\n\n")[0]
+    parser.add_argument("-n", dest="ranks")
+    parsed = parser.parse_args(argv)
+    program = [parsed.training_script, *parsed.training_script_args]
+    if parsed.ranks is not None and not (parsed.ranks.isdigit() and int(parsed.ranks) > 0):
+        parser.error(f"-n takes a positive number of ranks, not {parsed.ranks!r}")
+    if not parsed.module and not os.path.exists(program[0]):
+        parser.error(f"there is no script {program[0]!r}")
+    options, skip = [], False
+    for word in argv[: len(argv) - len(program)]:
+        if not skip and word not in ("-m", "--module", "--") and not word.startswith("-n"):
+            options.append(word)
+        skip = word == "-n"
+    if parsed.ranks:
+        options += ["--nproc-per-node", parsed.ranks]
+    if not any(word.startswith(_RENDEZVOUS) for word in options):
+        options += [
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+            "--local-addr",
+            "127.0.0.1",
+        ]
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return [*options, "-m", "mstorch", "_rank", "module" if parsed.module else "script", *program]
+
+
+def _run_rank(kind: str, target: str, *args: str) -> None:
+    compat.install()
+    sys.argv = [target, *args]
+    if kind == "module":
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = os.path.dirname(os.path.abspath(target))
+        runpy.run_path(target, run_name="__main__")
+
+
+def main() -> None:
+    command, *rest = sys.argv[1:] or [""]
+    if command == "_rank":
+        _run_rank(*rest)
+    elif command == "run" and rest and rest[0] not in ("-h", "--help"):
+        from torch.distributed.run import main as torchrun
+
+        torchrun(_torchrun_arguments(rest))
+    else:
+        asked = not {"-h", "--help"}.isdisjoint([command, *rest[:1]])
+        print(_USAGE, end="", file=sys.stdout if asked else sys.stderr)
+        sys.exit(0 if asked else 2)

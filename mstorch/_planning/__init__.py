@@ -1,0 +1,1 @@
+"""Running a network without a cluster: dry runs, plans and verification."""

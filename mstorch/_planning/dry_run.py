@@ -1,0 +1,151 @@
+"""Planning a call on shapes alone, for any number of devices, in one process."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._runtime import boundary
+from .._runtime.errors import ParallelError, user_line
+from .._runtime.inputs import input_layouts
+from .._runtime.process import position, require_world
+from .._runtime.rank import PER_RANK_MODES, Rank, acting_as, current
+from .._runtime.shadows import Shadows
+from .._runtime.shard import held_layout
+from .._runtime.survey import Survey, survey
+from .._runtime.torch_private import KernelsSeeShards, no_dispatch
+from .._runtime.transport import Recorder
+from .._runtime.tree import map_tensors
+from .._sharding.layout import Layout
+from .observer import observing
+from .report import Plan
+
+
+def planned_position(parent: Rank) -> tuple[int, int]:
+    """The rank and the number of devices that the context asks a plan for."""
+    if parent.mode == "stand_alone":
+        return 0, 1
+    index, world = position(parent)
+    world = parent.options.get("device_num", world)
+    index = parent.options.get("global_rank", index if index < world else 0)
+    if index >= world:
+        raise ParallelError(
+            f"At {user_line()}, global_rank {index} is not below device_num {world}."
+        )
+    if parent.mode in PER_RANK_MODES and parent.options.get("dataset_strategy") == "full_batch":
+        raise ParallelError(
+            f"At {user_line()}, full_batch is set in {parent.mode} mode, where every tensor is a "
+            "rank's own. Use semi_auto_parallel, or give each rank its rows."
+        )
+    return index, world
+
+
+@contextmanager
+def _left_as_it_was(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Undo what `construct` assigns to its cell, or appends to the cell's lists and dicts."""
+    tables: list[Any] = [vars(module) for module in modules]
+    tables += [v for table in tables for v in table.values() if isinstance(v, (dict, list))]
+    copies = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        for table, saved in zip(tables, copies):
+            table.clear()
+            table.extend(saved) if isinstance(table, list) else table.update(saved)
+
+
+def _dry_run(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Plan, Rank, Survey]:
+    parent = current()
+    index, world = planned_position(parent)
+    rank = Rank(Recorder(index, world), {**parent.options, "device_num": world}, parent.settings)
+    rank.groups, rank.rehearsal, rank.shadows = dict(parent.groups), True, Shadows(rank)
+    found = survey(net)
+    with acting_as(rank), torch.random.fork_rng(devices=[]), _left_as_it_was(found.modules):
+        with no_dispatch():
+            args, kwargs = map_tensors(
+                lambda t: rank.shadows.of(t, True), (tuple(args), dict(kwargs))
+            )
+        with observing(rank) as plan, KernelsSeeShards():
+            boundary.run(net, net, args, dict(kwargs))
+    plan.parameter_bytes_per_rank = parameter_bytes(rank, found)
+    return plan, rank, found
+
+
+def _layouts(rank: Rank, found: Survey) -> Iterator[tuple[str, Any, Layout]]:
+    with no_dispatch():
+        parameters = {k: t for k, t in found.tensors.items() if isinstance(t, torch.nn.Parameter)}
+        twins = [rank.shadows.of(t) if rank.shadows else t for t in parameters.values()]
+        layouts = [held_layout(rank, twin) for twin in twins]
+    return ((t.name or path, t, layout) for (path, t), layout in zip(parameters.items(), layouts))
+
+
+def parameter_bytes(rank: Rank, found: Survey) -> int:
+    return sum(
+        prod(layout.local_shape(rank.index)) * tensor.element_size()
+        for _, tensor, layout in _layouts(rank, found)
+        if not getattr(tensor, "_is_state", False)
+    )
+
+
+def explain(net: Any, *inputs: Any, **keywords: Any) -> Plan:
+    """The plan of `net(*inputs)` under the context, from a dry run on shapes.
+
+    It needs no process group and no parameter memory, and leaves the net as it was. The inputs
+    are whole unless `dataset_strategy` was set. Backward is in the plan if the net runs it.
+    """
+    return _dry_run(net, inputs, keywords)[0]
+
+
+def compile_net(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    plan, rank, found = _dry_run(net, args, kwargs)
+    if rank.spread and hasattr(net, "construct"):
+        layouts = {name: layout for name, _, layout in _layouts(rank, found)}
+        layouts = {**_named_inputs(rank, net, args), **layouts}
+        net.parameter_layout_dict = {n: _described(t, rank.index) for n, t in layouts.items()}
+    save_plan(current(), net, plan)
+
+
+def _named_inputs(rank: Rank, net: Any, args: Sequence[Any]) -> dict[str, Layout]:
+    names = inspect.getfullargspec(net.construct).args[1:]
+    given = [(i, arg) for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    if len(given) != len(args):
+        return {}
+    with no_dispatch():
+        return dict(zip(names, input_layouts(rank, [arg for _, arg in given], False)))
+
+
+def _described(layout: Layout, index: int) -> tuple[Any, ...]:
+    """An entry of `parameter_layout_dict`."""
+    uniform = all(len({b - a for a, b in zip(c.bounds, c.bounds[1:])}) == 1 for c in layout.cuts)
+    shape = list(layout.local_shape(index))
+    return list(layout.device_matrix), list(layout.tensor_map), shape, 0, uniform, ""
+
+
+def save_plan(rank: Rank, net: Any, plan: Plan) -> None:
+    """Honour `save_graphs`."""
+    if rank.settings.get("save_graphs"):
+        folder = Path(rank.settings.get("save_graphs_path", "."))
+        folder.mkdir(parents=True, exist_ok=True)
+        name = getattr(net, "__name__", type(net).__name__).strip("<>")
+        (folder / f"plan_{name}_rank{plan.rank}.txt").write_text(f"{plan}\n", encoding="utf-8")
+
+
+@contextmanager
+def recorded(rank: Rank, net: Any) -> Iterator[None]:
+    """Save the plan of a net's first real call."""
+    if rank.observer or net in rank.recorded:
+        yield
+        return
+    if rank.mode != "stand_alone":
+        require_world(rank)
+    rank.recorded.add(net)
+    with observing(rank) as plan:
+        yield
+    plan.parameter_bytes_per_rank = parameter_bytes(rank, survey(net))
+    save_plan(rank, net, plan)

@@ -1,0 +1,81 @@
+"""A plan: the operators and collectives of one call, as one rank sees them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Op:
+    name: str
+    source: str  # file:line
+    inputs: tuple[str, ...]  # as in f32[64/4, 32]: the first dimension is cut 4 ways
+    outputs: tuple[str, ...]
+    strategy: tuple[tuple[int, ...], ...] | None = None
+    flops: int = 0  # on this rank, backward included if the call runs it
+    fallback: bool = False  # it has no rule for its cut inputs, and runs whole on every rank
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all or broadcast
+    phase: str  # forward or backward
+    bytes: int  # that this rank sends to others
+    source: str  # file:line of the operator that needs it
+    group_size: int
+
+
+def amount(value: float, unit: str = "B", base: int = 1024) -> str:
+    prefixes = ["", "Ki", "Mi", "Gi", "Ti"] if base == 1024 else ["", "k", "M", "G", "T"]
+    while value >= base and len(prefixes) > 1:
+        value, prefixes = value / base, prefixes[1:]
+    return f"{value:.{1 if prefixes[0] else 0}f} {prefixes[0]}{unit}"
+
+
+@dataclass(repr=False)
+class Plan:
+    """What `explain` returns. Printed, it is a table in the order of execution."""
+
+    device_num: int
+    rank: int
+    steps: list[Op | Collective] = field(default_factory=list)
+    parameter_bytes_per_rank: int = 0  # without the optimizer's state
+
+    @property
+    def ops(self) -> list[Op]:
+        return [step for step in self.steps if isinstance(step, Op)]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [step for step in self.steps if isinstance(step, Collective)]
+
+    @property
+    def bytes_per_rank(self) -> int:
+        """Sent in one call. Sizes that depend on the data count with an upper bound."""
+        return sum(collective.bytes for collective in self.collectives)
+
+    @property
+    def flops_per_rank(self) -> int:
+        return sum(op.flops for op in self.ops)
+
+    def __repr__(self) -> str:
+        rows = [("source", "step", ""), *map(_row, self.steps)]
+        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+        lines = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in rows]
+        return "\n".join(
+            [
+                f"Plan for rank {self.rank} of {self.device_num}",
+                *lines,
+                f"Per rank: {len(self.collectives)} collectives send {amount(self.bytes_per_rank)}, "
+                f"{amount(self.flops_per_rank, 'FLOP', 1000)}, "
+                f"{amount(self.parameter_bytes_per_rank)} of parameters",
+            ]
+        )
+
+
+def _row(step: Op | Collective) -> tuple[str, str, str]:
+    if isinstance(step, Collective):
+        detail = f"{amount(step.bytes)} among {step.group_size} ranks, {step.phase}"
+        return step.source, f"  {step.kind}", detail
+    note = "  (no rule for this cut: runs whole)" if step.fallback else ""
+    return step.source, step.name, f"{', '.join(step.inputs)} -> {', '.join(step.outputs)}{note}"

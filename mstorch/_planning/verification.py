@@ -1,0 +1,262 @@
+"""Comparing a network on simulated ranks with the same network on one device."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import boundary
+from .._runtime.backward import gradients, tagged_like
+from .._runtime.errors import ParallelError, user_line
+from .._runtime.inputs import dataset_counts
+from .._runtime.lazy import Lazy
+from .._runtime.rank import PER_RANK_MODES, Rank, acting_as, current
+from .._runtime.rows import Rows
+from .._runtime.shard import Shard, layout_of, replace_data, tag
+from .._runtime.simulation import simulate
+from .._runtime.survey import survey
+from .._runtime.torch_private import no_dispatch
+from .._runtime.transport import Solo
+from .._runtime.tree import map_tensors, tensors_in, with_tensors
+from .dry_run import planned_position
+from .observer import Observer, observing
+from .report import Op
+
+# Relative to the largest value of a tensor: room for a reordered sum, and no more.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+@dataclass
+class Report:
+    """What `verify` found. If not `ok`, `op` and `source` name the first operator that differs."""
+
+    ok: bool
+    message: str
+    op: str | None = None
+    source: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass
+class _Traced:
+    op: Op
+    inputs: list[Any]
+    outputs: list[Any]
+    values: list[Tensor] = field(default_factory=list)
+
+
+class _Tracer(Observer):
+    """Refuses per-rank programs, and with `keep` remembers every operator's tensors."""
+
+    def __init__(self, rank: Rank, keep: bool) -> None:
+        super().__init__(rank)
+        self.keep = keep
+        self.coarsest = torch.float64
+        self.traced: list[_Traced] = []
+        self.grads: dict[int, Any] = {}
+
+    def by_hand(self, name: str) -> None:
+        raise NotImplementedError(
+            f"verify cannot check the {name} at {user_line()}: a program with hand-written "
+            "collectives has no meaning on one device."
+        )
+
+    def computed(self, *facts: Any) -> Op | None:
+        op, inputs, outputs = super().computed(*facts), facts[3], tensors_in(facts[-1])
+        for out in outputs:
+            self.coarsest = max(self.coarsest, out.dtype, key=lambda d: _TOLERANCE.get(d, 0))
+        in_backward = self.rank.call and self.rank.call.backward
+        if op and self.keep and not in_backward and any(isinstance(t, Shard) for t in outputs):
+            self.traced.append(_Traced(op, list(inputs), outputs))
+            for tensor in (*inputs, *outputs):
+                if (
+                    tensor.requires_grad
+                    and isinstance(tensor, Shard)
+                    and id(tensor) not in self.grads
+                ):
+                    self.grads[id(tensor)] = None
+                    tensor.register_hook(lambda g, key=id(tensor): self.grads.__setitem__(key, g))
+        return op
+
+
+@dataclass
+class _Outcome:
+    values: dict[str, Tensor]
+    tracer: _Tracer
+    grads: list[list[Tensor | None]]  # of each traced operator's inputs
+
+
+def _whole(value: Any) -> Tensor:
+    value = value.to_dense() if not isinstance(value, Tensor) or value.is_sparse else value
+    return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().cpu().clone()
+
+
+def _results(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return [leaf for item in value for leaf in _results(item)]
+    return [value] if hasattr(value, "to_dense") else []
+
+
+def _cpu_copy(tensor: Any) -> Any:
+    """A whole copy, lazy if the tensor is."""
+    result = copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+    pending = getattr(result, "_pending", None)
+    if layout_of(tensor) or tensor.device.type != "cpu":
+        lazy = isinstance(pending, Lazy)
+        data = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) if lazy else _whole(tensor)
+        with no_dispatch():
+            replace_data(result, data, None)
+        if lazy:
+            result._pending = pending
+    if result.requires_grad:
+        result.grad = None
+    return result
+
+
+def _template(net: Any) -> Any:
+    originals = survey(net).tensors
+    template = copy.deepcopy(net, {id(t): _cpu_copy(t) for t in originals.values()})
+    known = set(map(id, originals.values()))
+    for name, tensor in survey(template).tensors.items():
+        if id(tensor) in known and isinstance(tensor, torch.nn.Parameter):
+            raise ParallelError(
+                f"verify at {user_line()} cannot copy {name}, which a function reaches through a "
+                "closure or a global. Make it an attribute of a Cell, and pass that Cell."
+            )
+    return template
+
+
+def _cotangent(index: int, out: Any) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(str(index).encode()))
+    return torch.randn(tuple(out.shape), generator=generator).to(out.dtype)
+
+
+def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool) -> _Outcome:
+    rank, net = current(), copy.deepcopy(template)
+    rank.rehearsal, tracer = True, _Tracer(rank, keep)
+    held = {t.name or path: t for path, t in survey(net).tensors.items()}
+    leaves = [
+        t.clone().requires_grad_(differentiate and t.is_floating_point())
+        for t in tensors_in(inputs)
+    ]
+    with observing(rank, tracer):
+        args = with_tensors(inputs, [tag(t.clone(), None) for t in leaves])
+        outputs = _results(boundary.run(net, net, args, {}))
+        values = {f"output {i}": out for i, out in enumerate(outputs)}
+        roots = [(i, t) for i, t in enumerate(outputs) if getattr(t, "requires_grad", False)]
+        if differentiate and roots:
+            asked = {**{f"input {i}": t for i, t in enumerate(leaves)}, **held}
+            seeds = [_cotangent(*root) for root in roots]
+            found = gradients([t for _, t in roots], seeds, list(asked.values()))
+            with no_dispatch():
+                for name, (grad, leaf) in zip(asked, found):
+                    if grad is not None:
+                        grad = grad.dense(leaf.shape) if isinstance(grad, Rows) else grad
+                        values[f"the gradient of {name}"] = tagged_like(grad, leaf)
+    values |= {f"{name} afterwards": tensor for name, tensor in held.items()}
+    grads = []
+    for step in tracer.traced:
+        step.values = [_whole(out) for out in step.outputs]
+        seen = (tracer.grads.get(id(t)) for t in step.inputs)
+        grads.append([None if grad is None else _whole(grad) for grad in seen])
+    return _Outcome({name: _whole(value) for name, value in values.items()}, tracer, grads)
+
+
+def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) -> str | None:
+    if got is None or want is None:
+        present = want if got is None else got
+        return "is missing" if present is not None and present.any() else None
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"is {got.dtype} {tuple(got.shape)} instead of {want.dtype} {tuple(want.shape)}"
+    if not want.is_floating_point():
+        return None if torch.equal(got, want) else f"differs in {int((got != want).sum())} places"
+    got, want, tolerance = got.double(), want.double(), _TOLERANCE[coarsest]
+    largest = float(want.nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0.0
+    # A single number may be a sum that cancels, so it says little about the size of its terms.
+    room = tolerance * max(largest, 0.1 if want.numel() == 1 else 1e-3)
+    close = torch.isclose(got, want, rtol=0, atol=room, equal_nan=True)
+    if close.all():
+        return None
+    return f"differs by up to {float((got - want)[~close].abs().max()):.3g} on values up to {largest:.3g}"
+
+
+def _first_difference(ranks: Sequence[_Outcome], one: _Outcome) -> str | None:
+    for name in {**one.values, **ranks[0].values}:
+        for index, outcome in enumerate(ranks):
+            pair = outcome.values.get(name), one.values.get(name)
+            if problem := _difference(*pair, one.tracer.coarsest):
+                return f"On rank {index}, {name} {problem}"
+    return None
+
+
+def _culprit(ranks: Sequence[_Outcome], one: _Outcome) -> tuple[Op, str] | None:
+    """The first operator whose result differs, or else the first in backward whose gradient does."""
+    steps = range(min(len(outcome.grads) for outcome in (one, *ranks)))
+    for step in steps:
+        for outcome in ranks:
+            got, want = outcome.tracer.traced[step], one.tracer.traced[step]
+            if any(_difference(a, b, one.tracer.coarsest) for a, b in zip(got.values, want.values)):
+                return got.op, "result"
+    for step in reversed(steps):
+        for outcome in ranks:
+            pairs = zip(outcome.grads[step], one.grads[step])
+            if any(_difference(a, b, one.tracer.coarsest) for a, b in pairs):
+                return outcome.tracer.traced[step].op, "gradient"
+    return None
+
+
+def verify(net: Any, *inputs: Any) -> Report:
+    """Run CPU copies of `net` on `device_num` simulated ranks and on one device, and compare.
+
+    It compares the outputs, the gradients under a random cotangent (unless the net runs backward
+    itself) and the parameters afterwards. The inputs are whole unless `dataset_strategy` was set.
+    If the net's parameters are cut already, every rank must call this.
+    """
+    parent = current()
+    if parent.mode in PER_RANK_MODES:
+        raise NotImplementedError(
+            f"verify at {user_line()} cannot check a {parent.mode} program: each rank has its own "
+            "tensors, so it has no meaning on one device. Use semi_auto_parallel."
+        )
+    world, template = planned_position(parent)[1], _template(net)
+    inputs = map_tensors(_whole, inputs)
+    alone = Rank(Solo(), {}, parent.settings)
+    spread = Rank(Solo(), {**parent.options, "device_num": world}, parent.settings)
+    spread.rehearsal = True
+    given = tensors_in(inputs)
+    if parent.spread and (counts := dataset_counts(spread, [tuple(t.shape) for t in given], world)):
+        inputs = with_tensors(inputs, [t.repeat(c) if c else t for t, c in zip(given, counts)])
+    spread.options["dataset_strategy"] = "full_batch"
+
+    def run(host: Rank, size: int, differentiate: bool, keep: bool) -> list[_Outcome]:
+        with acting_as(host), torch.enable_grad():
+            return simulate(lambda: _trial(template, inputs, differentiate, keep), size)
+
+    differentiate = not run(alone, 1, False, False)[0].tracer.saw_backward
+    for keep in (
+        False,
+        True,
+    ):  # The second run, which keeps every tensor, only looks for the cause.
+        (one,), ranks = run(alone, 1, differentiate, keep), run(spread, world, differentiate, keep)
+        problem = _first_difference(ranks, one)
+        if problem is None:
+            return Report(True, f"{world} ranks give the numbers of one device.")
+    found = _culprit(ranks, one)
+    if found is None:
+        return Report(False, f"{problem}, though every operator agrees.")
+    op, what = found
+    cause = f"The first {what} that differs is that of {op.name} at {op.source}."
+    return Report(False, f"{problem}.\n{cause}", op.name, op.source)

@@ -1,0 +1,152 @@
+"""Operators that treat each element alone, with broadcasting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._runtime.dispatch import dispatch
+from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite, spellings
+from .._runtime.transport import accumulator
+
+_UNARY = """abs absolute neg negative positive square sign sgn exp exp2 expm1 sin cos tan sinh cosh
+    tanh asinh atan erf erfc sigmoid ceil floor round trunc frac isnan isinf isfinite nan_to_num
+    logical_not relu relu6 elu selu celu gelu silu mish softplus softsign leaky_relu hardtanh
+    hardswish hardsigmoid hardshrink softshrink tanhshrink logsigmoid clone zeros_like ones_like"""
+_UNARY_ON_UNIT = "log log2 log10 log1p sqrt rsqrt reciprocal asin acos atanh erfinv logit lgamma"
+_BINARY = """add sub subtract rsub mul multiply maximum minimum fmax fmin atan2 hypot logaddexp
+    copysign eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose logical_and
+    logical_or logical_xor clamp_min clamp_max"""
+_BINARY_ON_POSITIVES = "div divide true_divide remainder fmod pow xlogy"
+_BITWISE = "bitwise_and bitwise_or bitwise_xor"
+_TERNARY = "addcmul lerp clamp clip"
+_OTHERS = """where masked_fill addcdiv threshold bitwise_not copy_ fill_ zero_ empty_like full_like
+    floor_divide to_dense"""
+_OPERATORS = """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv
+    floordiv rfloordiv ifloordiv mod rmod imod pow rpow ipow neg pos abs invert and rand iand or ror
+    ior xor rxor ixor eq ne lt le gt ge"""
+_CASTS = "to float double half bfloat16 long int short char byte bool cpu cuda contiguous"
+
+
+def _count(value: Any) -> int:
+    return sum(map(_count, value)) if isinstance(value, (tuple, list)) else type(value) is Operand
+
+
+def broadcasting(*args: Any, **kwargs: Any) -> str:
+    return ", ".join(["..."] * _count([*args, *kwargs.values()])) + " -> ..."
+
+
+def _unless_bare(*args: Any, **kwargs: Any) -> str | None:
+    """`where(mask)` and `tensor([a, b])` are other operators under the same name."""
+    nested = bool(args) and isinstance(args[0], (tuple, list))
+    return None if nested or len(args) + len(kwargs) == 1 else broadcasting(*args, **kwargs)
+
+
+def _with_in_place(names: str) -> list[Any]:
+    return spellings(names) + spellings(" ".join(f"{name}_" for name in names.split()))
+
+
+def _examples(names: str, *args: Any) -> list[Any]:
+    return [example(spellings(name)[0], *args) for name in names.split()]
+
+
+def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(condition, x, y)
+
+
+def fast_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def squared_difference(x: Tensor, y: Tensor) -> Tensor:
+    return torch.square(x - y)
+
+
+def divide_or_zero(x: Tensor, y: Tensor) -> Tensor:
+    zero = y == 0
+    return torch.where(zero, 0, x / torch.where(zero, 1, y))
+
+
+def add_all(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], torch.clone(terms[0]))
+
+
+def with_numbers(func: Any, *inputs: Any) -> Any:
+    """An elementwise `func` whose Python numbers become scalar tensors of the type they promote to."""
+    like = [item for item in inputs if isinstance(item, Tensor)][-1]
+
+    def scalar(number: Any) -> Tensor:
+        wide = torch.result_type(like, number)
+        # Beside a tensor with dimensions, a scalar's precision does not change the result's type.
+        wide = accumulator(wide) if like.ndim else wide
+        return torch.full((), number, dtype=wide, device=like.device)
+
+    return func(*(item if isinstance(item, Tensor) else scalar(item) for item in inputs))
+
+
+_X, _Y = Sample("a b"), Sample("b")
+_POSITIVE = Sample("a b", "positive")
+
+declare(
+    [
+        *_with_in_place(f"{_UNARY} {_UNARY_ON_UNIT} {_BINARY} {_BINARY_ON_POSITIVES}"),
+        *_with_in_place(f"{_BITWISE} {_TERNARY} {_OTHERS}"),
+        *spellings(" ".join(f"__{name}__" for name in _OPERATORS.split())),
+        *(select, fast_gelu, tanh_gelu, squared_difference, divide_or_zero, add_all, with_numbers),
+    ],
+    Rule(
+        broadcasting,
+        [
+            example(torch.mul, Sample("a 1 c"), Sample("b c")),
+            example(torch.add, Sample("b"), Sample("a 1")),
+            example(torch.sub, _X, Sample("")),
+            example(Tensor.__rsub__, _X, 2.5),
+            example(select, Sample("a b", "bool"), _X, _Y),
+            example(torch.masked_fill, _X, Sample("b", "bool"), 0.5),
+            example(torch.addcdiv, _X, _Y, _POSITIVE),
+            example(divide_or_zero, _X, Sample("b", "int")),
+            example(squared_difference, _X, _Y),
+            example(add_all, [_X, _X, _X]),
+            example(torch.floor_divide, Sample("a b", "int"), 2),
+            example(fast_gelu, _X),
+            example(with_numbers, torch.maximum, 0.25, _X),
+            example(tanh_gelu, _X),
+            *_examples(_UNARY, Sample("a")),
+            *_examples(_UNARY_ON_UNIT, Sample("a", "unit")),
+            *_examples(_BINARY, Sample("a"), Sample("a")),
+            *_examples(_BINARY_ON_POSITIVES, Sample("a", "positive"), Sample("a", "positive")),
+            *_examples(_BITWISE, Sample("a", "int"), Sample("a", "int")),
+            *_examples(_TERNARY, Sample("a"), Sample("a"), Sample("a")),
+        ],
+    ),
+)
+declare(
+    [torch.where, torch.tensor],
+    Rule(_unless_bare, [example(torch.where, Sample("a b", "bool"), _Y, 0.5)]),
+)
+declare(
+    [getattr(Tensor, name) for name in _CASTS.split()],
+    Rule("... -> ...", [example(Tensor.to, _X, torch.float32)], defers=True),
+)
+declare(
+    [*spellings("detach"), Tensor.type, torch.as_tensor, torch.asarray],
+    Rule(
+        lambda x, *_, **__: "... -> ..." if type(x) is Operand else None,
+        [example(torch.detach, _X), example(torch.as_tensor, _X)],
+    ),
+)
+
+
+@rewrite(Tensor.to, Tensor.type_as)
+def _to_like(x: Tensor, other: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Of another tensor, a cast needs only the type."""
+    if not isinstance(other, Tensor):
+        return NotImplemented
+    return dispatch(Tensor.to, (x, other.device, other.dtype, *args), kwargs)

@@ -1,0 +1,1 @@
+"""The engine: ranks, transports, operator dispatch, gradients and randomness."""

@@ -1,0 +1,148 @@
+"""Where every operator call arrives: from a primitive, a tensor's method or the boundary's mode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .dtensor import adopt
+from .linear import charge
+from .operate import operate, run_plain
+from .pending import finished
+from .random import shared_generator
+from .rank import Rank, local
+from .rule import REWRITES, Function, Strategy
+from .shard import Shard, tag
+from .torch_private import no_dispatch
+from .traits import traits_of
+from .tree import map_tensors, tensors_in
+from .writes import after_write, before_write
+
+# Tensors passed by keyword are taken in the order of torch's own parameters.
+_KEYWORDS = "condition input self tensors query key value other mat2 target weight bias".split()
+
+# These copy a tensor's data without asking its class.
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+
+
+def dispatch(
+    func: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    strategy: Strategy | None = None,
+    name: str | None = None,
+) -> Any:
+    """Call `func` on whole values, wherever their shards are. `name` is what plans call it."""
+    rank, kwargs, traits = local.rank, kwargs or {}, traits_of(func)
+    if rank.observer and not traits.asks:
+        rank.observer.name = name
+        charge(rank, None)
+    if traits.asks:
+        with no_dispatch():
+            if traits.finishes:
+                args = (finished(rank, args[0]), *args[1:])
+            return func(*args, **kwargs)
+    rewrite = None if strategy else REWRITES.get(func)
+    if rewrite and (rewrite.everywhere or rank.spread or rank.observer or _placed(args, kwargs)):
+        result = rewrite.compose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    with no_dispatch():
+        if traits.makes or func is Tensor.new_tensor:
+            return _make(rank, func, args, kwargs)
+        args, kwargs = _normalised(rank, args, kwargs)
+        if kwargs.get("out") is not None and (rank.spread or _placed(args, kwargs)):
+            return _into(rank, func, args, dict(kwargs))
+        with shared_generator(rank, traits.random and _in_lockstep(rank, args, kwargs)):
+            return operate(rank, func, args, kwargs, strategy if rank.spread else None)
+
+
+def _placed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return any(
+        isinstance(t, Shard) and (t._layout or (t._pending and t._pending.layout))
+        for t in tensors_in((args, kwargs))
+    )
+
+
+def _in_lockstep(rank: Rank, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether every rank is making this call, on the same whole values."""
+    return bool(rank.call and rank.call.spread) or _placed(args, kwargs)
+
+
+def _normalised(
+    rank: Rank, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Arrays and DTensors as tensors of ours, and keywords in a fixed order."""
+    args = [torch.tensor(a, device=rank.device) if type(a) is np.ndarray else a for a in args]
+    if len(kwargs) > 1:
+        first = [name for name in _KEYWORDS if name in kwargs]
+        kwargs = {name: kwargs[name] for name in (*first, *kwargs)}
+    return map_tensors(lambda t: adopt(rank, t), (tuple(args), kwargs))
+
+
+def _make(rank: Rank, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`x.new_zeros(...)` and its kin, which need nothing of `x` from other ranks."""
+    like = args[0].new_empty(0, device=rank.device if args[0].is_meta and rank.shadows else None)
+    if tensors_in((args[1:], kwargs)):
+        return operate(rank, func, (like, *args[1:]), kwargs, None)
+    if rank.shadows:
+        return tag(rank.shadows.create(func, (like, *args[1:]), kwargs), None)
+    return tag(func(like, *args[1:], **kwargs), None)
+
+
+def _into(rank: Rank, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A call with `out=`."""
+    out = kwargs.pop("out")
+    with shared_generator(rank, traits_of(func).random and _in_lockstep(rank, args, {"out": out})):
+        results = tensors_in(operate(rank, func, args, kwargs, None))
+    for place, value in zip(tensors_in(out), results):
+        if not place.numel() and not _placed([place], {}):
+            place.resize_(value._layout.shape if value._layout else value.shape)
+        operate(rank, Tensor.copy_, (place, value), {}, None)
+    return out
+
+
+class Intercept(TorchFunctionMode):
+    """Sees what a subclass cannot: constructors, random factories and writes to plain tensors."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        for kind in types:
+            if issubclass(kind, Shard):
+                return dispatch(func, args, kwargs)
+        rank, kwargs, traits = local.rank, kwargs or {}, traits_of(func)
+        if traits.asks:
+            return func(*args, **kwargs)
+        if func in _CONSTRUCTORS and any(isinstance(t, Shard) for t in tensors_in((args, kwargs))):
+            return dispatch(func, args, kwargs)
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            return dispatch(func, args, kwargs)
+        if rank.shadows:
+            with no_dispatch():
+                return _rehearse(rank, func, args, kwargs)
+        targets = []
+        if traits.writes or kwargs.get("inplace") or kwargs.get("out") is not None:
+            targets = tensors_in(kwargs.get("out")) or tensors_in((args, kwargs))[:1]
+            with no_dispatch():
+                before_write(rank, targets)
+        with shared_generator(rank, traits.random and _in_lockstep(rank, (), {})):
+            result = func(*args, **kwargs)
+        if targets:
+            after_write(rank, targets)
+        return result
+
+
+def _rehearse(rank: Rank, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A call on plain tensors in a dry run."""
+    given = tensors_in((args, kwargs))
+    if not given:
+        return rank.shadows.create(func, args, kwargs)
+    writes = traits_of(func).writes or bool(kwargs.get("inplace"))
+    tensors = rank.shadows.swap(given, writes, False)
+    return run_plain(rank, func, args, kwargs, given, tensors, writes)

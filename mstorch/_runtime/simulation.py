@@ -1,0 +1,203 @@
+"""Many ranks in one process: threads that take turns, and hand over when one must wait."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .distributed import Gloo
+from .errors import ParallelError, user_line
+from .rank import Rank, acting_as, current
+from .torch_private import loopback_gloo
+from .transport import SIDE, Group, Messages, Pairwise, Transport, Wait
+
+T = TypeVar("T")
+_Address = tuple[int, int, int]  # sender, receiver, channel
+_MOST_GLOO_RANKS = 8
+
+
+class _Stopped(BaseException):
+    """Unwinds a rank that can never go on."""
+
+
+class _Scheduler:
+    """Runs one rank at a time, and notices when none can run."""
+
+    def __init__(self, world: int) -> None:
+        self.turns = [threading.Semaphore(0) for _ in range(world)]
+        self.ready: dict[int, Callable[[], bool]] = dict.fromkeys(range(world), lambda: True)
+        self.generators = [torch.get_rng_state()] * world
+        self.mail: dict[_Address, deque[Any]] = defaultdict(deque)
+        self.expected: dict[_Address, deque[list[Any]]] = defaultdict(deque)
+        self.stuck: dict[int, str] = {}
+        self.stopping = False
+
+    def send(self, address: _Address, item: Any) -> None:
+        if self.expected[address]:
+            self.expected[address].popleft().append(item)
+        else:
+            self.mail[address].append(item)
+
+    def receive(self, addresses: list[_Address]) -> Callable[[int], list[Any]]:
+        """Claim the next item from each address; the returned function waits for them."""
+        slots = [[self.mail[a].popleft()] if self.mail[a] else [] for a in addresses]
+        for address, slot in zip(addresses, slots):
+            if not slot:
+                self.expected[address].append(slot)
+
+        def wait(rank: int) -> list[Any]:
+            if not all(slots):
+                self.ready[rank] = lambda: all(slots)
+                self.hand_over(rank)
+                self.take_turn(rank)
+            return [slot[0] for slot in slots]
+
+        return wait
+
+    def hand_over(self, rank: int) -> None:
+        self.generators[rank] = torch.get_rng_state()
+        waiting = sorted(self.ready, key=lambda r: (r - rank - 1) % len(self.turns))
+        runnable = next((r for r in waiting if self.stopping or self.ready[r]()), None)
+        if runnable is None and waiting:
+            self.stopping, runnable = True, waiting[0]
+        if runnable is not None:
+            self.turns[runnable].release()
+
+    def take_turn(self, rank: int) -> None:
+        self.turns[rank].acquire()
+        del self.ready[rank]
+        if self.stopping:
+            self.stuck[rank] = user_line()
+            raise _Stopped
+        torch.set_rng_state(self.generators[rank])
+
+
+class _Threads(Pairwise):
+    def __init__(self, rank: int, world: int, scheduler: _Scheduler) -> None:
+        super().__init__(rank, world)
+        self.scheduler = scheduler
+
+    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+        for peer, piece in sends:
+            self.scheduler.send((self.rank, peer, channel), piece.detach().clone())
+        arrived = self.scheduler.receive([(peer, self.rank, channel) for peer, _ in receives])
+
+        def wait() -> None:
+            for (peer, buffer), piece in zip(receives, arrived(self.rank)):
+                _check_message(self.rank, peer, buffer, piece.numel(), piece.dtype)
+                buffer.copy_(piece.view(buffer.shape))
+
+        return wait
+
+    def share(self, value: Any, group: Group | None = None) -> list[Any]:
+        group, value = group or tuple(range(self.world)), copy.deepcopy(value)
+        for peer in group:
+            self.scheduler.send((self.rank, peer, SIDE), value)
+        return self.scheduler.receive([(peer, self.rank, SIDE) for peer in group])(self.rank)
+
+
+class _ThreadsOnGloo(Gloo):
+    """Real gloo messages. A rank blocks in gloo only once its peers have posted their side."""
+
+    def __init__(self, backend: Any, scheduler: _Scheduler) -> None:
+        super().__init__(backend, registered=False)
+        self.scheduler = scheduler
+
+    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+        done = super()._post(sends, receives, channel)
+        peers = sorted({peer for peer, _ in sends + receives})
+        for peer in peers:
+            self.scheduler.send((self.rank, peer, channel), True)
+        posted = self.scheduler.receive([(peer, self.rank, channel) for peer in peers])
+
+        def wait() -> None:
+            posted(self.rank)
+            done()
+
+        return wait
+
+
+def _check_message(rank: int, peer: int, buffer: torch.Tensor, numel: int, dtype: Any) -> None:
+    if (numel, dtype) != (buffer.numel(), buffer.dtype):
+        raise ParallelError(
+            f"Rank {rank} at {user_line()} expected {buffer.numel()} values of {buffer.dtype} "
+            f"from rank {peer} and got {numel} of {dtype}. Every rank must take the same steps."
+        )
+
+
+def _transports(kind: str, world: int, scheduler: _Scheduler) -> list[Transport]:
+    if kind == "threads":
+        return [_Threads(rank, world, scheduler) for rank in range(world)]
+    if kind != "gloo" or world > _MOST_GLOO_RANKS:
+        raise ValueError(
+            f"simulate at {user_line()} takes transport='threads', or 'gloo' for up to "
+            f"{_MOST_GLOO_RANKS} ranks, not {kind!r} for {world}."
+        )
+    store = dist.HashStore()
+    with ThreadPoolExecutor(world) as pool:
+        backends = list(pool.map(lambda rank: loopback_gloo(store, rank, world), range(world)))
+    return [_ThreadsOnGloo(backend, scheduler) for backend in backends]
+
+
+def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -> list[T]:
+    """Run `fn()` as every rank inside this process, and return the ranks' results.
+
+    Each rank starts with a copy of the caller's context, grad mode, autocast and random state.
+    The first failure of any rank is raised here, and so is a wait that could never end.
+    """
+    if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"simulate at {user_line()} needs a positive world_size: {world_size!r}.")
+    parent, scheduler = current(), _Scheduler(world_size)
+    ranks = [
+        Rank(link, parent.options, parent.settings)
+        for link in _transports(transport, world_size, scheduler)
+    ]
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    results: list[Any] = [None] * world_size
+    failures: list[BaseException] = []
+
+    def run(rank: Rank) -> None:
+        try:
+            scheduler.take_turn(rank.index)
+            with (
+                acting_as(rank),
+                torch.inference_mode(inference),
+                torch.set_grad_enabled(grad),
+                torch.autocast("cpu", enabled=autocast[0], dtype=autocast[1]),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                results[rank.index] = fn()
+        except _Stopped:
+            pass
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            scheduler.hand_over(rank.index)
+
+    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in ranks]
+    with torch.random.fork_rng(devices=[]):
+        for thread in threads:
+            thread.start()
+        scheduler.turns[0].release()
+        try:
+            for thread in threads:
+                thread.join()
+        finally:
+            scheduler.stopping = True
+    if failures:
+        raise failures[0]
+    if scheduler.stuck:
+        waits = "; ".join(f"rank {r} at {line}" for r, line in sorted(scheduler.stuck.items())[:8])
+        raise ParallelError(
+            f"Some ranks wait for others that will never come: {waits}. Every rank must take the "
+            "same steps, and reading the whole value of a cut tensor is such a step."
+        )
+    return results

@@ -1,0 +1,98 @@
+"""Every private name of torch that mstorch uses, each with its reason."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Engine code must see a tensor as its bare shard, under neither the subclass nor the mode.
+no_dispatch: Any = torch._C.DisableTorchFunction
+dispatch_is_off = torch._C._is_torch_function_all_disabled
+
+# Forward-mode gradients are off only inside an autograd.Function (and in inference mode).
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+
+# The public optimizers wrap these in a per-parameter loop, and have torch's formulas.
+fused_sgd = torch._fused_sgd_
+fused_adam = torch._fused_adam_
+
+# Checks a condition on a GPU without waiting for it.
+assert_async = torch._assert_async
+
+# Also works in inference mode, where views have no `_base`.
+shares_storage = torch._C._is_alias_of
+
+
+def foreach_op(name: str) -> Any:
+    """One kernel launch for a list of tensors."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def list_kernels(prefix: str) -> dict[str, Any]:
+    """The `_foreach_` or `_fused_` kernels by name: torch.optim calls them on our tensors."""
+    return {n.removeprefix(prefix): getattr(torch, n) for n in dir(torch) if n.startswith(prefix)}
+
+
+# GradScaler's kernel, which must find an overflow on any rank.
+check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def run_engine(
+    outputs: tuple[torch.Tensor, ...],
+    seeds: tuple[torch.Tensor, ...],
+    retain_graph: bool,
+    create_graph: bool,
+    inputs: tuple[Any, ...],
+    accumulate: bool,
+) -> Any:
+    """The public entry points dispatch, and so would switch the mode off for all of backward."""
+    return torch.autograd.graph._engine_run_backward(
+        outputs, seeds, retain_graph, create_graph, inputs, True, accumulate
+    )
+
+
+class KernelsSeeShards(TorchDispatchMode):
+    """Many meta kernels are written in Python, and would otherwise dispatch as the user's code does."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_dispatch():
+            return func(*args, **(kwargs or {}))
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the lowest number last."""
+    node._set_sequence_nr(0)
+
+
+def has_hooks(leaf: Any) -> bool:
+    """Hooks must see a gradient, so it may not go round autograd."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The public accessors merge repeated rows, and weight decay counts them."""
+    return tensor._indices(), tensor._values()
+
+
+def unconnected_mesh(device_type: str, ranks: torch.Tensor, rank: int) -> Any:
+    """A DeviceMesh that only describes ranks; the public constructor opens process groups."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return DeviceMesh(device_type, ranks, _init_backend=False, _rank=rank)
+
+
+def loopback_gloo(store: Any, rank: int, world: int) -> Any:
+    """A gloo group outside torch's registry, which holds one rank for each process."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._threads = 1
+    return gloo(store, rank, world, options)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's parameters, buffers and children; the iterators hide repeats and None."""
+    return module._parameters, module._buffers, module._modules

@@ -1,0 +1,236 @@
+"""What the engine asks of a network, and the collectives built from pairwise messages."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._sharding.layout import Axes
+from .._sharding.route import all_reduce_sent
+
+Group = tuple[int, ...]
+Wait = Callable[[], Any]
+
+# Mirrors run behind the other collectives, so their messages must not mix.
+MAIN, MIRROR, SIDE = range(3)
+
+_COMBINE: dict[str, Any] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type in which values of `dtype` are summed."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+class Transport(ABC):
+    """Collectives on plain tensors. Lists of pieces follow the order of the group.
+
+    No method writes to a tensor that it sends, unless told that it is scratch.
+    """
+
+    def __init__(self, rank: int, world: int) -> None:
+        self.rank, self.world = rank, world
+        self.log: Callable[[str, int, int], None] | None = None  # kind, group size, bytes sent
+
+    def all_reduce(
+        self, x: Tensor, group: Group, op: str = "sum", channel: int = MAIN, scratch: bool = False
+    ) -> Wait:
+        """Start a reduction; the returned function waits for the result."""
+        if len(group) == 1:
+            return x.clone
+        if self.log:
+            sent = all_reduce_sent(x.numel(), len(group), group.index(self.rank))
+            self.log("all_reduce", len(group), sent * x.element_size())
+        return self._all_reduce(x, group, op, channel, scratch)
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str = "sum") -> Tensor:
+        """The reduction of the pieces that the members address to this rank."""
+        self._note("reduce_scatter", pieces, group)
+        return self._reduce_scatter(pieces, group, op)
+
+    def exchange(
+        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+    ) -> Wait:
+        """Start filling `receives`. `kind` is all_to_all, or its special case all_gather."""
+        self._note(kind, sends, group)
+        return self._exchange(kind, sends, receives, group)
+
+    def broadcast(self, x: Tensor, root: int, group: Group) -> Tensor:
+        self._note("broadcast", [x if self.rank == root else x.new_empty(0)] * len(group), group)
+        return self._broadcast(x, root, group)
+
+    def _note(self, kind: str, sends: Sequence[Tensor], group: Group) -> None:
+        if self.log and len(group) > 1:
+            sent = sum(_size(piece) for peer, piece in zip(group, sends) if peer != self.rank)
+            self.log(kind, len(group), sent)
+
+    def prepare(self, axes: Axes, channel: int = MAIN) -> None:  # noqa: B027
+        """Every rank calls this, in one order, before the groups along `axes` are first used."""
+
+    def prepare_group(self, group: Group) -> None:  # noqa: B027
+        """Every member calls this before a group of the user's is first used."""
+
+    def process_group(self, axes: Axes) -> Any:
+        """torch's own group along `axes`, where there is one. All ranks make the first call."""
+        return None
+
+    @abstractmethod
+    def share(self, value: Any, group: Group | None = None) -> list[Any]:
+        """Every member's small Python value, by way of the host and never of a GPU."""
+
+    @abstractmethod
+    def _all_reduce(
+        self, x: Tensor, group: Group, op: str, channel: int, scratch: bool
+    ) -> Wait: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor: ...
+
+    @abstractmethod
+    def _exchange(
+        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+    ) -> Wait: ...
+
+    @abstractmethod
+    def _broadcast(self, x: Tensor, root: int, group: Group) -> Tensor: ...
+
+
+class Recorder(Transport):
+    """Sends nothing and answers with shapes, as if every rank were like this one."""
+
+    def share(self, value: Any, group: Group | None = None) -> list[Any]:
+        return [value] * (len(group) if group else self.world)
+
+    def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
+        return lambda: x.new_empty(x.shape, device="meta")
+
+    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor:
+        own = pieces[group.index(self.rank)]
+        return own.new_empty(own.shape, device="meta")
+
+    def _exchange(
+        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+    ) -> Wait:
+        return lambda: None
+
+    def _broadcast(self, x: Tensor, root: int, group: Group) -> Tensor:
+        return x.new_empty(x.shape, device="meta")
+
+
+Messages = list[tuple[int, Tensor]]
+
+
+class Pairwise(Transport):
+    """Collectives from direct messages between ranks.
+
+    On CPUs these beat gloo's own, which pass through a worker thread, and they need no
+    subgroups. Each element is summed once, in rank order, so all copies get the same bits.
+    """
+
+    @abstractmethod
+    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+        """Start sending and receiving contiguous, non-empty tensors."""
+
+    def _swap(
+        self, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group, channel: int
+    ) -> Wait:
+        packed: dict[int, Tensor] = {}
+        outgoing, incoming, late = [], [], []
+        for peer, piece, place in zip(group, sends, receives):
+            if peer == self.rank:
+                continue
+            if piece.numel():
+                if id(piece) not in packed:
+                    packed[id(piece)] = piece.contiguous()
+                outgoing.append((peer, packed[id(piece)]))
+            if place.numel():
+                buffer = place if place.is_contiguous() else place.new_empty(place.shape)
+                incoming.append((peer, buffer))
+                if buffer is not place:
+                    late.append((place, buffer))
+        arrived = self._post(outgoing, incoming, channel)
+
+        def wait() -> None:
+            arrived()
+            for place, buffer in late:
+                place.copy_(buffer)
+
+        return wait
+
+    def _exchange(
+        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+    ) -> Wait:
+        wait = self._swap(sends, receives, group, MAIN)
+        own = group.index(self.rank)
+        receives[own].copy_(sends[own])
+        return wait
+
+    def _start_sum(self, pieces: Sequence[Tensor], group: Group, op: str, channel: int) -> Wait:
+        own = pieces[group.index(self.rank)]
+        terms = [own if peer == self.rank else own.new_empty(own.shape) for peer in group]
+        arrived, combine = self._swap(pieces, terms, group, channel), _COMBINE[op]
+
+        def wait() -> Tensor:
+            arrived()
+            if len(terms) == 2:
+                return combine(*terms, out=terms[1] if terms[0] is own else terms[0])
+            total = terms[0].to(accumulator(own.dtype), copy=terms[0] is own)
+            for term in terms[1:]:
+                combine(total, term, out=total)
+            return total.to(own.dtype)
+
+        return wait
+
+    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor:
+        return self._start_sum(pieces, group, op, MAIN)()
+
+    def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
+        size = len(group)
+        if size == 2:  # The same bytes as two halves would take, in one round.
+            return self._start_sum([x, x], group, op, channel)
+        x = x.contiguous()
+        edges = [x.numel() * i // size for i in range(1, size)]
+        summed = self._start_sum(x.view(-1).tensor_split(edges), group, op, channel)
+
+        def wait() -> Tensor:
+            share = summed()
+            result = x if scratch else torch.empty_like(x)
+            places = result.view(-1).tensor_split(edges)
+            places[group.index(self.rank)].copy_(share)
+            self._swap([share] * size, places, group, channel)()
+            return result
+
+        return wait
+
+    def _broadcast(self, x: Tensor, root: int, group: Group) -> Tensor:
+        result, nothing = x.new_empty(x.shape), x.new_empty(0)
+        sends = [x if self.rank == root else nothing] * len(group)
+        receives = [result if peer == root else nothing for peer in group]
+        self._exchange("all_to_all", sends, receives, group)()
+        return result
+
+
+class Solo(Pairwise):
+    """A world of one rank."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def share(self, value: Any, group: Group | None = None) -> list[Any]:
+        return [value]
+
+    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+        return lambda: None

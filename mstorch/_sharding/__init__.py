@@ -1,0 +1,1 @@
+"""Layouts, operator signatures and the move planner: pure functions of shapes."""

@@ -1,0 +1,295 @@
+"""The methods by which a tensor stands for its whole value, wherever the shards are."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._runtime import backward, dtensor
+from .._runtime.dispatch import dispatch
+from .._runtime.errors import ParallelError, ShapeError, user_line
+from .._runtime.lazy import Lazy, placeholder
+from .._runtime.moves import move_between
+from .._runtime.pending import finished, settle
+from .._runtime.placement import is_unplaced, stand_in
+from .._runtime.process import position, require_world
+from .._runtime.rank import current
+from .._runtime.rule import rewrite
+from .._runtime.shard import (
+    Shard,
+    alias,
+    held_layout,
+    is_cut,
+    raw_data,
+    raw_grad,
+    replace_data,
+    tag,
+    whole_shape,
+)
+from .._runtime.torch_private import dispatch_is_off, no_dispatch
+from .._runtime.writes import before_write
+from .._sharding.layout import Layout
+
+_raw_shape = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
+_TRANSIENT = ("_stand_ins", "_copy_of")
+
+
+class _Size(int):
+    """MindSpore's `size`, the number of elements; called, it is torch's."""
+
+    shape: torch.Size
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+
+class Whole(Shard):
+    """With dispatch off, as in the engine, the sizes and values here are those of the shard."""
+
+    _saves_plain = False
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return dispatch(func, args, kwargs)
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        if dispatch_is_off():
+            return _raw_shape(self)
+        if self._layout is not None:
+            return self._layout.shape
+        with no_dispatch():
+            return whole_shape(self)
+
+    @property
+    def size(self) -> Any:  # type: ignore[override]
+        size = _Size(self.numel())
+        size.shape = torch.Size(self.shape)
+        return size
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    nelement = numel
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.numel() * self.element_size()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    @property
+    def sharding(self) -> Layout:
+        """Which rank holds which box of the tensor."""
+        if self._layout is not None:
+            return self._layout
+        if self._pending is not None and self._pending.layout is not None:
+            return self._pending.layout
+        rank = current()
+        return Layout.whole(tuple(self.shape), position(rank)[1] if rank.spread else 1)
+
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        """DTensor's placements on `device_mesh`."""
+        return dtensor.placements(self.sharding)
+
+    @property
+    def device_mesh(self) -> Any:
+        """The DeviceMesh of `placements`. Asking may open process groups, so all ranks must ask."""
+        layout = self.sharding
+        with no_dispatch():
+            return dtensor.device_mesh(current(), layout)
+
+    def _finished(self) -> Any:
+        rank = current()
+        tensor = finished(rank, self)
+        return stand_in(rank, tensor) if rank.spread and is_unplaced(tensor) else tensor
+
+    def to_local(self) -> torch.Tensor:
+        """This rank's shard, as a plain tensor that shares memory and gradient."""
+        with no_dispatch():
+            shard = alias(self._finished())
+            before_write(current(), [])  # The caller may write to it unseen.
+            return shard
+
+    def full_tensor(self) -> torch.Tensor:
+        """The whole value as a plain tensor. If it is cut, every rank must ask."""
+        with no_dispatch():
+            tensor = self._finished()
+            if is_cut(tensor):
+                whole = Layout.whole(tensor._layout.shape, tensor._layout.world)
+                tensor = move_between(current(), tensor._layout, whole)(tensor)
+            return alias(tensor)
+
+    def to_dtensor(self) -> Any:
+        """A DTensor that shares memory and gradient."""
+        rank = current()
+        require_world(rank)
+        with no_dispatch():
+            tensor = self._finished()
+            return dtensor.to_dtensor(rank, alias(tensor), held_layout(rank, tensor))
+
+    def _host(self) -> torch.Tensor:
+        with no_dispatch(), torch.no_grad():
+            whole = self.full_tensor().detach()
+            if whole.is_meta:
+                raise ParallelError(
+                    f"The line {user_line()} needs a tensor's values, and a dry run has only "
+                    "shapes. Run the net under mstorch.simulate instead."
+                )
+            whole = whole.to_dense().cpu()
+            return whole.float() if whole.dtype == torch.bfloat16 else whole
+
+    def asnumpy(self) -> np.ndarray:
+        """A copy of the whole value. If the tensor is cut, every rank must ask."""
+        with no_dispatch():
+            array = self._host().numpy()
+        return array if is_cut(self) else array.copy()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        with no_dispatch():
+            return self._host().numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.asnumpy() if dtype is None else self.asnumpy().astype(dtype, copy=False)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __bool__(self) -> bool:
+        if self.numel() != 1:
+            raise ShapeError(
+                f"The truth of a tensor of shape {self.shape} at {user_line()} is ambiguous. "
+                "Use any() or all()."
+            )
+        return bool(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.numel() == 1 else format(str(self), spec)
+
+    def _value_text(self) -> str | None:
+        """The value, if this rank can show it without the others."""
+        with no_dispatch():
+            tensor = getattr(self._pending, "result", None)
+            tensor = self if tensor is None else tensor
+            waiting = tensor._pending is not None and not isinstance(tensor._pending, Lazy)
+            if waiting or is_cut(tensor) or tensor.is_meta or current().shadows:
+                return None
+            return str(tensor._host().numpy())
+
+    def __str__(self) -> str:
+        return self._value_text() or repr(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        text = self._value_text()
+        detail = f"sharding={self.sharding}" if text is None else f"value={text}"
+        return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, {detail})"
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        with no_dispatch():
+            tensor = finished(current(), self)
+            result = tag(raw_data.__get__(tensor), tensor._layout)
+            result._copy_of = tensor._copy_of
+            return result
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._set_data(value)
+
+    def _set_data(self, value: Any) -> None:
+        rank = current()
+        with no_dispatch(), torch.no_grad():
+            tensor = finished(rank, self)
+            value = finished(rank, dtensor.adopt(rank, value))
+            before_write(rank, [])
+            if rank.shadows:
+                return
+            if whole_shape(value) == whole_shape(tensor):
+                layout = tensor._layout
+                shard = backward.shard_like(rank, value, held_layout(rank, tensor), "The data")
+                raw_data.__set__(tensor, shard if shard is value else shard.clone())
+            else:
+                layout = getattr(value, "_layout", None)
+                replace_data(tensor, value, layout)
+            tensor._layout = layout
+
+    @property
+    def grad(self) -> Any:  # type: ignore[override]
+        return raw_grad.__get__(self) if dispatch_is_off() else backward.get_grad(self)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        backward.set_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        """As in torch. The hook takes and returns whole gradients."""
+        return backward.add_hook(self, hook)
+
+    def _state(self) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        """The shard, unless it is still to be drawn, and the attributes."""
+        tensor = self if isinstance(self._pending, Lazy) else settle(current(), self)
+        attributes = {k: v for k, v in vars(tensor).items() if k not in _TRANSIENT}
+        return None if tensor._pending else torch.detach(tensor), attributes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with no_dispatch():
+            shard, attributes = self._state()
+            data = (
+                placeholder(self.shape, self.dtype, self.device) if shard is None else shard.clone()
+            )
+            result = _rebuild(type(self), data, self.requires_grad, {}, None)
+            memo[id(self)] = result
+            shared = {k: attributes.pop(k) for k in ("_layout", "_pending") if k in attributes}
+            vars(result).update(copy.deepcopy(attributes, memo), **shared)
+            if self.is_leaf and self.grad is not None:
+                raw_grad.__set__(result, torch.clone(self.grad))
+            return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with no_dispatch():
+            shard, attributes = settle(current(), self)._state()
+            assert shard is not None
+            if self._saves_plain and not is_cut(self):
+                return shard.__reduce_ex__(protocol)
+            owner = (
+                current().index
+                if attributes.get("_layout") and attributes["_layout"].axes
+                else None
+            )
+            return _rebuild, (type(self), shard, self.requires_grad, attributes, owner)
+
+
+def _rebuild(
+    kind: type, shard: Any, requires_grad: bool, attributes: dict[str, Any], owner: int | None
+) -> Any:
+    here = position(current())[0]
+    if owner is not None and attributes["_layout"].box(owner) != attributes["_layout"].box(here):
+        raise ParallelError(
+            f"At {user_line()}, rank {here} unpickles the shard of rank {owner}. "
+            "Save full_tensor() to move a value between ranks."
+        )
+    with no_dispatch():
+        result = torch.detach(shard).requires_grad_(requires_grad)
+    result.__class__ = kind
+    vars(result).update(attributes)
+    return result
+
+
+@rewrite(torch.numel, torch.Tensor.numel, everywhere=True)
+def _numel(input: Any) -> int:
+    return input.numel()

@@ -1,0 +1,21 @@
+"""MindSpore's executor, of which only planning is left: nothing is compiled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._planning.dry_run import compile_net
+
+
+class _CellGraphExecutor:
+    def compile(
+        self, obj: Any, *args: Any, phase: str = "predict", **options: Any
+    ) -> tuple[str, bool]:
+        """Plan `obj` for these inputs without computing, and fill its `parameter_layout_dict`."""
+        for name in ("do_convert", "auto_parallel_mode", "jit_config_dict"):
+            options.pop(name, None)
+        compile_net(obj, args, options)
+        return phase, True
+
+
+_cell_graph_executor = _executor = _CellGraphExecutor()

@@ -1,0 +1,179 @@
+"""`Parameter` and `ParameterTuple`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._runtime.dispatch import dispatch
+from .._runtime.errors import ShapeError, user_line
+from .._runtime.lazy import Lazy, placeholder
+from .._runtime.placement import cut_in_place
+from .._runtime.rank import current
+from .._runtime.shard import layout_of, replace_data, whole_shape
+from .._runtime.torch_private import dispatch_is_off, no_dispatch
+from .initializer import initializer
+from .tensor import Tensor, copy_of
+
+__all__ = ["Parameter", "ParameterTuple"]
+
+UNNAMED = "Parameter"
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(getattr(value, "_pending", None), Lazy)
+
+
+class Parameter(Tensor):
+    """A named, trainable tensor. It takes the layout of its first use, and stays the same object.
+
+    In `data_parallel` and `hybrid_parallel` mode, the gradient of a `layerwise_parallel`
+    parameter is not reduced: each rank has its own.
+    """
+
+    _is_param = True
+
+    def __new__(
+        cls,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+    ) -> Any:
+        if not (name is None or isinstance(name, str)) or not isinstance(requires_grad, bool):
+            raise TypeError(
+                f"Parameter at {user_line()} takes (data, name: str, requires_grad: bool), "
+                f"not the name {name!r} and {requires_grad!r}."
+            )
+        with no_dispatch():
+            if _is_lazy(default_input):
+                self: Any = torch.detach(default_input)
+                vars(self).update(_pending=default_input._pending, _token=default_input._token)
+            else:
+                self = copy_of(default_input, torch.int32 if type(default_input) is int else None)
+            self.__class__ = cls
+            self.requires_grad_(requires_grad and (self.is_floating_point() or self.is_complex()))
+        self.name = name or UNNAMED
+        self.layerwise_parallel, self.parallel_optimizer = layerwise_parallel, parallel_optimizer
+        return self
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self._name
+
+    @name.setter
+    def name(self, value: str) -> None:
+        self._name = value
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        """The parameter itself, as in MindSpore. Writing to it needs no `no_grad`."""
+        return self
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if value is not self:
+            self._set_data(value)
+
+    def value(self) -> Any:
+        return torch.clone(self)
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> Parameter:
+        """Replace the whole value; each rank keeps its shard of it."""
+        rank = current()
+        if not isinstance(data, torch.Tensor):
+            scalar = np.ndim(data) == 0
+            data = initializer(data, self.shape, self.dtype) if scalar else Tensor(data)
+        if tuple(data.shape) != self.shape and not (data.numel() == self.numel() == 1):
+            raise ShapeError(
+                f"set_data at {user_line()} cannot give {self.name}, of shape {self.shape}, "
+                f"a value of shape {tuple(data.shape)}."
+            )
+        if _is_lazy(data) and tuple(data.shape) == self.shape and not rank.shadows:
+            with no_dispatch():
+                if _is_lazy(self):
+                    self._pending, self._token, self._agreed = data._pending, data._token, False
+                    return self
+                data = copy.deepcopy(data)
+                if self._layout is not None:
+                    data._token = rank.transport.share(data._token)[0]
+                    cut_in_place(rank, data, self._layout)
+        elif _is_lazy(self) and not rank.shadows:
+            with no_dispatch(), torch.inference_mode(False):  # Nothing needs the old value.
+                replace_data(self, self.new_empty(whole_shape(self)), None)
+        if self._layout is None and not rank.shadows:
+            self._agreed = False
+        dispatch(
+            torch.Tensor.copy_,
+            (self, data if tuple(data.shape) == self.shape else data.reshape(self.shape)),
+        )
+        return self
+
+    def clone(self, init: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        """A new Parameter with this one's name and layout, and its value unless `init` is given.
+
+        While a network runs, a bare `clone()` is torch's: a copy through which gradients flow.
+        """
+        if kwargs or dispatch_is_off() or (init is None and current().call):
+            return torch.clone(self, **kwargs)
+        if init is None or (isinstance(init, str) and init == "same"):
+            result = copy.deepcopy(self)
+            result.grad = None
+            return result
+        return like(self, init)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        cut = f", sharding={self._layout}" if self._layout and self._layout.axes else ""
+        return (
+            f"Parameter (name={self.name}, shape={self.shape}, dtype={self.dtype}, "
+            f"requires_grad={self.requires_grad}{cut})"
+        )
+
+    __str__ = __repr__
+
+
+def like(model: Any, init: Any, lazy: bool = False) -> Parameter:
+    """A Parameter that has the attributes of another and, unless it stays lazy, its layout."""
+    data = initializer(init, tuple(model.shape), model.dtype)
+    result = Parameter(
+        data, model.name, model.requires_grad, getattr(model, "layerwise_parallel", False)
+    )
+    with no_dispatch():
+        if _is_lazy(result) and result.device != model.device:
+            pending = result._pending
+            replace_data(result, placeholder(whole_shape(model), model.dtype, model.device), None)
+            result._pending = pending
+        if not lazy and (layout := layout_of(model)):
+            cut_in_place(current(), result, layout)
+    return result
+
+
+class ParameterTuple(tuple):
+    """Parameters with distinct names. It refers to them, and copies nothing."""
+
+    def __new__(cls, iterable: Iterable[Any]) -> ParameterTuple:
+        self = super().__new__(cls, iterable)
+        named: dict[str, Any] = {}
+        for item in self:
+            if not isinstance(item, torch.nn.Parameter):
+                raise TypeError(
+                    f"ParameterTuple at {user_line()} takes Parameters, not a {type(item).__name__}."
+                )
+            if item.name not in (None, UNNAMED) and named.setdefault(item.name, item) is not item:
+                raise ValueError(
+                    f"ParameterTuple at {user_line()} got two parameters named {item.name!r}. "
+                    "Give them different names."
+                )
+        return self
+
+    def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
+        """Copies named `prefix.name`, with the same values or those of `init`."""
+        copies = [item.clone(init) for item in self]
+        for item in copies:
+            item.name = f"{prefix}.{item.name}"
+        return ParameterTuple(copies)

@@ -1,0 +1,24 @@
+"""The seed of initializers and dropout."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from .._runtime.errors import user_line
+from .._runtime.rank import current
+
+
+def set_seed(seed: int) -> None:
+    """Seed torch's generators, from which every draw takes its token, and NumPy's global one."""
+    if isinstance(seed, bool) or not isinstance(seed, (int, np.integer)):
+        raise TypeError(f"set_seed at {user_line()} takes an int, not {seed!r}.")
+    if seed < 0:
+        raise ValueError(f"set_seed at {user_line()} takes no negative seed: {seed}.")
+    current().settings["seed"] = int(seed)
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def get_seed() -> int | None:
+    return current().settings.get("seed")

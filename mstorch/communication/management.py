@@ -1,0 +1,82 @@
+"""Starting communication, and asking about ranks and groups."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from .._runtime import collectives, process
+from .._runtime.errors import ParallelError, user_line
+from .._runtime.rank import current
+
+HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP, MCCL_WORLD_COMM_GROUP = collectives.WORLD_NAMES
+
+_BACKENDS = ("nccl", "gloo", "hccl", "mccl")
+
+
+class GlobalComm:
+    WORLD_COMM_GROUP = HCCL_WORLD_COMM_GROUP
+
+
+def init(backend_name: str | None = None) -> None:
+    """Connect to the other ranks: on NCCL where there is CUDA, and on gloo otherwise.
+
+    It adopts a process group that exists, and without a launcher the world is this one process.
+    "gloo" and "mccl" keep the work on the CPU; "nccl" and "hccl" are the same as no name.
+    """
+    if backend_name is not None and backend_name not in _BACKENDS:
+        kind = ValueError if isinstance(backend_name, str) else TypeError
+        raise kind(f"init at {user_line()} takes one of {_BACKENDS}, not {backend_name!r}.")
+    process.join(current(), backend_name)
+
+
+def release() -> None:
+    """Close the process group. This also happens when the program ends."""
+    process.leave(current())
+
+
+def _members(group: str) -> tuple[int, ...]:
+    return collectives.group_named(current(), group, process.position(current())[1])
+
+
+def get_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
+    """This rank's position in a group."""
+    index = process.position(current())[0]
+    if index not in _members(group):
+        raise ParallelError(f"get_rank at {user_line()}: rank {index} is not in {group!r}.")
+    return _members(group).index(index)
+
+
+def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
+    return len(_members(group))
+
+
+def get_local_rank() -> int:
+    """This rank's position on its host."""
+    return int(os.environ.get("LOCAL_RANK", 0)) if current().is_process else current().index
+
+
+def create_group(group: str, rank_ids: Sequence[int], options: Any = None) -> None:
+    """Name a group for the collective operators. Its members must call this; others may."""
+    rank = current()
+    if not isinstance(group, str) or not isinstance(rank_ids, (list, tuple, range)):
+        raise TypeError(f"create_group at {user_line()} takes a name and a list of ranks.")
+    if process.position(rank)[1] > 1:
+        process.join(rank)
+    members = tuple(sorted(rank_ids))
+    world = max(rank.world, rank.options.get("device_num", 1))
+    if not members or len(set(members)) < len(members) or not set(members) <= set(range(world)):
+        raise ParallelError(
+            f"create_group at {user_line()} needs distinct ranks below {world}, not {rank_ids}."
+        )
+    if group in collectives.WORLD_NAMES or rank.groups.setdefault(group, members) != members:
+        raise ParallelError(f"create_group at {user_line()}: the name {group!r} is taken.")
+    if rank.index in members:
+        rank.transport.prepare_group(members)
+
+
+def destroy_group(group: str) -> None:
+    """Free a group's name."""
+    if current().groups.pop(group, None) is None:
+        raise ParallelError(f"destroy_group at {user_line()}: create_group made no {group!r}.")

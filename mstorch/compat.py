@@ -1,0 +1,43 @@
+"""Running programs that import `mindspore`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+
+__all__ = ["install"]
+
+_ALIAS, _REAL = "mindspore", "mstorch"
+
+
+class _Finder(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname.partition(".")[0] != _ALIAS or not find_spec(_real_name(fullname)):
+            return None
+        return ModuleSpec(fullname, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The import returns whatever stands in sys.modules: the very module, so no class is doubled.
+        sys.modules[module.__name__] = import_module(_real_name(module.__name__))
+
+
+def _real_name(alias: str) -> str:
+    return _REAL + alias.removeprefix(_ALIAS)
+
+
+def install() -> None:
+    """Make `import mindspore` and its submodules resolve to mstorch in this process."""
+    loaded = sys.modules.get(_ALIAS)
+    if loaded is not None and loaded is not sys.modules[_REAL]:
+        raise RuntimeError(
+            "MindSpore is imported already. Call mstorch.compat.install() before that."
+        )
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

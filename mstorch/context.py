@@ -1,0 +1,196 @@
+"""The context: the parallel mode, the devices and the data set's layout.
+
+It is read when a net is called or compiled, not when it is built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ._runtime.errors import user_line
+from ._runtime.process import position
+from ._runtime.rank import PER_RANK_MODES, SPREAD_MODES, current
+
+__all__ = [
+    "GRAPH_MODE",
+    "PYNATIVE_MODE",
+    "ParallelMode",
+    "get_auto_parallel_context",
+    "get_context",
+    "reset_auto_parallel_context",
+    "set_auto_parallel_context",
+    "set_context",
+]
+
+GRAPH_MODE, PYNATIVE_MODE = 0, 1
+
+
+class ParallelMode:
+    STAND_ALONE = "stand_alone"
+    DATA_PARALLEL, HYBRID_PARALLEL = PER_RANK_MODES
+    SEMI_AUTO_PARALLEL, AUTO_PARALLEL = SPREAD_MODES
+    MODE_LIST = (STAND_ALONE, *PER_RANK_MODES, *SPREAD_MODES)
+
+
+class _Option(NamedTuple):
+    default: Any
+    kinds: type | tuple[type, ...]
+    expected: str = ""
+    accepts: Callable[[Any], bool] = lambda _: True
+
+
+def _one_of(*values: Any) -> _Option:
+    return _Option(values[0], type(values[0]), f"one of {values}", lambda value: value in values)
+
+
+def _between(default: int, low: int, high: int) -> _Option:
+    return _Option(default, int, f"from {low} to {high}", lambda value: low <= value <= high)
+
+
+def _is_dataset_strategy(value: Any) -> bool:
+    if isinstance(value, str):
+        return value in ("data_parallel", "full_batch")
+    return all(type(e) is tuple and all(type(n) is int and n > 0 for n in e) for e in value)
+
+
+def _is_fusion(value: dict[str, Any]) -> bool:
+    settings = value.get("allreduce", {"mode": "auto"})
+    if not isinstance(settings, dict) or settings.get("mode") not in ("auto", "size", "index"):
+        return False
+    config = settings.get("config")
+    if settings["mode"] == "size":
+        return isinstance(config, (int, float)) and config >= 0
+    return settings["mode"] == "auto" or _is_index_list(config)
+
+
+def _is_index_list(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and all(type(n) is int and n >= 0 for n in value)
+
+
+_ON, _OFF, _TEXT = _Option(True, bool), _Option(False, bool), _Option("", str)
+
+_PARALLEL = {
+    "device_num": _between(1, 1, 4096),
+    "global_rank": _between(0, 0, 4095),
+    "parallel_mode": _one_of(*ParallelMode.MODE_LIST),
+    "gradients_mean": _OFF,
+    "loss_repeated_mean": _ON,
+    "gradient_fp32_sync": _ON,
+    "full_batch": _OFF,
+    "dataset_strategy": _Option(
+        "data_parallel",
+        (str, tuple),
+        "'data_parallel', 'full_batch' or a tuple of counts for each input",
+        _is_dataset_strategy,
+    ),
+    "search_mode": _one_of("dynamic_programming", "recursive_programming", "sharding_propagation"),
+    "sharding_propagation": _OFF,
+    "parameter_broadcast": _OFF,
+    "enable_parallel_optimizer": _OFF,
+    "parallel_optimizer_config": _Option({}, dict),
+    "optimizer_weight_shard_size": _between(-1, -1, 4096),
+    "optimizer_weight_shard_aggregated_save": _OFF,
+    "pipeline_stages": _Option(1, int, "1: mstorch has no pipelines", lambda n: n == 1),
+    "grad_accumulation_step": _Option(1, int, "1: add the gradients yourself", lambda n: n == 1),
+    "strategy_ckpt_save_file": _TEXT,
+    "strategy_ckpt_load_file": _TEXT,
+    "strategy_ckpt_config": _Option({}, dict),
+    "group_ckpt_save_file": _TEXT,
+    "all_reduce_fusion_config": _Option([], (list, tuple), "a list of counts", _is_index_list),
+    "comm_fusion": _Option(
+        {}, dict, "like {'allreduce': {'mode': 'size', 'config': 32}}", _is_fusion
+    ),
+    "communi_parallel_mode": _one_of(
+        "all_group_parallel", "same_server_group_parallel", "no_group_parallel"
+    ),
+    "enable_alltoall": _OFF,
+    "force_fp32_communication": _OFF,
+}
+_OLD_NAMES = {"mirror_mean": "gradients_mean", "auto_parallel_search_mode": "search_mode"}
+
+_SETTINGS = {
+    "mode": _one_of(PYNATIVE_MODE, GRAPH_MODE),
+    "device_target": _one_of("CPU", "GPU", "Ascend"),
+    "device_id": _between(0, 0, 4095),
+    "save_graphs": _Option(False, (bool, int)),
+    "save_graphs_path": _Option(".", str),
+    "enable_sparse": _OFF,
+    "enable_graph_kernel": _OFF,
+    "enable_compile_cache": _OFF,
+    "pynative_synchronize": _OFF,
+    "reserve_class_name_in_scope": _ON,
+    "max_call_depth": _Option(1000, int),
+    "max_device_memory": _Option("1024GB", str),
+    "variable_memory_max_size": _TEXT,
+    "jit_config": _Option({}, dict),
+}
+
+
+def _known(caller: str, table: dict[str, _Option], key: str) -> str:
+    key = _OLD_NAMES.get(key, key) if table is _PARALLEL else key
+    if key not in table:
+        from difflib import get_close_matches
+
+        near = get_close_matches(key, table, 1)
+        hint = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(table)}."
+        raise ValueError(f"{caller} at {user_line()} has no option {key!r}. {hint}")
+    return key
+
+
+def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> dict[str, Any]:
+    """All of the options or none: a bad one leaves the context as it was."""
+    values = {_known(caller, table, key): value for key, value in given.items()}
+    for key, value in values.items():
+        option = table[key]
+        kinds = option.kinds if isinstance(option.kinds, tuple) else (option.kinds,)
+        if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+            names = " or ".join(kind.__name__ for kind in kinds)
+            raise TypeError(f"{caller} at {user_line()}: {key} must be {names}, not {value!r}.")
+        if not option.accepts(value):
+            raise ValueError(
+                f"{caller} at {user_line()}: {key} cannot be {value!r}. It must be {option.expected}."
+            )
+    return values
+
+
+def set_auto_parallel_context(**options: Any) -> None:
+    """Set parallel options. Those not named keep their values."""
+    rank, values = current(), _checked("set_auto_parallel_context", _PARALLEL, options)
+    full_batch = values.pop("full_batch", None)
+    if full_batch:
+        values.setdefault("dataset_strategy", "full_batch")
+    elif full_batch is not None and rank.options.get("dataset_strategy") == "full_batch":
+        del rank.options["dataset_strategy"]
+    rank.options.update(values)
+    rank.options_changed()
+
+
+def get_auto_parallel_context(attr_key: str) -> Any:
+    rank, key = current(), _known("get_auto_parallel_context", _PARALLEL, attr_key)
+    if key == "full_batch":
+        return rank.options.get("dataset_strategy") == "full_batch"
+    if key in ("global_rank", "device_num"):
+        return rank.options.get(key, position(rank)[key == "device_num"])
+    return _copied(rank.options.get(key, _PARALLEL[key].default))
+
+
+def reset_auto_parallel_context() -> None:
+    """Restore the parallel options' defaults. What `set_context` set stays."""
+    current().options.clear()
+    current().options_changed()
+
+
+def set_context(**settings: Any) -> None:
+    current().settings.update(_checked("set_context", _SETTINGS, settings))
+
+
+def get_context(attr_key: str) -> Any:
+    rank, key = current(), _known("get_context", _SETTINGS, attr_key)
+    if key == "device_target" and key not in rank.settings:
+        return "GPU" if rank.device.type == "cuda" else "CPU"
+    return _copied(rank.settings.get(key, _SETTINGS[key].default))
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, (dict, list)) else value

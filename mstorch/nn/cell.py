@@ -1,0 +1,254 @@
+"""`Cell`: a torch Module with MindSpore's names, and the boundary of a parallel call."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._planning.dry_run import compile_net, recorded
+from .._runtime import boundary, dtensor
+from .._runtime.backward import with_gradient
+from .._runtime.errors import user_line
+from .._runtime.rank import current, local
+from .._runtime.shard import alias, layout_of
+from .._runtime.torch_private import module_tables, no_dispatch
+from .._runtime.tree import map_tensors, tensors_in, with_tensors
+from ..common.parameter import UNNAMED, Parameter, ParameterTuple
+from ..common.tensor import Tensor
+
+__all__ = ["Cell"]
+
+
+class Cell(torch.nn.Module):
+    """A network, or a part of one. Define `construct`, and optionally `bprop` for its gradient.
+
+    A cell starts out not training. With `auto_prefix`, assigning a child renames the child's
+    parameters to their attribute paths.
+    """
+
+    _compute_dtype: torch.dtype | None = None
+    _prefix = ""  # of its parameters' names
+    _casting = False
+    _outermost = False
+    _has_bprop = False
+
+    def __init__(self, auto_prefix: bool = True, flags: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        self.training = self.requires_grad = False
+        self._auto_prefix = auto_prefix
+        self.parameter_layout_dict: dict[str, tuple[Any, ...]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._has_bprop = hasattr(cls, "bprop")
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{type(self).__name__}, called at {user_line()}, defines no construct.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rank = local.rank
+        if rank.call is not None:
+            if not self._outermost:
+                return super().__call__(*args, **kwargs)
+            # A checkpoint around the outermost cell runs it again during backward.
+            if not rank.call.backward:
+                self._outermost = False
+                return super().__call__(*args, **kwargs)
+        elif not self._outermost:
+            self._outermost = True
+        if rank.settings.get("save_graphs"):
+            with recorded(rank, self):
+                return boundary.run(self, super().__call__, args, kwargs, not self.training)
+        return boundary.run(self, super().__call__, args, kwargs, not self.training)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._compute_dtype is None and not self._has_bprop:
+            return self.construct(*args, **kwargs)
+        args, kwargs = map_tensors(self._cast, (args, kwargs))
+        before, self._casting = self._casting, self._compute_dtype is not None
+        try:
+            if self._has_bprop and torch.is_grad_enabled():
+                return self._construct_with_bprop(args, kwargs)
+            return self.construct(*args, **kwargs)
+        finally:
+            self._casting = before
+
+    def _cast(self, tensor: Any) -> Any:
+        dtype = self._compute_dtype
+        return tensor.to(dtype) if dtype and tensor.dtype.is_floating_point else tensor
+
+    def _construct_with_bprop(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        with torch.no_grad():
+            result = self.construct(*args, **kwargs)
+        weights, count = self.trainable_params(), len(tensors_in(args))
+        # The graph must not keep the tensors themselves, which would keep the graph.
+        arguments, outputs = (map_tensors(lambda _: _HOLE, value) for value in (args, result))
+
+        def bprop(inputs: list[Any], results: list[Any], grads: list[Any]) -> list[Any]:
+            out, dout = with_tensors(outputs, results), with_tensors(outputs, grads)
+            answer = self.bprop(*with_tensors(arguments, inputs), out, dout, **kwargs)  # type: ignore[operator]
+            by_weight = {}
+            if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
+                answer, by_weight = answer[0], {id(k): v for k, v in answer[1].items()}
+            return _by_input(self, arguments, answer, count) + [
+                by_weight.get(id(w)) for w in weights
+            ]
+
+        return with_tensors(
+            outputs, with_gradient([*tensors_in(args), *weights], tensors_in(result), bprop)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if self._casting and isinstance(value, torch.nn.Parameter) and value.requires_grad:
+            return self._cast(value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        parameters = vars(self).get("_parameters", {})
+        if isinstance(value, Parameter) and value.name == UNNAMED:
+            value.name = name
+        elif isinstance(value, torch.nn.Module) and vars(self).get("_auto_prefix"):
+            prefix_names(value, f"{name}.")
+        elif (
+            isinstance(value, (tuple, list))
+            and value
+            and all(isinstance(p, Parameter) for p in value)
+        ):
+            self._register_all(name, value)
+        elif isinstance(parameters.get(name), Parameter) and _is_value(value):
+            parameters[name].set_data(value)
+            return
+        super().__setattr__(name, value)
+
+    def _register_all(self, attribute: str, items: Any) -> None:
+        table = module_tables(self)[0]
+        for i, item in enumerate(items):
+            if item.name == UNNAMED:
+                item.name = f"{attribute}.{i}"
+            taken = table.get(item.name, item) is not item or item.name in vars(self)
+            table[f"{attribute}.{i}" if taken else item.name] = item
+
+    def insert_param_to_cell(
+        self, param_name: str, param: Parameter, check_name_contain_dot: bool = True
+    ) -> None:
+        setattr(self, param_name, param)
+
+    def insert_child_to_cell(self, child_name: str, child_cell: torch.nn.Module) -> None:
+        self.add_module(child_name, child_cell)
+
+    def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
+        """Name each parameter by `prefix` and its attribute path."""
+        prefix_names(self, prefix, recurse)
+
+    def parameters_and_names(
+        self, name_prefix: str = "", expand: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """Each parameter once, with its attribute path."""
+        return self.named_parameters(name_prefix, expand)
+
+    def get_parameters(self, expand: bool = True) -> Iterator[Any]:
+        return (parameter for _, parameter in self.parameters_and_names(expand=expand))
+
+    def trainable_params(self, recurse: bool = True) -> list[Any]:
+        return [p for p in self.get_parameters(recurse) if p.requires_grad]
+
+    def untrainable_params(self, recurse: bool = True) -> list[Any]:
+        return [p for p in self.get_parameters(recurse) if not p.requires_grad]
+
+    def parameters_dict(self, recurse: bool = True) -> OrderedDict[str, Any]:
+        """The parameters by name. Two with one name are an error."""
+        pairs = list(self.parameters_and_names(expand=recurse))
+        ParameterTuple(parameter for _, parameter in pairs)
+        return OrderedDict((parameter.name or path, parameter) for path, parameter in pairs)
+
+    def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
+        """Accepted and without effect: each parameter is drawn when it is first used."""
+
+    def cells(self) -> Any:
+        return self.name_cells().values()
+
+    def name_cells(self) -> OrderedDict[str, Any]:
+        return OrderedDict(self.named_children())
+
+    def cells_and_names(
+        self, cells: Any = None, name_prefix: str = ""
+    ) -> Iterator[tuple[str, Any]]:
+        return self.named_modules(cells, name_prefix)
+
+    def set_train(self, mode: bool = True) -> Any:
+        return self.train(mode)
+
+    def set_grad(self, requires_grad: bool = True) -> Any:
+        """Sets a flag that nothing reads: gradients are recorded whenever they are needed."""
+        self.requires_grad = requires_grad
+        return self
+
+    def set_auto_parallel(self) -> None:
+        """Accepted and without effect: the context decides."""
+
+    def to_float(self, dst_type: torch.dtype) -> Any:
+        """Compute in this type: inputs and weights are cast as they are used, and stored as before."""
+        if dst_type not in (torch.float16, torch.bfloat16, torch.float32):
+            raise ValueError(f"to_float at {user_line()} takes float16, bfloat16 or float32.")
+        for module in self.modules():
+            if isinstance(module, Cell):
+                module._compute_dtype = dst_type
+        return self
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Plan for these inputs without computing, and fill `parameter_layout_dict`."""
+        compile_net(self, args, kwargs)
+
+    def extend_repr(self) -> str:
+        return ""
+
+    def extra_repr(self) -> str:
+        return self.extend_repr()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Placed tensors are saved as DTensors that share their memory, where that is possible."""
+        before, rank = len(destination), current()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in [] if keep_vars else list(destination)[before:]:
+            value = destination[key]
+            if (layout := layout_of(value)) and dtensor.exportable(rank, layout):
+                with no_dispatch():
+                    destination[key] = dtensor.to_dtensor(rank, alias(value), layout)
+            elif isinstance(value, Tensor):
+                value._saves_plain = True
+
+
+_HOLE = torch.empty(0)
+
+
+def _is_value(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, int, float)) and not isinstance(
+        value, torch.nn.Parameter
+    )
+
+
+def _by_input(cell: Cell, args: tuple[Any, ...], answer: Any, count: int) -> list[Any]:
+    """A gradient or None for each tensor among `args`, from what `bprop` returned."""
+    answers = list(answer) if isinstance(answer, (tuple, list)) else [answer]
+    if len(answers) == len(args):
+        pairs = [(tensors_in(arg), tensors_in(grad)) for arg, grad in zip(args, answers)]
+        answers = [g for tensors, grads in pairs if tensors for g in grads or [None] * len(tensors)]
+    if len(answers) != count:
+        raise TypeError(
+            f"{type(cell).__name__}.bprop, reached from {user_line()}, must return a gradient for "
+            f"each of the {len(args)} inputs, not {len(answers)}."
+        )
+    return answers
+
+
+def prefix_names(module: torch.nn.Module, prefix: str, recurse: bool = True) -> None:
+    for path, child in module.named_modules():
+        if isinstance(child, Cell) and (recurse or not path):
+            child._prefix = f"{prefix}{path}." if path else prefix
+    for path, parameter in module.named_parameters(recurse=recurse):
+        if isinstance(parameter, Parameter):
+            parameter.name = prefix + path

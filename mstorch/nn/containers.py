@@ -1,0 +1,131 @@
+"""Cells that hold other cells."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._runtime.errors import user_line
+from .._runtime.torch_private import module_tables
+from .cell import Cell, prefix_names
+
+__all__ = ["CellDict", "CellList", "SequentialCell"]
+
+
+class _Container(Cell):
+    @property
+    def _children(self) -> dict[str, Any]:
+        return module_tables(self)[2]
+
+    def _put(self, name: str, cell: Any) -> None:
+        if not isinstance(cell, torch.nn.Module):
+            raise TypeError(f"{type(self).__name__} at {user_line()} holds Cells, not {cell!r}.")
+        self._children[name] = cell
+        if self._auto_prefix:
+            prefix_names(cell, f"{self._prefix}{name}.")
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+
+class _Sequence(_Container):
+    def _refill(self, cells: Iterable[Any]) -> None:
+        self._children.clear()
+        self.extend(cells)
+
+    def append(self, cell: torch.nn.Module) -> None:
+        self._put(str(len(self)), cell)
+
+    def extend(self, cells: Iterable[torch.nn.Module]) -> Any:
+        for cell in list(cells):
+            self.append(cell)
+        return self
+
+    __iadd__ = extend
+
+    def insert(self, index: int, cell: torch.nn.Module) -> None:
+        cells = list(self)
+        cells.insert(index, cell)
+        self._refill(cells)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._children.values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return list(self)[index]
+        part = type(self)()
+        part._children.update(list(self._children.items())[index])  # with no renaming
+        return part
+
+    def __setitem__(self, index: int, cell: torch.nn.Module) -> None:
+        self._put(list(self._children)[index], cell)
+
+    def __delitem__(self, index: int | slice) -> None:
+        cells = list(self)
+        del cells[index]
+        self._refill(cells)
+
+
+class SequentialCell(_Sequence):
+    """Calls its cells in turn. It takes them as arguments, as a list or as an ordered dict."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__()
+        cells = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple, Mapping)) else args
+        for name, cell in cells.items() if isinstance(cells, Mapping) else enumerate(cells):
+            self._put(str(name), cell)
+
+    def construct(self, input_data: Any) -> Any:
+        for cell in self:
+            input_data = cell(input_data)
+        return input_data
+
+
+class CellList(_Sequence):
+    def __init__(self, cells: Iterable[torch.nn.Module] = (), *, auto_prefix: bool = True) -> None:
+        super().__init__(auto_prefix)
+        self.extend(cells)
+
+
+class CellDict(_Container):
+    def __init__(self, cells: Any = (), *, auto_prefix: bool = True) -> None:
+        super().__init__(auto_prefix)
+        self.update(cells)
+
+    def update(self, cells: Any) -> None:
+        for name, cell in OrderedDict(cells).items():
+            self[name] = cell
+
+    def __setitem__(self, key: str, cell: torch.nn.Module) -> None:
+        self._put(key, cell)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._children[key]
+
+    def __delitem__(self, key: str) -> None:
+        del self._children[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._children)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._children
+
+    def pop(self, key: str) -> Any:
+        return self._children.pop(key)
+
+    def clear(self) -> None:
+        self._children.clear()
+
+    def keys(self) -> Any:
+        return self._children.keys()
+
+    def values(self) -> Any:
+        return self._children.values()
+
+    def items(self) -> Any:
+        return self._children.items()

@@ -1,0 +1,97 @@
+"""Adam with MindSpore's formula, in which `eps` is added before the bias is corrected."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ..._runtime.torch_private import foreach_op, fused_adam
+from .optimizer import Optimizer, Shards, host_scalar, require
+
+
+class Adam(Optimizer):
+    """`w -= lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)`.
+
+    A RowTensor counts as a dense gradient with zeros elsewhere, so every row moves, unless
+    `use_lazy` makes this LazyAdam.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        learning_rate: Any = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+        use_amsgrad: bool = False,
+        *,
+        use_lazy: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        require(self, 0 < beta1 < 1 and 0 < beta2 < 1, "beta1 and beta2 between 0 and 1")
+        require(self, eps > 0, "eps > 0")
+        require(self, not (use_amsgrad and use_nesterov), "use_amsgrad or use_nesterov, not both")
+        self.beta1, self.beta2, self.eps, self.use_nesterov = beta1, beta2, eps, use_nesterov
+        self._moves_all_rows = not use_lazy
+        self.beta1_power = host_scalar([1.0], "beta1_power")
+        self.beta2_power = host_scalar([1.0], "beta2_power")
+        self.moment1, self.moment2 = self._slot("moment1"), self._slot("moment2")
+        if use_amsgrad:
+            self.vhat = self._slot("vhat")
+
+    def _stepped(self, step: int) -> None:
+        self.beta1_power.fill_(self.beta1**step)
+        self.beta2_power.fill_(self.beta2**step)
+
+    def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
+        first, second, *largest = state
+        lr *= math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
+        if self.use_nesterov:
+            foreach_op("lerp_")(first, grads, 1 - self.beta1)
+            foreach_op("lerp_")(second, foreach_op("mul")(grads, grads), 1 - self.beta2)
+            ahead = foreach_op("lerp")(first, grads, 1 - self.beta1)
+            roots = foreach_op("add")(foreach_op("sqrt")(second), self.eps)
+            foreach_op("addcdiv_")(weights, ahead, roots, -lr)
+            return
+        # At so late a step torch's kernel corrects nothing, which leaves that to `lr`.
+        late = [torch.full((), 1e30, device=weights[0].device)] * len(weights)
+        fused_adam(
+            weights,
+            grads,
+            first,
+            second,
+            largest[0] if largest else [],
+            late,
+            lr=lr,
+            beta1=self.beta1,
+            beta2=self.beta2,
+            weight_decay=0.0,
+            eps=self.eps,
+            amsgrad=bool(largest),
+            maximize=False,
+        )
+
+
+class LazyAdam(Adam):
+    """Adam, in which a RowTensor changes only the rows that it lists. `t` counts every step."""
+
+    def __init__(
+        self,
+        params: Any,
+        learning_rate: Any = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+    ) -> None:
+        options = beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale
+        super().__init__(params, learning_rate, *options, use_lazy=True)

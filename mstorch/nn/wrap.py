@@ -1,0 +1,197 @@
+"""Cells that wrap a network: with its loss, and with a training step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .._runtime import agreement, collectives
+from .._runtime.errors import user_line
+from .._runtime.linear import charge
+from .._runtime.pending import finished
+from .._runtime.process import require_world
+from .._runtime.rank import PER_RANK_MODES, Rank, current
+from .._runtime.reducer import Reduction
+from .._runtime.rows import Rows
+from .._runtime.torch_private import no_dispatch
+from ..common.sparse_tensor import RowTensor
+from ..communication import GlobalComm
+from ..ops._gradients import differentiate, public
+from ..ops.composite import GradOperation
+from .cell import Cell
+
+__all__ = ["DistributedGradReducer", "TrainOneStepCell", "WithEvalCell", "WithLossCell"]
+
+
+class WithLossCell(Cell):
+    def __init__(self, backbone: Any, loss_fn: Any) -> None:
+        super().__init__(auto_prefix=False)
+        self._backbone, self._loss_fn = backbone, loss_fn
+
+    def construct(self, data: Any, label: Any) -> Any:
+        return self._loss_fn(self._backbone(data), label)
+
+    @property
+    def backbone_network(self) -> Any:
+        return self._backbone
+
+
+class WithEvalCell(Cell):
+    """Returns the loss, the outputs and the label."""
+
+    def __init__(self, network: Any, loss_fn: Any, add_cast_fp32: bool = False) -> None:
+        super().__init__(auto_prefix=False)
+        self._network, self._loss_fn, self.add_cast_fp32 = network, loss_fn, add_cast_fp32
+
+    def construct(self, data: Any, label: Any) -> tuple[Any, Any, Any]:
+        outputs = self._network(data)
+        if self.add_cast_fp32:
+            outputs = outputs.float()
+            label = label.float() if label.dtype.is_floating_point else label
+        return self._loss_fn(outputs, label), outputs, label
+
+
+class DistributedGradReducer(Cell):
+    """Sums the ranks' gradients, dense or sparse, except those of `layerwise_parallel` parameters.
+
+    With `mean`, by default the context's `gradients_mean`, it divides by `degree`, by default the
+    size of the group. In `semi_auto_parallel` mode gradients are whole already, and stay as they are.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Any],
+        mean: bool | None = None,
+        degree: int | None = None,
+        fusion_type: int = 1,
+        group: str = GlobalComm.WORLD_COMM_GROUP,
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        if degree is not None and (type(degree) is not int or degree < 1):
+            raise ValueError(f"DistributedGradReducer at {user_line()} needs a positive degree.")
+        self.mean, self.degree, self.group = mean, degree, group
+        weights = list(parameters)
+        self._count, self._compared = len(weights), False
+        self._shared = {
+            i: p for i, p in enumerate(weights) if not getattr(p, "layerwise_parallel", False)
+        }
+
+    def __call__(self, grads: Sequence[Any]) -> tuple[Any, ...]:
+        return torch.nn.Module.__call__(self, grads)  # Gradients are never slices of a batch.
+
+    def _active(self, rank: Rank) -> bool:
+        require_world(rank)
+        return not rank.spread and rank.world > 1
+
+    def _compare(self, rank: Rank) -> None:
+        """Replicas that start apart stay apart."""
+        if not self._compared and len(collectives.group_named(rank, self.group)) == rank.world:
+            with no_dispatch():
+                named = {f"{p.name or i}": p for i, p in self._shared.items()}
+                agreement.same_values(rank, named, strict=False)
+            self._compared = not rank.rehearsal
+
+    def _begin(self, rank: Rank, tables: set[int]) -> Reduction:
+        group = collectives.enter(rank, "DistributedGradReducer", self.group, False)
+        with no_dispatch():
+            return Reduction(
+                rank, group, [finished(rank, p) for p in self._shared.values()], tables
+            )
+
+    def _finish(self, rank: Rank, reduction: Reduction, grads: Sequence[Any]) -> tuple[Any, ...]:
+        mean = rank.options.get("gradients_mean", False) if self.mean is None else self.mean
+        result, degree = list(grads), self.degree or len(reduction.group)
+        with no_dispatch(), torch.no_grad():
+            own = [_local(rank, grads[i]) for i in self._shared]
+            charge(rank, reduction.line)
+            for i, total, like in zip(self._shared, reduction.finish(own), reduction.parameters):
+                if mean:
+                    (total.values if isinstance(total, Rows) else total).div_(degree)
+                result[i] = public(rank, total, like)
+            charge(rank, None)
+        return tuple(result)
+
+    def construct(self, grads: Sequence[Any]) -> tuple[Any, ...]:
+        rank, grads = current(), [RowTensor._from(grad) for grad in grads]
+        if len(grads) != self._count:
+            raise ValueError(
+                f"The reducer at {user_line()} takes {self._count} gradients, not {len(grads)}."
+            )
+        if not self._active(rank):
+            return tuple(grads)
+        self._compare(rank)
+        tables = {at for at, i in enumerate(self._shared) if isinstance(grads[i], RowTensor)}
+        return self._finish(rank, self._begin(rank, tables), grads)
+
+
+def _local(rank: Rank, grad: Any) -> Any:
+    if isinstance(grad, RowTensor):
+        return grad._rows
+    return (
+        None if grad is None or getattr(grad, "_unused", False) else finished(rank, grad).detach()
+    )
+
+
+class _StepReducer(DistributedGradReducer):
+    """A training step's own reducer, which asks the context at each call whether it is needed."""
+
+    def _active(self, rank: Rank) -> bool:
+        return rank.mode in PER_RANK_MODES and super()._active(rank)
+
+
+class TrainOneStepCell(Cell):
+    """Computes the loss and its gradients, updates the weights, and returns the loss from before.
+
+    The gradient of the loss is `sens`, 1 by default. With `return_grad` it also returns the
+    gradients, by parameter name.
+    """
+
+    def __init__(
+        self, network: Any, optimizer: Any, sens: Any = None, return_grad: bool = False
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.optimizer = network, optimizer
+        self.sens, self.return_grad = 1.0 if sens is None else sens, return_grad
+        self.grad = GradOperation(get_by_list=True, sens_param=True)
+        self.grad_reducer: Any = _StepReducer(optimizer.parameters)
+
+    @property
+    def weights(self) -> Any:
+        return vars(self).get("weights", self.optimizer.parameters)
+
+    @weights.setter
+    def weights(self, value: Any) -> None:
+        vars(self)["weights"] = value
+
+    def construct(self, *inputs: Any) -> Any:
+        rank, reducer, weights = current(), self.grad_reducer, self.weights
+        overlap = isinstance(reducer, _StepReducer) and reducer._active(rank)
+        started: list[Reduction] = []
+        handles: list[Any] = []
+
+        def before_backward() -> None:
+            if overlap and rank.call:
+                with no_dispatch():
+                    leaves = [finished(rank, p) for p in reducer._shared.values()]
+                tables = {at for at, leaf in enumerate(leaves) if id(leaf) in rank.call.tables}
+                started.append(reducer._begin(rank, tables))
+                with no_dispatch():
+                    handles.extend(started[0].watch())
+
+        if overlap:
+            reducer._compare(rank)
+        sens = None if isinstance(self.sens, float) and self.sens == 1 else self.sens
+        try:
+            loss, _, grads = differentiate(
+                self.network, inputs, {}, (), weights, sens, False, before_backward
+            )
+        finally:
+            for handle in handles:
+                handle.remove()
+        grads = reducer._finish(rank, started[0], grads) if started else reducer(grads)
+        self.optimizer(grads)
+        if not self.return_grad:
+            return loss
+        return loss, {weight.name: grad for weight, grad in zip(weights, grads)}

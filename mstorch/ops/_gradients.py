@@ -1,0 +1,159 @@
+"""What every gradient function does: run a function, and differentiate it with torch.autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._runtime import boundary
+from .._runtime.backward import gradients, tagged_like
+from .._runtime.errors import ShapeError, user_line
+from .._runtime.pending import finished
+from .._runtime.placement import is_unplaced, stand_in
+from .._runtime.rank import Rank, current
+from .._runtime.rows import Rows
+from .._runtime.shard import Shard, alias, held_layout, layout_of, tag, whole_shape
+from .._runtime.torch_private import no_dispatch
+from .._runtime.tree import map_distinct, map_tensors, tensors_in
+from ..common.sparse_tensor import RowTensor
+from ..common.tensor import Tensor
+
+
+class Differentiated(NamedTuple):
+    value: Any
+    inputs: tuple[Any, ...]  # gradients, one for each position
+    weights: tuple[Any, ...]
+
+
+def at_boundary(owner: Any, body: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    """Call `body`, as the boundary unless a Cell or gradient function is running already."""
+    return body(*args, **kwargs) if current().call else boundary.run(owner, body, args, kwargs)
+
+
+def _variable(rank: Rank, tensor: Any, connected: bool) -> Any:
+    """A tensor of its own for an input, so that its gradient leaves out uses outside the function."""
+    tensor = finished(rank, tensor)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    if not (connected and tensor.requires_grad):
+        return tag(torch.detach(tensor).requires_grad_(), layout_of(tensor))
+    source = stand_in(rank, tensor) if rank.spread and is_unplaced(tensor) else tensor
+    return tag(alias(source), layout_of(tensor))
+
+
+def _seed(rank: Rank, output: Any, sens: Any) -> Any:
+    if not isinstance(sens, torch.Tensor):
+        return None if sens is None else Tensor(sens, output.dtype).expand(output.shape)
+    # A sens that came through the outermost Cell was taken for a slice, and never is one.
+    given = rank.call.slices.get(id(sens), sens) if rank.call else sens
+    if tuple(sens.shape) == tuple(output.shape):
+        return sens
+    if tuple(given.shape) == tuple(output.shape):
+        return given
+    if given.numel() == 1:
+        return given.reshape(()).expand(output.shape)
+    raise ShapeError(
+        f"The sens at {user_line()} has shape {tuple(given.shape)} and the output {tuple(output.shape)}."
+    )
+
+
+def _roots(rank: Rank, value: Any, sens: Any) -> list[tuple[Any, Any]]:
+    """The differentiable outputs, each with its gradient, or None for ones."""
+    if isinstance(value, torch.Tensor):
+        return [(value, _seed(rank, value, sens))] if value.requires_grad else []
+    if isinstance(value, dict):
+        value, sens = list(value.values()), list(sens.values()) if isinstance(sens, dict) else sens
+    if not isinstance(value, (tuple, list)):
+        return []
+    if not isinstance(sens, (tuple, list, torch.Tensor)):
+        sens = [sens] * len(value)
+    if isinstance(sens, torch.Tensor) or len(sens) != len(value):
+        raise ShapeError(
+            f"The sens at {user_line()} must be a tuple of {len(value)}, like the output."
+        )
+    return [root for pair in zip(value, sens) for root in _roots(rank, *pair)]
+
+
+def public(rank: Rank, grad: Any, like: Any) -> Any:
+    """A gradient as users get it: zeros for None, and a RowTensor for rows. Dispatch must be off."""
+    if isinstance(grad, Rows):
+        return RowTensor._of(grad, whole_shape(like), layout_of(like))
+    result = tagged_like(like.new_zeros(like.shape) if grad is None else grad, like)
+    result._unused = grad is None
+    if rank.spread:
+        result._layout = held_layout(rank, like)
+    return result
+
+
+def differentiate(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    positions: Iterable[int],
+    weights: Sequence[Any],
+    sens: Any = None,
+    has_aux: bool = False,
+    before_backward: Callable[[], Any] | None = None,
+) -> Differentiated:
+    """Run `fn` and its backward. A boundary must be open.
+
+    `before_backward` makes this a training step, whose gradients go straight to the optimizer.
+    """
+    rank, args, positions = current(), list(args), list(positions)
+    call = rank.call
+    assert call is not None
+    enclosed = call.gradient_depth > 0 or (call.backward and torch.is_grad_enabled())
+    tracked = any(
+        t.requires_grad and not isinstance(t, torch.nn.Parameter) for t in tensors_in(args)
+    )
+    # The gradient of an input, taken while a Cell runs, may go into a loss for backward().
+    penalty = call.in_cell and not weights
+    create_graph = before_backward is None and (
+        enclosed or (torch.is_grad_enabled() and (tracked or penalty))
+    )
+    with no_dispatch(), torch.enable_grad():
+        # As in MindSpore, a tensor that is passed twice is one variable.
+        chosen, connected = [args[i] for i in positions], create_graph or bool(weights)
+        for i, arg in zip(positions, map_distinct(lambda t: _variable(rank, t, connected), chosen)):
+            args[i] = arg
+    call.gradient_depth += 1
+    try:
+        with torch.enable_grad():
+            value = fn(*args, **kwargs)
+    finally:
+        call.gradient_depth -= 1
+    if has_aux and not (isinstance(value, (tuple, list)) and len(value) > 1):
+        raise ValueError(
+            f"With has_aux, the function called at {user_line()} must return several values."
+        )
+    roots = _roots(rank, value[0] if has_aux else value, sens)
+    variables = tensors_in([args[i] for i in positions])
+    if before_backward:
+        before_backward()
+    found = gradients(
+        [output for output, _ in roots],
+        [seed for _, seed in roots],
+        [*variables, *weights],
+        retain_graph=create_graph,
+        create_graph=create_graph,
+        reuse_buckets=before_backward is not None,
+    )
+    call.moves.clear()  # Their graphs are spent.
+    with no_dispatch():
+        grads = iter([public(rank, *pair) for pair in found])
+        inputs = tuple(map_tensors(lambda _: next(grads), args[i]) for i in positions)
+        of_weights = tuple(grads)
+        if not create_graph:
+            value = map_tensors(lambda t: _detached(rank, t), value)
+        elif has_aux:
+            value = (value[0], *map_tensors(lambda t: _detached(rank, t), value[1:]))
+    call.not_rows += of_weights
+    return Differentiated(value, inputs, of_weights)
+
+
+def _detached(rank: Rank, tensor: Any) -> Any:
+    tensor = finished(rank, tensor)
+    fresh = not isinstance(tensor, Shard) or tensor.requires_grad
+    return tag(torch.detach(tensor), layout_of(tensor)) if fresh else tensor

@@ -1,0 +1,104 @@
+"""`Primitive`: a function, its attributes and a strategy."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .._runtime.dispatch import dispatch
+from .._runtime.errors import user_line
+from .._runtime.rank import current
+from .._runtime.rule import Strategy
+
+__all__ = ["Primitive"]
+
+Counts = tuple[tuple[int, ...], ...]
+
+# Attributes that change layouts, and on which the ranks must therefore agree.
+_FLAGS = ("forward_reduce_scatter", "data_parallel")
+_SPLITS = ("manual_split", "manual_split_with_offset")
+
+
+class Primitive:
+    """An operator that can be given a strategy."""
+
+    in_strategy: Any = None
+    out_strategy: Counts | None = None
+    _strategy: Strategy | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or type(self).__name__
+        self.attrs: dict[str, Any] = {}
+
+    def shard(self, in_strategy: Counts | None = None, out_strategy: Counts | None = None) -> Any:
+        """Say into how many blocks each dimension of each tensor input, and output, is cut.
+
+        Returns the primitive itself. The strategy holds in `semi_auto_parallel` and
+        `auto_parallel` mode, and never changes the result.
+        """
+        for what, counts in (("in_strategy", in_strategy), ("out_strategy", out_strategy)):
+            if counts is not None and not _is_counts(counts):
+                raise TypeError(
+                    f"{self.name}.shard at {user_line()} cannot use {counts!r} as {what}.\n"
+                    "A strategy is a tuple with a tuple of ints for each tensor, as in "
+                    "((4, 1), (1, 2)), or ((4, 1),) for one tensor."
+                )
+        if in_strategy is None and out_strategy is not None:
+            raise ValueError(f"{self.name}.shard at {user_line()}: out_strategy needs in_strategy.")
+        return self._shard(in_strategy, out_strategy)
+
+    set_strategy = shard
+
+    def _shard(self, counts: Any, out_counts: Counts | None = None, line: str = "") -> Any:
+        self.in_strategy, self.out_strategy, self._strategy = counts, out_counts, None
+        if counts is not None:
+            flags = [name for name in _FLAGS if self.attrs.get(name)]
+            flags += [f"{name}={self.attrs[name]}" for name in _SPLITS if name in self.attrs]
+            # One that is set while a net runs is compared in that net's first call, not in each.
+            compared = current().call is not None
+            self._strategy = Strategy(
+                self.name, counts, out_counts, frozenset(flags), line or user_line(), self, compared
+            )
+        return self
+
+    def add_prim_attr(self, name: str, value: Any) -> Any:
+        """Set an attribute, and return the primitive."""
+        if name in ("in_strategy", "strategy"):
+            return self.shard(value, self.out_strategy)
+        if name == "out_strategy":
+            return self.shard(self.in_strategy, value)
+        self.attrs[name] = value
+        setattr(self, name, value)
+        if self._strategy:
+            self._shard(self.in_strategy, self.out_strategy, self._strategy.line)
+        return self
+
+    def set_device(self, device_target: str) -> Any:
+        """Accepted and without effect: an operator runs on its rank's device."""
+        return self.add_prim_attr("primitive_target", device_target)
+
+    def _run(self, func: Callable[..., Any], *args: Any) -> Any:
+        strategy = self._strategy
+        if strategy and not (rank := current()).spread:
+            if rank.world > 1 and rank.mode == "stand_alone":
+                warnings.warn(
+                    f"The strategy set at {strategy.line} is ignored in stand_alone mode. "
+                    "Call set_auto_parallel_context(parallel_mode='semi_auto_parallel').",
+                    stacklevel=3,
+                )
+            strategy = None
+        return dispatch(func, args, None, strategy, self.name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"The primitive {self.name} at {user_line()} defines no computation.")
+
+    def __repr__(self) -> str:
+        strategy = f", in_strategy={self.in_strategy}" if self.in_strategy else ""
+        return f"Prim[{self.name}{strategy}]"
+
+
+def _is_counts(value: Any) -> bool:
+    return isinstance(value, tuple) and all(
+        isinstance(entry, tuple) and all(type(count) is int for count in entry) for entry in value
+    )

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="mstorch",
+    version="0.1.0",
+    description="MindSpore's per-operator parallelism for PyTorch",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["mstorch", "mstorch.*"]),
+    package_data={"mstorch": ["py.typed"]},
+    install_requires=["torch>=2.11,<3", "numpy>=1.24"],
+    extras_require={"dev": ["pytest>=8", "pytest-timeout", "ruff", "mypy", "import-linter"]},
+    entry_points={"console_scripts": ["mstorch = mstorch._cli:main"]},
+    classifiers=["Programming Language :: Python :: 3", "Typing :: Typed"],
+)
