@@ -1,0 +1,131 @@
+"""Helpers that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import mstorch as ms
+from mstorch import nn
+from mstorch._planning.observer import observing
+from mstorch._runtime.rank import current
+from mstorch._sharding.layout import Cut, Layout, matrix_axes, merged
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+
+def leaf(array):
+    return torch.tensor(array, requires_grad=True)
+
+
+def whole(value):
+    """NumPy copies of whole values, in the same structure."""
+    if isinstance(value, (tuple, list)):
+        return [whole(item) for item in value]
+    if hasattr(value, "asnumpy"):
+        return value.asnumpy()
+    if isinstance(value, torch.Tensor):
+        return value.detach().to_dense().cpu().numpy().copy()
+    return value
+
+
+def close(got, want, rtol=1e-4, atol=1e-5):
+    got, want = whole(got), whole(want)
+    if isinstance(want, list):
+        assert len(got) == len(want)
+        for a, b in zip(got, want):
+            close(a, b, rtol, atol)
+    else:
+        assert np.shape(got) == np.shape(want)
+        np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
+
+
+def on_ranks(fn, world, mode="semi_auto_parallel", transport="threads", **options):
+    """`whole(fn())` from each simulated rank. In semi_auto_parallel, inputs are whole by default."""
+    if mode == "semi_auto_parallel" and "dataset_strategy" not in options:
+        options.setdefault("full_batch", True)
+
+    def run():
+        ms.set_auto_parallel_context(parallel_mode=mode, **options)
+        return whole(fn())
+
+    return ms.simulate(run, world, transport)
+
+
+def matches(fn, want, world, **options):
+    for got in on_ranks(fn, world, **options):
+        close(got, want)
+
+
+def same_as_one_device(fn, world, **options):
+    (want,) = on_ranks(fn, 1, "stand_alone")
+    matches(fn, want, world, **options)
+
+
+def recording():
+    """A context manager that yields the plan of what this rank really does meanwhile."""
+    return observing(current())
+
+
+def kinds(plan):
+    return [(c.phase, c.kind) for c in plan.collectives]
+
+
+class Fn(nn.Cell):
+    """A training cell that calls `fn(self, *inputs)`. Arrays among `members` become Parameters."""
+
+    def __init__(self, fn, **members):
+        super().__init__()
+        self.fn = fn
+        for name, member in members.items():
+            is_array = isinstance(member, np.ndarray)
+            setattr(self, name, ms.Parameter(member, name) if is_array else member)
+        self.set_train()
+
+    def construct(self, *inputs):
+        return self.fn(self, *inputs)
+
+
+def cut(x, *counts):
+    """`x` in the layout that these counts give."""
+    x = x if isinstance(x, torch.Tensor) else ms.Tensor(x)
+    return ms.ops.Identity().shard((counts,))(x)
+
+
+def random_layout(rng, shape, world, partial=False):
+    """Any layout: its axes in any order and nesting, its blocks even or of random sizes."""
+    counts, left = [], world
+    while left > 1:
+        counts.append(rng.choice([n for n in range(2, left + 1) if left % n == 0]))
+        left //= counts[-1]
+    axes = [axis for (axis,) in matrix_axes(counts)]
+    rng.shuffle(axes)
+    roles = [rng.randrange(-1 - partial, len(shape)) for _ in axes]
+    cuts = []
+    for dim, length in enumerate(shape):
+        even = Cut.even(length, merged(a for a, role in zip(axes, roles) if role == dim))
+        inner = sorted(rng.randint(0, length) for _ in even.bounds[2:])
+        cuts.append(even if rng.random() < 0.7 else Cut(even.axes, (0, *inner, length)))
+    return Layout(world, cuts, [a for a, role in zip(axes, roles) if role == -2])
+
+
+def launch(ranks, script, *args, timeout=200, check=True, cwd=None):
+    """Run a script in real processes under torchrun, on loopback."""
+    paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    done = subprocess.run(
+        [sys.executable, "-m", "mstorch", "run", "-n", str(ranks), str(script), *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)},
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
