@@ -305,7 +305,9 @@ def _refuse_user_function(plan: Plan) -> None:
     for frame in frames():
         if frame.f_code is _APPLY:
             function, ctx = frame.f_locals["cls"], _first_argument(inner)
-            if function is not CheckpointFunction and getattr(ctx, "next_functions", True):
+            tracked = any(t.requires_grad for t in tensors_in(frame.f_locals["args"]))
+            recorded = tracked and getattr(ctx, "next_functions", True)
+            if recorded and function is not CheckpointFunction:
                 raise ParallelError(
                     f"The autograd.Function {function.__name__} at {user_line(frame)} meets a cut "
                     "tensor and needs a gradient, but its backward would see only this rank's "
