@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from .dtensor import adopt
 from .linear import charge
 from .operate import operate, run_plain
-from .pending import finished
+from .pending import finished, partial_result, settle
 from .random import shared_generator
-from .rank import Rank, local
+from .rank import Rank, local, remember
 from .rule import REWRITES, Function, Strategy
 from .shard import Shard, tag
-from .torch_private import no_dispatch
+from .shortcuts import SettleFirst, learn, unplaced_key
+from .torch_private import forward_grad_enabled, no_dispatch
 from .traits import traits_of
 from .tree import map_tensors, tensors_in
 from .writes import after_write, before_write
@@ -26,8 +27,16 @@ from .writes import after_write, before_write
 # Tensors passed by keyword are taken in the order of torch's own parameters.
 _KEYWORDS = "condition input self tensors query key value other mat2 target weight bias".split()
 
+# The classes that shortcuts know, and whether they have a layout. `common` adds ours.
+_TENSORS: dict[type, bool] = {Tensor: False, torch.nn.Parameter: False}
+_UNKNOWN = object()
+
 # These copy a tensor's data without asking its class.
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+
+
+def register_class(kind: type[Shard]) -> None:
+    _TENSORS[kind] = True
 
 
 def dispatch(
@@ -38,15 +47,72 @@ def dispatch(
     name: str | None = None,
 ) -> Any:
     """Call `func` on whole values, wherever their shards are. `name` is what plans call it."""
-    rank, kwargs, traits = local.rank, kwargs or {}, traits_of(func)
-    if rank.observer and not traits.asks:
-        rank.observer.name = name
-        charge(rank, None)
+    rank = local.rank
+    with no_dispatch():
+        parts = [func, strategy and strategy.key]
+        for arg in args:
+            kind = type(arg)
+            if kind in _TENSORS:
+                part = _TENSORS[kind] and (arg._layout if arg._copy_of is None else _UNKNOWN)
+                parts.append(part or unplaced_key(rank, arg) or _UNKNOWN)
+            else:
+                parts.append(kind if kind is float else arg)
+        key: Any = (*parts, *kwargs.items()) if kwargs else tuple(parts)
+        try:
+            shortcut = rank.shortcuts.get(key)
+        except TypeError:
+            shortcut = key = None
+        call = rank.call
+        if strategy and (not strategy.compared or (call and call.first)):
+            shortcut = None
+        if type(shortcut) is SettleFirst:
+            args = list(args)
+            for i, layout in shortcut.sums:
+                args[i] = settle(rank, args[i], layout)
+        elif shortcut and (forward_grad_enabled() or torch.is_inference_mode_enabled()):
+            run, layout, moves = shortcut
+            shards = args
+            if moves:
+                shards = list(args)
+                for i, move in moves:
+                    shards[i] = move(args[i])
+            try:
+                out = run(*shards, **kwargs) if kwargs else run(*shards)
+            except (RuntimeError, IndexError, ValueError):
+                if layout is not None:
+                    raise
+            else:
+                for arg in args:
+                    if out is arg:
+                        return out
+                if layout is not None and layout.partial:
+                    return partial_result(rank, out, layout)
+                out.__class__ = Shard.result_class
+                out._layout = layout
+                return out
+    if type(shortcut) is SettleFirst:
+        return dispatch(func, args, kwargs, strategy, name)
+    return _long_way(rank, func, args, kwargs or {}, strategy, name, key)
+
+
+def _long_way(
+    rank: Rank,
+    func: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    strategy: Strategy | None,
+    name: str | None,
+    key: Any,
+) -> Any:
+    traits = traits_of(func)
     if traits.asks:
         with no_dispatch():
             if traits.finishes:
                 args = (finished(rank, args[0]), *args[1:])
             return func(*args, **kwargs)
+    if rank.observer:
+        rank.observer.name = name
+        charge(rank, None)
     rewrite = None if strategy else REWRITES.get(func)
     if rewrite and (rewrite.everywhere or rank.spread or rank.observer or _placed(args, kwargs)):
         result = rewrite.compose(*args, **kwargs)
@@ -55,11 +121,21 @@ def dispatch(
     with no_dispatch():
         if traits.makes or func is Tensor.new_tensor:
             return _make(rank, func, args, kwargs)
-        args, kwargs = _normalised(rank, args, kwargs)
+        given, (args, kwargs) = args, _normalised(rank, args, kwargs)
         if kwargs.get("out") is not None and (rank.spread or _placed(args, kwargs)):
             return _into(rank, func, args, dict(kwargs))
-        with shared_generator(rank, traits.random and _in_lockstep(rank, args, kwargs)):
-            return operate(rank, func, args, kwargs, strategy if rank.spread else None)
+        if traits.random:
+            with shared_generator(rank, bool(strategy) or _in_lockstep(rank, args, kwargs)):
+                return operate(rank, func, args, kwargs, strategy)
+        result = operate(rank, func, args, kwargs, strategy)
+        if key and not rank.observer and key not in rank.shortcuts and _is_reusable(key):
+            remember(rank.shortcuts, key, learn(rank, func, given, kwargs, strategy, result))
+        return result
+
+
+def _is_reusable(key: tuple[Any, ...]) -> bool:
+    """A key with a tensor in it, such as a DTensor or one in a tuple, would keep that alive."""
+    return not tensors_in(key) and not any(part is _UNKNOWN for part in key)
 
 
 def _placed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -13,15 +13,14 @@ from torch.utils.checkpoint import CheckpointFunction
 from .._sharding.layout import Layout
 from . import agreement
 from .errors import ParallelError, frames, user_line
-from .linear import source_line
 from .moves import move_between
-from .pending import Deferred, Partial, can_defer, settle
+from .pending import Deferred, can_defer, partial_result, settle
 from .placement import cut_in_place, is_unplaced, stand_in
 from .plan import Plan, bind, entry_layouts, exit_layouts, name_of, plan_for
 from .process import require_world
 from .rank import Rank
 from .rule import RULES, Function, Strategy
-from .shard import Shard, alias, bare, held_layout, is_cut, layout_of, tag, whole_shape
+from .shard import Shard, alias, held_layout, is_cut, layout_of, tag, whole_shape
 from .torch_private import forward_grad_enabled, shares_storage
 from .traits import traits_of
 from .tree import map_tensors, tensors_in, with_tensors
@@ -234,8 +233,6 @@ def _run(
     gathered_target = writes and bool(plan.moves[0].forward)
     if gathered_target:
         shards[0] = _writable_copy(func, shards[0])
-    elif plan.local:
-        shards = shards[:own] + [bare(t) for t in shards[own:]]
     local_args, local_kwargs = with_tensors((args, kwargs), shards)
     if plan.local:
         result = plan.local(plan.site, *local_args, **local_kwargs)
@@ -290,10 +287,7 @@ def _tagged(rank: Rank, plan: Plan, index: int, out: Tensor) -> Any:
         )
     if plan.finals:
         return tag(plan.finals[index].apply(out), plan.finals[index].target)
-    if not layout.partial:
-        return tag(out, layout)
-    handle = Partial(layout, source_line(rank)).attach(rank, out)
-    return handle if rank.call else settle(rank, handle)
+    return partial_result(rank, out, layout) if layout.partial else tag(out, layout)
 
 
 def _refuse_user_function(plan: Plan) -> None:

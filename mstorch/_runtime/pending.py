@@ -12,7 +12,7 @@ from .._sharding.layout import Layout
 from .._sharding.signature import Signature
 from .errors import ParallelError, user_line
 from .lazy import placeholder
-from .linear import charge
+from .linear import charge, source_line
 from .moves import move_between
 from .placement import is_unplaced, place
 from .rank import Rank
@@ -76,6 +76,12 @@ class Partial(_Owed):
             charge(rank, None)
             self.done(rank, tag(total, self.layout))
         return settle(rank, self.result)
+
+
+def partial_result(rank: Rank, term: Tensor, layout: Layout) -> Any:
+    """An operator's result that is still a partial sum. Outside a call it is summed at once."""
+    handle = Partial(layout, source_line(rank)).attach(rank, term)
+    return handle if rank.call else settle(rank, handle)
 
 
 class Deferred(_Owed):

@@ -163,6 +163,9 @@ class Whole(Shard):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.asnumpy() if dtype is None else self.asnumpy().astype(dtype, copy=False)
 
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
     def __float__(self) -> float:
         return float(self.item())
 

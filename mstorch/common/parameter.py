@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.dispatch import dispatch
+from .._runtime.dispatch import dispatch, register_class
 from .._runtime.errors import ShapeError, user_line
 from .._runtime.lazy import Lazy, placeholder
 from .._runtime.placement import cut_in_place
@@ -135,6 +135,9 @@ class Parameter(Tensor):
         )
 
     __str__ = __repr__
+
+
+register_class(Parameter)
 
 
 def like(model: Any, init: Any, lazy: bool = False) -> Parameter:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import _rules  # noqa: F401
-from .._runtime.dispatch import dispatch
+from .._runtime.dispatch import dispatch, register_class
 from .._runtime.dtensor import adopt
 from .._runtime.errors import calling_modules, user_line
 from .._runtime.lazy import Lazy
@@ -187,7 +187,25 @@ class Tensor(Whole):
         return _spread(torch.var, self, args, kwargs)
 
 
+def _operator(name: str) -> Any:
+    """Goes straight to dispatch: that is quicker, and torch's own would refuse a NumPy array."""
+    method = getattr(torch.Tensor, f"__{name}__")
+
+    def operator(self: Tensor, other: Any) -> Any:
+        return method(self, other) if dispatch_is_off() else dispatch(method, (self, other))
+
+    return operator
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
+    for _spelling in (_name, f"r{_name}", f"i{_name}"):
+        if hasattr(torch.Tensor, f"__{_spelling}__"):
+            setattr(Tensor, f"__{_spelling}__", _operator(_spelling))
+for _name in "eq ne lt le gt ge".split():
+    setattr(Tensor, f"__{_name}__", _operator(_name))
+
 Shard.result_class = Tensor
+register_class(Tensor)
 
 
 def _reduce(func: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:

@@ -1,0 +1,98 @@
+"""The workloads of `peers.py`, written as a user of mstorch would write them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from peers import ADAGRAD_START, MOMENTUM, TABLE_LR, Step, Workload
+
+import mstorch as ms
+from mstorch import Parameter, Tensor, nn, ops
+from mstorch.communication import get_group_size, init
+
+
+class Mlp(nn.Cell):
+    def __init__(self, w: Workload, ranks: int) -> None:
+        super().__init__()
+        self.weights = ms.ParameterTuple(Parameter(a, name) for name, a in w.weights.items())
+        self.up = ops.MatMul().shard(((1, 1), (1, ranks)))
+        self.down = ops.MatMul().shard(((1, ranks), (ranks, 1)))
+
+    def construct(self, x: Tensor, y: Tensor) -> Tensor:
+        for up, down in zip(self.weights[::2], self.weights[1::2]):
+            x = x + self.down(ops.relu(self.up(x, up)), down)
+        return ops.mse_loss(x, y)
+
+
+class DataParallel(nn.Cell):
+    def __init__(self, w: Workload, ranks: int) -> None:
+        super().__init__()
+        self.weights = ms.ParameterTuple(Parameter(a, name) for name, a in w.weights.items())
+
+    def construct(self, x: Tensor, y: Tensor) -> Tensor:
+        for weight in self.weights:
+            x = x + ops.relu(x @ weight)
+        return ops.mse_loss(x, y)
+
+
+class Embedding(nn.Cell):
+    def __init__(self, w: Workload, ranks: int) -> None:
+        super().__init__()
+        table = w.weights["table"]
+        self.lookup = nn.EmbeddingLookup(*table.shape, table, slice_mode="table_row_slice")
+        self.w0, self.w1 = Parameter(w.weights["w0"]), Parameter(w.weights["w1"])
+
+    def construct(self, ids: Tensor, y: Tensor) -> Tensor:
+        return ops.mse_loss(ops.relu(self.lookup(ids).flatten(1) @ self.w0) @ self.w1, y)
+
+
+class Reshard(nn.Cell):
+    def __init__(self, w: Workload, ranks: int) -> None:
+        super().__init__()
+        self.w = Parameter(w.weights["w"])
+        self.matmul = ops.MatMul().shard(((1, 1), (1, ranks)))
+        self.by_rows = ops.Cast().shard(((ranks, 1),))
+
+    def construct(self, x: Tensor, y: Tensor) -> Tensor:
+        return ops.cross_entropy(self.by_rows(self.matmul(x, self.w), ms.float32), y)
+
+
+NETS: dict[str, Any] = {
+    "mlp": Mlp,
+    "data_parallel": DataParallel,
+    "embedding": Embedding,
+    "reshard": Reshard,
+}
+
+
+def training_step(w: Workload) -> nn.Cell:
+    """A cell that trains the workload's model for one step on `(w.x, w.y)`."""
+    net = NETS[w.kind](w, get_group_size()).set_train()
+    if w.kind != "embedding":
+        return nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), w.lr, MOMENTUM))
+    return TwoOptimizers(net, w.lr)
+
+
+class TwoOptimizers(nn.Cell):
+    def __init__(self, net: Embedding, lr: float) -> None:
+        super().__init__(auto_prefix=False)
+        self.net = net
+        self.dense = nn.Momentum([net.w0, net.w1], lr, MOMENTUM)
+        self.sparse = nn.Adagrad(net.lookup.trainable_params(), ADAGRAD_START, TABLE_LR)
+        self.grad = ms.value_and_grad(net, None, self.dense.parameters + self.sparse.parameters)
+
+    def construct(self, ids: Tensor, y: Tensor) -> Tensor:
+        loss, grads = self.grad(ids, y)
+        self.dense(grads[:2])
+        self.sparse(grads[2:])
+        return loss
+
+
+def mstorch(w: Workload) -> Step:
+    init()
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+    step, x, y = training_step(w), Tensor(w.x), Tensor(w.y)
+    return lambda: step(x, y)
+
+
+CONTENDERS = {"mstorch": mstorch}
