@@ -88,7 +88,7 @@ class _TakeRows(torch.autograd.Function):
             if leaf is None or has_hooks(leaf) or not (rank.call and rank.call.backward):
                 return rows.sparse(shape), None, None, None, None
             # A sparse tensor cannot carry the counts, so the rows go round autograd.
-            rank.call.rows.setdefault(id(leaf), (leaf, []))[1].append(rows)
+            rank.call.rows.append((leaf, rows))
         return None, None, None, None, None
 
 
@@ -211,10 +211,9 @@ def _foresee(
         each = index.numel() // max(index.shape[dim], 1)
         sends = [min(length * each, height) for length in lengths]
         return index.new_empty(sum(sends)), index.new_empty(sum(sends)), sends
-    readers = [0] * index.shape[dim]
+    shifts = index.new_zeros(index.shape[dim], *[1] * (index.ndim - dim - 1))
     for member, (start, length) in enumerate(zip(starts, lengths)):
-        readers[start : start + length] = [member * height] * length
-    shifts = index.new_tensor(readers).view(-1, *[1] * (index.ndim - dim - 1))
+        shifts[start : start + length] = member * height
     keys, _, counts = distinct((index + shifts)[(index >= 0) & (index < height)])
     edges = torch.searchsorted(keys, torch.arange(len(starts) + 1, device=keys.device) * height)
     return keys % max(height, 1), counts, edges.diff().tolist()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._runtime.rule import Operand, Rule, Sample, declare, example
 from .._runtime.site import Site
+from .._runtime.torch_private import autocast_enabled
 from .._runtime.transport import accumulator
 from .._sharding.signature import Signature, declaration, names, parse
 from .elementwise import broadcasting
@@ -106,11 +107,7 @@ def _class_loss(
     site: Site, input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> Tensor:
     reduction, kept = options.get("reduction", "mean"), target != options.get("ignore_index", -100)
-    dtype = (
-        torch.float32
-        if torch.is_autocast_enabled(input.device.type.replace("meta", "cpu"))
-        else input.dtype
-    )
+    dtype = torch.float32 if autocast_enabled() else input.dtype
     wide = accumulator(dtype)
     if site.axes(["c"]):
         losses, scales = _cut_classes(
@@ -161,19 +158,20 @@ def _elementwise_signature(input: Operand, target: Operand, **options: Any) -> S
     each = parse(broadcasting(input, target, **options), shapes)
     if options.get("reduction") == "none":
         return each
-    return Signature(each.inputs, ((),), each.sizes, frozenset(each.sizes))
+    return Signature(each.inputs, ((),), each.sizes)
 
 
 def _elementwise_loss(func: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def local(site: Site, input: Tensor, target: Tensor, **options: Any) -> Tensor:
-        own = prod(map(site.length, site.signature.sizes))
-        loss = func(input, target, **{**options, "reduction": "mean" if own else "sum"})
-        share = (
-            own
-            if options.get("reduction") == "sum"
-            else own / max(prod(site.signature.sizes.values()), 1)
+        reduction, own = (
+            options.get("reduction", "mean"),
+            prod(map(site.length, site.signature.sizes)),
         )
-        return site.sum(loss.to(accumulator(loss.dtype)) * share).to(loss.dtype)
+        if reduction != "mean" or not site.layouts.cuts:
+            return func(input, target, **options)
+        # This rank's term of the mean. A mean of nothing would be NaN.
+        loss = func(input, target, **{**options, "reduction": "mean" if own else "sum"})
+        return loss * (own / max(prod(site.signature.sizes.values()), 1))
 
     return local
 
@@ -189,4 +187,7 @@ for _func in (
     F.binary_cross_entropy_with_logits,
 ):
     _examples = [example(_func, *_PAIR, reduction=r) for r in ("mean", "sum", "none")]
-    declare([_func], Rule(_elementwise_signature, _examples, _elementwise_loss(_func)))
+    declare(
+        [_func],
+        Rule(_elementwise_signature, _examples, _elementwise_loss(_func), always_local=True),
+    )

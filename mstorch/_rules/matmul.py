@@ -11,15 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.dispatch import dispatch
+from .._runtime.linear import charge
+from .._runtime.mirror import mirror_for
+from .._runtime.rank import Rank
 from .._runtime.rule import Operand, Request, Rule, Sample, declare, example, rewrite, spellings
+from .._runtime.site import Site
+from .._runtime.torch_private import autocast_enabled, no_dispatch, quick_apply, will_run
 from .._sharding import arrange
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Layout
 from .._sharding.signature import Signature, parse
 
 
+_WORTH_A_NODE = 2**18  # elements of a weight; below this, a node in Python costs more than it saves
+
+
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    return torch.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+    return torch.matmul(
+        torch.transpose(a, -2, -1) if transpose_a else a,
+        torch.transpose(b, -2, -1) if transpose_b else b,
+    )
 
 
 def _signature(
@@ -61,6 +72,59 @@ def _arrange(request: Request) -> Arrangement:
     return layouts
 
 
+class _Product(torch.autograd.Function):
+    """An activation times a weight, whose backward makes the most of the sums that follow it.
+
+    The activation's gradient is summed while the weight's is computed, and the weight's is
+    computed in its place in a mirror bucket. Both need this to be their move's only consumer.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, transpose_b: bool, rank: Rank) -> Tensor:
+        ctx.facts = a.grad_fn, b.grad_fn, transpose_b, rank
+        ctx.save_for_backward(a, b)
+        return matmul(a, b, False, transpose_b).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (a, b), (from_a, from_b, transpose_b, rank) = ctx.saved_tensors, ctx.facts
+        with no_dispatch():
+            plain, wait, place, grad_a = not torch.is_grad_enabled(), None, None, None
+            to_a, to_b = (will_run(node) for node, _ in ctx.next_functions)
+            if to_a:
+                grad_a = matmul(grad, b, False, not transpose_b)
+                if plain and to_b and (group := _sole(from_a, "sums_over")):
+                    charge(rank, from_a.maps[3])
+                    wait, from_a.done = rank.transport.all_reduce(grad_a, group, scratch=True), True
+            if not to_b:
+                return grad_a, None, None, None
+            if _sole(from_b, "leaf") is not None and (mirror := mirror_for(from_b)):
+                place = mirror.landing(from_b)
+            a, grad = torch.flatten(a, 0, -2), torch.flatten(grad, 0, -2)
+            grad_b = torch.mm(*((grad.t(), a) if transpose_b else (a.t(), grad)), out=place)
+            return wait() if wait else grad_a, grad_b, None, None
+
+
+_product = quick_apply(_Product)
+
+
+def _sole(node: Any, fact: str) -> Any:
+    """What a move's node says of itself, unless the move has several consumers."""
+    return None if hasattr(node, "shared") else getattr(node, fact, None)
+
+
+def _local(
+    site: Site, input: Tensor, other: Tensor, transpose_a: bool = False, transpose_b: bool = False
+) -> Tensor:
+    # These conditions hold on all ranks or none, and again when a checkpoint recomputes.
+    if other.requires_grad and prod(site.held[1].shape) >= _WORTH_A_NODE and not transpose_a:
+        summed = any(gradient.partial for gradient in site.layouts.gradients)
+        simple = other.ndim == 2 <= input.ndim and not (input.is_sparse or other.is_complex())
+        if summed and simple and torch.is_grad_enabled() and not autocast_enabled():
+            return _product(input, other, transpose_b, site.rank)
+    return matmul(input, other, transpose_a, transpose_b)
+
+
 def _flops(out: Tensor, a: Tensor, b: Any = None, transpose_a: bool = False, *_: Any) -> int:
     return 2 * out.numel() * a.shape[-2 if transpose_a else -1]
 
@@ -80,6 +144,8 @@ declare(
             example(torch.matmul, Sample("k"), Sample("b k n")),
             example(torch.dot, Sample("k"), Sample("k")),
         ],
+        _local,
+        always_local=True,
         arrange=_arrange,
         flops=_flops,
     ),

@@ -15,14 +15,19 @@ from .boundary import scope
 from .dtensor import adopt
 from .errors import ShapeError, user_line
 from .linear import charge
+from .mirror import Mirror, Store
 from .moves import move_between
-from .pending import finished, settle
+from .pending import Partial, finished, settle
 from .placement import is_unplaced, stand_ins_of
 from .rank import Call, Rank, current
 from .rows import Rows
 from .rule import rewrite
 from .shard import alias, held_layout, layout_of, raw_grad, tag, whole_shape
 from .torch_private import no_dispatch, run_engine
+
+
+# By the id of a tensor: that tensor, and the terms of its gradient.
+Terms = dict[int, tuple[Any, list[Tensor | Rows]]]
 
 
 def shard_like(rank: Rank, value: Any, layout: Layout, what: str) -> Tensor:
@@ -42,7 +47,11 @@ def _root(rank: Rank, output: Any, seed: Tensor | None) -> tuple[Tensor, Tensor]
     """An output and its gradient, as shards."""
     if rank.call and rank.call.backward and type(seed) is Tensor and seed.shape == output.shape:
         return output, seed  # A reentrant checkpoint passes on what autograd gave it.
-    output = finished(rank, output)
+    # The gradient of a partial sum's term is the sum's, so backward need not wait for the sum.
+    if not (
+        isinstance(pending := getattr(output, "_pending", None), Partial) and pending.result is None
+    ):
+        output = finished(rank, output)
     if seed is None:
         return output, torch.ones_like(output)
     seed = shard_like(rank, seed, held_layout(rank, output), "The gradient of the output")
@@ -63,23 +72,36 @@ def _run(
     accumulate: bool,
     retain_graph: bool,
     create_graph: bool,
-    reuse_buckets: bool = False,
-) -> tuple[Any, dict[int, tuple[Any, list[Rows]]], list[Tensor]]:
+    store: Store | None = None,
+) -> tuple[Terms, list[Tensor]]:
+    """Returns the gradients that autograd has not accumulated, and the seeds as it got them."""
     with no_dispatch():
         roots, starts = zip(*(_root(rank, *pair) for pair in zip(outputs, seeds, strict=True)))
         if rank.call and rank.call.first:
             agreement.same_step(rank, "starts backward")
     if rank.observer:
         rank.observer.saw_backward = True
-    nested = bool(rank.call and rank.call.backward)
+    leaves, mirror = tuple(leaves), Mirror(rank, store)
     try:
-        with scope(rank, Call(rank.spread, backward=True, reuse_buckets=reuse_buckets)) as call:
-            found = run_engine(roots, starts, retain_graph, create_graph, tuple(leaves), accumulate)
+        with scope(rank, Call(rank.spread, backward=True, mirror=mirror)) as call:
+            found = run_engine(roots, starts, retain_graph, create_graph, leaves, accumulate)
+            with no_dispatch():
+                pairs = mirror.finish()
+                sums = [pair for pair in pairs if pair[0].is_leaf]
+                if len(sums) < len(pairs):  # Autograd takes the others back through their casts.
+                    casts, totals = zip(*(pair for pair in pairs if not pair[0].is_leaf))
+                    more = run_engine(casts, totals, True, False, leaves, accumulate)
+                    sums += zip(leaves, more or ())
+    except BaseException:
+        rank.unfinished = mirror  # The network may still write to its buckets.
+        raise
     finally:
         charge(rank, None)
-        if not nested:
-            rank.mirror = None  # A failed backward leaves buckets half full.
-    return found, call.rows, list(starts)
+    terms: Terms = {}
+    for leaf, term in (*zip(leaves, found or ()), *sums, *call.rows):
+        if term is not None:
+            terms.setdefault(id(leaf), (leaf, []))[1].append(term)
+    return terms, list(starts)
 
 
 def gradients(
@@ -88,43 +110,41 @@ def gradients(
     inputs: Sequence[Any],
     retain_graph: bool = False,
     create_graph: bool = False,
-    reuse_buckets: bool = False,
+    store: Store | None = None,
 ) -> list[tuple[Tensor | Rows | None, Any]]:
     """For each input: this rank's shard of its gradient, and the tensor that it is laid out like."""
     rank = current()
     with no_dispatch():
         leaves = [_leaf(rank, t) for t in inputs]
         extras = [stand_ins_of(leaf) for leaf in leaves]
-        asked = [t for t in (*leaves, *(t for more in extras for t in more)) if t.requires_grad]
-    found: Any = [None] * len(asked)
-    rows: dict[int, tuple[Any, list[Rows]]] = {}
+        every = (*leaves, *(t for more in extras for t in more))
+        asked = list({id(t): t for t in every if t.requires_grad}.values())
+    found: Terms = {}
     starts: list[Tensor] = []
     if outputs and asked:
-        found, rows, starts = _run(
-            rank, outputs, seeds, asked, False, retain_graph, create_graph, reuse_buckets
-        )
-    dense = dict(zip(map(id, asked), found))
+        found, starts = _run(rank, outputs, seeds, asked, False, retain_graph, create_graph, store)
     result = []
     with no_dispatch():
         taken = {seed.data_ptr() for seed in starts if not seed.is_sparse}
         for leaf, more in zip(leaves, extras):
-            terms = [dense.get(id(leaf))]
+            terms = found[id(leaf)][1] if id(leaf) in found else []
             for stand_in in more:
-                if (whole := dense[id(stand_in)]) is not None:
-                    layouts = held_layout(rank, stand_in), held_layout(rank, leaf)
-                    terms.append(move_between(rank, *layouts).apply(whole))
-            total = _total(terms, rows[id(leaf)][1] if id(leaf) in rows else [])
+                move = move_between(rank, held_layout(rank, stand_in), held_layout(rank, leaf))
+                terms = terms + [move.apply(t) for t in found.get(id(stand_in), (None, []))[1]]  # type: ignore[arg-type]
+            total = _total(terms)
             result.append((_owned(total, taken) if isinstance(total, Tensor) else total, leaf))
     return result
 
 
-def _total(terms: Sequence[Tensor | None], rows: list[Rows]) -> Tensor | Rows | None:
+def _total(terms: Sequence[Tensor | Rows]) -> Tensor | Rows | None:
     """The sum of a gradient's terms: sparse if they all are."""
-    rows = rows + [Rows.of(t) for t in terms if t is not None and t.is_sparse]
-    dense = [t for t in terms if t is not None and not t.is_sparse]
-    if not dense:
-        return Rows.joined(rows) if rows else None
-    total = sum(dense[1:], dense[0])
+    dense = [t for t in terms if isinstance(t, Tensor) and not t.is_sparse]
+    total = sum(dense[1:], dense[0]) if dense else None
+    if len(dense) == len(terms):
+        return total
+    rows = [t if isinstance(t, Rows) else Rows.of(t) for t in terms if isinstance(t, Rows) or t.is_sparse]
+    if total is None:
+        return Rows.joined(rows)
     for part in rows:
         total = torch.index_add(total, 0, part.ids, part.values)
     return total
@@ -173,14 +193,17 @@ def _backward(
         leaves = [_leaf(rank, t) for t in ([] if inputs is None else _listed(inputs))]
         leaves += [t for leaf in leaves for t in stand_ins_of(leaf)]
     keep = create_graph if retain_graph is None else retain_graph
-    _, rows, _ = _run(
-        rank, outputs, _seeds(outputs, grad_tensors), leaves, True, keep, create_graph
-    )
-    with no_dispatch():
-        for table, parts in rows.values():
+    found, _ = _run(rank, outputs, _seeds(outputs, grad_tensors), leaves, True, keep, create_graph)
+    with no_dispatch(), torch.set_grad_enabled(create_graph):
+        for leaf, terms in found.values():
+            before = raw_grad.__get__(leaf)
+            if before is not None and not before.is_sparse and not create_graph:
+                for term in terms:
+                    before.index_add_(0, *term[:2]) if isinstance(term, Rows) else before.add_(term)
+                continue
             # torch's sparse sum merges some repeats and not others, depending on their order.
-            total = _total([raw_grad.__get__(table)], parts)
-            raw_grad.__set__(table, total.sparse(table.shape) if isinstance(total, Rows) else total)
+            total = _total(terms if before is None else [before, *terms])
+            raw_grad.__set__(leaf, total.sparse(leaf.shape) if isinstance(total, Rows) else total)
 
 
 @rewrite(Tensor.backward, everywhere=True)

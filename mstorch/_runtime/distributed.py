@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .._sharding.layout import Axes, count_of, members
 from .torch_private import no_dispatch
-from .transport import MAIN, SIDE, Group, Messages, Pairwise, Transport, Wait, accumulator
+from .transport import MAIN, MIRROR, SIDE, Group, Messages, Pairwise, Transport, Wait, accumulator
 
 # A shared value that fits in this many bytes takes one round of messages.
 _ENVELOPE = 512
+_RING_BYTES = 2**20
 
 
 class _ProcessGroups:
@@ -24,17 +25,17 @@ class _ProcessGroups:
     def __init__(self, rank: int, world: int) -> None:
         self.rank, self.world = rank, world
         self.known: dict[tuple[Group, int], Any] = {(tuple(range(world)), MAIN): dist.group.WORLD}
-        self.opened: set[tuple[Axes, int]] = set()
+        self.opened: dict[tuple[Axes, int], Any] = {}
 
     def open(self, axes: Axes, channel: int = MAIN) -> Any:
-        own = tuple(sorted(members(axes, self.rank)))
         if (axes, channel) not in self.opened:
-            self.opened.add((axes, channel))
+            own = tuple(sorted(members(axes, self.rank)))
             if count_of(axes) < self.world or channel != MAIN:
                 every = sorted({tuple(sorted(members(axes, r))) for r in range(self.world)})
                 group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in every])
                 self.known.setdefault((own, channel), group)
-        return self.known[own, channel]
+            self.opened[axes, channel] = self.known[own, channel]
+        return self.opened[axes, channel]
 
 
 class Gloo(Pairwise):
@@ -47,6 +48,18 @@ class Gloo(Pairwise):
 
     def process_group(self, axes: Axes) -> Any:
         return self.groups and self.groups.open(axes)
+
+    def prepare(self, axes: Axes, channel: int = MAIN) -> None:
+        if self.groups and axes and channel == MIRROR:
+            self.groups.open(axes, channel)
+
+    def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
+        """A large bucket goes round gloo's ring, which works in place and on its own thread."""
+        large = scratch and x.nbytes >= _RING_BYTES and x.dtype in (torch.float32, torch.float64)
+        if not (large and self.groups and channel == MIRROR):
+            return super()._all_reduce(x, group, op, channel, scratch)
+        work = dist.all_reduce(x, _reduce_op(op), self.groups.known[group, channel], async_op=True)
+        return lambda: (work.wait(), x)[1]
 
     def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
         works = [self.backend.recv([buffer], peer, channel) for peer, buffer in receives]
@@ -82,6 +95,10 @@ class Gloo(Pairwise):
 
 def _reduce_op(name: str) -> Any:
     return getattr(dist.ReduceOp, "PRODUCT" if name == "prod" else name.upper())
+
+
+def _collective(name: str, name_before_2_13: str) -> Any:
+    return getattr(dist, name, None) or getattr(dist, name_before_2_13)
 
 
 def _reducible(dtype: torch.dtype, members: int) -> torch.dtype:
@@ -145,7 +162,9 @@ class Native(Transport):
         for row, (_, piece) in zip(packed, sorted(zip(group, pieces), key=lambda p: p[0])):
             row[: piece.numel()].view(piece.shape).copy_(piece)
         total = packed.new_empty(longest)
-        dist.reduce_scatter_tensor(total, packed.view(-1), _reduce_op(op), self._group(group))
+        _collective("reduce_scatter_single", "reduce_scatter_tensor")(
+            total, packed.view(-1), _reduce_op(op), self._group(group)
+        )
         return total[: own.numel()].view(own.shape).to(own.dtype)
 
     def _exchange(
@@ -157,7 +176,8 @@ class Native(Transport):
         buffer = places[0].new_empty(sum(sizes), dtype=torch.uint8)
         if kind == "all_gather" and len(set(sizes)) == 1:
             packed = _as_bytes(sends[0])
-            work = dist.all_gather_into_tensor(buffer, packed, self._group(group), async_op=True)
+            gather = _collective("all_gather_single", "all_gather_into_tensor")
+            work = gather(buffer, packed, self._group(group), async_op=True)
         else:
             parts = [_as_bytes(sends[i]) for i in order]
             packed, lengths = torch.cat(parts), [len(part) for part in parts]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import user_line
 from .rank import Rank
-from .torch_private import no_dispatch
+from .torch_private import no_dispatch, quick_apply
 from .transport import Group
 
 Map = Callable[[Tensor], Tensor]
@@ -36,6 +36,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         rank, there, back, line = ctx.maps
+        if vars(ctx).pop("done", False):  # The only consumer has taken this step already.
+            return grad, None
         with no_dispatch():
             charge(rank, line)
             if torch.is_grad_enabled() and grad.requires_grad:
@@ -43,10 +45,13 @@ class _Linear(torch.autograd.Function):
             return back(grad), None
 
 
+_apply = quick_apply(_Linear)
+
+
 def linear(rank: Rank, x: Tensor, there: Map, back: Map) -> Tensor:
     """`there(x)`, differentiable to any order. Each map returns a new tensor, and no view."""
     if x.requires_grad and torch.is_grad_enabled():
-        return _Linear.apply(x, (rank, there, back, source_line(rank)))
+        return _apply(x, (rank, there, back, source_line(rank)))
     return there(x)
 
 

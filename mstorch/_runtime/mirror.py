@@ -1,8 +1,9 @@
 """Summing parameters' partial gradients in flat buckets while backward goes on.
 
-A use reads its parameter through two nodes. The inner one puts the partial gradient into a
-bucket, and the outer one, which autograd runs last, hands on the sum. So autograd only ever adds
-finished gradients, whatever other uses the parameter has.
+A use reads its parameter through a node that puts the partial gradient into a bucket, and passes
+nothing on. The sums are added to the parameter's other gradients when backward ends, so only
+finished gradients are ever added. Where that cannot be (a hook on the parameter, `create_graph`,
+a backward that mstorch does not see), the node sums at once.
 """
 
 from __future__ import annotations
@@ -13,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._sharding.layout import Axes, members
 from .linear import Map, charge, linear, source_line
 from .rank import Rank
-from .torch_private import foreach_op, no_dispatch, run_last
+from .torch_private import has_hooks, no_dispatch, quick_apply
 from .transport import MIRROR, Group, Wait
 
 DEFAULT_BUCKET_BYTES = 6 * 2**20
@@ -24,45 +24,89 @@ DEFAULT_BUCKET_BYTES = 6 * 2**20
 _CHEAP_NODES = {"ToCopyBackward0", "TBackward0", "TransposeBackward0", "PermuteBackward0"}
 
 
+# A gradient's number in its backward pass, its shape and type, and the group that sums it.
+Slot = tuple[int, torch.Size, torch.dtype, Group]
+
+
+class Store:
+    """The flat buffers that a training step keeps, so that the next step's gradients land in them."""
+
+    def __init__(self) -> None:
+        self.flats: dict[tuple[Slot, ...], tuple[Tensor, list[Tensor]]] = {}
+        self.views: dict[Slot, Tensor] = {}
+        self.used: set[tuple[Slot, ...]] = set()
+
+    def buffer(self, slots: tuple[Slot, ...], like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        self.used.add(slots)
+        if slots not in self.flats or self.flats[slots][0].device != like.device:
+            shapes = [slot[1] for slot in slots]
+            flat = like.new_empty(sum(shape.numel() for shape in shapes))
+            self.flats[slots] = flat, _views(flat, shapes)
+        return self.flats[slots]
+
+    def end_step(self) -> None:
+        """Keep only what this step used."""
+        self.flats, self.used = {slots: self.flats[slots] for slots in self.used}, set()
+        self.views = {
+            s: v for slots, (_, views) in self.flats.items() for s, v in zip(slots, views)
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, ()
+
+
 class Bucket:
     """Gradients of one type that are summed over one group in one collective."""
 
-    def __init__(self, rank: Rank, group: Group, line: str | None, channel: int = MIRROR) -> None:
-        self.rank, self.group, self.line, self.channel = rank, group, line, channel
+    def __init__(
+        self, rank: Rank, group: Group, line: str | None, store: Store | None, channel: int = MIRROR
+    ) -> None:
+        self.rank, self.group, self.line, self.store, self.channel = (
+            rank,
+            group,
+            line,
+            store,
+            channel,
+        )
         self.gradients: list[Tensor] = []
+        self.slots: list[Slot] = []
         self.size = 0
         self.wait: Wait | None = None
-        self.sums: list[Tensor | None] = []
+        self.sums: list[Any] = []
 
-    def add(self, gradient: Tensor) -> int:
+    def add(self, gradient: Tensor, number: int) -> int:
         self.gradients.append(gradient)
+        self.slots.append((number, gradient.shape, gradient.dtype, self.group))
         self.size += gradient.numel() * gradient.element_size()
         return len(self.gradients) - 1
 
-    def start(self) -> None:
-        self.shapes = [g.shape for g in self.gradients]
-        if len(self.gradients) == 1:
-            flat, scratch = self.gradients[0], False
-        else:
-            flat, scratch = self.gradients[0].new_empty(sum(s.numel() for s in self.shapes)), True
-            if not flat.is_meta:
-                foreach_op("copy_")(_views(flat, self.shapes), self.gradients)
-        self.gradients = []
+    def start(self, scale: float = 1.0) -> None:
+        gradients, self.gradients = self.gradients, []
+        flat, views = (self.store or Store()).buffer(tuple(self.slots), gradients[0])
+        for view, gradient in zip(views, gradients):
+            if scale != 1:
+                torch.mul(gradient, scale, out=view)
+            elif view.data_ptr() != gradient.data_ptr():
+                view.copy_(gradient)
         charge(self.rank, self.line)
-        self.wait = self.rank.transport.all_reduce(flat, self.group, "sum", self.channel, scratch)
+        self.flat, self.sums = flat, list(views)
+        self.wait = self.rank.transport.all_reduce(flat, self.group, "sum", self.channel, True)
 
     def finish(self) -> None:
         if self.wait is not None:
-            self.sums, self.wait = list(_views(self.wait().reshape(-1), self.shapes)), None
+            total, self.wait = self.wait(), None
+            if total is not self.flat:
+                self.sums = _views(total, [slot[1] for slot in self.slots])
 
-    def take(self, index: int) -> Tensor | None:
+    def take(self, index: int) -> Tensor:
         self.finish()
         result, self.sums[index] = self.sums[index], None
         return result
 
 
 def _views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    return [part.view(s) for part, s in zip(flat.split([s.numel() for s in shapes]), shapes)]
+    # Detached, they do not count as views, so torch lets a user do anything with them.
+    return [part.view(s).detach() for part, s in zip(flat.split([s.numel() for s in shapes]), shapes)]
 
 
 class BucketLimits:
@@ -90,94 +134,77 @@ class BucketLimits:
 class Mirror:
     """The buckets of one backward pass. They fill and start in the same order on every rank."""
 
-    def __init__(self, rank: Rank) -> None:
-        self.rank, self.limits = rank, BucketLimits(rank)
+    def __init__(self, rank: Rank, store: Store | None) -> None:
+        self.rank, self.store, self.limits = rank, store, BucketLimits(rank)
         self.open: dict[tuple[Group, torch.dtype], Bucket] = {}
-        self.started: list[Bucket] = []
+        self.tickets: list[tuple[Tensor, Bucket, int]] = []
 
-    def put(self, gradient: Tensor, group: Group, line: str | None) -> tuple[Bucket, int]:
-        key = group, gradient.dtype
+    def landing(self, use: Any) -> Tensor | None:
+        """The place in a bucket that this gradient had in the last step, to compute it there.
+
+        The use's own node must be the next to take a gradient.
+        """
+        if self.store is None:
+            return None
+        return self.store.views.get(
+            (len(self.tickets), use.source.shape, use.source.dtype, use.group)
+        )
+
+    def put(self, use: Any, gradient: Tensor) -> None:
+        key = use.group, gradient.dtype
         bucket = self.open.get(key)
         if bucket is None:
-            bucket = self.open[key] = Bucket(self.rank, group, line)
-        index = bucket.add(gradient)
+            bucket = self.open[key] = Bucket(self.rank, use.group, use.line, self.store)
+        self.tickets.append((use.source, bucket, bucket.add(gradient, len(self.tickets))))
         if self.limits.is_full(bucket.size):
-            self._start(key)
-        return bucket, index
+            self.open.pop(key).start()
 
-    def _start(self, key: tuple[Group, torch.dtype]) -> None:
-        self.started.append(self.open.pop(key))
-        self.started[-1].start()
-
-    def finish(self) -> None:
-        for key in list(self.open):
-            self._start(key)
-        for bucket in self.started:
-            bucket.finish()
-        self.started.clear()
+    def finish(self) -> list[tuple[Tensor, Tensor]]:
+        """Each use's parameter, or its cast or transpose, with the summed gradient."""
+        for bucket in self.open.values():
+            bucket.start()
+        return [(source, bucket.take(index)) for source, bucket, index in self.tickets]
 
 
-def mirror_of(rank: Rank) -> Mirror:
-    if rank.mirror is None:
-        rank.mirror = Mirror(rank)
-    return rank.mirror
+def mirror_for(use: Any) -> Mirror | None:
+    """The mirror that may take this use's gradient round autograd."""
+    call = use.rank.call
+    if call is None or torch.is_grad_enabled() or has_hooks(use.source) or has_hooks(use.leaf):
+        return None
+    return call.mirror
 
 
-class _Use:
-    """What the two nodes of one use share."""
-
-    def __init__(self, rank: Rank, axes: Axes, there: Map, back: Map) -> None:
-        self.rank, self.there, self.back = rank, there, back
-        self.group, self.line = members(axes, rank.index), source_line(rank)
-        self.ticket: tuple[Bucket, int] | None = None
-
-
-class _Start(torch.autograd.Function):
+class _Use(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, use: _Use) -> Tensor:
-        ctx.use = use
-        return x.detach()
+    def forward(ctx: Any, x: Tensor, facts: tuple[Any, ...]) -> Tensor:
+        ctx.source = x
+        ctx.rank, ctx.leaf, ctx.group, ctx.there, ctx.back, ctx.line = facts
+        return torch.detach(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        use = ctx.use
         with no_dispatch():
-            if torch.is_grad_enabled() or grad.is_sparse:
-                charge(use.rank, use.line)
-                return linear(use.rank, grad, use.back, use.there), None
-            use.ticket = mirror_of(use.rank).put(grad, use.group, use.line)
+            mirror = mirror_for(ctx)
+            if mirror is None or grad.is_sparse:
+                charge(ctx.rank, ctx.line)
+                return linear(ctx.rank, grad, ctx.back, ctx.there), None
+            mirror.put(ctx, grad)
         return None, None
 
 
-class _Finish(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, use: _Use) -> Tensor:
-        ctx.use = use
-        ctx.set_materialize_grads(False)
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        use = ctx.use
-        if use.ticket is None:
-            return grad, None
-        (bucket, index), use.ticket = use.ticket, None
-        with no_dispatch():
-            mirror_of(use.rank).finish()
-            return bucket.take(index), None
+_use = quick_apply(_Use)
 
 
-def suits(x: Tensor) -> bool:
-    """Whether nothing else in backward waits for `x`'s gradient: a leaf, or its cast or transpose."""
+def leaf_behind(x: Tensor) -> Tensor | None:
+    """The leaf that `x` is, or is a cast or transpose of. Nothing else waits for such a gradient."""
     node: Any = x.grad_fn
-    while node is not None and node.name() in _CHEAP_NODES:
+    if node is None:
+        return x
+    while node.name() in _CHEAP_NODES:
         node = node.next_functions[0][0]
-    return node is None or hasattr(node, "variable")
+    return getattr(node, "variable", None)
 
 
-def mirrored(rank: Rank, x: Tensor, axes: Axes, there: Map, back: Map) -> Tensor:
-    """`x`, for a consumer whose gradient is a partial sum along `axes`."""
-    use = _Use(rank, axes, there, back)
-    outer = _Finish.apply(x, use)
-    run_last(outer.grad_fn)
-    return _Start.apply(outer, use)
+def mirrored(rank: Rank, x: Tensor, leaf: Tensor, group: Group, there: Map, back: Map) -> Tensor:
+    """`x`, for a consumer whose gradient is a partial sum within `group`."""
+    return _use(x, (rank, leaf, group, there, back, source_line(rank)))

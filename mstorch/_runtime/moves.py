@@ -26,7 +26,6 @@ class _BoundStep:
         self.rank, self.step, self.kind = rank, step, step.kind
         self.group = members(step.axes, rank.index)
         self.shape = step.target.local_shape(rank.index)
-        rank.transport.prepare(step.axes)
 
     @cached_property
     def pieces(self) -> tuple[list[Box], list[Box]]:
@@ -75,8 +74,7 @@ class Move:
         self.backward = [_BoundStep(rank, step) for step in route(gradient, source.summed)]
         self.communicates = any(step.kind != "slice" for step in self.forward)
         self.mirrors = not self.forward and bool(self.backward)
-        if self.mirrors:
-            rank.transport.prepare(gradient.partial, MIRROR)
+        self.prepared: set[bool] = set()
 
     def there(self, x: Tensor) -> Tensor:
         if x.is_sparse and self.forward:
@@ -95,24 +93,37 @@ class Move:
             return x
         call = self.rank.call
         if call is None:
-            return self.apply(x, tracked)
+            return self.apply(x)
         entry = call.moves.get(id(x))
         if entry is None:
             moves, key = call.moves, id(x)
             entry = moves[key] = weakref.ref(x, lambda _: moves.pop(key, None)), {}
         variant = self.target, self.gradient if tracked else None
-        if variant not in entry[1]:
-            entry[1][variant] = self.apply(x, tracked)
-        return entry[1][variant]
+        result = entry[1].get(variant)
+        if result is None:
+            result = entry[1][variant] = self.apply(x)
+        elif tracked:
+            result.grad_fn.shared = True
+        return result
 
-    def apply(self, x: Tensor, tracked: bool = False) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         """The move itself, never remembered."""
-        rank = self.rank
+        rank, tracked = self.rank, x.requires_grad and torch.is_grad_enabled()
         if self.communicates and rank.call and rank.call.first:
             agreement.same_step(rank, f"moves {x.dtype} {self.source} to {self.target}")
-        if self.mirrors and tracked and mirror.suits(x):
-            return mirror.mirrored(rank, x, self.gradient.partial, self.there, self.back)
-        return linear(rank, x, self.there, self.back)
+        if tracked not in self.prepared:  # Groups are opened now, and never in backward.
+            self.prepared.add(tracked)
+            for bound in self.forward + self.backward * tracked:
+                rank.transport.prepare(bound.step.axes)
+        if not (self.mirrors and tracked):
+            return linear(rank, x, self.there, self.back)
+        group = self.backward[0].group
+        if (leaf := mirror.leaf_behind(x)) is not None:
+            rank.transport.prepare(self.gradient.partial, MIRROR)
+            return mirror.mirrored(rank, x, leaf, group, self.there, self.back)
+        result = linear(rank, x, self.there, self.back)
+        result.grad_fn.sums_over = group  # type: ignore[union-attr]
+        return result
 
 
 def _run(steps: list[_BoundStep], x: Any) -> Tensor:

@@ -76,7 +76,8 @@ def stand_in(rank: Rank, parameter: Any) -> Tensor:
 
 def stand_ins_of(tensor: Tensor) -> list[Tensor]:
     """The stand-ins that a graph still uses."""
-    return [leaf for ref in getattr(tensor, "_stand_ins", ()) if (leaf := ref()) is not None]
+    refs = getattr(tensor, "_stand_ins", None)
+    return [leaf for ref in refs if (leaf := ref()) is not None] if refs else []
 
 
 def laid_out_like(rank: Rank, state: Any, parameter: Any) -> Any:

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from .torch_private import no_dispatch
 
 BITS = 24  # a draw is an integer in [-2**23, 2**23), which float32 holds exactly
 _CHUNK = {"cpu": 2**16}  # elements hashed at a time: few enough to stay in the cache
+_NUMPY = ("cpu",)
+_STEP = 0x9E3779B9 - 2**32  # 2**32 over the golden ratio
 _M1, _M2 = 0x7FEB352D, 0x846CA68B - 2**32  # Chris Wellons's "lowbias32" multipliers
 
 
@@ -72,53 +75,69 @@ def _int32(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 
 
-def _fold(x: Tensor, shift: int, scratch: Tensor | None = None) -> Tensor:
-    high = torch.bitwise_right_shift(x, shift, out=scratch)
-    return x.bitwise_xor_(high.bitwise_and_(2 ** (32 - shift) - 1))
+def _fold(x: Any, shift: int) -> None:
+    high = x >> shift
+    high &= 2 ** (32 - shift) - 1
+    x ^= high
 
 
-def _mix(x: Tensor) -> Tensor:
-    """A permutation of the 32-bit integers in which every bit affects every other."""
-    return _fold(_fold(_fold(x, 16).mul_(_M1), 15).mul_(_M2), 16)
+def _steps(start: int, stop: int, device: torch.device) -> Any:
+    """A range to compute on. On the CPU that is NumPy's, whose calls are cheaper."""
+    return (
+        np.arange(start, stop)
+        if device.type in _NUMPY
+        else torch.arange(start, stop, device=device)
+    )
 
 
-def _keys(positions: Tensor, token: int, wide: bool) -> Tensor:
-    keys = _mix(positions.to(torch.int32).bitwise_xor_(_int32(token)))
-    if wide:
-        keys += (positions >> 32).to(torch.int32) * _M1
-    return _mix(keys.add_(_int32(token >> 31)))
+def _narrow(x: Any) -> Any:
+    return x.astype(np.int32) if isinstance(x, np.ndarray) else x.to(torch.int32)
 
 
-def _row_positions(box: Box, shape: Shape, start: int, stop: int, device: torch.device) -> Tensor:
-    """Where some of a shard's rows lie among the whole tensor's rows."""
-    local = torch.arange(start, stop, device=device)
-    positions, stride = torch.zeros_like(local), 1
-    for dim in reversed(range(1, len(box))):
+def _row_starts(box: Box, shape: Shape, rows: Any) -> Any:
+    """The positions in the whole tensor at which some rows of a shard begin."""
+    starts, stride = rows * 0, shape[-1]
+    for dim in reversed(range(len(box) - 1)):
         length = box[dim].stop - box[dim].start
-        positions += (local % length + box[dim].start) * stride
-        local, stride = local // length, stride * shape[dim]
-    return positions.add_(local.add_(box[0].start), alpha=stride) if box else positions
+        starts += ((rows % length if dim else rows) + box[dim].start) * stride
+        rows, stride = rows // length if dim else rows, stride * shape[dim]
+    return starts
+
+
+def _long_rows(box: Box, shape: Shape) -> tuple[Box, Shape]:
+    """The same elements in fewer dimensions, where the last ones are not cut."""
+    while len(box) > 1 and box[-1] == slice(0, shape[-1]):
+        joined = slice(box[-2].start * shape[-1], box[-2].stop * shape[-1])
+        box, shape = (*box[:-2], joined), (*shape[:-2], shape[-2] * shape[-1])
+    return box, shape
 
 
 def random_bits(out: Tensor, box: Box, shape: Shape, token: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of a piece of the contiguous shard `out`, and that piece's draws as int32."""
     if out.is_meta or not out.numel():
         return
-    box, shape = box or (slice(0, 1),), shape or (1,)
+    wide = prod(shape) > 2**32  # Then the rows' high bits go into the key.
+    if not wide:
+        box, shape = _long_rows(box or (slice(0, 1),), shape or (1,))
     device, width = out.device, box[-1].stop - box[-1].start
     flat, chunk = out.view(-1, width), _CHUNK.get(device.type, 2**24)
-    height, wide = max(1, chunk // width), prod(shape) >= 2**32
-    other_token = token * 0x9E3779B97F4A7C15 % 2**64 >> 2
-    for left in range(0, width, chunk):
-        first = box[-1].start + left
-        columns = torch.arange(first, min(first + chunk, box[-1].stop), device=device)
-        column_keys = _keys(columns, other_token, wide)
-        for base in range(0, len(flat), chunk):
-            rows = _row_positions(box[:-1], shape, base, min(base + chunk, len(flat)), device)
-            band = flat[base : base + chunk, left : left + chunk]
-            for piece, row_keys in zip(band.split(height), _keys(rows, token, wide).split(height)):
-                bits = _fold((row_keys[:, None] ^ column_keys).mul_(_M1), 15).mul_(_M2)
-                yield piece, _fold(bits, 16).mul_(_M1).bitwise_right_shift_(32 - BITS)
+    height = max(1, chunk // width)
+    columns = _narrow(_steps(0, min(width, chunk), device)) * _STEP
+    for top in range(0, len(flat), height):
+        starts = _row_starts(box, shape, _steps(top, min(top + height, len(flat)), device))[:, None]
+        key = _int32(token >> 30)
+        key = _narrow(starts >> 32) * _M2 ^ key if wide else key
+        for left in range(0, width, chunk):
+            piece = flat[top : top + height, left : left + chunk]
+            first = _narrow(starts) * _STEP + _int32((box[-1].start + left) * _STEP + token)
+            x = first + columns[: piece.shape[1]]
+            _fold(x, 16)
+            x ^= key
+            x *= _M1
+            _fold(x, 15)
+            x *= _M2
+            x >>= 32 - BITS
+            yield piece, torch.as_tensor(x)
 
 
 def centred(bits: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ class Call:
     unplaced: list[Any] = field(default_factory=list)  # parameters read but not yet placed
     slices: dict[int, Any] = field(default_factory=dict)  # inputs as given, by id of their whole
     not_rows: list[Any] = field(default_factory=list)  # results that are never a batch
-    rows: dict[int, Any] = field(default_factory=dict)  # sparse gradients, by id of the table
+    rows: list[Any] = field(default_factory=list)  # tables, each with a sparse gradient
     tables: set[int] = field(default_factory=set)  # ids of the leaves that will get such gradients
     generator_shared: bool = False
     own_generator: Any = None  # the state to go back to after borrowing rank 0's
-    reuse_buckets: bool = False
+    mirror: Any = None
 
 
 class Rank:
@@ -66,7 +66,7 @@ class Rank:
         self.shortcuts: dict[Any, Any] = {}
         self.groups: dict[str, Group] = {}
         self.meshes: dict[Any, Any] = {}
-        self.mirror: Any = None
+        self.unfinished: Any = None  # the mirror of a backward pass that failed
         self.copied_views: list[Any] = []
         self.boundaries: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # has it a strategy?
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._sharding.layout import Axis, merged
 from .linear import source_line
-from .mirror import Bucket, BucketLimits
+from .mirror import Bucket, BucketLimits, Store
 from .rank import Rank
 from .rows import Rows, gather_rows
 from .torch_private import no_dispatch
@@ -21,12 +21,20 @@ class Reduction:
     """One step's sums. The buckets are fixed, last parameter first, and start in that order.
 
     `tables` are the positions of the parameters whose gradient may be sparse on this rank.
+    Every term is multiplied by `scale`.
     """
 
     def __init__(
-        self, rank: Rank, group: Group, parameters: Sequence[Any], tables: set[int]
+        self,
+        rank: Rank,
+        group: Group,
+        parameters: Sequence[Any],
+        tables: set[int],
+        scale: float,
+        store: Store | None,
     ) -> None:
         self.rank, self.group, self.parameters = rank, group, parameters
+        self.scale, self.store = scale, store
         self.tables = sorted(set().union(*rank.transport.share(tables, group)))
         self.ready: dict[int, Tensor] = {}
         self.tickets: dict[int, tuple[Bucket, int]] = {}
@@ -49,10 +57,10 @@ class Reduction:
             return
         self.ready[position] = grad.to_dense()
         while self.waiting and all(i in self.ready for i in self.waiting[0]):
-            bucket = Bucket(self.rank, self.group, self.line, self.channel)
+            bucket = Bucket(self.rank, self.group, self.line, self.store, self.channel)
             for i in self.waiting.pop(0):
-                self.tickets[i] = bucket, bucket.add(self.ready.pop(i))
-            bucket.start()
+                self.tickets[i] = bucket, bucket.add(self.ready.pop(i), i)
+            bucket.start(self.scale)
 
     def watch(self) -> list[Any]:
         """Take the gradients as backward produces them. Returns the hooks' handles."""
@@ -87,11 +95,14 @@ class Reduction:
 
     def _table_sum(self, position: int, grad: Any, dense: bool) -> Tensor | Rows:
         if dense:
-            return self.rank.transport.all_reduce(self._dense(position, grad), self.group)()
+            return self.rank.transport.all_reduce(
+                self._dense(position, grad) * self.scale, self.group
+            )()
         if grad is None:
             like = self.parameters[position]
             grad = Rows(like.new_zeros(0, dtype=torch.int64), like.new_zeros(0, *like.shape[1:]))
-        return gather_rows(self.rank, grad.merged(), self.group)
+        rows = grad.merged()
+        return gather_rows(self.rank, rows._replace(values=rows.values * self.scale), self.group)
 
 
 def _channel(rank: Rank, group: Group) -> int:

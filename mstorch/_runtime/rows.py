@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,30 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The sorted distinct ids, each id's position among them, and how often each occurs."""
     if ids.is_meta:
         return torch.empty_like(ids), torch.empty_like(ids), torch.empty_like(ids)
+    if ids.device.type == "cpu" and ids.dtype == torch.int64 and len(ids) > 256:
+        array, bits = ids.numpy(), len(ids).bit_length()
+        if max(-int(array.min()), int(array.max())) < 2 ** (62 - bits):
+            return _distinct_by_one_sort(array, bits)
     return torch.unique(ids, return_inverse=True, return_counts=True)
+
+
+def _distinct_by_one_sort(ids: np.ndarray, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """With each id's place in its low bits, a plain sort does: several times quicker than argsort."""
+    keys = ids << bits | np.arange(len(ids))
+    keys.sort()
+    places, ordered = keys & (2**bits - 1), keys >> bits
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+    counts, positions = np.diff(starts, append=len(ids)), np.empty_like(places)
+    positions[places] = np.repeat(np.arange(len(starts)), counts)
+    return torch.from_numpy(ordered[starts]), torch.from_numpy(positions), torch.from_numpy(counts)
+
+
+def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """`table[ids] = rows`, for distinct ids."""
+    if table.device.type == "cpu" and table.dtype == torch.float32:
+        table.detach().numpy()[ids.numpy()] = rows.numpy()  # It copies whole rows, unlike torch.
+    else:
+        table.index_copy_(0, ids, rows)
 
 
 def add_rows(count: int, positions: Tensor, values: Tensor) -> Tensor:

@@ -76,7 +76,11 @@ def learn(
     rule, site = plan.rule, plan.site
     if not rule or not site or plan.finals or plan.check or rule.moves_inputs:
         return None
-    moves = tuple((i, move) for i, move in zip(positions, plan.moves) if move.forward or move.backward)
+    moves = tuple(
+        (i, move) for i, move in zip(positions, plan.moves) if move.forward or move.backward
+    )
     if (moves and (rule.view or rule.defers)) or (strategy and rule.cuts_inputs_only):
         return None
-    return Shortcut(partial(plan.local, site) if plan.local else func, site.layouts.outputs[0], moves)
+    return Shortcut(
+        partial(plan.local, site) if plan.local else func, site.layouts.outputs[0], moves
+    )

@@ -19,6 +19,9 @@ forward_grad_enabled = torch._C._is_fwd_grad_enabled
 fused_sgd = torch._fused_sgd_
 fused_adam = torch._fused_adam_
 
+# The public test takes one device type, and refuses meta.
+autocast_enabled = torch._C._is_any_autocast_enabled
+
 # Checks a condition on a GPU without waiting for it.
 assert_async = torch._assert_async
 
@@ -62,9 +65,17 @@ class KernelsSeeShards(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
-def run_last(node: Any) -> None:
-    """Of the nodes that are ready, autograd runs the one with the lowest number last."""
-    node._set_sequence_nr(0)
+def quick_apply(function: Any) -> Any:
+    """`Function.apply` without the wrapper for torch.func, which costs as much as the rest."""
+    return super(torch.autograd.Function, function).apply
+
+
+def will_run(node: Any) -> bool:
+    """Whether this backward pass needs a node; `needs_input_grad` says only that some pass might."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for a leaf that autograd.grad was asked about.
+        return True
 
 
 def has_hooks(leaf: Any) -> bool:

@@ -10,17 +10,18 @@ import torch
 from .._runtime import agreement, collectives
 from .._runtime.errors import user_line
 from .._runtime.linear import charge
+from .._runtime.mirror import Store
 from .._runtime.pending import finished
 from .._runtime.process import require_world
 from .._runtime.rank import PER_RANK_MODES, Rank, current
 from .._runtime.reducer import Reduction
-from .._runtime.rows import Rows
-from .._runtime.torch_private import no_dispatch
+from .._runtime.torch_private import has_hooks, no_dispatch
 from ..common.sparse_tensor import RowTensor
 from ..communication import GlobalComm
 from ..ops._gradients import differentiate, public
 from ..ops.composite import GradOperation
 from .cell import Cell
+from .optim import Optimizer
 
 __all__ = ["DistributedGradReducer", "TrainOneStepCell", "WithEvalCell", "WithLossCell"]
 
@@ -93,22 +94,20 @@ class DistributedGradReducer(Cell):
                 agreement.same_values(rank, named, strict=False)
             self._compared = not rank.rehearsal
 
-    def _begin(self, rank: Rank, tables: set[int]) -> Reduction:
+    def _begin(self, rank: Rank, tables: set[int], store: Store | None = None) -> Reduction:
         group = collectives.enter(rank, "DistributedGradReducer", self.group, False)
+        mean = rank.options.get("gradients_mean", False) if self.mean is None else self.mean
+        scale = 1 / (self.degree or len(group)) if mean else 1.0
         with no_dispatch():
-            return Reduction(
-                rank, group, [finished(rank, p) for p in self._shared.values()], tables
-            )
+            leaves = [finished(rank, p) for p in self._shared.values()]
+            return Reduction(rank, group, leaves, tables, scale, store)
 
     def _finish(self, rank: Rank, reduction: Reduction, grads: Sequence[Any]) -> tuple[Any, ...]:
-        mean = rank.options.get("gradients_mean", False) if self.mean is None else self.mean
-        result, degree = list(grads), self.degree or len(reduction.group)
+        result = list(grads)
         with no_dispatch(), torch.no_grad():
             own = [_local(rank, grads[i]) for i in self._shared]
             charge(rank, reduction.line)
             for i, total, like in zip(self._shared, reduction.finish(own), reduction.parameters):
-                if mean:
-                    (total.values if isinstance(total, Rows) else total).div_(degree)
                 result[i] = public(rank, total, like)
             charge(rank, None)
         return tuple(result)
@@ -156,6 +155,7 @@ class TrainOneStepCell(Cell):
         self.sens, self.return_grad = 1.0 if sens is None else sens, return_grad
         self.grad = GradOperation(get_by_list=True, sens_param=True)
         self.grad_reducer: Any = _StepReducer(optimizer.parameters)
+        self._store = Store()
 
     @property
     def weights(self) -> Any:
@@ -165,9 +165,23 @@ class TrainOneStepCell(Cell):
     def weights(self, value: Any) -> None:
         vars(self)["weights"] = value
 
+    def _keeps_gradients_private(self, rank: Rank) -> bool:
+        """Whether no code of the user's could hold on to a gradient."""
+        ours = getattr(type(self.optimizer), "construct", None) is Optimizer.construct
+        if (
+            rank.shadows
+            or self.return_grad
+            or not ours
+            or type(self.grad_reducer) is not _StepReducer
+        ):
+            return False
+        with no_dispatch():
+            return not any(map(has_hooks, self.weights))
+
     def construct(self, *inputs: Any) -> Any:
         rank, reducer, weights = current(), self.grad_reducer, self.weights
         overlap = isinstance(reducer, _StepReducer) and reducer._active(rank)
+        store = self._store if self._keeps_gradients_private(rank) else None
         started: list[Reduction] = []
         handles: list[Any] = []
 
@@ -176,7 +190,7 @@ class TrainOneStepCell(Cell):
                 with no_dispatch():
                     leaves = [finished(rank, p) for p in reducer._shared.values()]
                 tables = {at for at, leaf in enumerate(leaves) if id(leaf) in rank.call.tables}
-                started.append(reducer._begin(rank, tables))
+                started.append(reducer._begin(rank, tables, store))
                 with no_dispatch():
                     handles.extend(started[0].watch())
 
@@ -185,13 +199,15 @@ class TrainOneStepCell(Cell):
         sens = None if isinstance(self.sens, float) and self.sens == 1 else self.sens
         try:
             loss, _, grads = differentiate(
-                self.network, inputs, {}, (), weights, sens, False, before_backward
+                self.network, inputs, {}, (), weights, sens, False, before_backward, store
             )
         finally:
             for handle in handles:
                 handle.remove()
         grads = reducer._finish(rank, started[0], grads) if started else reducer(grads)
         self.optimizer(grads)
+        if store:
+            store.end_step()
         if not self.return_grad:
             return loss
         return loss, {weight.name: grad for weight, grad in zip(weights, grads)}

@@ -10,6 +10,7 @@ import torch
 from .._runtime import boundary
 from .._runtime.backward import gradients, tagged_like
 from .._runtime.errors import ShapeError, user_line
+from .._runtime.mirror import Store
 from .._runtime.pending import finished
 from .._runtime.placement import is_unplaced, stand_in
 from .._runtime.rank import Rank, current
@@ -96,10 +97,12 @@ def differentiate(
     sens: Any = None,
     has_aux: bool = False,
     before_backward: Callable[[], Any] | None = None,
+    store: Store | None = None,
 ) -> Differentiated:
     """Run `fn` and its backward. A boundary must be open.
 
-    `before_backward` makes this a training step, whose gradients go straight to the optimizer.
+    `before_backward` makes this a training step, whose gradients are never differentiated again.
+    With a `store`, they are views of its buckets, and valid only until the next step.
     """
     rank, args, positions = current(), list(args), list(positions)
     call = rank.call
@@ -138,7 +141,7 @@ def differentiate(
         [*variables, *weights],
         retain_graph=create_graph,
         create_graph=create_graph,
-        reuse_buckets=before_backward is not None,
+        store=store,
     )
     call.moves.clear()  # Their graphs are spent.
     with no_dispatch():

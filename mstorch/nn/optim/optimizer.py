@@ -15,7 +15,7 @@ from ..._runtime.errors import ShapeError, user_line
 from ..._runtime.pending import finished
 from ..._runtime.placement import laid_out_like
 from ..._runtime.rank import Rank, current
-from ..._runtime.rows import Rows
+from ..._runtime.rows import Rows, put_rows
 from ..._runtime.shard import held_layout, layout_of, replace_data, whole_shape
 from ..._runtime.torch_private import foreach_op, no_dispatch
 from ..._runtime.writes import after_write, before_write
@@ -258,10 +258,20 @@ class Optimizer(Cell):
             parts = [tensor.index_select(0, rows.ids) for tensor in (weight, *state)]
             self._update(step, lr, parts[:1], [grad.contiguous()], *([part] for part in parts[1:]))
             for tensor, part in zip((weight, *state), parts):
-                tensor.index_copy_(0, rows.ids, part)
+                put_rows(tensor, rows.ids, part)
+
+
+def _matches(tensor: Any, weight: Any) -> bool:
+    """Whether a tensor is ready to meet the weight, as it is from the second step on."""
+    if not isinstance(tensor, Tensor) or tensor._pending or tensor._layout is not layout_of(weight):
+        return False
+    alike = tensor._layout or whole_shape(tensor) == whole_shape(weight)
+    return bool(alike) and tensor.dtype == weight.dtype and tensor.device == weight.device
 
 
 def _shard_of(rank: Rank, grad: Any, weight: Any) -> Any:
+    if _matches(grad, weight) and not grad.is_sparse and not rank.shadows:
+        return grad
     grad = RowTensor._from(grad)
     if isinstance(grad, RowTensor):
         if grad.dense_shape != whole_shape(weight):
@@ -277,6 +287,8 @@ def _shard_of(rank: Rank, grad: Any, weight: Any) -> Any:
 
 
 def _state_of(rank: Rank, state: Any, weight: Any) -> Any:
+    if _matches(state, weight) and not rank.shadows:
+        return state
     state = laid_out_like(rank, rank.shadows.of(state) if rank.shadows else state, weight)
     state = finished(rank, state)
     if (state.dtype, state.device) != (weight.dtype, weight.device):
