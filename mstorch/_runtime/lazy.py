@@ -10,7 +10,7 @@ import torch
 
 from .._sharding.layout import Box, Layout, Shape
 from .rank import Rank
-from .shard import Pending, home, replace_data, tag, whole_shape
+from .shard import Pending, home, lasting, replace_data, tag, whole_shape
 
 # Fills its first argument with one box of the whole value: (out, box, whole shape, token).
 Fill = Callable[[torch.Tensor, Box, Shape, int], None]
@@ -28,7 +28,7 @@ class Lazy(Pending):
     fill: Fill
 
     def draw(self, tensor: Any, box: Box, device: torch.device) -> torch.Tensor:
-        out = torch.empty([s.stop - s.start for s in box], dtype=tensor.dtype, device=device)
+        out = lasting([s.stop - s.start for s in box], tensor.dtype, device)
         if out.numel():
             self.fill(out, box, whole_shape(tensor), tensor._token or 0)
         return out

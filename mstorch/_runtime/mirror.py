@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .linear import Map, charge, linear, source_line
 from .rank import Rank
+from .shard import lasting
 from .torch_private import has_hooks, no_dispatch, quick_apply
 from .transport import MIRROR, Group, Wait
 
@@ -40,7 +41,7 @@ class Store:
         self.used.add(slots)
         if slots not in self.flats or self.flats[slots][0].device != like.device:
             shapes = [slot[1] for slot in slots]
-            flat = like.new_empty(sum(shape.numel() for shape in shapes))
+            flat = lasting([sum(shape.numel() for shape in shapes)], like.dtype, like.device)
             self.flats[slots] = flat, _views(flat, shapes)
         return self.flats[slots]
 

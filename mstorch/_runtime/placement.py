@@ -13,7 +13,7 @@ from . import agreement
 from .lazy import Lazy
 from .moves import move_between
 from .rank import Rank
-from .shard import Shard, held_layout, home, is_cut, layout_of, raw_grad, replace_data, tag
+from .shard import Shard, held_layout, home, is_cut, lasting, layout_of, raw_grad, replace_data, tag
 from .torch_private import no_dispatch, run_engine
 
 
@@ -39,7 +39,7 @@ def cut_in_place(rank: Rank, leaf: Any, layout: Layout) -> None:
         if isinstance(leaf._pending, Lazy):
             data = leaf._pending.draw(leaf, box, device)
         elif layout.axes or device != leaf.device:
-            data = leaf[box].to(device, copy=True, memory_format=torch.contiguous_format)
+            data = lasting(layout.local_shape(rank.index), leaf.dtype, device).copy_(leaf[box])
         else:
             leaf._layout = layout
             return

@@ -6,8 +6,11 @@ Everything in the engine runs with dispatch off, where a tensor is just its shar
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from .._sharding.layout import Layout, Shape
@@ -97,6 +100,16 @@ def home(rank: Rank, tensor: torch.Tensor) -> torch.device:
     """Where a tensor belongs: on the rank's GPU if it has one, and otherwise where it is."""
     stays = rank.device.type == "cpu" or tensor.is_meta or getattr(tensor, "_on_host", False)
     return tensor.device if stays else rank.device
+
+
+def lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An empty tensor that will be kept. NumPy asks Linux for huge pages, and torch does not."""
+    size = prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2**22:
+        return torch.empty(shape, dtype=dtype, device=device)
+    room = np.empty(size + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    return torch.from_numpy(room[start : start + size]).view(dtype).view(shape).detach()
 
 
 def replace_data(tensor: Any, data: torch.Tensor, layout: Layout | None) -> None:
