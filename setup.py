@@ -12,7 +12,17 @@ setup(
     packages=find_packages(include=["mstorch", "mstorch.*"]),
     package_data={"mstorch": ["py.typed"]},
     install_requires=["torch>=2.11,<3", "numpy>=1.24"],
-    extras_require={"dev": ["pytest>=8", "pytest-timeout", "ruff", "mypy", "import-linter"]},
+    extras_require={
+        "dev": [
+            "pytest>=8",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff==0.17.8",
+            "mypy==2.5.0",
+            "import-linter",
+        ],
+        "bench": ["matplotlib"],
+    },
     entry_points={"console_scripts": ["mstorch = mstorch._cli:main"]},
     classifiers=["Programming Language :: Python :: 3", "Typing :: Typed"],
 )

@@ -36,7 +36,7 @@ def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
             options.append(word)
         skip = word == "-n"
     if parsed.ranks:
-        options += ["--nproc-per-node", parsed.ranks]
+        options = ["--nproc-per-node", parsed.ranks, *options]  # torchrun's own option wins
     if not any(word.startswith(_RENDEZVOUS) for word in options):
         options += [
             "--rdzv-backend",

@@ -142,7 +142,11 @@ def _total(terms: Sequence[Tensor | Rows]) -> Tensor | Rows | None:
     total = sum(dense[1:], dense[0]) if dense else None
     if len(dense) == len(terms):
         return total
-    rows = [t if isinstance(t, Rows) else Rows.of(t) for t in terms if isinstance(t, Rows) or t.is_sparse]
+    rows = [
+        t if isinstance(t, Rows) else Rows.of(t)
+        for t in terms
+        if isinstance(t, Rows) or t.is_sparse
+    ]
     if total is None:
         return Rows.joined(rows)
     for part in rows:

@@ -107,7 +107,9 @@ class Bucket:
 
 def _views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     # Detached, they do not count as views, so torch lets a user do anything with them.
-    return [part.view(s).detach() for part, s in zip(flat.split([s.numel() for s in shapes]), shapes)]
+    return [
+        part.view(s).detach() for part, s in zip(flat.split([s.numel() for s in shapes]), shapes)
+    ]
 
 
 class BucketLimits:

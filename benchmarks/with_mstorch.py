@@ -1,14 +1,13 @@
-"""The workloads of `peers.py`, written as a user of mstorch would write them."""
+"""The workloads, written as a user of mstorch would write them."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from peers import ADAGRAD_START, MOMENTUM, TABLE_LR, Step, Workload
-
 import mstorch as ms
 from mstorch import Parameter, Tensor, nn, ops
 from mstorch.communication import get_group_size, init
+from workloads import ADAGRAD_START, MOMENTUM, TABLE_LR, Step, Workload, attention, norm
 
 
 class Mlp(nn.Cell):
@@ -57,11 +56,27 @@ class Reshard(nn.Cell):
         return ops.cross_entropy(self.by_rows(self.matmul(x, self.w), ms.float32), y)
 
 
+class Transformer(Mlp):
+    def __init__(self, w: Workload, ranks: int) -> None:
+        super().__init__(w, ranks)
+        self.up = ops.MatMul().shard(((1, 1, 1), (1, ranks)))
+        self.down = ops.MatMul().shard(((1, 1, ranks), (ranks, 1)))
+
+    def construct(self, x: Tensor, y: Tensor) -> Tensor:
+        for i in range(0, len(self.weights), 6):
+            *qkv, out, up, down = self.weights[i : i + 6]
+            h = norm(x)
+            x = x + self.down(attention(*(self.up(h, weight) for weight in qkv)), out)
+            x = x + self.down(ops.relu(self.up(norm(x), up)), down)
+        return ops.mse_loss(x, y)
+
+
 NETS: dict[str, Any] = {
     "mlp": Mlp,
     "data_parallel": DataParallel,
     "embedding": Embedding,
     "reshard": Reshard,
+    "transformer": Transformer,
 }
 
 
@@ -93,6 +108,3 @@ def mstorch(w: Workload) -> Step:
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
     step, x, y = training_step(w), Tensor(w.x), Tensor(w.y)
     return lambda: step(x, y)
-
-
-CONTENDERS = {"mstorch": mstorch}

@@ -1,0 +1,192 @@
+"""Time full training steps of several ways to parallelise the same models, and draw the ratios.
+
+    mstorch run -n 2 benchmarks/compare.py [--only W1,W4] [--device cuda] [--chart FILE.svg]
+
+A *workload* holds the global initial weights and the global batch as NumPy arrays. A
+*contender* is a function ``(workload) -> step``; ``step()`` runs forward, backward and
+the optimizer and returns the loss. It returns ``None`` instead of a step for a workload
+it does not cover. The mean over the ranks of the returned losses must be the global mean
+loss, so a rank may return either that or the mean over its own equal share of the batch.
+``--extra`` names a file whose ``CONTENDERS`` dict adds more contenders.
+
+Every contender must reproduce the losses of an unsharded model before it is timed.
+Timing is interleaved round by round; a round counts as long as its slowest rank, and the
+ratio shown is the median of the per-round ratios to ``floor``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import os
+import runpy
+import statistics
+import time
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+import by_hand
+import front_ends
+import with_mstorch
+from chart import draw
+from workloads import (
+    WORKLOADS,
+    Contender,
+    Step,
+    Workload,
+    device,
+    unsharded,
+)
+
+CHECK_STEPS = 5
+CHECK_RTOL = 1e-4
+
+CONTENDERS: dict[str, Contender] = {
+    "floor": by_hand.floor,
+    "megatron": by_hand.megatron,
+    "dtensor": front_ends.dtensor,
+    "dtensor_compile": partial(front_ends.dtensor, compiled=True),
+    "ddp": front_ends.ddp,
+    "fsdp2": front_ends.fsdp2,
+    "tensor_parallel": front_ends.tensor_parallel,
+    "mstorch": with_mstorch.mstorch,
+}
+MAY_FAIL = {"dtensor_compile"}  # needs a compiler; an exception is reported, not fatal
+
+
+def _say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def _across_ranks(value: float, op: Any) -> float:
+    t = torch.tensor(value, dtype=torch.float64, device=device())
+    dist.all_reduce(t, op)
+    return t.item()
+
+
+def _losses(step: Step) -> list[float]:
+    result = []
+    for _ in range(CHECK_STEPS):
+        loss = step()
+        value = float(loss.full_tensor() if isinstance(loss, DTensor) else loss)
+        result.append(_across_ranks(value, dist.ReduceOp.SUM) / dist.get_world_size())
+    return result
+
+
+def _seconds_per_step(step: Step, count: int) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    if device().type == "cuda":
+        torch.cuda.synchronize()
+    return _across_ranks((time.perf_counter() - start) / count, dist.ReduceOp.MAX)
+
+
+def compare(w: Workload, contenders: Mapping[str, Contender], rounds: int) -> dict[str, Any]:
+    """Check every contender's losses, then time them in interleaved rounds."""
+    expected = _losses(unsharded(w))
+    _say(f"{w.key} {w.name}: loss {expected[0]:.5f} -> {expected[-1]:.5f}")
+    steps: dict[str, Step] = {}
+    report: dict[str, Any] = {}
+    for name, build in contenders.items():
+        start = time.perf_counter()
+        try:
+            step = build(w)
+            if step is None:
+                continue
+            losses = _losses(step)
+        except Exception as error:
+            if name not in MAY_FAIL:
+                raise
+            report[name] = {"error": repr(error)[:300]}
+            _say(f"  {name:<18} failed: {report[name]['error']}")
+            continue
+        np.testing.assert_allclose(losses, expected, rtol=CHECK_RTOL, err_msg=f"{w.key} {name}")
+        steps[name] = step
+        report[name] = {"losses": losses, "setup_s": time.perf_counter() - start}
+
+    names = list(steps)
+    counts = {n: max(1, round(0.15 / _seconds_per_step(steps[n], 2))) for n in names}
+    times: dict[str, list[float]] = {n: [] for n in names}
+    gc.collect()
+    for r in range(rounds):
+        for name in names[r % len(names) :] + names[: r % len(names)]:
+            times[name].append(1e3 * _seconds_per_step(steps[name], counts[name]))
+    for name, ms in times.items():
+        median = statistics.median(ms)
+        ratio = statistics.median(a / b for a, b in zip(ms, times["floor"], strict=True))
+        report[name] |= {"median_ms": median, "ratio": ratio, "rounds_ms": ms}
+        _say(
+            f"  {name:<18}{median:9.1f} ms {ratio:6.2f}x floor"
+            f"  (range {min(ms):.1f}-{max(ms):.1f}, setup {report[name]['setup_s']:.1f} s)"
+        )
+    return report
+
+
+def table(results: Mapping[str, Mapping[str, Any]]) -> str:
+    """Each contender's step time over the floor's, in Markdown."""
+    names = list(dict.fromkeys(n for report in results.values() for n in report if n != "floor"))
+    names.sort(key="mstorch".__eq__)
+    rows = [["Workload", "floor, ms", *names], ["---"] * (len(names) + 2)]
+    for title, report in results.items():
+        ratios = [report.get(name, {}).get("ratio") for name in names]
+        cells = ["" if ratio is None else f"{ratio:.2f}" for ratio in ratios]
+        rows.append([title, f"{report['floor']['median_ms']:.0f}", *cells])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    """Command-line entry point; run it under torchrun."""
+    parser = argparse.ArgumentParser(description="Compare parallel training steps.")
+    parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, e.g. W1,W4")
+    parser.add_argument("--skip", default="", help="contenders to leave out, comma-separated")
+    parser.add_argument("--extra", action="append", default=[], help="file with CONTENDERS")
+    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--chart", type=Path, help="draw the ratios here (needs matplotlib)")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    args = parser.parse_args()
+
+    keys, skipped = args.only.split(","), set(args.skip.split(",")) - {""}
+    contenders = dict(CONTENDERS)
+    for path in args.extra:
+        contenders |= runpy.run_path(path)["CONTENDERS"]
+    if not set(keys) <= set(WORKLOADS):
+        parser.error(f"--only takes {', '.join(WORKLOADS)}")
+    if not skipped <= set(contenders) - {"floor"}:
+        parser.error(f"--skip takes {', '.join(n for n in contenders if n != 'floor')}")
+    contenders = {name: c for name, c in contenders.items() if name not in skipped}
+
+    torch.set_num_threads(1)
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
+    results = {}
+    for key in keys:
+        w = WORKLOADS[key]()
+        results[f"{key} {w.name}"] = compare(w, contenders, args.rounds)
+    _say(f"\n{table(results)}")
+    if dist.get_rank() == 0:
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2) + "\n")
+        if args.chart:
+            draw(results, args.chart, f"{dist.get_world_size()} ranks, {dist.get_backend()}")
+    # Exiting straight after a collective can abort while gloo is still releasing its tensors.
+    gc.collect()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

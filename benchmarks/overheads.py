@@ -1,0 +1,120 @@
+"""What mstorch adds to plain torch where nothing is sent, as ratios of interleaved rounds.
+
+mstorch run -n 2 benchmarks/overheads.py
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import mstorch as ms
+from mstorch import Parameter, Tensor, nn, ops
+from mstorch.common.initializer import initializer
+from mstorch.communication import get_group_size, get_rank, init
+
+Work = Callable[[], Any]
+
+
+def report(title: str, ours: Work, plain: Work, repeats: int, rounds: int = 21) -> None:
+    def seconds(work: Work) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return (time.perf_counter() - start) / repeats
+
+    ours(), ours(), plain()
+    pairs = [(seconds(ours), seconds(plain)) for _ in range(rounds)]
+    if get_rank() == 0:
+        ratio, base = (statistics.median(v) for v in zip(*((a / b, b) for a, b in pairs)))
+        print(f"{title:<46}{ratio:5.2f} times torch's {base * 1e3:.3f} ms", flush=True)
+
+
+def chain(mul: Any, tanh: Any, x: Any, w: Any) -> Work:
+    def work() -> None:
+        h = x
+        for _ in range(50):
+            h = tanh(mul(h, w))
+        h.backward(w.detach())
+
+    return work
+
+
+def cached_operators(ranks: int) -> None:
+    rows = ((ranks, 1),)
+    mul, tanh = ops.Mul().shard(rows * 2), ops.Tanh().shard(rows)
+    x, w = (Parameter(torch.rand(4 * ranks, 4)) for _ in range(2))
+    mul(x, w)
+    plain = chain(torch.mul, torch.tanh, *(t.to_local().detach().requires_grad_() for t in (x, w)))
+    report("100 tiny primitives, forward and backward", chain(mul, tanh, x, w), plain, 20)
+    report(
+        "100 tiny torch functions, forward and backward",
+        chain(torch.mul, torch.tanh, x, w),
+        plain,
+        20,
+    )
+
+
+class Residual(nn.Cell):
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.weights = ms.ParameterTuple(map(Parameter, weights))
+        self.matmul, self.relu = ops.MatMul(), ops.ReLU()
+
+    def construct(self, x: Tensor) -> Tensor:
+        for up, down in zip(self.weights[::2], self.weights[1::2]):
+            x = x + self.matmul(self.relu(self.matmul(x, up)), down)
+        return x.square().mean()
+
+
+class TorchResidual(torch.nn.Module):
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.held = torch.nn.ParameterList(weight.clone() for weight in weights)
+        self.weights = tuple(self.held)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for up, down in zip(self.weights[::2], self.weights[1::2]):
+            x = x + torch.relu(x @ up) @ down
+        return x.square().mean()
+
+
+def stand_alone_cell() -> None:
+    weights, x = [torch.randn(256, 256) / 32 for _ in range(16)], torch.randn(64, 256)
+    cell, module, ours = Residual(weights), TorchResidual(weights), Tensor(x)
+    title = "stand_alone Cell of W1's size, with backward"
+    report(title, lambda: cell(ours).backward(), lambda: module(x).backward(), 5)
+
+
+def random_draws(ranks: int) -> None:
+    columns = ops.Identity().shard(((1, ranks),))
+    x = columns(Tensor(torch.randn(2048, 1024 * ranks)))
+    shard = x.to_local()
+    view = ops.Cast().shard(((1, ranks),))
+    for kind, fill in (("normal", torch.Tensor.normal_), ("uniform", torch.Tensor.uniform_)):
+        report(
+            f"a {kind} parameter's 2048 x 1024 shard",
+            lambda kind=kind: view(Parameter(initializer(kind, x.shape)), ms.float32),
+            lambda fill=fill: fill(torch.empty(shard.shape)),
+            2,
+        )
+    report("dropout on that shard", lambda: F.dropout(x, 0.3), lambda: F.dropout(shard, 0.3), 2)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    ms.set_context(device_target="CPU")
+    init()
+    stand_alone_cell()
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
+    cached_operators(get_group_size())
+    random_draws(get_group_size())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Install into .venv and run the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+use_venv dev
+cd "$root"
+exec python -m pytest --quiet --numprocesses 2 "$@"
