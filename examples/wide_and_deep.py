@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from click_log import Log, LogError, generate_log, read_log
 
 import mstorch as ms
+from click_log import Log, LogError, generate_log, read_log
 from mstorch import Tensor, nn, ops
 from mstorch.communication import get_group_size, get_rank, init
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 import mstorch as ms
 from mstorch import nn
@@ -129,3 +130,35 @@ def launch(ranks, script, *args, timeout=200, check=True, cwd=None):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def refuse_what_nccl_refuses(patch, device="cpu"):
+    """Wrap torch.distributed's collectives in NCCL's checks. Returns the set of those called."""
+    called = set()
+
+    def strict(name):
+        collective = getattr(dist, name)
+
+        def checked(*args, **kwargs):
+            called.add(name)
+            for tensor in (arg for arg in args if isinstance(arg, torch.Tensor)):
+                assert tensor.device.type == device and not tensor.is_sparse
+                assert tensor.is_contiguous() and tensor.dtype != torch.int16
+            return collective(*args, **kwargs)
+
+        return checked
+
+    def new_group(*args, create=dist.new_subgroups_by_enumeration, **kwargs):
+        assert not (current().call and current().call.backward), "a group was opened in backward"
+        return create(*args, **kwargs)
+
+    names = "all_reduce broadcast all_to_all_single all_gather_single reduce_scatter_single"
+    for name in names.split():
+        older = {
+            "all_gather_single": "all_gather_into_tensor",
+            "reduce_scatter_single": "reduce_scatter_tensor",
+        }
+        name = name if hasattr(dist, name) else older[name]
+        patch(dist, name, strict(name))
+    patch(dist, "new_subgroups_by_enumeration", new_group)
+    return called

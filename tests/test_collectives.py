@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from support import Fn, close, cut, leaf, normal, on_ranks
 
 import mstorch as ms
 from mstorch import Tensor, ops
 from mstorch._runtime.rank import current
 from mstorch.communication import create_group, get_group_size, get_rank, init
 from mstorch.ops import operations as P
+from support import Fn, close, cut, leaf, normal, on_ranks
 
 WORLD = 3
 INPUTS = normal(WORLD, 6, 3)

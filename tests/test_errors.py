@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import Fn, close, cut, normal, on_ranks
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
 from mstorch.communication import get_rank
 from mstorch.ops import operations as P
+from support import Fn, close, cut, normal, on_ranks
 
 X, W = normal(64, 32), normal(32, 64)
 

@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import Fn, close, cut, leaf, matches, normal, on_ranks
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
 from mstorch.communication import get_rank
 from mstorch.ops import operations as P
+from support import Fn, close, cut, leaf, matches, normal, on_ranks
 
 X, Y, W, SENS = normal(8, 6), normal(8, 4), normal(6, 4), normal(8, 4, seed=1)
 

@@ -5,13 +5,13 @@ from math import prod
 
 import pytest
 import torch
-from support import on_ranks, random_layout, recording
 
 from mstorch._runtime.moves import Move
 from mstorch._runtime.rank import current
 from mstorch._sharding import route as planner
 from mstorch._sharding.layout import Axis, Layout, block_of, count_of, matrix_axes
 from mstorch._sharding.route import route
+from support import on_ranks, random_layout, recording
 
 
 def volume(*boxes):

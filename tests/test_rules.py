@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from support import Fn, normal, on_ranks, random_layout, recording
 
 import mstorch as ms
 from mstorch._runtime.dispatch import dispatch
@@ -18,6 +17,7 @@ from mstorch._runtime.tree import tensors_in, with_tensors
 from mstorch._sharding.arrange import strategies
 from mstorch._sharding.signature import parse
 from mstorch.ops import operations as P
+from support import Fn, normal, on_ranks, random_layout, recording
 
 EXAMPLES = [example for rule in dict.fromkeys(RULES.values()) for example in rule.examples]
 SAMPLED = 3  # strategies for each example, world and kind of shards, without --all-strategies

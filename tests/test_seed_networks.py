@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, close, leaf, matches, normal, on_ranks, recording
 from torch.distributed.tensor import Replicate, Shard
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
 from mstorch.ops import operations as P
+from support import Fn, close, leaf, matches, normal, on_ranks, recording
 
 by_list = ops.GradOperation(get_by_list=True)
 of_inputs = ops.GradOperation(get_all=True)

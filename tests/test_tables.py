@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support import Fn, close, cut, leaf, matches, normal, on_ranks, recording
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
 from mstorch.communication import get_group_size, get_rank
 from mstorch.ops import operations as P
+from support import Fn, close, cut, leaf, matches, normal, on_ranks, recording
 
 TABLE = normal(24, 5)
 # Column c keeps to rows 2c and 2c + 1, so the ids fit field blocks on 2, 3 and 4 ranks.

@@ -4,6 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
+
+import mstorch as ms
+from mstorch import Tensor, nn, ops
+from mstorch.communication import get_rank
+from mstorch.ops import operations as P
 from support import (
     Fn,
     close,
@@ -16,12 +22,6 @@ from support import (
     recording,
     same_as_one_device,
 )
-from torch.distributed.tensor import Replicate, Shard
-
-import mstorch as ms
-from mstorch import Tensor, nn, ops
-from mstorch.communication import get_rank
-from mstorch.ops import operations as P
 
 X, LABELS = normal(3, 12, 6), np.random.default_rng(0).integers(0, 5, (3, 12)).astype(np.int32)
 WEIGHTS = normal(8, 6) / 2, normal(8), normal(5, 8) / 2, normal(5)

@@ -9,6 +9,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import mstorch as ms
+from mstorch import Tensor, nn, ops
+from mstorch.communication import get_rank
+from mstorch.ops import operations as P
 from support import (
     Fn,
     close,
@@ -21,12 +27,6 @@ from support import (
     recording,
     same_as_one_device,
 )
-from torch.utils.checkpoint import checkpoint
-
-import mstorch as ms
-from mstorch import Tensor, nn, ops
-from mstorch.communication import get_rank
-from mstorch.ops import operations as P
 
 X, UP, DOWN = normal(6, 8), normal(8, 12) / 3, normal(12, 8) / 3
 

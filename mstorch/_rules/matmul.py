@@ -22,7 +22,6 @@ from .._sharding.arrange import Arrangement
 from .._sharding.layout import Layout
 from .._sharding.signature import Signature, parse
 
-
 _WORTH_A_NODE = 2**18  # elements of a weight; below this, a node in Python costs more than it saves
 
 

@@ -25,7 +25,6 @@ from .rule import rewrite
 from .shard import alias, held_layout, layout_of, raw_grad, tag, whole_shape
 from .torch_private import no_dispatch, run_engine
 
-
 # By the id of a tensor: that tensor, and the terms of its gradient.
 Terms = dict[int, tuple[Any, list[Tensor | Rows]]]
 

@@ -25,7 +25,20 @@ from .tree import map_tensors, tensors_in
 from .writes import after_write, before_write
 
 # Tensors passed by keyword are taken in the order of torch's own parameters.
-_KEYWORDS = "condition input self tensors query key value other mat2 target weight bias".split()
+_KEYWORDS = [
+    "condition",
+    "input",
+    "self",
+    "tensors",
+    "query",
+    "key",
+    "value",
+    "other",
+    "mat2",
+    "target",
+    "weight",
+    "bias",
+]
 
 # The classes that shortcuts know, and whether they have a layout. `common` adds ours.
 _TENSORS: dict[type, bool] = {Tensor: False, torch.nn.Parameter: False}

@@ -31,7 +31,7 @@ def position(rank: Rank) -> tuple[int, int]:
 
 
 def _bind_gpu() -> torch.device:
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1)), torch.cuda.device_count()
     if ranks > gpus:
         raise ParallelError(

@@ -13,6 +13,7 @@ import torch
 
 from .transport import Group, Solo, Transport
 
+CACHE_LIMIT = 2048  # plans and moves that a rank keeps
 SPREAD_MODES = ("semi_auto_parallel", "auto_parallel")
 PER_RANK_MODES = ("data_parallel", "hybrid_parallel")
 
@@ -101,9 +102,9 @@ def acting_as(rank: Rank) -> Iterator[Rank]:
         local.rank = before
 
 
-def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int = 2048) -> Any:
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
     """Store a value in a cache that drops its oldest entry when full."""
-    if len(cache) >= limit:
+    if len(cache) >= CACHE_LIMIT:
         del cache[next(iter(cache))]
     cache[key] = value
     return value

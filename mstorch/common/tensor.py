@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _rules  # noqa: F401
+from .. import _rules
 from .._runtime.dispatch import dispatch, register_class
 from .._runtime.dtensor import adopt
 from .._runtime.errors import calling_modules, user_line
@@ -197,11 +197,23 @@ def _operator(name: str) -> Any:
     return operator
 
 
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+]:
     for _spelling in (_name, f"r{_name}", f"i{_name}"):
         if hasattr(torch.Tensor, f"__{_spelling}__"):
             setattr(Tensor, f"__{_spelling}__", _operator(_spelling))
-for _name in "eq ne lt le gt ge".split():
+for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(Tensor, f"__{_name}__", _operator(_name))
 
 Shard.result_class = Tensor

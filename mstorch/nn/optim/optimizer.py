@@ -14,10 +14,11 @@ from ..._runtime.backward import shard_like
 from ..._runtime.errors import ShapeError, user_line
 from ..._runtime.pending import finished
 from ..._runtime.placement import laid_out_like
-from ..._runtime.rank import Rank, current
+from ..._runtime.rank import Rank, acting_as, current
 from ..._runtime.rows import Rows, put_rows
 from ..._runtime.shard import held_layout, layout_of, replace_data, whole_shape
 from ..._runtime.torch_private import foreach_op, no_dispatch
+from ..._runtime.transport import Solo
 from ..._runtime.writes import after_write, before_write
 from ...common.parameter import Parameter, ParameterTuple, like
 from ...common.sparse_tensor import RowTensor
@@ -36,9 +37,8 @@ class _Parameters(ParameterTuple):
 
 def host_scalar(value: Any, name: str, dtype: torch.dtype = torch.float32) -> Parameter:
     """A counter or setting that is saved like a parameter, and stays where reading it is free."""
-    scalar = Parameter(Tensor(value, dtype), name, requires_grad=False)
-    with no_dispatch():
-        replace_data(scalar, scalar.cpu(), None)
+    with acting_as(Rank(Solo())):  # whose device is the CPU
+        scalar = Parameter(Tensor(value, dtype), name, requires_grad=False)
     scalar._on_host = scalar._is_state = True
     return scalar
 

@@ -1,0 +1,91 @@
+"""How the examples read users' files, and that the code in the docs runs."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from support import ROOT, close, launch
+
+sys.path.insert(0, str(ROOT / "examples"))
+import click_log
+import language_model
+import wide_and_deep
+
+ROWS = [["1", "3", "", "a1", ""], ["0", "-1", "2.5", "", "b2"], ["0", "", "7", "a1", "b2"]]
+HEADER = ["label", "I1", "I2", "C1", "C2"]
+
+
+def write(tmp_path, rows, separator="\t", newline="\n", encoding="utf-8"):
+    path = tmp_path / "log.txt"
+    path.write_bytes((newline.join(separator.join(row) for row in rows) + newline).encode(encoding))
+    return path
+
+
+@pytest.mark.parametrize("header", [[], [HEADER]])
+@pytest.mark.parametrize("separator", ["\t", ",", ";", ", "])
+@pytest.mark.parametrize(
+    ("newline", "encoding"),
+    [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r\n", "utf-16"), ("\n\n", "utf-8")],
+)
+def test_click_logs_read_the_same_in_any_spelling(tmp_path, header, separator, newline, encoding):
+    log = click_log.read_log(write(tmp_path, header + ROWS, separator, newline, encoding), 2)
+    close([log.labels, log.numbers], [np.array([1, 0, 0]), np.array([[3, 0], [-1, 2.5], [0, 7]])])
+    assert (
+        log.categories.tolist() == click_log.read_log(write(tmp_path, ROWS), 2).categories.tolist()
+    )
+    assert log.categories[0, 0] == log.categories[2, 0] != log.categories[1, 0]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (["1", "2"], "2 fields"),
+        (["2", "1", "1", "a", "b"], "label '2'"),
+        (["1", "x", "1", "a", "b"], "field 2, 'x'"),
+        (HEADER, "label 'label'"),
+    ],
+)
+def test_a_broken_row_is_named_by_its_line(tmp_path, row, cause):
+    with pytest.raises(click_log.LogError, match=f"line 6: .*{cause}"):
+        click_log.read_log(write(tmp_path, [HEADER, *ROWS, [], row]), 2)
+
+
+def test_a_broken_first_row_is_no_header(tmp_path):
+    with pytest.raises(click_log.LogError, match="line 1: the label 'l'"):
+        click_log.read_log(write(tmp_path, [["l", "3", "", "a", "b"], *ROWS]), 2)
+
+
+def test_auc_counts_pairs():
+    rng = np.random.default_rng(0)
+    labels, scores = rng.integers(0, 2, 50), rng.integers(0, 6, 50)
+    pairs = np.sign(scores[labels == 1, None] - scores[labels == 0])
+    assert wide_and_deep.auc(labels, scores) == pytest.approx((pairs.mean() + 1) / 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_texts_read_the_same_in_any_encoding(tmp_path, encoding):
+    text = "\n\n".join(f"Caf\xe9 number {i % 50} of {i}, again." for i in range(300))
+    (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    corpus = language_model.make_corpus(language_model.read_text(tmp_path / "text"))
+    close(corpus.train, language_model.make_corpus(text).train)
+    with pytest.raises(ValueError, match="at least 1000"):
+        language_model.make_corpus("Too short.")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
+)
+def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path):
+    """A page's Python blocks are one program. A text block right after one is what it prints."""
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    if blocks := re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.S):
+        (tmp_path / "train.py").write_text("\n".join(code for code, _ in blocks))
+        printed = launch(
+            2 if "init()" in "".join(code for code, _ in blocks) else 1, tmp_path / "train.py"
+        ).stdout
+        for _, shown in blocks:
+            assert shown in printed
