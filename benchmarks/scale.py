@@ -68,7 +68,7 @@ def plan() -> str:
         trainer(Stack(100, 10240, strategies), nn.Adam), initializer(0, (4096, 10240))
     )
     return (
-        f"{len(found.collectives)} collectives for {100 * 10240**2 * 4 / 1e9:.0f} GB of parameters: "
+        f"{len(found.collectives)} collectives for {100 * 10240**2 * 4 / 1e9:.0f} GB of weights: "
         f"{time.perf_counter() - start:.1f} s, peak {memory('VmHWM'):.0f} MiB"
     )
 
@@ -102,7 +102,7 @@ def table(rows: str) -> str:
         step()
     trained = memory("VmHWM") - AFTER_TORCH
     return (
-        f"peak above `import torch`: {created:.0f} MiB after creation ({created / shard:.2f} of the "
+        f"peak above torch's: {created:.0f} MiB after creation ({created / shard:.2f} of the "
         f"shard), {trained:.0f} MiB in training ({trained / shard / 3:.2f} of shard and state)"
     )
 

@@ -53,7 +53,7 @@ class TrainStep(nn.Cell):
         super().__init__(auto_prefix=False)
         self.net, self.loss = net, nn.BCEWithLogitsLoss()
         self.ftrl = nn.FTRL(net.wide.trainable_params(), 1e-4, learning_rate=0.1, l1=1e-4)
-        # Lazily, Adam moves only the rows that a batch reads, so a step does not grow with the table.
+        # Lazy Adam moves only the rows that a batch reads: a step does not grow with the table.
         deep = net.deep.trainable_params() + net.layers.trainable_params()
         self.adam = nn.Adam(deep, 2e-3, use_lazy=True)
 

@@ -1,6 +1,7 @@
 """MindSpore's per-operator parallelism for PyTorch.
 
-Modules and names that start with an underscore are internal, and may change in any release.
+The public names are those in a module's `__all__`, where its path has no leading underscore.
+Everything else may change in any release.
 """
 
 from . import common, communication, compat, context, nn, ops

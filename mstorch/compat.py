@@ -24,7 +24,7 @@ class _Finder(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self)
 
     def exec_module(self, module: ModuleType) -> None:
-        # The import returns whatever stands in sys.modules: the very module, so no class is doubled.
+        # The import returns what stands in sys.modules: the very module, so no class is doubled.
         sys.modules[module.__name__] = import_module(_real_name(module.__name__))
 
 

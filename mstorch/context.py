@@ -149,7 +149,8 @@ def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> d
             raise TypeError(f"{caller} at {user_line()}: {key} must be {names}, not {value!r}.")
         if not option.accepts(value):
             raise ValueError(
-                f"{caller} at {user_line()}: {key} cannot be {value!r}. It must be {option.expected}."
+                f"{caller} at {user_line()}: {key} cannot be {value!r}. "
+                f"It must be {option.expected}."
             )
     return values
 

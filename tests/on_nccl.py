@@ -1,4 +1,4 @@
-"""Each of the GPU transport's collectives, and training through it. `pytest -m cuda` starts this."""
+"""The GPU transport's collectives, and training through it. `pytest -m cuda` starts this."""
 
 import torch
 import torch.distributed as dist

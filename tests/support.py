@@ -49,7 +49,7 @@ def close(got, want, rtol=1e-4, atol=1e-5):
 
 
 def on_ranks(fn, world, mode="semi_auto_parallel", transport="threads", **options):
-    """`whole(fn())` from each simulated rank. In semi_auto_parallel, inputs are whole by default."""
+    """`whole(fn())` from each simulated rank. Unless told otherwise, inputs are whole."""
     if mode == "semi_auto_parallel" and "dataset_strategy" not in options:
         options.setdefault("full_batch", True)
 

@@ -43,8 +43,10 @@ def test_the_form_of_a_strategy_error():
     (message,) = set(errors(lambda: net(Tensor(X), Tensor(W)), 8, ms.StrategyError))
     assert issubclass(ms.StrategyError, RuntimeError) and issubclass(ms.StrategyError, ValueError)
     assert message.splitlines() == [
-        f"MatMul at test_errors.py:{net.block.lines[1]} cannot use ((4, 2), (1, 2)) for shapes (64, 32) and (32, 64).",
-        "The shared dimension is cut in 2 in input 0 and in 1 in input 1. Try ((4, 1), (1, 2)) or ((2, 2), (2, 2)).",
+        f"MatMul at test_errors.py:{net.block.lines[1]} cannot use ((4, 2), (1, 2)) "
+        "for shapes (64, 32) and (32, 64).",
+        "The shared dimension is cut in 2 in input 0 and in 1 in input 1. "
+        "Try ((4, 1), (1, 2)) or ((2, 2), (2, 2)).",
         f"The strategy of Fn.block.fc was set at test_errors.py:{net.block.lines[0]}.",
     ]
 

@@ -1,4 +1,4 @@
-"""The networks that mstorch exists to run, executed with random data on their full device counts."""
+"""The networks that mstorch exists to run, run with random data on their full device counts."""
 
 import numpy as np
 import pytest

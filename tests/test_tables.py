@@ -230,6 +230,17 @@ def test_manual_split_forms(primitive, attribute, value, ids, rows):
     matches(run, want, 4)
 
 
+def test_a_table_as_an_input_gets_rows_that_refuse_a_wrong_second_order():
+    def run():
+        gather = P.SparseGatherV2().shard(((1, 1), (2,)))
+        inner = ms.grad(lambda table: gather(table, Tensor([4, 4, 1]), 0).square())
+        with pytest.raises(ms.ParallelError, match="differentiated again"):
+            ms.grad(lambda table: inner(table).to_dense())(Tensor(TABLE))
+        return Fn(lambda _, table: inner(table), gather=gather)(Tensor(TABLE))
+
+    matches(run, 2 * TABLE * np.bincount([4, 4, 1], minlength=24)[:, None], 2)
+
+
 def test_the_one_input_spelling_and_offsets():
     ids = np.array([-1, 3, 26, 27, 9, 2, 4, 4])
     inside = ((ids >= 3) & (ids < 27))[:, None]

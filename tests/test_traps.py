@@ -1,4 +1,4 @@
-"""Ways in which a sharding engine gives a wrong number or hangs, with no error. One test for each."""
+"""Ways in which a sharding engine gives a wrong number or hangs, with no error."""
 
 import copy
 import io
@@ -70,6 +70,17 @@ def test_checkpoint_recomputes_on_whole_values(reentrant):
         return x.square().sum()
 
     matches(lambda: after_backward(mlp(construct)), torch_grads(reference), 4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_of_a_partial_sum_and_a_weight_that_is_not_cut_yet(reentrant):
+    def construct(self, x):
+        term = P.MatMul().shard(((1, 4), (4, 1)))(x, self.up)
+        return checkpoint(self.second, term, self.down, use_reentrant=reentrant).square().sum()
+
+    want = torch_grads(lambda x, up, down: (x @ up @ down).square().sum())
+    for got in on_ranks(lambda: after_backward(mlp(construct)), 4):
+        close(got, want, atol=1e-4)
 
 
 def test_checkpoint_around_the_outermost_cell_with_slices():

@@ -79,7 +79,9 @@ def _dry_run(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
 
 def _layouts(rank: Rank, found: Survey) -> Iterator[tuple[str, Any, Layout]]:
     with no_dispatch():
-        parameters = {k: t for k, t in found.tensors.items() if isinstance(t, torch.nn.Parameter)}
+        parameters: dict[str, Any] = {
+            k: t for k, t in found.tensors.items() if isinstance(t, torch.nn.Parameter)
+        }
         twins = [rank.shadows.of(t) if rank.shadows else t for t in parameters.values()]
         layouts = [held_layout(rank, twin) for twin in twins]
     return ((t.name or path, t, layout) for (path, t), layout in zip(parameters.items(), layouts))

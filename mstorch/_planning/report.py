@@ -66,7 +66,8 @@ class Plan:
             [
                 f"Plan for rank {self.rank} of {self.device_num}",
                 *lines,
-                f"Per rank: {len(self.collectives)} collectives send {amount(self.bytes_per_rank)}, "
+                f"Per rank: {len(self.collectives)} collectives send "
+                f"{amount(self.bytes_per_rank)}, "
                 f"{amount(self.flops_per_rank, 'FLOP', 1000)}, "
                 f"{amount(self.parameter_bytes_per_rank)} of parameters",
             ]

@@ -6,6 +6,7 @@ import copy
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class _Tracer(Observer):
                     and id(tensor) not in self.grads
                 ):
                     self.grads[id(tensor)] = None
-                    tensor.register_hook(lambda g, key=id(tensor): self.grads.__setitem__(key, g))
+                    tensor.register_hook(partial(self.grads.__setitem__, id(tensor)))
         return op
 
 
@@ -144,7 +145,15 @@ def _cotangent(index: int, out: Any) -> Tensor:
     return torch.randn(tuple(out.shape), generator=generator).to(out.dtype)
 
 
-def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool) -> _Outcome:
+def _jitter(tensors: list[Any]) -> None:
+    """Change the last bits of the values, to learn how much rounding matters to this net."""
+    with torch.no_grad():
+        for i, tensor in enumerate(tensors):
+            if tensor.is_floating_point():
+                tensor.mul_(1 + 2 * torch.finfo(tensor.dtype).eps * _cotangent(i, tensor))
+
+
+def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool, jitter: bool) -> _Outcome:
     rank, net = current(), copy.deepcopy(template)
     rank.rehearsal, tracer = True, _Tracer(rank, keep)
     held = {t.name or path: t for path, t in survey(net).tensors.items()}
@@ -152,6 +161,8 @@ def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool) -> _Outc
         t.clone().requires_grad_(differentiate and t.is_floating_point())
         for t in tensors_in(inputs)
     ]
+    if jitter:
+        _jitter([*leaves, *held.values()])
     with observing(rank, tracer):
         args = with_tensors(inputs, [tag(t.clone(), None) for t in leaves])
         outputs = _results(boundary.run(net, net, args, {}))
@@ -175,7 +186,13 @@ def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool) -> _Outc
     return _Outcome({name: _whole(value) for name, value in values.items()}, tracer, grads)
 
 
-def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) -> str | None:
+def _largest(values: Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0.0
+
+
+def _difference(
+    got: Tensor | None, want: Tensor | None, coarsest: torch.dtype, jittered: Tensor | None = None
+) -> str | None:
     if got is None or want is None:
         present = want if got is None else got
         return "is missing" if present is not None and present.any() else None
@@ -183,27 +200,29 @@ def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) 
         return f"is {got.dtype} {tuple(got.shape)} instead of {want.dtype} {tuple(want.shape)}"
     if not want.is_floating_point():
         return None if torch.equal(got, want) else f"differs in {int((got != want).sum())} places"
-    got, want, tolerance = got.double(), want.double(), _TOLERANCE[coarsest]
-    largest = float(want.nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0.0
-    # A single number may be a sum that cancels, so it says little about the size of its terms.
-    room = tolerance * max(largest, 0.1 if want.numel() == 1 else 1e-3)
+    got, want, largest = got.double(), want.double(), _largest(want)
+    room = _TOLERANCE[coarsest] * max(largest, 1e-3)
+    if jittered is not None and jittered.shape == want.shape:
+        # Capped, because breaking a tie can change a result by any amount.
+        room += min(20 * _largest(jittered - want), 0.05 * max(largest, 1))
     close = torch.isclose(got, want, rtol=0, atol=room, equal_nan=True)
     if close.all():
         return None
-    return f"differs by up to {float((got - want)[~close].abs().max()):.3g} on values up to {largest:.3g}"
+    error = float((got - want)[~close].abs().max())
+    return f"differs by up to {error:.3g} on values up to {largest:.3g}"
 
 
-def _first_difference(ranks: Sequence[_Outcome], one: _Outcome) -> str | None:
+def _first_difference(ranks: Sequence[_Outcome], one: _Outcome, jittered: _Outcome) -> str | None:
     for name in {**one.values, **ranks[0].values}:
         for index, outcome in enumerate(ranks):
             pair = outcome.values.get(name), one.values.get(name)
-            if problem := _difference(*pair, one.tracer.coarsest):
+            if problem := _difference(*pair, one.tracer.coarsest, jittered.values.get(name)):
                 return f"On rank {index}, {name} {problem}"
     return None
 
 
 def _culprit(ranks: Sequence[_Outcome], one: _Outcome) -> tuple[Op, str] | None:
-    """The first operator whose result differs, or else the first in backward whose gradient does."""
+    """The first operator whose result differs, or else the last whose gradient does."""
     steps = range(min(len(outcome.grads) for outcome in (one, *ranks)))
     for step in steps:
         for outcome in ranks:
@@ -241,20 +260,17 @@ def verify(net: Any, *inputs: Any) -> Report:
         inputs = with_tensors(inputs, [t.repeat(c) if c else t for t, c in zip(given, counts)])
     spread.options["dataset_strategy"] = "full_batch"
 
-    def run(host: Rank, size: int, differentiate: bool, keep: bool) -> list[_Outcome]:
+    def run(host: Rank, differentiate: bool, keep: bool = False, jitter: bool = False) -> Any:
         with acting_as(host), torch.enable_grad():
-            return simulate(lambda: _trial(template, inputs, differentiate, keep), size)
+            trial = partial(_trial, template, inputs, differentiate, keep, jitter)
+            return simulate(trial, world if host is spread else 1)
 
-    differentiate = not run(alone, 1, False, False)[0].tracer.saw_backward
-    for keep in (
-        False,
-        True,
-    ):  # The second run, which keeps every tensor, only looks for the cause.
-        (one,), ranks = run(alone, 1, differentiate, keep), run(spread, world, differentiate, keep)
-        problem = _first_difference(ranks, one)
-        if problem is None:
-            return Report(True, f"{world} ranks give the numbers of one device.")
-    found = _culprit(ranks, one)
+    differentiate = not run(alone, False)[0].tracer.saw_backward
+    (one,), (jittered,) = run(alone, differentiate), run(alone, differentiate, jitter=True)
+    problem = _first_difference(run(spread, differentiate), one, jittered)
+    if problem is None:
+        return Report(True, f"{world} ranks give the numbers of one device.")
+    found = _culprit(run(spread, differentiate, keep=True), *run(alone, differentiate, keep=True))
     if found is None:
         return Report(False, f"{problem}, though every operator agrees.")
     op, what = found

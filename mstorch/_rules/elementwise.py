@@ -65,6 +65,11 @@ def tanh_gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """torch's own has no gradient, where this has zeros."""
+    return torch.div(x, y, rounding_mode="floor")
+
+
 def squared_difference(x: Tensor, y: Tensor) -> Tensor:
     return torch.square(x - y)
 
@@ -79,7 +84,7 @@ def add_all(terms: list[Tensor]) -> Tensor:
 
 
 def with_numbers(func: Any, *inputs: Any) -> Any:
-    """An elementwise `func` whose Python numbers become scalar tensors of the type they promote to."""
+    """An elementwise `func` whose Python numbers become scalar tensors."""
     like = [item for item in inputs if isinstance(item, Tensor)][-1]
 
     def scalar(number: Any) -> Tensor:
@@ -99,7 +104,16 @@ declare(
         *_with_in_place(f"{_UNARY} {_UNARY_ON_UNIT} {_BINARY} {_BINARY_ON_POSITIVES}"),
         *_with_in_place(f"{_BITWISE} {_TERNARY} {_OTHERS}"),
         *spellings(" ".join(f"__{name}__" for name in _OPERATORS.split())),
-        *(select, fast_gelu, tanh_gelu, squared_difference, divide_or_zero, add_all, with_numbers),
+        *(
+            select,
+            floor_divide,
+            fast_gelu,
+            tanh_gelu,
+            squared_difference,
+            divide_or_zero,
+            add_all,
+            with_numbers,
+        ),
     ],
     Rule(
         broadcasting,
@@ -114,7 +128,7 @@ declare(
             example(divide_or_zero, _X, Sample("b", "int")),
             example(squared_difference, _X, _Y),
             example(add_all, [_X, _X, _X]),
-            example(torch.floor_divide, Sample("a b", "int"), 2),
+            example(floor_divide, _X, _POSITIVE),
             example(fast_gelu, _X),
             example(with_numbers, torch.maximum, 0.25, _X),
             example(tanh_gelu, _X),

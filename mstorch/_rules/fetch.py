@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.collectives import takes_rows
+from .._runtime.errors import ParallelError, user_line
 from .._runtime.linear import charge, gather_blocks, linear, source_line, swap_rows
 from .._runtime.moves import Move, move_between
 from .._runtime.rank import Rank
@@ -95,12 +96,18 @@ class _TakeRows(torch.autograd.Function):
 def _moved(rank: Rank, rows: Rows, move: Move) -> Rows:
     if move.gradient is move.source:
         return rows
-    if rows.values.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            "A sparse gradient that crosses ranks cannot be differentiated again. "
-            "Use the dense Gather where a second-order gradient passes through the table."
-        )
-    return move_rows(rank, rows, move.gradient, move.source)
+    with torch.no_grad():
+        moved = move_rows(rank, rows, move.gradient, move.source)
+    return moved._replace(
+        values=linear(rank, rows.values, lambda _: moved.values.detach(), _refuse)
+    )
+
+
+def _refuse(_: Tensor) -> Tensor:
+    raise ParallelError(
+        f"At {user_line()}, a sparse gradient that has crossed ranks is differentiated again. "
+        "Use the dense Gather where a second-order gradient passes through the table."
+    )
 
 
 def read_here(table: Table, index: Tensor, zero_outside: bool) -> Tensor:
@@ -143,7 +150,7 @@ def _most_edges(count: int, bounds: Sequence[int], own: int) -> list[int]:
 
 
 def fetch(site: Site, table: Table, index: Tensor) -> Tensor:
-    """This rank's block of the result of looking up `index`, which names rows of the whole table."""
+    """This rank's block of the result, for an `index` of rows of the whole table."""
     rank, (axes, bounds) = site.rank, site.layouts.cuts[ROWS]
     group = site.group(axes, "looks up")
     own, given, out = group.index(rank.index), site.layouts.inputs[1], site.layouts.outputs[0]

@@ -58,7 +58,7 @@ def _validity(
         first, _, count = _column_facts(form, height, width, ids.device)[:, columns]
         index = ids - form.offset - first
         return (index >= 0) & (index < count), (
-            f"lies outside its field's manual_split block; as (rows, offset), those are {form.blocks}."
+            f"lies outside its manual_split block; the (rows, offset) pairs are {form.blocks}."
         )
     if form.outside == "zero":
         return None
@@ -146,7 +146,7 @@ def table_matrix(request: Request) -> Arrangement:
 
 
 def _arrange(request: Request) -> Arrangement:
-    """With cut rows, also choose which rank gets which results, and whether it keeps its own ids."""
+    """With cut rows, also choose who gets which results, and whether ids stay cut."""
     layouts = table_matrix(request)
     if ROWS not in layouts.cuts:
         return layouts

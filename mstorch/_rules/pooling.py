@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime.rank import current
 from .._runtime.rows import add_rows
-from .._runtime.rule import Operand, Request, Rule, Sample, declare, example
+from .._runtime.rule import RULES, Operand, Request, Rule, Sample, declare, example
 from .._runtime.site import Site, require
 from .._sharding import arrange
 from .._sharding.arrange import Arrangement
@@ -75,7 +75,7 @@ def pooled_lookup(
     table: Tensor, ids: Tensor, weights: Tensor, fields: Tensor, how: Pooling
 ) -> Tensor:
     """For each sample and field, the pooled `weights * table[ids]` of the entries in that field."""
-    _signature(*(Operand(tuple(t.shape)) for t in (table, ids, weights, fields)), how)
+    RULES[pooled_lookup].bind((table, ids, weights, fields, how), {})  # It checks the shapes.
     require(None, *_valid_fields(fields, how.fields), sync=True)
     source = Table(current(), table, 0, how.form.sparse)
     return _pool(None, source, whole_rows(table, ids, how.form), weights, fields, how)

@@ -60,7 +60,7 @@ def _reshape(site: Site, input: Tensor, *_: Any, **__: Any) -> Tensor:
     return input.reshape(site.output_shape())
 
 
-_RESHAPES = {
+_RESHAPES: dict[str, list[Any]] = {
     "reshape": [(Sample("12 8"), (16, 6)), (Sample("a 6 c"), (-1,)), (Sample("a 12"), (-1, 4, 3))],
     "view": [(Sample("4 1 6"), 2, 12, 1)],
     "flatten": [(Sample("a b c"), 1)],

@@ -34,7 +34,7 @@ def shard_like(rank: Rank, value: Any, layout: Layout, what: str) -> Tensor:
     value = finished(rank, adopt(rank, value))
     if whole_shape(value) != layout.shape:
         raise ShapeError(
-            f"{what} at {user_line()} has shape {whole_shape(value)} where {layout.shape} is needed."
+            f"{what} at {user_line()} has shape {whole_shape(value)}, not {layout.shape}."
         )
     held = held_layout(rank, value)
     if held is layout:
@@ -44,7 +44,8 @@ def shard_like(rank: Rank, value: Any, layout: Layout, what: str) -> Tensor:
 
 def _root(rank: Rank, output: Any, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """An output and its gradient, as shards."""
-    if rank.call and rank.call.backward and type(seed) is Tensor and seed.shape == output.shape:
+    nested = rank.call and rank.call.backward
+    if nested and seed is not None and not layout_of(seed) and seed.shape == output.shape:
         return output, seed  # A reentrant checkpoint passes on what autograd gave it.
     # The gradient of a partial sum's term is the sum's, so backward need not wait for the sum.
     if not (
@@ -111,7 +112,7 @@ def gradients(
     create_graph: bool = False,
     store: Store | None = None,
 ) -> list[tuple[Tensor | Rows | None, Any]]:
-    """For each input: this rank's shard of its gradient, and the tensor that it is laid out like."""
+    """For each input: this rank's shard of its gradient, and a tensor in that layout."""
     rank = current()
     with no_dispatch():
         leaves = [_leaf(rank, t) for t in inputs]
@@ -251,7 +252,8 @@ def _grad(
 def get_grad(tensor: Any) -> Any:
     """`.grad`, tagged, so that a norm of it is the norm of the whole."""
     with no_dispatch():
-        tensor = _leaf(current(), tensor)
+        if not (isinstance(tensor._pending, Partial) and tensor.is_leaf):
+            tensor = _leaf(current(), tensor)
         grad = raw_grad.__get__(tensor)
         return None if grad is None else tag(grad, tensor._layout)
 
@@ -275,7 +277,7 @@ def add_hook(tensor: Any, hook: Callable[[Any], Any]) -> Any:
     with no_dispatch():
         tensor = _leaf(rank, tensor)
         # A parameter may be cut later; any other tensor may be gone by then.
-        parameter = weakref.ref(tensor) if tensor._is_param else lambda: None
+        parameter: Any = weakref.ref(tensor) if tensor._is_param else lambda: None
         fixed, shape = tensor._layout, whole_shape(tensor)
 
     def on_shard(grad: Tensor | None) -> Tensor | None:

@@ -62,7 +62,7 @@ def dispatch(
     """Call `func` on whole values, wherever their shards are. `name` is what plans call it."""
     rank = local.rank
     with no_dispatch():
-        parts = [func, strategy and strategy.key]
+        parts: list[Any] = [func, strategy and strategy.key]
         for arg in args:
             kind = type(arg)
             if kind in _TENSORS:

@@ -84,7 +84,7 @@ def to_dtensor(rank: Rank, shard: torch.Tensor, layout: Layout) -> Any:
 def adopt(rank: Rank, tensor: Any) -> Any:
     """A DTensor as a tensor of ours that shares its memory; any other tensor as it is."""
     module = sys.modules.get("torch.distributed.tensor")
-    if module is None or not isinstance(tensor, getattr(module, "DTensor", ())):
+    if module is None or not issubclass(type(tensor), getattr(module, "DTensor", ())):
         return tensor
     if rank.is_process:
         require_world(rank)

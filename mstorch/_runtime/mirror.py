@@ -30,7 +30,7 @@ Slot = tuple[int, torch.Size, torch.dtype, Group]
 
 
 class Store:
-    """The flat buffers that a training step keeps, so that the next step's gradients land in them."""
+    """The flat buffers that a training step keeps, for the next step's gradients to land in."""
 
     def __init__(self) -> None:
         self.flats: dict[tuple[Slot, ...], tuple[Tensor, list[Tensor]]] = {}
@@ -199,7 +199,7 @@ _use = quick_apply(_Use)
 
 
 def leaf_behind(x: Tensor) -> Tensor | None:
-    """The leaf that `x` is, or is a cast or transpose of. Nothing else waits for such a gradient."""
+    """The leaf that `x` is, or is a cast or transpose of. Nothing else waits for its gradient."""
     node: Any = x.grad_fn
     if node is None:
         return x

@@ -94,7 +94,7 @@ class Move:
         call = self.rank.call
         if call is None:
             return self.apply(x)
-        entry = call.moves.get(id(x))
+        entry: Any = call.moves.get(id(x))
         if entry is None:
             moves, key = call.moves, id(x)
             entry = moves[key] = weakref.ref(x, lambda _: moves.pop(key, None)), {}

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from .._sharding.layout import Layout
 from . import agreement
-from .errors import ParallelError, frames, user_line
+from .errors import ParallelError, user_line
+from .functions import refuse_functions
 from .moves import move_between
 from .pending import Deferred, can_defer, partial_result, settle
 from .placement import cut_in_place, is_unplaced, stand_in
@@ -21,12 +21,10 @@ from .process import require_world
 from .rank import Rank
 from .rule import RULES, Function, Strategy
 from .shard import Shard, alias, held_layout, is_cut, layout_of, tag, whole_shape
-from .torch_private import forward_grad_enabled, shares_storage
+from .torch_private import shares_storage
 from .traits import traits_of
 from .tree import map_tensors, tensors_in, with_tensors
 from .writes import after_write, before_write, mark_copy
-
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 def operate(
@@ -68,8 +66,8 @@ def operate(
             for t, layout in zip(tensors, stored)
         ]
     plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes)
-    if not forward_grad_enabled():
-        _refuse_user_function(plan)
+    if plan.meets_cut:
+        refuse_functions()
     with _write_guard(writes, tensors):
         result = _run(rank, plan, func, args, kwargs, tensors, writes, strategy)
     if writes:
@@ -288,28 +286,3 @@ def _tagged(rank: Rank, plan: Plan, index: int, out: Tensor) -> Any:
     if plan.finals:
         return tag(plan.finals[index].apply(out), plan.finals[index].target)
     return partial_result(rank, out, layout) if layout.partial else tag(out, layout)
-
-
-def _refuse_user_function(plan: Plan) -> None:
-    """The backward of an autograd.Function would see bare shards, and compute nonsense."""
-    layouts = plan.held + (plan.site.layouts.inputs if plan.site else ())
-    if torch.is_inference_mode_enabled() or not any(layout.axes for layout in layouts):
-        return
-    inner = None
-    for frame in frames():
-        if frame.f_code is _APPLY:
-            function, ctx = frame.f_locals["cls"], _first_argument(inner)
-            tracked = any(t.requires_grad for t in tensors_in(frame.f_locals["args"]))
-            recorded = tracked and getattr(ctx, "next_functions", True)
-            if recorded and function is not CheckpointFunction:
-                raise ParallelError(
-                    f"The autograd.Function {function.__name__} at {user_line(frame)} meets a cut "
-                    "tensor and needs a gradient, but its backward would see only this rank's "
-                    "shard. Write it as a Cell with a Cell.bprop method, or use a tensor hook."
-                )
-        inner = frame
-
-
-def _first_argument(frame: Any) -> Any:
-    code = frame.f_code
-    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

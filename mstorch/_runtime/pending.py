@@ -11,13 +11,15 @@ from torch import Tensor
 from .._sharding.layout import Layout
 from .._sharding.signature import Signature
 from .errors import ParallelError, user_line
+from .functions import is_function_input
 from .lazy import placeholder
 from .linear import charge, source_line
 from .moves import move_between
 from .placement import is_unplaced, place
-from .rank import Rank
-from .shard import Pending, Shard, tag
-from .torch_private import forward_grad_enabled
+from .rank import Rank, current
+from .rule import rewrite
+from .shard import Pending, Shard, held_layout, layout_of, tag
+from .torch_private import forward_grad_enabled, no_dispatch
 
 
 def settle(rank: Rank, tensor: Any, wanted: Layout | None = None) -> Any:
@@ -25,7 +27,7 @@ def settle(rank: Rank, tensor: Any, wanted: Layout | None = None) -> Any:
     if not isinstance(tensor, Shard):
         return tensor
     if wanted is not None and is_unplaced(tensor):
-        place(rank, tensor, wanted)
+        place(rank, tensor, held_layout(rank, tensor) if is_function_input(tensor) else wanted)
     return tensor if tensor._pending is None else tensor._pending.settle(rank, tensor, wanted)
 
 
@@ -61,15 +63,15 @@ class Partial(_Owed):
     """This rank's term of a sum. The consumer chooses between all-reduce and reduce-scatter."""
 
     def __init__(self, layout: Layout, line: str | None) -> None:
-        self.term = self.layout = layout
+        self.term = layout
+        self.layout: Layout = layout  # of the sum, once that is chosen
         self.line = line
 
     def settle(self, rank: Rank, tensor: Any, wanted: Layout | None) -> Any:
         # A term that left a reentrant checkpoint has gained a gradient since it was summed.
         if self.result is None or (tensor.requires_grad and not self.result.requires_grad):
-            if self.result is not None:
-                wanted = self.layout
-            self.layout = wanted or self.term.summed
+            if self.layout is self.term:
+                self.layout = wanted or self.term.summed
             charge(rank, self.line, "forward")
             with torch.set_grad_enabled(tensor.requires_grad):
                 total = move_between(rank, self.term, self.layout).apply(tensor)
@@ -82,6 +84,18 @@ def partial_result(rank: Rank, term: Tensor, layout: Layout) -> Any:
     """An operator's result that is still a partial sum. Outside a call it is summed at once."""
     handle = Partial(layout, source_line(rank)).attach(rank, term)
     return handle if rank.call else settle(rank, handle)
+
+
+@rewrite(Tensor.detach)
+def _detach_term(tensor: Any) -> Any:
+    """A reentrant checkpoint detaches its inputs, and must return a term's gradient for a term."""
+    rank, pending = current(), getattr(tensor, "_pending", None)
+    if not (isinstance(pending, Partial) and rank.call and rank.call.backward):
+        return NotImplemented
+    again = Partial(pending.term, pending.line)
+    again.layout = pending.layout
+    with no_dispatch():
+        return again.attach(rank, torch.detach(tensor))
 
 
 class Deferred(_Owed):
@@ -105,8 +119,8 @@ class Deferred(_Owed):
                 origin = (cuts[dim.factor] for dim in self.signature.inputs[0])
                 settle(rank, self.source, Layout(rank.world, origin))
             with torch.set_grad_enabled(self.tracked):
-                self.done(rank, self.run())
-            self.layout = self.result._layout
+                self.done(rank, result := self.run())
+            self.layout = layout_of(result)
         return settle(rank, self.result)
 
 

@@ -32,7 +32,7 @@ def place(rank: Rank, parameter: Any, layout: Layout) -> None:
 
 
 def cut_in_place(rank: Rank, leaf: Any, layout: Layout) -> None:
-    """Keep only this rank's shard of a whole leaf. One that is still lazy draws no more than that."""
+    """Keep only this rank's shard of a whole leaf. A lazy one draws no more than that."""
     device, box = home(rank, leaf), layout.box(rank.index)
     with torch.inference_mode(False), torch.no_grad():
         grad = raw_grad.__get__(leaf)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._sharding import arrange
 from .._sharding.arrange import Counts, Malformed
 from .._sharding.layout import Layout, Shape
-from .._sharding.signature import Mismatch, Signature
+from .._sharding.signature import Mismatch
 from .errors import ShapeError, StrategyError, listing, path_to, user_line
 from .moves import move_between
 from .rank import Rank, remember
@@ -112,10 +112,9 @@ class Plan:
     ) -> None:
         shapes = [layout.shape for layout in held]
         rule = RULES.get(func)
-        signature: Signature | None = rule and bind(
-            name_of(func, strategy), rule, args, kwargs, shapes
-        )
+        signature = bind(name_of(func, strategy), rule, args, kwargs, shapes) if rule else None
         self.held, self.proven = held, False
+        self.meets_cut = any(layout.axes for layout in held)
         self.site: Site | None = None
         self.rule = self.local = self.check = self.finals = None
         if rule is None or signature is None:
@@ -145,7 +144,10 @@ class Plan:
         self.moves = [
             move_between(rank, *three) for three in zip(held, layouts.inputs, layouts.gradients)
         ]
-        self.check = rule.check
+        self.check, self.meets_cut = (
+            rule.check,
+            self.meets_cut or bool(layouts.cuts or layouts.finals),
+        )
         if rule.always_local or not signature.coded.isdisjoint(layouts.cuts):
             self.local = rule.local
         if layouts.finals:

@@ -29,7 +29,7 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _distinct_by_one_sort(ids: np.ndarray, bits: int) -> tuple[Tensor, Tensor, Tensor]:
-    """With each id's place in its low bits, a plain sort does: several times quicker than argsort."""
+    """With each id's place in its low bits, a plain sort does, and is quicker than argsort."""
     keys = ids << bits | np.arange(len(ids))
     keys.sort()
     places, ordered = keys & (2**bits - 1), keys >> bits
@@ -42,7 +42,9 @@ def _distinct_by_one_sort(ids: np.ndarray, bits: int) -> tuple[Tensor, Tensor, T
 def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
     """`table[ids] = rows`, for distinct ids."""
     if table.device.type == "cpu" and table.dtype == torch.float32:
-        table.detach().numpy()[ids.numpy()] = rows.numpy()  # It copies whole rows, unlike torch.
+        table.detach().numpy()[ids.numpy()] = (
+            rows.detach().numpy()
+        )  # It copies whole rows, unlike torch.
     else:
         table.index_copy_(0, ids, rows)
 
@@ -55,7 +57,7 @@ def add_rows(count: int, positions: Tensor, values: Tensor) -> Tensor:
 
 
 class Rows(NamedTuple):
-    """Rows of one shard. An entry stands for `counts` lookups, since each of them decays its row."""
+    """Rows of one shard. An entry stands for `counts` lookups, since each decays its row."""
 
     ids: Tensor
     values: Tensor

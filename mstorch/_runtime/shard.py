@@ -67,7 +67,7 @@ def held_layout(rank: Rank, tensor: torch.Tensor) -> Layout:
 
 def whole_shape(tensor: torch.Tensor) -> Shape:
     if isinstance(tensor, Shard):
-        layout = tensor._layout or (tensor._pending and tensor._pending.layout)
+        layout = tensor._layout if tensor._pending is None else tensor._pending.layout
         if layout is not None:
             return layout.shape
     return tuple(_raw_shape(tensor))

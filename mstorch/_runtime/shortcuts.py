@@ -17,7 +17,7 @@ from .moves import Move
 from .pending import Partial
 from .plan import plan_for
 from .rank import Rank
-from .rule import Function, Strategy
+from .rule import REWRITES, Function, Strategy
 from .shard import Shard
 from .traits import traits_of
 from .tree import tensors_in
@@ -67,7 +67,7 @@ def learn(
     if func is torch.Tensor.__getitem__ or any(type(arg) is np.ndarray for arg in args):
         return None
     if sums := [(i, p.layout) for i in positions if (p := getattr(args[i], "_pending", None))]:
-        return SettleFirst(tuple(sums))
+        return None if func in REWRITES else SettleFirst(tuple(sums))
     placed = strategy or any(getattr(t, "_layout", None) for t in tensors)
     if not placed and not (rank.call and rank.call.spread):
         # A tensor made like a parameter follows it when that is cut.

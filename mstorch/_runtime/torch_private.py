@@ -26,7 +26,7 @@ autocast_enabled = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
 
 # Also works in inference mode, where views have no `_base`.
-shares_storage = torch._C._is_alias_of
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def foreach_op(name: str) -> Any:
@@ -58,7 +58,7 @@ def run_engine(
 
 
 class KernelsSeeShards(TorchDispatchMode):
-    """Many meta kernels are written in Python, and would otherwise dispatch as the user's code does."""
+    """Many meta kernels are written in Python, and would dispatch like the user's code."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_dispatch():
@@ -71,7 +71,7 @@ def quick_apply(function: Any) -> Any:
 
 
 def will_run(node: Any) -> bool:
-    """Whether this backward pass needs a node; `needs_input_grad` says only that some pass might."""
+    """Whether this backward pass needs a node; `needs_input_grad` is about any pass."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # It refuses to answer for a leaf that autograd.grad was asked about.

@@ -69,7 +69,7 @@ class Whole(Shard):
             return whole_shape(self)
 
     @property
-    def size(self) -> Any:  # type: ignore[override]
+    def size(self) -> Any:
         size = _Size(self.numel())
         size.shape = torch.Size(self.shape)
         return size
@@ -193,13 +193,13 @@ class Whole(Shard):
     def __str__(self) -> str:
         return self._value_text() or repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         text = self._value_text()
         detail = f"sharding={self.sharding}" if text is None else f"value={text}"
         return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, {detail})"
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         with no_dispatch():
             tensor = finished(current(), self)
             result = tag(raw_data.__get__(tensor), tensor._layout)
@@ -228,7 +228,7 @@ class Whole(Shard):
             tensor._layout = layout
 
     @property
-    def grad(self) -> Any:  # type: ignore[override]
+    def grad(self) -> Any:
         return raw_grad.__get__(self) if dispatch_is_off() else backward.get_grad(self)
 
     @grad.setter

@@ -6,6 +6,8 @@ from typing import Any
 
 from .._planning.dry_run import compile_net
 
+__all__ = ["_cell_graph_executor", "_executor"]
+
 
 class _CellGraphExecutor:
     def compile(

@@ -8,6 +8,34 @@ from typing import Any
 import numpy as np
 import torch
 
+__all__ = [
+    "bfloat16",
+    "bool_",
+    "byte",
+    "complex64",
+    "complex128",
+    "double",
+    "dtype_to_nptype",
+    "float16",
+    "float32",
+    "float64",
+    "half",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "intc",
+    "intp",
+    "pytype_to_dtype",
+    "short",
+    "single",
+    "ubyte",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+
 bool_ = torch.bool
 int8 = byte = torch.int8
 int16 = short = torch.int16

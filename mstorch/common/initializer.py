@@ -1,4 +1,4 @@
-"""Initializers. They are lazy: a rank draws only its shard, and the whole is the same for any cut."""
+"""Lazy initializers: a rank draws only its shard, and the whole is the same for any cut."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ __all__ = [
 
 
 class Initializer:
-    """Base class. A subclass of your own fills a NumPy array of the whole shape in `_initialize`."""
+    """Base class. Your own subclass fills a NumPy array of the whole shape in `_initialize`."""
 
     _draws = True
 

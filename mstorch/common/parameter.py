@@ -63,7 +63,7 @@ class Parameter(Tensor):
         return self
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return self._name
 
     @name.setter
@@ -71,7 +71,7 @@ class Parameter(Tensor):
         self._name = value
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         """The parameter itself, as in MindSpore. Writing to it needs no `no_grad`."""
         return self
 
@@ -114,7 +114,7 @@ class Parameter(Tensor):
         )
         return self
 
-    def clone(self, init: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def clone(self, init: Any = None, **kwargs: Any) -> Any:
         """A new Parameter with this one's name and layout, and its value unless `init` is given.
 
         While a network runs, a bare `clone()` is torch's: a copy through which gradients flow.
@@ -127,7 +127,7 @@ class Parameter(Tensor):
             return result
         return like(self, init)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         cut = f", sharding={self._layout}" if self._layout and self._layout.axes else ""
         return (
             f"Parameter (name={self.name}, shape={self.shape}, dtype={self.dtype}, "
@@ -165,11 +165,12 @@ class ParameterTuple(tuple):
         for item in self:
             if not isinstance(item, torch.nn.Parameter):
                 raise TypeError(
-                    f"ParameterTuple at {user_line()} takes Parameters, not a {type(item).__name__}."
+                    f"ParameterTuple at {user_line()} takes Parameters, not a {type(item)}."
                 )
-            if item.name not in (None, UNNAMED) and named.setdefault(item.name, item) is not item:
+            name = getattr(item, "name", None)
+            if name not in (None, UNNAMED) and named.setdefault(name, item) is not item:
                 raise ValueError(
-                    f"ParameterTuple at {user_line()} got two parameters named {item.name!r}. "
+                    f"ParameterTuple at {user_line()} got two parameters named {name!r}. "
                     "Give them different names."
                 )
         return self

@@ -8,6 +8,8 @@ import torch
 from .._runtime.errors import user_line
 from .._runtime.rank import current
 
+__all__ = ["get_seed", "set_seed"]
+
 
 def set_seed(seed: int) -> None:
     """Seed torch's generators, from which every draw takes its token, and NumPy's global one."""

@@ -11,7 +11,7 @@ import torch
 from .._runtime.errors import ShapeError, user_line
 from .._runtime.rank import current
 from .._runtime.rows import Rows, move_rows, prepare_rows_move
-from .._runtime.shard import layout_of, tag, whole_shape
+from .._runtime.shard import alias, layout_of, tag, whole_shape
 from .._runtime.torch_private import no_dispatch
 from .._runtime.transport import accumulator
 from .._sharding.layout import Layout, members, unordered
@@ -42,7 +42,8 @@ class RowTensor:
                     f"RowTensor at {user_line()} cannot make shape {self.dense_shape} from indices "
                     f"of shape {tuple(ids.shape)} and values of shape {tuple(values.shape)}."
                 )
-            self._rows, self._layout = Rows(ids.long(), values), None
+            self._rows = Rows(ids.long(), values)
+        self._layout: Layout | None = None
         self._gathered: Rows | None = None
 
     @classmethod
@@ -83,7 +84,7 @@ class RowTensor:
 
     def _tagged(self, part: torch.Tensor) -> Tensor:
         layout = self._layout and Layout.whole(tuple(part.shape), self._layout.world)
-        return tag(part.detach(), layout)
+        return tag(alias(part), layout)
 
     @property
     def indices(self) -> Tensor:

@@ -117,7 +117,7 @@ class Tensor(Whole):
     def mT(self) -> Any:  # type: ignore[override]
         return torch.transpose(self, -2, -1)
 
-    def transpose(self, *axes: Any, **dims: int) -> Any:  # type: ignore[override]
+    def transpose(self, *axes: Any, **dims: int) -> Any:
         """Two dimensions are swapped, a longer list or a tuple is a permutation, none reverses."""
         if dims or (len(axes) == 2 and isinstance(axes[0], int)):
             return torch.transpose(self, *axes, **dims)
@@ -125,12 +125,12 @@ class Tensor(Whole):
             return self.T
         return torch.permute(self, axes if isinstance(axes[0], int) else axes[0])
 
-    def flatten(self, *args: Any, order: str = "C", **kwargs: Any) -> Any:  # type: ignore[override]
+    def flatten(self, *args: Any, order: str = "C", **kwargs: Any) -> Any:
         if args and isinstance(args[0], str):
             order, args = args[0], args[1:]
         return torch.flatten(self.T if order == "F" else self, *args, **kwargs)
 
-    def squeeze(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def squeeze(self, *args: Any, **kwargs: Any) -> Any:
         dims = [d for d in (*args, *kwargs.values()) if d is not None and d != ()]
         return (
             torch.squeeze(self, dims[0] if len(dims) == 1 else dims)
@@ -138,10 +138,10 @@ class Tensor(Whole):
             else torch.squeeze(self)
         )
 
-    def split(self, split_size: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def split(self, split_size: Any, *args: Any, **kwargs: Any) -> Any:
         return torch.Tensor.split(self, split_size, *args, **_torch_keywords(kwargs))
 
-    def gather(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
         """MindSpore's `gather(indices, axis)`, or torch's `gather(dim, index)`."""
         if "input_indices" not in kwargs and not (args and isinstance(args[0], torch.Tensor)):
             return torch.gather(self, *args, **kwargs)
@@ -149,41 +149,41 @@ class Tensor(Whole):
         form = _rules.lookup.Form(int(given["axis"]))
         return dispatch(_rules.lookup.lookup, (self, given["input_indices"], form))
 
-    def sum(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def sum(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1 and not isinstance(args[1], builtins.bool):
             args, kwargs = args[:1], dict(zip(("dtype", "keepdim"), args[1:]), **kwargs)
         return _reduce(torch.sum, self, *args, **_torch_keywords(kwargs))
 
-    def mean(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def mean(self, *args: Any, **kwargs: Any) -> Any:
         return _reduce(torch.mean, self, *args, **_torch_keywords(kwargs))
 
-    def amax(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def amax(self, *args: Any, **kwargs: Any) -> Any:
         return _reduce(torch.amax, self, *args, **_torch_keywords(kwargs))
 
-    def amin(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def amin(self, *args: Any, **kwargs: Any) -> Any:
         return _reduce(torch.amin, self, *args, **_torch_keywords(kwargs))
 
-    def any(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def any(self, *args: Any, **kwargs: Any) -> Any:
         return _reduce(torch.any, self, *args, **_torch_keywords(kwargs))
 
-    def all(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def all(self, *args: Any, **kwargs: Any) -> Any:
         return _reduce(torch.all, self, *args, **_torch_keywords(kwargs))
 
-    def prod(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def prod(self, *args: Any, **kwargs: Any) -> Any:
         return _reduce(_product, self, *args, **_torch_keywords(kwargs))
 
-    def max(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def max(self, *args: Any, **kwargs: Any) -> Any:
         """With `axis=` the values alone; with a positional or `dim=` axis also the indices."""
         return _extreme(torch.max, torch.amax, self, args, kwargs)
 
-    def min(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def min(self, *args: Any, **kwargs: Any) -> Any:
         return _extreme(torch.min, torch.amin, self, args, kwargs)
 
-    def std(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def std(self, *args: Any, **kwargs: Any) -> Any:
         """Divides by n in a Cell or outside any module, and by n - 1 in a plain torch Module."""
         return _spread(torch.std, self, args, kwargs)
 
-    def var(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def var(self, *args: Any, **kwargs: Any) -> Any:
         return _spread(torch.var, self, args, kwargs)
 
 

@@ -1,29 +1,7 @@
 """Starting communication, and asking about ranks and groups."""
 
-from .management import (
-    HCCL_WORLD_COMM_GROUP,
-    MCCL_WORLD_COMM_GROUP,
-    NCCL_WORLD_COMM_GROUP,
-    GlobalComm,
-    create_group,
-    destroy_group,
-    get_group_size,
-    get_local_rank,
-    get_rank,
-    init,
-    release,
-)
+from . import management
+from .management import *  # noqa: F403
 
-__all__ = [
-    "HCCL_WORLD_COMM_GROUP",
-    "MCCL_WORLD_COMM_GROUP",
-    "NCCL_WORLD_COMM_GROUP",
-    "GlobalComm",
-    "create_group",
-    "destroy_group",
-    "get_group_size",
-    "get_local_rank",
-    "get_rank",
-    "init",
-    "release",
-]
+__all__ = []
+__all__ += management.__all__

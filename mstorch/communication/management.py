@@ -10,6 +10,20 @@ from .._runtime import collectives, process
 from .._runtime.errors import ParallelError, user_line
 from .._runtime.rank import current
 
+__all__ = [
+    "HCCL_WORLD_COMM_GROUP",
+    "MCCL_WORLD_COMM_GROUP",
+    "NCCL_WORLD_COMM_GROUP",
+    "GlobalComm",
+    "create_group",
+    "destroy_group",
+    "get_group_size",
+    "get_local_rank",
+    "get_rank",
+    "init",
+    "release",
+]
+
 HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP, MCCL_WORLD_COMM_GROUP = collectives.WORLD_NAMES
 
 _BACKENDS = ("nccl", "gloo", "hccl", "mccl")

@@ -89,7 +89,7 @@ class Cell(torch.nn.Module):
 
         def bprop(inputs: list[Any], results: list[Any], grads: list[Any]) -> list[Any]:
             out, dout = with_tensors(outputs, results), with_tensors(outputs, grads)
-            answer = self.bprop(*with_tensors(arguments, inputs), out, dout, **kwargs)  # type: ignore[operator]
+            answer = self.bprop(*with_tensors(arguments, inputs), out, dout, **kwargs)
             by_weight = {}
             if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
                 answer, by_weight = answer[0], {id(k): v for k, v in answer[1].items()}
@@ -191,7 +191,7 @@ class Cell(torch.nn.Module):
         """Accepted and without effect: the context decides."""
 
     def to_float(self, dst_type: torch.dtype) -> Any:
-        """Compute in this type: inputs and weights are cast as they are used, and stored as before."""
+        """Compute in this type: inputs and weights are cast on use, and stored as before."""
         if dst_type not in (torch.float16, torch.bfloat16, torch.float32):
             raise ValueError(f"to_float at {user_line()} takes float16, bfloat16 or float32.")
         for module in self.modules():

@@ -34,7 +34,7 @@ def at_boundary(owner: Any, body: Callable[..., Any], args: Sequence[Any], kwarg
 
 
 def _variable(rank: Rank, tensor: Any, connected: bool) -> Any:
-    """A tensor of its own for an input, so that its gradient leaves out uses outside the function."""
+    """A tensor of its own for an input, whose gradient leaves out uses outside the function."""
     tensor = finished(rank, tensor)
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor
@@ -56,7 +56,8 @@ def _seed(rank: Rank, output: Any, sens: Any) -> Any:
     if given.numel() == 1:
         return given.reshape(()).expand(output.shape)
     raise ShapeError(
-        f"The sens at {user_line()} has shape {tuple(given.shape)} and the output {tuple(output.shape)}."
+        f"The sens at {user_line()} has shape {tuple(given.shape)} "
+        f"and the output {tuple(output.shape)}."
     )
 
 
@@ -78,7 +79,7 @@ def _roots(rank: Rank, value: Any, sens: Any) -> list[tuple[Any, Any]]:
 
 
 def public(rank: Rank, grad: Any, like: Any) -> Any:
-    """A gradient as users get it: zeros for None, and a RowTensor for rows. Dispatch must be off."""
+    """A gradient as users get it: zeros for None, a RowTensor for rows. Dispatch must be off."""
     if isinstance(grad, Rows):
         return RowTensor._of(grad, whole_shape(like), layout_of(like))
     result = tagged_like(like.new_zeros(like.shape) if grad is None else grad, like)

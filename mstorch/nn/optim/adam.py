@@ -10,6 +10,8 @@ import torch
 from ..._runtime.torch_private import foreach_op, fused_adam
 from .optimizer import Optimizer, Shards, host_scalar, require
 
+__all__ = ["Adam"]
+
 
 class Adam(Optimizer):
     """`w -= lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)`.
@@ -76,22 +78,3 @@ class Adam(Optimizer):
             amsgrad=bool(largest),
             maximize=False,
         )
-
-
-class LazyAdam(Adam):
-    """Adam, in which a RowTensor changes only the rows that it lists. `t` counts every step."""
-
-    def __init__(
-        self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
-        use_locking: bool = False,
-        use_nesterov: bool = False,
-        weight_decay: float = 0.0,
-        loss_scale: float = 1.0,
-    ) -> None:
-        options = beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale
-        super().__init__(params, learning_rate, *options, use_lazy=True)

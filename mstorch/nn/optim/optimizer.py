@@ -25,6 +25,9 @@ from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from ..cell import Cell
 
+__all__ = ["Optimizer"]
+
+
 Shards = list[torch.Tensor]
 
 
@@ -153,7 +156,7 @@ class Optimizer(Cell):
         return [by_id[id(weight)] for weight in order]
 
     @property
-    def parameters(self) -> Any:  # type: ignore[override]
+    def parameters(self) -> Any:
         return self._weights
 
     def _slot(self, prefix: str, value: float = 0.0) -> ParameterTuple:
@@ -167,7 +170,7 @@ class Optimizer(Cell):
         return self._slots[-1]
 
     def get_lr(self) -> Any:
-        """The learning rate of the next step; with groups that have their own, one for each parameter."""
+        """The next step's learning rate; one for each parameter if groups have their own."""
         rates = [
             Tensor(rate.at(int(read(self.global_step))), torch.float32) for rate in self._rates
         ]

@@ -7,8 +7,10 @@ from typing import Any
 from ..._runtime.torch_private import fused_sgd
 from .optimizer import Optimizer, Shards, host_scalar, read, require
 
+__all__ = ["SGD"]
 
-class _Descent(Optimizer):
+
+class Descent(Optimizer):
     """With momentum every row of a table goes on moving, as under a dense gradient."""
 
     dampening = 0.0
@@ -39,8 +41,8 @@ class _Descent(Optimizer):
         )
 
 
-class SGD(_Descent):
-    """`a = momentum * a + (1 - dampening) * g`, with no dampening in the first step; `w -= lr * a`."""
+class SGD(Descent):
+    """`a = momentum * a + (1 - dampening) * g`, undamped in the first step; `w -= lr * a`."""
 
     def __init__(
         self,
@@ -64,21 +66,3 @@ class SGD(_Descent):
         self.nesterov = self._nesterov = nesterov
         if momentum:
             self.accum = self._slot("accum")
-
-
-class Momentum(_Descent):
-    """`a = momentum * a + g`; `w -= lr * a`, or with Nesterov `w -= lr * (g + momentum * a)`."""
-
-    def __init__(
-        self,
-        params: Any,
-        learning_rate: Any,
-        momentum: float,
-        weight_decay: float = 0.0,
-        loss_scale: float = 1.0,
-        use_nesterov: bool = False,
-    ) -> None:
-        super().__init__(learning_rate, params, weight_decay, loss_scale)
-        self._set_momentum(momentum)
-        self.use_nesterov = self._nesterov = use_nesterov
-        self.moments = self._slot("moments")

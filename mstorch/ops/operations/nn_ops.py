@@ -55,7 +55,7 @@ class LogSoftmax(Softmax):
 
 
 class PReLU(Primitive):
-    """`max(x, 0) + weight * min(x, 0)`, with one weight for each channel (axis 1) or one for all."""
+    """`max(x, 0) + weight * min(x, 0)`, with a weight for each channel (axis 1) or one for all."""
 
     def __call__(self, x: Any, weight: Any) -> Any:
         return self._run(torch.prelu, x, weight)

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from .. import ops
-from .._rules.lookup import Form
-from .._rules.pooling import Pooling, clipped, field_sums, pooled_lookup
-from .._runtime.dispatch import dispatch
-from .._runtime.errors import ShapeError, user_line
-from .._runtime.lazy import Fill, Lazy
-from .._sharding.layout import Box, Shape
-from ..common.initializer import initializer
-from ..common.parameter import Parameter
-from ..ops import operations as P
-from ..ops.primitive import Primitive
+from ... import ops
+from ..._rules.lookup import Form
+from ..._rules.pooling import Pooling, clipped, field_sums, pooled_lookup
+from ..._runtime.dispatch import dispatch
+from ..._runtime.errors import ShapeError, user_line
+from ..._runtime.lazy import Fill, Lazy
+from ..._sharding.layout import Box, Shape
+from ...common.initializer import initializer
+from ...common.parameter import Parameter
+from ...ops import operations as P
+from ...ops.primitive import Primitive
+from ..cell import Cell
 from .basic import check_positive
-from .cell import Cell
 
 __all__ = ["Embedding", "EmbeddingLookup", "MultiFieldEmbeddingLookup"]
 

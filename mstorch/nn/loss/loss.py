@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import ops
-from .._runtime.errors import user_line
-from ..ops import operations as P
-from .cell import Cell
+from ... import ops
+from ..._runtime.errors import user_line
+from ...ops import operations as P
+from ..cell import Cell
 
 __all__ = [
     "BCEWithLogitsLoss",

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import ops
-from .._runtime.errors import user_line
-from ..common.parameter import Parameter
-from ..common.tensor import Tensor
-from ..ops import operations as P
-from .cell import Cell
+from ... import ops
+from ..._runtime.errors import user_line
+from ...common.parameter import Parameter
+from ...common.tensor import Tensor
+from ...ops import operations as P
+from ..cell import Cell
 
 __all__ = [
     "ELU",

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.torch_private import module_tables
-from .cell import Cell, prefix_names
+from ..._runtime.errors import user_line
+from ..._runtime.torch_private import module_tables
+from ..cell import Cell, prefix_names
 
 __all__ = ["CellDict", "CellList", "SequentialCell"]
 

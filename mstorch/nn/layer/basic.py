@@ -1,0 +1,116 @@
+"""Dense layers and dropout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ... import ops
+from ..._rules.dropout import dropout
+from ..._runtime.errors import ShapeError, user_line
+from ...common.initializer import HeUniform, Uniform, initializer
+from ...common.parameter import Parameter
+from ...ops import operations as P
+from ..cell import Cell
+from .activation import get_activation
+
+__all__ = [
+    "Dense",
+    "Dropout",
+    "Flatten",
+    "Identity",
+]
+
+
+def check_positive(cell: Cell, **sizes: Any) -> None:
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            kind = ValueError if type(size) is int else TypeError
+            raise kind(
+                f"{type(cell).__name__} at {user_line()}: "
+                f"{name} must be a positive int, not {size!r}."
+            )
+
+
+class Dense(Cell):
+    """`activation(x @ weight.T + bias)`.
+
+    Give strategies to its primitives `matmul` and `bias_add`, which see the input as a matrix.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        weight_init: Any = None,
+        bias_init: Any = None,
+        has_bias: bool = True,
+        activation: Any = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        check_positive(self, in_channels=in_channels, out_channels=out_channels)
+        self.in_channels, self.out_channels, self.has_bias = in_channels, out_channels, has_bias
+        weight_init = HeUniform(math.sqrt(5)) if weight_init is None else weight_init
+        self.weight = Parameter(
+            initializer(weight_init, (out_channels, in_channels), dtype), "weight"
+        )
+        self.bias: Any = None
+        if has_bias:
+            bias_init = Uniform(in_channels**-0.5) if bias_init is None else bias_init
+            self.bias = Parameter(initializer(bias_init, (out_channels,), dtype), "bias")
+        self.matmul, self.bias_add = P.MatMul(transpose_b=True), P.BiasAdd()
+        self.activation = get_activation(activation) if isinstance(activation, str) else activation
+
+    def construct(self, x: Any) -> Any:
+        shape = x.shape
+        if not shape or shape[-1] != self.in_channels:
+            raise ShapeError(
+                f"Dense at {user_line()} takes {self.in_channels} channels, not shape {shape}."
+            )
+        if len(shape) != 2:
+            x = ops.reshape(x, (-1, shape[-1]))
+        x = self.matmul(x, self.weight)
+        if self.has_bias:
+            x = self.bias_add(x, self.bias)
+        if self.activation is not None:
+            x = self.activation(x)
+        return x if len(shape) == 2 else ops.reshape(x, (*shape[:-1], self.out_channels))
+
+    def extend_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, has_bias={self.has_bias}"
+
+
+class Dropout(Cell):
+    """Keeps a share `keep_prob` of the elements while training, or drops a share `p`.
+
+    Give a strategy to its primitive `dropout`.
+    """
+
+    def __init__(
+        self, keep_prob: float = 0.5, p: float | None = None, dtype: Any = torch.float32
+    ) -> None:
+        super().__init__()
+        self.p, self.keep_prob = p, keep_prob if p is None else 1 - p
+        self.dropout = P.Dropout(self.keep_prob)
+
+    def construct(self, x: Any) -> Any:
+        if not self.training or self.keep_prob == 1:
+            return x
+        return self.dropout._run(dropout, x, self.dropout.keep_prob, False)
+
+
+class Flatten(Cell):
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        super().__init__()
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def construct(self, x: Any) -> Any:
+        return ops.flatten(x, start_dim=self.start_dim, end_dim=self.end_dim)
+
+
+class Identity(Cell):
+    def construct(self, x: Any) -> Any:
+        return x

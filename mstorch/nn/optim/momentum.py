@@ -1,0 +1,27 @@
+"""Gradient descent with momentum."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .sgd import Descent
+
+__all__ = ["Momentum"]
+
+
+class Momentum(Descent):
+    """`a = momentum * a + g`; `w -= lr * a`, or with Nesterov `w -= lr * (g + momentum * a)`."""
+
+    def __init__(
+        self,
+        params: Any,
+        learning_rate: Any,
+        momentum: float,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        self._set_momentum(momentum)
+        self.use_nesterov = self._nesterov = use_nesterov
+        self.moments = self._slot("moments")

@@ -1,0 +1,119 @@
+"""Cells that wrap a network: with its loss, and with a training step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._runtime.mirror import Store
+from ..._runtime.pending import finished
+from ..._runtime.rank import Rank, current
+from ..._runtime.reducer import Reduction
+from ..._runtime.torch_private import has_hooks, no_dispatch
+from ...ops._gradients import differentiate
+from ...ops.composite import GradOperation
+from ..cell import Cell
+from ..optim import Optimizer
+from .grad_reducer import StepReducer
+
+__all__ = ["TrainOneStepCell", "WithEvalCell", "WithLossCell"]
+
+
+class WithLossCell(Cell):
+    def __init__(self, backbone: Any, loss_fn: Any) -> None:
+        super().__init__(auto_prefix=False)
+        self._backbone, self._loss_fn = backbone, loss_fn
+
+    def construct(self, data: Any, label: Any) -> Any:
+        return self._loss_fn(self._backbone(data), label)
+
+    @property
+    def backbone_network(self) -> Any:
+        return self._backbone
+
+
+class WithEvalCell(Cell):
+    """Returns the loss, the outputs and the label."""
+
+    def __init__(self, network: Any, loss_fn: Any, add_cast_fp32: bool = False) -> None:
+        super().__init__(auto_prefix=False)
+        self._network, self._loss_fn, self.add_cast_fp32 = network, loss_fn, add_cast_fp32
+
+    def construct(self, data: Any, label: Any) -> tuple[Any, Any, Any]:
+        outputs = self._network(data)
+        if self.add_cast_fp32:
+            outputs = outputs.float()
+            label = label.float() if label.dtype.is_floating_point else label
+        return self._loss_fn(outputs, label), outputs, label
+
+
+class TrainOneStepCell(Cell):
+    """Computes the loss and its gradients, updates the weights, and returns the loss from before.
+
+    The gradient of the loss is `sens`, 1 by default. With `return_grad` it also returns the
+    gradients, by parameter name.
+    """
+
+    def __init__(
+        self, network: Any, optimizer: Any, sens: Any = None, return_grad: bool = False
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.optimizer = network, optimizer
+        self.sens, self.return_grad = 1.0 if sens is None else sens, return_grad
+        self.grad = GradOperation(get_by_list=True, sens_param=True)
+        self.grad_reducer: Any = StepReducer(optimizer.parameters)
+        self._store = Store()
+
+    @property
+    def weights(self) -> Any:
+        return vars(self).get("weights", self.optimizer.parameters)
+
+    @weights.setter
+    def weights(self, value: Any) -> None:
+        vars(self)["weights"] = value
+
+    def _keeps_gradients_private(self, rank: Rank) -> bool:
+        """Whether no code of the user's could hold on to a gradient."""
+        ours = getattr(type(self.optimizer), "construct", None) is Optimizer.construct
+        if (
+            rank.shadows
+            or self.return_grad
+            or not ours
+            or type(self.grad_reducer) is not StepReducer
+        ):
+            return False
+        with no_dispatch():
+            return not any(map(has_hooks, self.weights))
+
+    def construct(self, *inputs: Any) -> Any:
+        rank, reducer, weights = current(), self.grad_reducer, self.weights
+        overlap = isinstance(reducer, StepReducer) and reducer._active(rank)
+        store = self._store if self._keeps_gradients_private(rank) else None
+        started: list[Reduction] = []
+        handles: list[Any] = []
+
+        def before_backward() -> None:
+            if overlap and rank.call:
+                with no_dispatch():
+                    leaves = [finished(rank, p) for p in reducer._shared.values()]
+                tables = {at for at, leaf in enumerate(leaves) if id(leaf) in rank.call.tables}
+                started.append(reducer._begin(rank, tables, store))
+                with no_dispatch():
+                    handles.extend(started[0].watch())
+
+        if overlap:
+            reducer._compare(rank)
+        sens = None if isinstance(self.sens, float) and self.sens == 1 else self.sens
+        try:
+            loss, _, grads = differentiate(
+                self.network, inputs, {}, (), weights, sens, False, before_backward, store
+            )
+        finally:
+            for handle in handles:
+                handle.remove()
+        grads = reducer._finish(rank, started[0], grads) if started else reducer(grads)
+        self.optimizer(grads)
+        if store:
+            store.end_step()
+        if not self.return_grad:
+            return loss
+        return loss, {weight.name: grad for weight, grad in zip(weights, grads)}
