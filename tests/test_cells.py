@@ -79,7 +79,7 @@ FORMS = {  # the same operation for an mstorch tensor and for NumPy
     "truth": (lambda x: (x > 1).any(axis=0) ^ (x > -9).all(), None),
     "indexing": (lambda x: x[1:, None, ::2] + x[np.array([4, -1, 0, 2])][:, None, :3], None),
     "numbers": (
-        lambda x: ops.maximum(0.5, x) + ops.sub(1, x) + ops.pow(2, x),
+        lambda x: ops.maximum(0.5, x) + ops.sub(other=x, input=1) + ops.pow(2, x),
         lambda x: np.maximum(0.5, x) + 1 - x + 2**x,
     ),
     "functions": (

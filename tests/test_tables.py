@@ -234,8 +234,10 @@ def test_a_table_as_an_input_gets_rows_that_refuse_a_wrong_second_order():
     def run():
         gather = P.SparseGatherV2().shard(((1, 1), (2,)))
         inner = ms.grad(lambda table: gather(table, Tensor([4, 4, 1]), 0).square())
+        table = ms.Parameter(TABLE)
+        of_weight = ms.grad(lambda: gather(table, Tensor([4, 4, 1]), 0).square(), None, table)
         with pytest.raises(ms.ParallelError, match="differentiated again"):
-            ms.grad(lambda table: inner(table).to_dense())(Tensor(TABLE))
+            ms.grad(lambda: of_weight().to_dense(), None, table)()
         return Fn(lambda _, table: inner(table), gather=gather)(Tensor(TABLE))
 
     matches(run, 2 * TABLE * np.bincount([4, 4, 1], minlength=24)[:, None], 2)

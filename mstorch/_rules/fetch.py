@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from .._runtime.collectives import takes_rows
-from .._runtime.errors import ParallelError, user_line
 from .._runtime.linear import charge, gather_blocks, linear, source_line, swap_rows
 from .._runtime.moves import Move, move_between
 from .._runtime.rank import Rank
-from .._runtime.rows import Rows, distinct, move_rows, prepare_rows_move
+from .._runtime.rows import Rows, distinct, last_order, move_rows, prepare_rows_move
 from .._runtime.shard import bare
 from .._runtime.site import Site
 from .._runtime.torch_private import has_hooks, no_dispatch
@@ -98,16 +97,7 @@ def _moved(rank: Rank, rows: Rows, move: Move) -> Rows:
         return rows
     with torch.no_grad():
         moved = move_rows(rank, rows, move.gradient, move.source)
-    return moved._replace(
-        values=linear(rank, rows.values, lambda _: moved.values.detach(), _refuse)
-    )
-
-
-def _refuse(_: Tensor) -> Tensor:
-    raise ParallelError(
-        f"At {user_line()}, a sparse gradient that has crossed ranks is differentiated again. "
-        "Use the dense Gather where a second-order gradient passes through the table."
-    )
+    return moved._replace(values=last_order(moved.values, rows.values))
 
 
 def read_here(table: Table, index: Tensor, zero_outside: bool) -> Tensor:

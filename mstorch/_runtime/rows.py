@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._sharding.layout import Layout, Shape, members
+from .errors import ParallelError, user_line
 from .linear import gather_blocks
 from .rank import Rank
 from .torch_private import sparse_parts
@@ -56,6 +57,25 @@ def add_rows(count: int, positions: Tensor, values: Tensor) -> Tensor:
     return total.index_add_(0, positions, values.to(wide)).to(values.dtype)
 
 
+class _LastOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, origin: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise ParallelError(
+            f"At {user_line()}, a sparse gradient is differentiated again. "
+            "Use the dense Gather where a second-order gradient passes through the table."
+        )
+
+
+def last_order(values: Tensor, origin: Tensor) -> Tensor:
+    """`values`, which came from `origin` unseen by autograd: their gradient is an error, not 0."""
+    tracked = origin.requires_grad and torch.is_grad_enabled()
+    return _LastOrder.apply(values, origin) if tracked else values
+
+
 class Rows(NamedTuple):
     """Rows of one shard. An entry stands for `counts` lookups, since each decays its row."""
 
@@ -69,7 +89,7 @@ class Rows(NamedTuple):
         if sparse.sparse_dim() > 1:
             sparse = sparse.to_dense().to_sparse(1)
         indices, values = sparse_parts(sparse)
-        return Rows(indices[0], values)
+        return Rows(indices[0], last_order(values, sparse))
 
     @staticmethod
     def joined(parts: Sequence[Rows]) -> Rows:

@@ -63,7 +63,7 @@ class GradOperation:
             args, sens = _split_sens(self.sens_param, args, kwargs)
 
             def body(*args: Any, **kwargs: Any) -> Any:
-                positions = [i for i, arg in enumerate(args) if tensors_in(arg)]
+                positions = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
                 if not self.get_all:
                     positions = [] if self.get_by_list else positions[:1]
                 _, inputs, of_weights = differentiate(fn, args, kwargs, positions, listed, sens)

@@ -2,60 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from .._runtime.dispatch import dispatch
+from .._runtime.errors import user_line
 from .._runtime.tree import map_tensors
 from ..common.tensor import Tensor
 from . import operations as P
 from .composite import grad, value_and_grad
+from .primitive import Primitive
 
-add = tensor_add = P.Add()
-sub = subtract = P.Sub()
-mul = multiply = tensor_mul = P.Mul()
-floor_div = floor_divide = P.FloorDiv()
-floor_mod = remainder = P.FloorMod()
-fmod, pow, atan2 = P.Mod(), P.Pow(), P.Atan2()
-maximum, minimum, addn = P.Maximum(), P.Minimum(), P.AddN()
-neg = negative = P.Neg()
-abs, square, sqrt, rsqrt, reciprocal = P.Abs(), P.Square(), P.Sqrt(), P.Rsqrt(), P.Reciprocal()
-exp, expm1, log, log1p, erf = P.Exp(), P.Expm1(), P.Log(), P.Log1p(), P.Erf()
-sin, cos, tan = P.Sin(), P.Cos(), P.Tan()
-floor, ceil, round, sign = P.Floor(), P.Ceil(), P.Round(), P.Sign()
-isnan, isfinite = P.IsNan(), P.IsFinite()
-equal = eq = P.Equal()
-not_equal = ne = P.NotEqual()
-greater = gt = P.Greater()
-greater_equal = ge = P.GreaterEqual()
-less = lt = P.Less()
-less_equal = le = P.LessEqual()
-logical_and, logical_or, logical_not = P.LogicalAnd(), P.LogicalOr(), P.LogicalNot()
-select = where = P.Select()
-assign, assign_add, assign_sub = P.Assign(), P.AssignAdd(), P.AssignSub()
 
-relu, relu6, sigmoid, tanh, prelu = P.ReLU(), P.ReLU6(), P.Sigmoid(), P.Tanh(), P.PReLU()
-selu, silu, mish, softsign, fast_gelu = P.SeLU(), P.SiLU(), P.Mish(), P.Softsign(), P.FastGeLU()
-hardswish, hardsigmoid, bias_add = P.HSwish(), P.HSigmoid(), P.BiasAdd()
+def _function(kind: type[Primitive], parameters: str = "input") -> Callable[..., Any]:
+    """A primitive as a function, whose arguments have the names that MindSpore gives them."""
+    primitive, names = kind(), parameters.split()
 
-matmul = mm = P.MatMul()
-bmm = P.BatchMatMul()
-reduce_sum, reduce_mean, reduce_max, reduce_min = (
-    P.ReduceSum(),
-    P.ReduceMean(),
-    P.ReduceMax(),
-    P.ReduceMin(),
-)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            if set(kwargs) != set(rest := names[len(args) : len(args) + len(kwargs)]):
+                raise TypeError(
+                    f"{primitive.name} at {user_line()} takes {names}, not {[*kwargs]}."
+                )
+            args += tuple(kwargs[name] for name in rest)
+        return primitive(*args)
 
-shape, dtype, rank, size, fill = P.Shape(), P.DType(), P.Rank(), P.Size(), P.Fill()
-cast, identity, reshape, transpose = P.Cast(), P.Identity(), P.Reshape(), P.Transpose()
-permute = transpose
-unique = P.Unique()
-unsorted_segment_sum, unsorted_segment_prod = P.UnsortedSegmentSum(), P.UnsortedSegmentProd()
-unsorted_segment_max, unsorted_segment_min = P.UnsortedSegmentMax(), P.UnsortedSegmentMin()
+    function.__doc__ = f"{primitive.name} of ({', '.join(names)})."
+    return function
+
+
+add = tensor_add = _function(P.Add, "input other")
+sub = subtract = _function(P.Sub, "input other")
+mul = multiply = tensor_mul = _function(P.Mul, "input other")
+floor_div = floor_divide = _function(P.FloorDiv, "input other")
+floor_mod = remainder = _function(P.FloorMod, "input other")
+fmod = _function(P.Mod, "input other")
+pow = _function(P.Pow, "input exponent")
+atan2 = _function(P.Atan2, "input other")
+maximum = _function(P.Maximum, "input other")
+minimum = _function(P.Minimum, "input other")
+addn = _function(P.AddN, "x")
+neg = negative = _function(P.Neg)
+abs = _function(P.Abs)
+square = _function(P.Square)
+sqrt = _function(P.Sqrt)
+rsqrt = _function(P.Rsqrt)
+reciprocal = _function(P.Reciprocal)
+exp = _function(P.Exp)
+expm1 = _function(P.Expm1)
+log = _function(P.Log)
+log1p = _function(P.Log1p)
+erf = _function(P.Erf)
+sin = _function(P.Sin)
+cos = _function(P.Cos)
+tan = _function(P.Tan)
+floor = _function(P.Floor)
+ceil = _function(P.Ceil)
+round = _function(P.Round)
+sign = _function(P.Sign)
+isnan = _function(P.IsNan)
+isfinite = _function(P.IsFinite)
+equal = eq = _function(P.Equal, "input other")
+not_equal = ne = _function(P.NotEqual, "input other")
+greater = gt = _function(P.Greater, "input other")
+greater_equal = ge = _function(P.GreaterEqual, "input other")
+less = lt = _function(P.Less, "input other")
+less_equal = le = _function(P.LessEqual, "input other")
+logical_and = _function(P.LogicalAnd, "input other")
+logical_or = _function(P.LogicalOr, "input other")
+logical_not = _function(P.LogicalNot)
+select = where = _function(P.Select, "condition input other")
+assign = _function(P.Assign, "variable value")
+assign_add = _function(P.AssignAdd, "variable value")
+assign_sub = _function(P.AssignSub, "variable value")
+relu = _function(P.ReLU)
+sigmoid = _function(P.Sigmoid)
+tanh = _function(P.Tanh)
+silu = _function(P.SiLU)
+relu6 = _function(P.ReLU6, "x")
+selu = _function(P.SeLU, "input_x")
+mish = _function(P.Mish, "x")
+softsign = _function(P.Softsign, "x")
+fast_gelu = _function(P.FastGeLU, "x")
+hardswish = _function(P.HSwish)
+hardsigmoid = _function(P.HSigmoid)
+prelu = _function(P.PReLU, "input weight")
+bias_add = _function(P.BiasAdd, "input_x bias")
+matmul = _function(P.MatMul, "input other")
+mm = _function(P.MatMul, "input mat2")
+bmm = _function(P.BatchMatMul, "input_x mat2")
+reduce_sum = _function(P.ReduceSum, "x axis")
+reduce_mean = _function(P.ReduceMean, "x axis")
+reduce_max = _function(P.ReduceMax, "x axis")
+reduce_min = _function(P.ReduceMin, "x axis")
+shape = _function(P.Shape, "input_x")
+dtype = _function(P.DType, "input_x")
+rank = _function(P.Rank, "input_x")
+size = _function(P.Size, "input_x")
+fill = _function(P.Fill, "type shape value")
+cast = _function(P.Cast, "input dtype")
+identity = _function(P.Identity, "input_x")
+reshape = _function(P.Reshape, "input shape")
+transpose = _function(P.Transpose, "input dims")
+permute = _function(P.Transpose, "input axis")
+unique = _function(P.Unique)
+zeros = _function(P.Zeros, "size dtype")
+ones = _function(P.Ones, "shape dtype")
+unsorted_segment_sum = _function(P.UnsortedSegmentSum, "input_x segment_ids num_segments")
+unsorted_segment_prod = _function(P.UnsortedSegmentProd, "x segment_ids num_segments")
+unsorted_segment_max = _function(P.UnsortedSegmentMax, "x segment_ids num_segments")
+unsorted_segment_min = _function(P.UnsortedSegmentMin, "x segment_ids num_segments")
 
 
 def _ours(x: Any) -> Any:
@@ -85,14 +144,6 @@ def stop_gradient(value: Any) -> Any:
 def depend(value: Any, expr: Any) -> Any:
     """`value`. Operators run in the order of the program, so `expr` has run already."""
     return value
-
-
-def zeros(size: Any, dtype: Any = None) -> Any:
-    return fill(dtype or torch.float32, size, 0)
-
-
-def ones(shape: Any, dtype: Any = None) -> Any:
-    return fill(dtype or torch.float32, shape, 1)
 
 
 def zeros_like(input: Any, *, dtype: Any = None) -> Any:

@@ -54,6 +54,16 @@ class Fill(Primitive):
         return scalar.new_full(shape, value, dtype=pytype_to_dtype(dtype))
 
 
+class Zeros(Fill):
+    def __call__(self, shape: Any, dtype: Any = None) -> Any:  # type: ignore[override]
+        return super().__call__(dtype or torch.float32, shape, 0)
+
+
+class Ones(Fill):
+    def __call__(self, shape: Any, dtype: Any = None) -> Any:  # type: ignore[override]
+        return super().__call__(dtype or torch.float32, shape, 1)
+
+
 class Cast(Primitive):
     def __call__(self, x: Any, dtype: Any) -> Any:
         if isinstance(x, RowTensor):
@@ -222,6 +232,7 @@ __all__ = [
     "Gather",
     "GatherV2",
     "Identity",
+    "Ones",
     "OnesLike",
     "Rank",
     "Reshape",
@@ -237,5 +248,6 @@ __all__ = [
     "UnsortedSegmentMin",
     "UnsortedSegmentProd",
     "UnsortedSegmentSum",
+    "Zeros",
     "ZerosLike",
 ]
