@@ -17,7 +17,19 @@ from mstorch._runtime.rank import CACHE_LIMIT, current
 from mstorch._runtime.transport import Transport
 from mstorch.communication import get_rank
 from mstorch.ops import operations as P
-from support import ROOT, Fn, close, cut, leaf, matches, normal, on_ranks, recording
+from support import (
+    ROOT,
+    Fn,
+    close,
+    cut,
+    kinds,
+    leaf,
+    matches,
+    normal,
+    on_ranks,
+    recording,
+    same_as_one_device,
+)
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import with_mstorch
@@ -37,9 +49,13 @@ F32 = 4
 STEPS = {
     "W1": [("all_reduce", 64 * 256 * F32)] * 15,
     "W2": [("all_reduce", 256 * 1024 * F32)] * 3,
-    "W3": [("all_reduce", 6 * 512 * 512 * F32)] * 4 + [("all_reduce", F32)],
-    "W4": [("all_to_all", 100 * 64 * F32)] * 2
-    + [("all_reduce", 513 * 64 * F32), ("all_reduce", F32)],
+    "W3": [("all_reduce", F32)] + [("all_reduce", 12 * 512 * 512 * F32)] * 2,
+    "W4": [
+        ("all_to_all", 100 * 64 * F32),
+        ("all_reduce", F32),
+        ("all_to_all", 100 * 64 * F32),
+        ("all_reduce", 513 * 64 * F32),
+    ],
     "W5": [
         ("all_to_all", 256 * 2048 * F32),
         ("all_reduce", 2 * F32),
@@ -129,10 +145,30 @@ def test_buckets_follow_the_fusion_options_and_start_during_backward(mode, optio
         net = deep_net(16, wrap=noting)
         with recording() as real:
             nn.TrainOneStepCell(net, nn.SGD(net.trainable_params()))(Tensor(normal(4, 16)))
-        assert started[-1] == len(buckets) - 1
+        assert kinds(real)[: started[-1]].count(("backward", "all_reduce")) == len(buckets) - 1
         return [c.bytes // (16 * 16 * F32) for c in real.collectives if c.phase == "backward"]
 
     assert on_ranks(run, 2, mode, **options) == [buckets] * 2
+
+
+@pytest.mark.parametrize("width", [16, 512])
+def test_a_weight_with_several_readers_is_mirrored_once(width):
+    def run():
+        def construct(self, x):
+            self.matmul(x, self.w)  # This reader leads nowhere.
+            for _ in range(3):
+                x = ops.tanh(self.matmul(x, self.w) + self.matmul(x, self.v))
+            return x.square().sum()
+
+        w, v = normal(2, width, width) / width
+        net = Fn(construct, matmul=P.MatMul().shard(((2, 1), (1, 1))), w=w, v=v)
+        step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.01))
+        with recording() as real:
+            losses = [step(Tensor(normal(4, width))) for _ in range(3)]
+        assert real.bytes_per_rank == (current().world - 1) * 3 * (2 * width**2 + 1) * F32
+        return losses, net.w, net.v
+
+    same_as_one_device(run, 2)
 
 
 def test_gradients_land_in_kept_buckets_with_no_copy(monkeypatch):

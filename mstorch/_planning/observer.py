@@ -75,7 +75,7 @@ class Observer:
         if rule and rule.flops:
             op.flops = forward = rule.flops(outputs[0], *local_args)
         else:
-            free = bool(rule and (rule.view or rule.moves_inputs))
+            free = bool(rule and (rule.view or rule.unmoved == 0))
             op.flops = forward = 0 if free else max(t.numel() for t in shards + outputs)
         if outputs[0].grad_fn is not None and forward:
             again = forward * max(1, sum(t.requires_grad for t in shards[:2]))

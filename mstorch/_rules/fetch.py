@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._runtime.collectives import takes_rows
 from .._runtime.linear import charge, gather_blocks, linear, source_line, swap_rows
-from .._runtime.moves import Move, move_between
+from .._runtime.moves import Move
 from .._runtime.rank import Rank
 from .._runtime.rows import Rows, distinct, last_order, move_rows, prepare_rows_move
 from .._runtime.shard import bare
@@ -36,10 +36,7 @@ class Table:
 
     @property
     def move(self) -> Move | None:
-        if self.site is None:
-            return None
-        layouts = self.site.layouts
-        return move_between(self.rank, self.site.held[0], layouts.inputs[0], layouts.gradients[0])
+        return self.site.moves[0] if self.site else None
 
     @property
     def height(self) -> int:

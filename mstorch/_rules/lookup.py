@@ -222,7 +222,7 @@ declare(
         ],
         _local,
         always_local=True,
-        moves_inputs=True,
+        unmoved=0,
         check=check_ids,
         arrange=_arrange,
     ),

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from .._runtime.dispatch import dispatch
 from .._runtime.linear import charge
-from .._runtime.mirror import mirror_for
-from .._runtime.rank import Rank
+from .._runtime.mirror import Use
 from .._runtime.rule import Operand, Request, Rule, Sample, declare, example, rewrite, spellings
 from .._runtime.site import Site
 from .._runtime.torch_private import autocast_enabled, no_dispatch, quick_apply, will_run
@@ -74,53 +73,62 @@ def _arrange(request: Request) -> Arrangement:
 class _Product(torch.autograd.Function):
     """An activation times a weight, whose backward makes the most of the sums that follow it.
 
-    The activation's gradient is summed while the weight's is computed, and the weight's is
-    computed in its place in a mirror bucket. Both need this to be their move's only consumer.
+    The activation's gradient is summed while the weight's is computed, if this is the only
+    consumer of its move. With a `use`, the weight's is computed in its place in a mirror bucket.
     """
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, transpose_b: bool, rank: Rank) -> Tensor:
-        ctx.facts = a.grad_fn, b.grad_fn, transpose_b, rank
+    def forward(ctx: Any, a: Tensor, b: Tensor, facts: tuple[bool, Use | None]) -> Tensor:
+        ctx.facts = facts
         ctx.save_for_backward(a, b)
-        return matmul(a, b, False, transpose_b).detach()
+        out = torch.matmul(a, torch.t(b) if facts[0] else b)
+        return out if out.ndim == 2 else out.detach()  # It must not be a view.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (a, b), (from_a, from_b, transpose_b, rank) = ctx.saved_tensors, ctx.facts
+        (a, b), (transpose_b, use) = ctx.saved_tensors, ctx.facts
+        (from_a, _), (from_b, _) = ctx.next_functions
         with no_dispatch():
-            plain, wait, place, grad_a = not torch.is_grad_enabled(), None, None, None
-            to_a, to_b = (will_run(node) for node, _ in ctx.next_functions)
-            if to_a:
-                grad_a = matmul(grad, b, False, not transpose_b)
-                if plain and to_b and (group := _sole(from_a, "sums_over")):
-                    charge(rank, from_a.maps[3])
-                    wait, from_a.done = rank.transport.all_reduce(grad_a, group, scratch=True), True
+            to_b, wait, grad_a = will_run(from_b), None, None
+            if will_run(from_a):
+                grad_a = torch.matmul(grad, b if transpose_b else torch.t(b))
+                sole = hasattr(from_a, "sums_over") and not hasattr(from_a, "shared")
+                if sole and to_b and not torch.is_grad_enabled():
+                    rank, _, _, line = from_a.maps
+                    charge(rank, line)
+                    wait = rank.transport.all_reduce(grad_a, from_a.sums_over, scratch=True)
+                    from_a.done = True
             if not to_b:
-                return grad_a, None, None, None
-            if _sole(from_b, "leaf") is not None and (mirror := mirror_for(from_b)):
-                place = mirror.landing(from_b)
-            a, grad = torch.flatten(a, 0, -2), torch.flatten(grad, 0, -2)
-            grad_b = torch.mm(*((grad.t(), a) if transpose_b else (a.t(), grad)), out=place)
-            return wait() if wait else grad_a, grad_b, None, None
+                return grad_a, None, None
+            if grad.ndim > 2:
+                a, grad = torch.flatten(a, 0, -2), torch.flatten(grad, 0, -2)
+            left, right = (grad, a) if transpose_b else (a, grad)
+            mirror = use and use.mirror()
+            place = mirror and mirror.landing(use, b.shape, b.dtype)
+            grad_b = torch.mm(torch.t(left), right, out=place)
+            return (
+                wait() if wait else grad_a,
+                use.hand_over(grad_b, mirror) if use else grad_b,
+                None,
+            )
 
 
 _product = quick_apply(_Product)
 
 
-def _sole(node: Any, fact: str) -> Any:
-    """What a move's node says of itself, unless the move has several consumers."""
-    return None if hasattr(node, "shared") else getattr(node, fact, None)
-
-
 def _local(
     site: Site, input: Tensor, other: Tensor, transpose_a: bool = False, transpose_b: bool = False
 ) -> Tensor:
+    first, second = site.moves
     # These conditions hold on all ranks or none, and again when a checkpoint recomputes.
-    if other.requires_grad and prod(site.held[1].shape) >= _WORTH_A_NODE and not transpose_a:
-        summed = any(gradient.partial for gradient in site.layouts.gradients)
-        simple = other.ndim == 2 <= input.ndim and not (input.is_sparse or other.is_complex())
-        if summed and simple and torch.is_grad_enabled() and not autocast_enabled():
-            return _product(input, other, transpose_b, site.rank)
+    if (first.mirrors or second.mirrors) and other.requires_grad and not transpose_a:
+        shape = site.held[1].shape
+        large = len(shape) == 2 <= input.ndim and shape[0] * shape[1] >= _WORTH_A_NODE
+        if large and torch.is_grad_enabled() and not (autocast_enabled() or other.is_complex()):
+            use = second.mirrored(other)
+            return _product(input, other if use else second(other), (transpose_b, use))
+    if second.forward or second.backward:
+        other = second(other)
     return matmul(input, other, transpose_a, transpose_b)
 
 
@@ -145,6 +153,7 @@ declare(
         ],
         _local,
         always_local=True,
+        unmoved=1,
         arrange=_arrange,
         flops=_flops,
     ),

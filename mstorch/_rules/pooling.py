@@ -143,7 +143,7 @@ declare(
         ],
         _local,
         always_local=True,
-        moves_inputs=True,
+        unmoved=0,
         check=_check,
         arrange=_arrange,
     ),

@@ -47,10 +47,10 @@ def _root(rank: Rank, output: Any, seed: Tensor | None) -> tuple[Tensor, Tensor]
     nested = rank.call and rank.call.backward
     if nested and seed is not None and not layout_of(seed) and seed.shape == output.shape:
         return output, seed  # A reentrant checkpoint passes on what autograd gave it.
-    # The gradient of a partial sum's term is the sum's, so backward need not wait for the sum.
-    if not (
-        isinstance(pending := getattr(output, "_pending", None), Partial) and pending.result is None
-    ):
+    pending = getattr(output, "_pending", None)
+    if isinstance(pending, Partial) and pending.result is None and not nested:
+        pending.start(rank, output)  # A term's gradient is the sum's, so backward need not wait.
+    else:
         output = finished(rank, output)
     if seed is None:
         return output, torch.ones_like(output)
@@ -76,9 +76,9 @@ def _run(
 ) -> tuple[Terms, list[Tensor]]:
     """Returns the gradients that autograd has not accumulated, and the seeds as it got them."""
     with no_dispatch():
-        roots, starts = zip(*(_root(rank, *pair) for pair in zip(outputs, seeds, strict=True)))
         if rank.call and rank.call.first:
             agreement.same_step(rank, "starts backward")
+        roots, starts = zip(*(_root(rank, *pair) for pair in zip(outputs, seeds, strict=True)))
     if rank.observer:
         rank.observer.saw_backward = True
     leaves, mirror = tuple(leaves), Mirror(rank, store)
@@ -93,7 +93,7 @@ def _run(
                     more = run_engine(casts, totals, True, False, leaves, accumulate)
                     sums += zip(leaves, more or ())
     except BaseException:
-        rank.unfinished = mirror  # The network may still write to its buckets.
+        rank.unfinished = mirror, roots  # The network may still write to their buffers.
         raise
     finally:
         charge(rank, None)

@@ -18,7 +18,7 @@ from .random import shared_generator
 from .rank import Rank, local, remember
 from .rule import REWRITES, Function, Strategy
 from .shard import Shard, tag
-from .shortcuts import SettleFirst, learn, unplaced_key
+from .shortcuts import UNKNOWN, SettleFirst, learn, unplaced_key
 from .torch_private import forward_grad_enabled, no_dispatch
 from .traits import traits_of
 from .tree import map_tensors, tensors_in
@@ -42,7 +42,6 @@ _KEYWORDS = [
 
 # The classes that shortcuts know, and whether they have a layout. `common` adds ours.
 _TENSORS: dict[type, bool] = {Tensor: False, torch.nn.Parameter: False}
-_UNKNOWN = object()
 
 # These copy a tensor's data without asking its class.
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -62,21 +61,22 @@ def dispatch(
     """Call `func` on whole values, wherever their shards are. `name` is what plans call it."""
     rank = local.rank
     with no_dispatch():
-        parts: list[Any] = [func, strategy and strategy.key]
+        key: Any = func, strategy and strategy.key
         for arg in args:
-            kind = type(arg)
-            if kind in _TENSORS:
-                part = _TENSORS[kind] and (arg._layout if arg._copy_of is None else _UNKNOWN)
-                parts.append(part or unplaced_key(rank, arg) or _UNKNOWN)
+            ours = _TENSORS.get(type(arg))
+            if ours and arg._copy_of is None:
+                key += (arg._layout or unplaced_key(rank, arg),)
+            elif ours is None:
+                key += (float if type(arg) is float else arg,)
             else:
-                parts.append(kind if kind is float else arg)
-        key: Any = (*parts, *kwargs.items()) if kwargs else tuple(parts)
+                key += (UNKNOWN if ours else unplaced_key(rank, arg),)
+        if kwargs:
+            key += tuple(kwargs.items())
         try:
             shortcut = rank.shortcuts.get(key)
         except TypeError:
             shortcut = key = None
-        call = rank.call
-        if strategy and (not strategy.compared or (call and call.first)):
+        if strategy and (not strategy.compared or (rank.call and rank.call.first)):
             shortcut = None
         if type(shortcut) is SettleFirst:
             args = list(args)
@@ -148,7 +148,7 @@ def _long_way(
 
 def _is_reusable(key: tuple[Any, ...]) -> bool:
     """A key with a tensor in it, such as a DTensor or one in a tuple, would keep that alive."""
-    return not tensors_in(key) and not any(part is _UNKNOWN for part in key)
+    return not tensors_in(key) and not any(part is UNKNOWN for part in key)
 
 
 def _placed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

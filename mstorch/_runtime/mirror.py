@@ -1,6 +1,6 @@
 """Summing parameters' partial gradients in flat buckets while backward goes on.
 
-A use reads its parameter through a node that puts the partial gradient into a bucket, and passes
+An operator reads a parameter through a node that puts the partial gradient into a bucket, and passes
 nothing on. The sums are added to the parameter's other gradients when backward ends, so only
 finished gradients are ever added. Where that cannot be (a hook on the parameter, `create_graph`,
 a backward that mstorch does not see), the node sums at once.
@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linear import Map, charge, linear, source_line
+from .linear import charge, linear, source_line
 from .rank import Rank
 from .shard import lasting
 from .torch_private import has_hooks, no_dispatch, quick_apply
 from .transport import MIRROR, Group, Wait
 
-DEFAULT_BUCKET_BYTES = 6 * 2**20
+DEFAULT_BUCKET_BYTES = 12 * 2**20
 
 _CHEAP_NODES = {"ToCopyBackward0", "TBackward0", "TransposeBackward0", "PermuteBackward0"}
 
@@ -134,26 +134,54 @@ class BucketLimits:
         return size >= self.size or self.count in self.ends
 
 
+class Use:
+    """The reads of a parameter, or its cast or transpose, whose gradients are summed in one group."""
+
+    def __init__(self, rank: Rank, source: Tensor, leaf: Tensor, group: Group, move: Any) -> None:
+        self.rank, self.source, self.leaf, self.group, self.move = rank, source, leaf, group, move
+        self.line, self.readers = source_line(rank), 0
+
+    def mirror(self) -> Mirror | None:
+        """The mirror that may take these gradients round autograd."""
+        call = self.rank.call
+        if call is None or torch.is_grad_enabled() or has_hooks(self.leaf):
+            return None
+        return None if self.source is not self.leaf and has_hooks(self.source) else call.mirror
+
+    def hand_over(self, grad: Tensor, mirror: Mirror | None) -> Tensor | None:
+        """Take one reader's partial gradient. Returns what autograd is to pass on."""
+        if mirror is None or grad.is_sparse:
+            charge(self.rank, self.line)
+            return linear(self.rank, grad, self.move.back, self.move.there)
+        mirror.add(self, grad)
+        return None
+
+
 class Mirror:
     """The buckets of one backward pass. They fill and start in the same order on every rank."""
 
     def __init__(self, rank: Rank, store: Store | None) -> None:
         self.rank, self.store, self.limits = rank, store, BucketLimits(rank)
+        self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
         self.open: dict[tuple[Group, torch.dtype], Bucket] = {}
         self.tickets: list[tuple[Tensor, Bucket, int]] = []
 
-    def landing(self, use: Any) -> Tensor | None:
-        """The place in a bucket that this gradient had in the last step, to compute it there.
-
-        The use's own node must be the next to take a gradient.
-        """
-        if self.store is None:
+    def landing(self, use: Use, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
+        """The place in a bucket that the next gradient had in the last step, to compute it there."""
+        if self.store is None or use.readers > 1:
             return None
-        return self.store.views.get(
-            (len(self.tickets), use.source.shape, use.source.dtype, use.group)
-        )
+        return self.store.views.get((len(self.tickets), shape, dtype, use.group))
 
-    def put(self, use: Any, gradient: Tensor) -> None:
+    def add(self, use: Use, gradient: Tensor) -> None:
+        if use.readers > 1:
+            before, count = self.waiting.pop(use, (None, 0))
+            gradient = gradient if before is None else before + gradient
+            if count + 1 < use.readers:
+                self.waiting[use] = gradient, count + 1
+                return
+        self._put(use, gradient)
+
+    def _put(self, use: Use, gradient: Tensor) -> None:
         key = use.group, gradient.dtype
         bucket = self.open.get(key)
         if bucket is None:
@@ -163,39 +191,27 @@ class Mirror:
             self.open.pop(key).start()
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
-        """Each use's parameter, or its cast or transpose, with the summed gradient."""
+        """Each use's source with its summed gradient."""
+        for use, (gradient, _) in self.waiting.items():  # Some of its readers led nowhere.
+            self._put(use, gradient)
         for bucket in self.open.values():
             bucket.start()
         return [(source, bucket.take(index)) for source, bucket, index in self.tickets]
 
 
-def mirror_for(use: Any) -> Mirror | None:
-    """The mirror that may take this use's gradient round autograd."""
-    call = use.rank.call
-    if call is None or torch.is_grad_enabled() or has_hooks(use.source) or has_hooks(use.leaf):
-        return None
-    return call.mirror
-
-
-class _Use(torch.autograd.Function):
+class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, facts: tuple[Any, ...]) -> Tensor:
-        ctx.source = x
-        ctx.rank, ctx.leaf, ctx.group, ctx.there, ctx.back, ctx.line = facts
+    def forward(ctx: Any, x: Tensor, use: Use) -> Tensor:
+        ctx.use = use
         return torch.detach(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         with no_dispatch():
-            mirror = mirror_for(ctx)
-            if mirror is None or grad.is_sparse:
-                charge(ctx.rank, ctx.line)
-                return linear(ctx.rank, grad, ctx.back, ctx.there), None
-            mirror.put(ctx, grad)
-        return None, None
+            return ctx.use.hand_over(grad, ctx.use.mirror()), None
 
 
-_use = quick_apply(_Use)
+read = quick_apply(_Read)
 
 
 def leaf_behind(x: Tensor) -> Tensor | None:
@@ -206,8 +222,3 @@ def leaf_behind(x: Tensor) -> Tensor | None:
     while node.name() in _CHEAP_NODES:
         node = node.next_functions[0][0]
     return getattr(node, "variable", None)
-
-
-def mirrored(rank: Rank, x: Tensor, leaf: Tensor, group: Group, there: Map, back: Map) -> Tensor:
-    """`x`, for a consumer whose gradient is a partial sum within `group`."""
-    return _use(x, (rank, leaf, group, there, back, source_line(rank)))

@@ -16,7 +16,7 @@ from .errors import ParallelError, user_line
 from .linear import linear
 from .rank import Rank, remember
 from .rows import Rows, move_rows, prepare_rows_move
-from .transport import MIRROR
+from .transport import MAIN, MIRROR, Wait
 
 
 class _BoundStep:
@@ -74,7 +74,7 @@ class Move:
         self.backward = [_BoundStep(rank, step) for step in route(gradient, source.summed)]
         self.communicates = any(step.kind != "slice" for step in self.forward)
         self.mirrors = not self.forward and bool(self.backward)
-        self.prepared: set[bool] = set()
+        self.prepared: set[bool | str] = set()
 
     def there(self, x: Tensor) -> Tensor:
         if x.is_sparse and self.forward:
@@ -91,6 +91,8 @@ class Move:
         tracked = x.requires_grad and torch.is_grad_enabled()
         if not self.forward and not (tracked and self.backward):
             return x
+        if tracked and (use := self.mirrored(x)):
+            return mirror.read(x, use)
         call = self.rank.call
         if call is None:
             return self.apply(x)
@@ -106,8 +108,8 @@ class Move:
             result.grad_fn.shared = True
         return result
 
-    def apply(self, x: Tensor) -> Tensor:
-        """The move itself, never remembered."""
+    def apply(self, x: Tensor, started: Wait | None = None) -> Tensor:
+        """The move itself, never remembered. If it has `started` already, that gives the result."""
         rank, tracked = self.rank, x.requires_grad and torch.is_grad_enabled()
         if self.communicates and rank.call and rank.call.first:
             agreement.same_step(rank, f"moves {x.dtype} {self.source} to {self.target}")
@@ -115,15 +117,28 @@ class Move:
             self.prepared.add(tracked)
             for bound in self.forward + self.backward * tracked:
                 rank.transport.prepare(bound.step.axes)
-        if not (self.mirrors and tracked):
-            return linear(rank, x, self.there, self.back)
-        group = self.backward[0].group
-        if (leaf := mirror.leaf_behind(x)) is not None:
-            rank.transport.prepare(self.gradient.partial, MIRROR)
-            return mirror.mirrored(rank, x, leaf, group, self.there, self.back)
-        result = linear(rank, x, self.there, self.back)
-        result.grad_fn.sums_over = group  # type: ignore[union-attr]
+        early = [started] if started else []
+        there = (lambda t: early.pop()() if early else self.there(t)) if early else self.there
+        result = linear(rank, x, there, self.back)
+        if self.mirrors and tracked:
+            result.grad_fn.sums_over = self.backward[0].group  # type: ignore[union-attr]
         return result
+
+    def mirrored(self, x: Tensor) -> mirror.Use | None:
+        """Count one more reader of `x`, if all that this move needs is a mirror."""
+        if not self.mirrors or (leaf := mirror.leaf_behind(x)) is None:
+            return None
+        rank = self.rank
+        uses, key = rank.call.uses if rank.call else {}, (id(x), self.gradient)
+        use = uses.get(key)
+        if use is None:
+            if "mirror" not in self.prepared:
+                self.prepared.add("mirror")
+                for channel in (MAIN, MIRROR):
+                    rank.transport.prepare(self.gradient.partial, channel)
+            use = uses[key] = mirror.Use(rank, x, leaf, self.backward[0].group, self)
+        use.readers += 1
+        return use
 
 
 def _run(steps: list[_BoundStep], x: Any) -> Tensor:

@@ -226,8 +226,8 @@ def _run(
     if plan.check:
         held_args, held_kwargs = with_tensors((args, kwargs), used)
         plan.check(plan.site, *held_args, **held_kwargs)
-    own = 1 if plan.local and plan.rule and plan.rule.moves_inputs else 0
-    shards = used[:own] + [move(t) for move, t in zip(plan.moves[own:], used[own:])]
+    own = plan.rule.unmoved if plan.local and plan.rule else None
+    shards = [t if i == own else move(t) for i, (move, t) in enumerate(zip(plan.moves, used))]
     gathered_target = writes and bool(plan.moves[0].forward)
     if gathered_target:
         shards[0] = _writable_copy(func, shards[0])

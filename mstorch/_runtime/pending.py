@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._sharding.layout import Layout
+from .._sharding.layout import Layout, members
 from .._sharding.signature import Signature
 from .errors import ParallelError, user_line
 from .functions import is_function_input
@@ -20,6 +20,7 @@ from .rank import Rank, current
 from .rule import rewrite
 from .shard import Pending, Shard, held_layout, layout_of, tag
 from .torch_private import forward_grad_enabled, no_dispatch
+from .transport import Wait
 
 
 def settle(rank: Rank, tensor: Any, wanted: Layout | None = None) -> Any:
@@ -66,6 +67,16 @@ class Partial(_Owed):
         self.term = layout
         self.layout: Layout = layout  # of the sum, once that is chosen
         self.line = line
+        self.wait: Wait | None = None
+
+    def start(self, rank: Rank, tensor: Tensor) -> None:
+        """Begin an all-reduce that `settle` will finish."""
+        if self.layout is self.term:
+            self.layout, axes = self.term.summed, self.term.partial
+            rank.transport.prepare(axes)
+            charge(rank, self.line, "forward")
+            self.wait = rank.transport.all_reduce(torch.detach(tensor), members(axes, rank.index))
+            charge(rank, None)
 
     def settle(self, rank: Rank, tensor: Any, wanted: Layout | None) -> Any:
         # A term that left a reentrant checkpoint has gained a gradient since it was summed.
@@ -74,7 +85,8 @@ class Partial(_Owed):
                 self.layout = wanted or self.term.summed
             charge(rank, self.line, "forward")
             with torch.set_grad_enabled(tensor.requires_grad):
-                total = move_between(rank, self.term, self.layout).apply(tensor)
+                total = move_between(rank, self.term, self.layout).apply(tensor, self.wait)
+            self.wait = None
             charge(rank, None)
             self.done(rank, tag(total, self.layout))
         return settle(rank, self.result)

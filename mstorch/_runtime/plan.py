@@ -136,14 +136,11 @@ class Plan:
                 f"{name_of(func, strategy)} at {user_line()} cannot write a result of shape "
                 f"{layouts.outputs[0].shape} into a tensor of shape {shapes[0]}."
             )
-        self.rule, self.site, self.stored = (
-            rule,
-            Site(rank, signature, layouts, held),
-            layouts.stored,
-        )
+        self.rule, self.stored = rule, layouts.stored
         self.moves = [
             move_between(rank, *three) for three in zip(held, layouts.inputs, layouts.gradients)
         ]
+        self.site = Site(rank, signature, layouts, held, tuple(self.moves))
         self.check, self.meets_cut = (
             rule.check,
             self.meets_cut or bool(layouts.cuts or layouts.finals),

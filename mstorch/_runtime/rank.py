@@ -28,6 +28,7 @@ class Call:
     in_cell: bool = False  # whether the boundary is a module
     gradient_depth: int = 0  # how many gradient functions are running their forward
     moves: dict[int, Any] = field(default_factory=dict)  # remembered moves, by id of the source
+    uses: dict[Any, Any] = field(default_factory=dict)  # mirrored parameters, by id and layout
     pending: dict[int, Any] = field(default_factory=dict)  # tensors that still owe a step
     unplaced: list[Any] = field(default_factory=list)  # parameters read but not yet placed
     slices: dict[int, Any] = field(default_factory=dict)  # inputs as given, by id of their whole
@@ -67,7 +68,7 @@ class Rank:
         self.shortcuts: dict[Any, Any] = {}
         self.groups: dict[str, Group] = {}
         self.meshes: dict[Any, Any] = {}
-        self.unfinished: Any = None  # the mirror of a backward pass that failed
+        self.unfinished: Any = None  # the sums of a backward pass that failed
         self.copied_views: list[Any] = []
         self.boundaries: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # has it a strategy?
 

@@ -94,7 +94,7 @@ class Rule:
     examples: Sequence[Example]
     local: Function | None = None  # (site, *args): replaces the function if a coded factor is cut
     always_local: bool = False
-    moves_inputs: bool = False  # `local` gets its first input unmoved, and moves it itself
+    unmoved: int | None = None  # an input that `local` gets as it is held, and moves itself
     check: Function | None = None  # (site, *args) before any move: raises on all ranks or none
     arrange: Callable[[Request], Arrangement] | None = None  # where a plain matrix is not enough
     view: bool = False  # on one device the result may share memory with the first input

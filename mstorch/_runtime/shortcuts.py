@@ -22,6 +22,8 @@ from .shard import Shard
 from .traits import traits_of
 from .tree import tensors_in
 
+UNKNOWN = object()  # in a key: a tensor for which there can be no shortcut
+
 
 class Shortcut(NamedTuple):
     run: Function
@@ -36,14 +38,14 @@ class SettleFirst(NamedTuple):
 
 
 def unplaced_key(rank: Rank, tensor: Any) -> Any:
-    """What stands for a tensor without a layout in a shortcut's key, or None if nothing can."""
+    """What stands for a tensor without a layout in a shortcut's key."""
     pending = getattr(tensor, "_pending", None)
     if pending is not None:
-        return (Partial, pending.layout) if type(pending) is Partial else None
+        return (Partial, pending.layout) if type(pending) is Partial else UNKNOWN
     if not rank.spread:
         return torch.Tensor
     if getattr(tensor, "_is_param", False):
-        return None
+        return UNKNOWN
     return tensor.shape, rank.call is None
 
 
@@ -72,12 +74,16 @@ def learn(
     if not placed and not (rank.call and rank.call.spread):
         # A tensor made like a parameter follows it when that is cut.
         return None if func.__name__.endswith("_like") else Shortcut(func, None)
+    if not rank.spread and not all(getattr(t, "_layout", None) for t in tensors):
+        return None  # In such a mode the key leaves their shapes out.
     plan = plan_for(rank, func, args, kwargs, tensors, strategy, False)
     rule, site = plan.rule, plan.site
-    if not rule or not site or plan.finals or plan.check or rule.moves_inputs:
+    if not rule or not site or plan.finals or plan.check:
         return None
     moves = tuple(
-        (i, move) for i, move in zip(positions, plan.moves) if move.forward or move.backward
+        (i, move)
+        for i, move in zip(positions, plan.moves)
+        if (move.forward or move.backward) and i != rule.unmoved
     )
     if (moves and (rule.view or rule.defers)) or (strategy and rule.cuts_inputs_only):
         return None

@@ -14,6 +14,7 @@ from .._sharding.signature import Signature
 from . import agreement
 from .errors import IndexRangeError, user_line
 from .linear import gather_blocks, linear, unchanged
+from .moves import Move
 from .rank import Rank
 from .torch_private import assert_async
 from .transport import Group
@@ -25,6 +26,7 @@ class Site:
     signature: Signature
     layouts: Arrangement
     held: tuple[Layout, ...]  # where the inputs were before they moved
+    moves: tuple[Move, ...]
 
     def axes(self, factors: Iterable[str] | None = None) -> Axes:
         """The axes that cut these factors, by default the coded ones, outermost factor first."""

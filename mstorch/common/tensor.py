@@ -18,7 +18,7 @@ from .._runtime.errors import calling_modules, user_line
 from .._runtime.lazy import Lazy
 from .._runtime.pending import finished
 from .._runtime.rank import current
-from .._runtime.shard import Shard, layout_of, tag
+from .._runtime.shard import Shard, lasting, layout_of, tag
 from .._runtime.torch_private import dispatch_is_off, no_dispatch
 from ._whole import Whole
 from .dtype import pytype_to_dtype
@@ -50,7 +50,8 @@ def copy_of(data: Any, dtype: Any = None) -> Any:
     if isinstance(data, (list, tuple)):
         data = _nested_values(data)
     if isinstance(data, (np.ndarray, np.generic)):
-        return tag(torch.from_numpy(np.array(data, order="C")).to(device, dtype), None)
+        source = torch.from_numpy(np.require(data, requirements="CW"))
+        return tag(lasting(source.shape, dtype or source.dtype, rank.device).copy_(source), None)
     if not isinstance(data, (list, bool, int, float, complex)):
         raise TypeError(f"Tensor at {user_line()} takes numbers, arrays or tensors, not {data!r}.")
     return tag(torch.tensor(data, dtype=dtype, device=device), None)

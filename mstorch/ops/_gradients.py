@@ -145,6 +145,7 @@ def differentiate(
         store=store,
     )
     call.moves.clear()  # Their graphs are spent.
+    call.uses.clear()
     with no_dispatch():
         grads = iter([public(rank, *pair) for pair in found])
         inputs = tuple(map_tensors(lambda _: next(grads), args[i]) for i in positions)

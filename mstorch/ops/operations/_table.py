@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from ..._rules.elementwise import with_numbers
+from ..._runtime.dispatch import dispatch
+from ..._runtime.rank import local
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from ..primitive import Primitive
@@ -26,7 +28,9 @@ class Renamed(Primitive):
         for item in inputs:
             if not isinstance(item, torch.Tensor):
                 return self._mixed(inputs)
-        return self._run(self._func, *inputs)
+        if self._strategy and not local.rank.spread:
+            return self._run(self._func, *inputs)
+        return dispatch(self._func, inputs, None, self._strategy, self.name)
 
     def _mixed(self, inputs: tuple[Any, ...]) -> Any:
         if self._on_rows and any(isinstance(item, RowTensor) for item in inputs):
