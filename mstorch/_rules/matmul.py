@@ -106,11 +106,8 @@ class _Product(torch.autograd.Function):
             mirror = use and use.mirror()
             place = mirror and mirror.landing(use, b.shape, b.dtype)
             grad_b = torch.mm(torch.t(left), right, out=place)
-            return (
-                wait() if wait else grad_a,
-                use.hand_over(grad_b, mirror) if use else grad_b,
-                None,
-            )
+            grad_b = use.hand_over(grad_b, mirror) if use else grad_b
+            return wait() if wait else grad_a, grad_b, None
 
 
 _product = quick_apply(_Product)

@@ -54,8 +54,10 @@ def _root(rank: Rank, output: Any, seed: Tensor | None) -> tuple[Tensor, Tensor]
         output = finished(rank, output)
     if seed is None:
         return output, torch.ones_like(output)
-    seed = shard_like(rank, seed, held_layout(rank, output), "The gradient of the output")
-    return output, seed.to(output.device, output.dtype)
+    if rank.shadows or not layout_of(seed) or layout_of(seed) is not layout_of(output):
+        seed = shard_like(rank, seed, held_layout(rank, output), "The gradient of the output")
+    fits = seed.dtype == output.dtype and seed.device == output.device
+    return output, seed if fits else seed.to(output.device, output.dtype)
 
 
 def _leaf(rank: Rank, tensor: Any) -> Any:
@@ -85,13 +87,7 @@ def _run(
     try:
         with scope(rank, Call(rank.spread, backward=True, mirror=mirror)) as call:
             found = run_engine(roots, starts, retain_graph, create_graph, leaves, accumulate)
-            with no_dispatch():
-                pairs = mirror.finish()
-                sums = [pair for pair in pairs if pair[0].is_leaf]
-                if len(sums) < len(pairs):  # Autograd takes the others back through their casts.
-                    casts, totals = zip(*(pair for pair in pairs if not pair[0].is_leaf))
-                    more = run_engine(casts, totals, True, False, leaves, accumulate)
-                    sums += zip(leaves, more or ())
+            sums = _mirrored(mirror, leaves, accumulate) if mirror.tickets or mirror.waiting else []
     except BaseException:
         rank.unfinished = mirror, roots  # The network may still write to their buffers.
         raise
@@ -102,6 +98,17 @@ def _run(
         if term is not None:
             terms.setdefault(id(leaf), (leaf, []))[1].append(term)
     return terms, list(starts)
+
+
+def _mirrored(mirror: Mirror, leaves: tuple[Any, ...], accumulate: bool) -> list[Any]:
+    """Leaves with their summed gradients. Autograd takes the others back through their casts."""
+    with no_dispatch():
+        pairs = mirror.finish()
+        sums = [pair for pair in pairs if pair[0].is_leaf]
+        if len(sums) < len(pairs):
+            casts, totals = zip(*(pair for pair in pairs if not pair[0].is_leaf))
+            sums += zip(leaves, run_engine(casts, totals, True, False, leaves, accumulate) or ())
+    return sums
 
 
 def gradients(
@@ -192,12 +199,18 @@ def _backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
-    rank, outputs = current(), _listed(tensors)
-    with no_dispatch():
-        leaves = [_leaf(rank, t) for t in ([] if inputs is None else _listed(inputs))]
-        leaves += [t for leaf in leaves for t in stand_ins_of(leaf)]
+    rank, outputs, leaves = current(), _listed(tensors), []
+    if inputs is not None:
+        with no_dispatch():
+            leaves = [_leaf(rank, t) for t in _listed(inputs)]
+            leaves += [t for leaf in leaves for t in stand_ins_of(leaf)]
     keep = create_graph if retain_graph is None else retain_graph
     found, _ = _run(rank, outputs, _seeds(outputs, grad_tensors), leaves, True, keep, create_graph)
+    if found:
+        _accumulate(found, create_graph)
+
+
+def _accumulate(found: Terms, create_graph: bool) -> None:
     with no_dispatch(), torch.set_grad_enabled(create_graph):
         for leaf, terms in found.values():
             before = raw_grad.__get__(leaf)
@@ -211,7 +224,7 @@ def _backward(
 
 
 @rewrite(Tensor.backward, everywhere=True)
-def _tensor_backward(self: Tensor, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+def tensor_backward(self: Tensor, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
     _backward(self, gradient, *args, **kwargs)
 
 

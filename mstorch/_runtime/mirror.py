@@ -1,14 +1,15 @@
 """Summing parameters' partial gradients in flat buckets while backward goes on.
 
-An operator reads a parameter through a node that puts the partial gradient into a bucket, and passes
-nothing on. The sums are added to the parameter's other gradients when backward ends, so only
-finished gradients are ever added. Where that cannot be (a hook on the parameter, `create_graph`,
-a backward that mstorch does not see), the node sums at once.
+An operator reads a parameter through a node that puts the partial gradient into a bucket, and
+passes nothing on. The sums are added to the parameter's other gradients when backward ends, so
+only finished gradients are ever added. Where that cannot be (a hook on the parameter,
+`create_graph`, a backward that mstorch does not see), the node sums at once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -135,7 +136,7 @@ class BucketLimits:
 
 
 class Use:
-    """The reads of a parameter, or its cast or transpose, whose gradients are summed in one group."""
+    """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
 
     def __init__(self, rank: Rank, source: Tensor, leaf: Tensor, group: Group, move: Any) -> None:
         self.rank, self.source, self.leaf, self.group, self.move = rank, source, leaf, group, move
@@ -161,13 +162,17 @@ class Mirror:
     """The buckets of one backward pass. They fill and start in the same order on every rank."""
 
     def __init__(self, rank: Rank, store: Store | None) -> None:
-        self.rank, self.store, self.limits = rank, store, BucketLimits(rank)
+        self.rank, self.store = rank, store
         self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
         self.open: dict[tuple[Group, torch.dtype], Bucket] = {}
         self.tickets: list[tuple[Tensor, Bucket, int]] = []
 
+    @cached_property
+    def limits(self) -> BucketLimits:
+        return BucketLimits(self.rank)
+
     def landing(self, use: Use, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
-        """The place in a bucket that the next gradient had in the last step, to compute it there."""
+        """The place in a bucket that the next gradient had last step, to compute it there."""
         if self.store is None or use.readers > 1:
             return None
         return self.store.views.get((len(self.tickets), shape, dtype, use.group))

@@ -239,6 +239,10 @@ class Whole(Shard):
     def grad(self) -> None:
         self.grad = None
 
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """As in torch."""
+        backward.tensor_backward(self, *args, **kwargs)
+
     def register_hook(self, hook: Callable[[Any], Any]) -> Any:
         """As in torch. The hook takes and returns whole gradients."""
         return backward.add_hook(self, hook)
