@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -35,7 +36,9 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
     ) as file:
         sample = file.read(2**16)
         file.seek(0)
-        reader = csv.reader(file, delimiter=max("\t,;", key=sample.count), skipinitialspace=True)
+        reader = csv.reader(
+            file, delimiter=max("\t,;", key=sample.count), skipinitialspace=True, strict=True
+        )
         try:
             for row in reader:
                 if any(field.strip() for field in row):
@@ -75,7 +78,11 @@ def _parse(row: list[str], width: int, numeric: int) -> tuple[float, list[float]
                 f"field {column}, {text!r}, is not a number (--numeric sets how many there are)"
             )
         numbers.append(value)
-    return label, numbers, [zlib.crc32(text.encode()) for text in row[1 + numeric :]]
+    return (
+        label,
+        numbers,
+        [zlib.crc32(normalize("NFC", text).encode()) for text in row[1 + numeric :]],
+    )
 
 
 def read_log(path: Path, numeric: int) -> Log:
@@ -93,7 +100,10 @@ def read_log(path: Path, numeric: int) -> Log:
     if not rows:
         raise LogError(f"{path} has no rows.")
     labels, numbers, categories = zip(*rows)
-    return Log(np.array(labels, np.float32), np.array(numbers, np.float32), np.array(categories))
+    hashes = np.array(categories)
+    # A separator at the end of every line makes no field.
+    fields = max(np.flatnonzero(hashes.any(axis=0)), default=0) + 1
+    return Log(np.array(labels, np.float32), np.array(numbers, np.float32), hashes[:, :fields])
 
 
 def generate_log(rows: int, numeric: int = 13, categorical: int = 26) -> Log:

@@ -52,6 +52,14 @@ def test_a_broken_row_is_named_by_its_line(tmp_path, row, cause):
         click_log.read_log(write(tmp_path, [HEADER, *ROWS, [], row]), 2)
 
 
+def test_trailing_separators_and_stray_quotes(tmp_path):
+    assert click_log.read_log(
+        write(tmp_path, [[*row, ""] for row in ROWS]), 2
+    ).categories.shape == (3, 2)
+    with pytest.raises(click_log.LogError, match="line 4: unexpected end"):
+        click_log.read_log(write(tmp_path, [["1", "2", "3", "a", '"b'], *ROWS]), 2)
+
+
 def test_a_broken_first_row_is_no_header(tmp_path):
     with pytest.raises(click_log.LogError, match="line 1: the label 'l'"):
         click_log.read_log(write(tmp_path, [["l", "3", "", "a", "b"], *ROWS]), 2)

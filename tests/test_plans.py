@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
@@ -140,9 +139,31 @@ def test_verify_finds_code_that_depends_on_the_cut():
     assert report.source == f"test_plans.py:{construct.__code__.co_firstlineno + 2}"
 
 
-def test_verify_takes_equal_nans_as_equal_and_needs_a_net_that_it_can_copy():
+def test_verify_takes_equal_nans_as_equal():
     plan_for(2)
     assert ms.verify(Fn(lambda _, x: P.Log().shard(((2, 1),))(x)), Tensor(normal(4, 3))).ok
-    weight = ms.Parameter(torch.randn(3))
-    with pytest.raises(ms.ParallelError, match="cannot copy weight"):
-        ms.verify(lambda x: x * weight, Tensor(normal(4, 3)))
+
+
+def test_verify_allows_for_a_net_that_magnifies_rounding():
+    plan_for(4)
+    net = Fn(
+        lambda self, x: 1 / self.matmul(x, self.w),
+        matmul=P.MatMul().shard(((1, 4), (4, 1))),
+        w=normal(64, 96),
+    )
+    assert ms.verify(net, Tensor(normal(96, 64))).ok
+
+
+scale = ms.Parameter(normal(3))
+
+
+def test_verify_copies_closures_but_not_globals():
+    plan_for(2)
+    net = Mlp(2)
+    optimizer, before = nn.SGD(net.trainable_params()), net.layers[0].weight.asnumpy()
+    grad = ms.grad(net, None, optimizer.parameters)
+    assert ms.verify(lambda x: optimizer(grad(x)), Tensor(normal(4, 8))).ok
+    close(net.layers[0].weight, before, 0, 0)
+    assert ms.verify(Fn(lambda self, x: x * self.scale, scale=normal(3)), Tensor(normal(4, 3))).ok
+    with pytest.raises(ms.ParallelError, match="cannot copy scale"):
+        ms.verify(lambda x: x * scale, Tensor(normal(4, 3)))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -127,15 +129,32 @@ def _cpu_copy(tensor: Any) -> Any:
     return result
 
 
+def _copy(net: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy that also reaches into closures, such as those of gradient functions."""
+    pairs: list[tuple[CellType, CellType]] = []
+    for fn in survey(net).functions:
+        if fn.__closure__:
+            cells = tuple(CellType() for _ in fn.__closure__)
+            twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
+            twin.__kwdefaults__, memo[id(fn)] = fn.__kwdefaults__, twin
+            pairs += zip(fn.__closure__, cells)
+    for cell, twin_cell in pairs:
+        with suppress(ValueError):  # A variable may have no value yet.
+            value = cell.cell_contents
+            holds = isinstance(value, FunctionType) or survey(value).tensors
+            twin_cell.cell_contents = copy.deepcopy(value, memo) if holds else value
+    return copy.deepcopy(net, memo)
+
+
 def _template(net: Any) -> Any:
     originals = survey(net).tensors
-    template = copy.deepcopy(net, {id(t): _cpu_copy(t) for t in originals.values()})
+    template = _copy(net, {id(t): _cpu_copy(t) for t in originals.values()})
     known = set(map(id, originals.values()))
     for name, tensor in survey(template).tensors.items():
         if id(tensor) in known and isinstance(tensor, torch.nn.Parameter):
             raise ParallelError(
-                f"verify at {user_line()} cannot copy {name}, which a function reaches through a "
-                "closure or a global. Make it an attribute of a Cell, and pass that Cell."
+                f"verify at {user_line()} cannot copy {name}, which a function reaches as a "
+                "global. Make it an attribute of a Cell, and pass that Cell."
             )
     return template
 
@@ -154,7 +173,7 @@ def _jitter(tensors: list[Any]) -> None:
 
 
 def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool, jitter: bool) -> _Outcome:
-    rank, net = current(), copy.deepcopy(template)
+    rank, net = current(), _copy(template, {})
     rank.rehearsal, tracer = True, _Tracer(rank, keep)
     held = {t.name or path: t for path, t in survey(net).tensors.items()}
     leaves = [

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
+import random
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from .distributed import Gloo
 from .errors import ParallelError, user_line
 from .rank import Rank, acting_as, current
-from .torch_private import loopback_gloo
+from .torch_private import loopback_gloo, no_dispatch
 from .transport import SIDE, Group, Messages, Pairwise, Transport, Wait
 
 T = TypeVar("T")
@@ -27,13 +29,26 @@ class _Stopped(BaseException):
     """Unwinds a rank that can never go on."""
 
 
+def _random_state() -> tuple[Any, ...]:
+    """The global generators, of which each process would have its own."""
+    with no_dispatch():
+        return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _set_random_state(state: tuple[Any, ...]) -> None:
+    with no_dispatch():
+        torch.set_rng_state(state[0])
+    np.random.set_state(state[1])
+    random.setstate(state[2])
+
+
 class _Scheduler:
     """Runs one rank at a time, and notices when none can run."""
 
     def __init__(self, world: int) -> None:
         self.turns = [threading.Semaphore(0) for _ in range(world)]
         self.ready: dict[int, Callable[[], bool]] = dict.fromkeys(range(world), lambda: True)
-        self.generators = [torch.get_rng_state()] * world
+        self.generators = [_random_state()] * world
         self.mail: dict[_Address, deque[Any]] = defaultdict(deque)
         self.expected: dict[_Address, deque[list[Any]]] = defaultdict(deque)
         self.stuck: dict[int, str] = {}
@@ -62,7 +77,7 @@ class _Scheduler:
         return wait
 
     def hand_over(self, rank: int) -> None:
-        self.generators[rank] = torch.get_rng_state()
+        self.generators[rank] = _random_state()
         waiting = sorted(self.ready, key=lambda r: (r - rank - 1) % len(self.turns))
         runnable = next((r for r in waiting if self.stopping or self.ready[r]()), None)
         if runnable is None and waiting:
@@ -76,7 +91,7 @@ class _Scheduler:
         if self.stopping:
             self.stuck[rank] = user_line()
             raise _Stopped
-        torch.set_rng_state(self.generators[rank])
+        _set_random_state(self.generators[rank])
 
 
 class _Threads(Pairwise):
@@ -183,15 +198,16 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
             scheduler.hand_over(rank.index)
 
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in ranks]
-    with torch.random.fork_rng(devices=[]):
+    before = _random_state()
+    for thread in threads:
+        thread.start()
+    scheduler.turns[0].release()
+    try:
         for thread in threads:
-            thread.start()
-        scheduler.turns[0].release()
-        try:
-            for thread in threads:
-                thread.join()
-        finally:
-            scheduler.stopping = True
+            thread.join()
+    finally:
+        scheduler.stopping = True
+        _set_random_state(before)
     if failures:
         raise failures[0]
     if scheduler.stuck:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
@@ -21,6 +22,7 @@ _SETS_STRATEGY = {"shard", "set_strategy"}
 class Survey:
     tensors: dict[str, Any] = field(default_factory=dict)  # parameters, and what modules hold
     modules: list[torch.nn.Module] = field(default_factory=list)
+    functions: list[Any] = field(default_factory=list)
     has_strategy: bool = False
 
 
@@ -39,6 +41,7 @@ def survey(root: object) -> Survey:
         if isinstance(item, torch.nn.Module):
             found.modules.append(item)
         elif inspect.isfunction(item):
+            found.functions.append(item)
             found.has_strategy |= not _SETS_STRATEGY.isdisjoint(_names(item.__code__))
         else:
             found.has_strategy |= isinstance(getattr(item, "_strategy", None), Strategy)
@@ -47,9 +50,14 @@ def survey(root: object) -> Survey:
     return found
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [name for c in code.co_consts if isinstance(c, CodeType) for name in _names(c)]
-    return [*code.co_names, *inner]
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> dict[str, bool]:
+    """The names that some code uses, and for each whether it is a global and not an attribute."""
+    names = dict.fromkeys(code.co_names, False)
+    names |= {i.argval: True for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+    for inner in (c for c in code.co_consts if isinstance(c, CodeType)):
+        names |= {name: used or names.get(name, False) for name, used in _names(inner).items()}
+    return names
 
 
 def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
@@ -81,4 +89,4 @@ def _variables(fn: Any) -> Iterator[tuple[str, Any]]:
             continue
     yield "defaults", fn.__defaults__
     if (fn.__module__ or "").partition(".")[0] not in ("mstorch", "torch", "numpy"):
-        yield from ((n, fn.__globals__[n]) for n in _names(fn.__code__) if n in fn.__globals__)
+        yield from ((n, fn.__globals__.get(n)) for n, used in _names(fn.__code__).items() if used)

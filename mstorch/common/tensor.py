@@ -50,7 +50,7 @@ def copy_of(data: Any, dtype: Any = None) -> Any:
     if isinstance(data, (list, tuple)):
         data = _nested_values(data)
     if isinstance(data, (np.ndarray, np.generic)):
-        source = torch.from_numpy(np.require(data, requirements="CW"))
+        source = torch.from_numpy(np.require(np.asarray(data), requirements=["C", "W"]))
         return tag(lasting(source.shape, dtype or source.dtype, rank.device).copy_(source), None)
     if not isinstance(data, (list, bool, int, float, complex)):
         raise TypeError(f"Tensor at {user_line()} takes numbers, arrays or tensors, not {data!r}.")

@@ -81,7 +81,7 @@ class Primitive:
     def _run(self, func: Callable[..., Any], *args: Any) -> Any:
         strategy = self._strategy
         if strategy and not (rank := current()).spread:
-            if rank.world > 1 and rank.mode == "stand_alone":
+            if rank.world > 1 and rank.mode == "stand_alone" and not callable(strategy.counts):
                 warnings.warn(
                     f"The strategy set at {strategy.line} is ignored in stand_alone mode. "
                     "Call set_auto_parallel_context(parallel_mode='semi_auto_parallel').",

@@ -75,7 +75,9 @@ class DistributedGradReducer(Cell):
     def _finish(self, rank: Rank, reduction: Reduction, grads: Sequence[Any]) -> tuple[Any, ...]:
         result = list(grads)
         with no_dispatch(), torch.no_grad():
-            own = [_local(rank, grads[i]) for i in self._shared]
+            own = [
+                _local(rank, grads[i], at in reduction.tables) for at, i in enumerate(self._shared)
+            ]
             charge(rank, reduction.line)
             for i, total, like in zip(self._shared, reduction.finish(own), reduction.parameters):
                 result[i] = public(rank, total, like)
@@ -95,12 +97,13 @@ class DistributedGradReducer(Cell):
         return self._finish(rank, self._begin(rank, tables), grads)
 
 
-def _local(rank: Rank, grad: Any) -> Any:
-    if isinstance(grad, RowTensor):
-        return grad._rows
-    return (
-        None if grad is None or getattr(grad, "_unused", False) else finished(rank, grad).detach()
-    )
+def _local(rank: Rank, grad: Any, is_table: bool) -> Any:
+    if grad is None or isinstance(grad, RowTensor):
+        return grad and grad._rows
+    # A table that this rank has not looked up must not make the others' gradients dense.
+    if is_table and getattr(grad, "_unused", False) and (grad.is_meta or not grad.any()):
+        return None
+    return finished(rank, grad).detach()
 
 
 class StepReducer(DistributedGradReducer):
