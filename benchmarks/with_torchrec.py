@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -29,11 +27,11 @@ class Model(nn.Module):
         return torch.relu(self.tables(ids)["ids"].values().view(batch, -1) @ self.w0) @ self.w1
 
 
-def torchrec(w: Workload, unique: bool) -> Step | None:
-    """A row-wise table with FBGEMM's fused Adagrad; with `unique`, ids are made distinct first."""
+def torchrec(w: Workload) -> Step | None:
+    """A row-wise table with FBGEMM's fused Adagrad. Its option to make ids distinct needs a GPU."""
     if w.kind != "embedding":
         return None
-    model, sharder = Model(w), EmbeddingCollectionSharder(use_index_dedup=unique)
+    model, sharder = Model(w), EmbeddingCollectionSharder()
     apply_optimizer_in_backward(
         torch.optim.Adagrad, model.tables.parameters(), {"lr": TABLE_LR, "eps": 1e-10}
     )
@@ -68,7 +66,4 @@ def torchrec(w: Workload, unique: bool) -> Step | None:
     return step
 
 
-CONTENDERS = {
-    "torchrec": partial(torchrec, unique=False),
-    "torchrec_dedup": partial(torchrec, unique=True),
-}
+CONTENDERS = {"torchrec": torchrec}

@@ -53,8 +53,8 @@ STEPS = {
     "W4": [
         ("all_to_all", 100 * 64 * F32),
         ("all_reduce", F32),
-        ("all_to_all", 100 * 64 * F32),
         ("all_reduce", 513 * 64 * F32),
+        ("all_to_all", 100 * 64 * F32),
     ],
     "W5": [
         ("all_to_all", 256 * 2048 * F32),

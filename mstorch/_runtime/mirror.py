@@ -163,6 +163,7 @@ class Mirror:
 
     def __init__(self, rank: Rank, store: Store | None) -> None:
         self.rank, self.store = rank, store
+        self.expected = len(rank.call.uses) if rank.call else 0  # if forward ran in this call
         self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
         self.open: dict[tuple[Group, torch.dtype], Bucket] = {}
         self.tickets: list[tuple[Tensor, Bucket, int]] = []
@@ -194,13 +195,19 @@ class Mirror:
         self.tickets.append((use.source, bucket, bucket.add(gradient, len(self.tickets))))
         if self.limits.is_full(bucket.size):
             self.open.pop(key).start()
+        if len(self.tickets) == self.expected:  # What is left of backward hides the last sums.
+            self._start_all()
+
+    def _start_all(self) -> None:
+        for bucket in self.open.values():
+            bucket.start()
+        self.open.clear()
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
         """Each use's source with its summed gradient."""
         for use, (gradient, _) in self.waiting.items():  # Some of its readers led nowhere.
             self._put(use, gradient)
-        for bucket in self.open.values():
-            bucket.start()
+        self._start_all()
         return [(source, bucket.take(index)) for source, bucket, index in self.tickets]
 
 
