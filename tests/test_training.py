@@ -270,6 +270,22 @@ def test_optimizer_formulas_on_cut_parameters(name):
     matches(run, want, 4)
 
 
+def test_a_training_step_resumes_from_a_state_dict_under_another_strategy():
+    def make(strategies):
+        net = classifier(strategies)
+        optimizer = nn.Adam(net.trainable_params(), 0.1)
+        return nn.TrainOneStepCell(nn.WithLossCell(net, nn.CrossEntropyLoss()), optimizer)
+
+    def run():
+        batches = [(Tensor(x), Tensor(y)) for x, y in zip(X, LABELS)]
+        first, second = make(True), make(False)
+        first(*batches[0])
+        second.load_state_dict(first.state_dict())
+        close([second(*batch) for batch in batches], [first(*batch) for batch in batches])
+
+    on_ranks(run, 4)
+
+
 def test_groups_schedules_and_assigned_rates():
     a, b, grad = ms.Parameter(normal(3), "a"), ms.Parameter(normal(3), "b"), normal(3, seed=1)
     optimizer = nn.SGD(

@@ -209,6 +209,12 @@ class Cell(torch.nn.Module):
     def extra_repr(self) -> str:
         return self.extend_repr()
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """A ParameterTuple's names may have dots, which torch takes for absent children."""
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        own, unexpected = {prefix + name for name in module_tables(self)[0]}, args[3]
+        unexpected[:] = [key for key in unexpected if key not in own]
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Placed tensors are saved as DTensors that share their memory, where that is possible."""
         before, rank = len(destination), current()
