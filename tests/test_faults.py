@@ -36,6 +36,13 @@ def test_means_over_uneven_and_empty_shards():
     )
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_norms_of_several_orders_share_a_plan(rows):
+    x, orders = normal(rows, 3), (2.0, 0.0, -1.0, -np.inf)
+    want = [np.linalg.norm(x.ravel(), order) for order in orders]
+    matches(lambda: [torch.linalg.vector_norm(cut(x, 4, 1), order) for order in orders], want, 4)
+
+
 def test_reshapes_of_cut_dimensions_keep_the_order():
     def run():
         return cut(counting(12, 8), 1, 4).reshape(16, 6), cut(counting(6, 256), 4, 1).reshape(-1)

@@ -124,7 +124,7 @@ def _product(site: Site, input: Tensor, *_: Any) -> Tensor:
 def _norm_signature(
     input: Operand, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Signature | None:
-    return _reduced(input, dim, keepdim, "coded") if ord > 0 else None
+    return _reduced(input, dim, keepdim, "coded")
 
 
 def _norm(
@@ -132,10 +132,11 @@ def _norm(
 ) -> Tensor:
     dims, dtype = coded_dims(site), dtype or input.dtype
     if any(input.shape[d] == 0 for d in dims):
-        own = input.sum(dims).to(accumulator(dtype))
+        own = input.sum(dims).to(accumulator(dtype)) + (inf if ord < 0 else 0)
     else:
         own = torch.linalg.vector_norm(input, ord, dims, dtype=accumulator(dtype))
-    total = torch.linalg.vector_norm(site.stack(own), ord, 0)
+    # Order 0 counts the elements that are not 0, and counts add up.
+    total = torch.linalg.vector_norm(site.stack(own), ord or 1, 0)
     return total.to(dtype).reshape(site.output_shape())
 
 
