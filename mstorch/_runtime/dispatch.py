@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from .dtensor import adopt
 from .linear import charge
-from .operate import operate, run_plain
+from .operate import is_spread, operate, run_plain
 from .pending import finished, partial_result, settle
 from .random import shared_generator
 from .rank import Rank, local, remember
@@ -152,10 +152,7 @@ def _is_reusable(key: tuple[Any, ...]) -> bool:
 
 
 def _placed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return any(
-        isinstance(t, Shard) and (t._layout or (t._pending and t._pending.layout))
-        for t in tensors_in((args, kwargs))
-    )
+    return any(map(is_spread, tensors_in((args, kwargs))))
 
 
 def _in_lockstep(rank: Rank, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

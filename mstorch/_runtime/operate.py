@@ -47,7 +47,7 @@ def operate(
         _compare(rank, strategy, tensors)
         if rule is None or rule.cuts_inputs_only:
             return _constrained(rank, func, with_tensors((args, kwargs), tensors), strategy)
-    elif not (tensors and call and call.spread) and not any(map(_is_spread, tensors)):
+    elif not (tensors and call and call.spread) and not any(map(is_spread, tensors)):
         return run_plain(rank, func, args, kwargs, given, tensors, writes)
     elif (
         may_defer and call and rule and rule.defers and len(tensors) == 1 and can_defer(tensors[0])
@@ -62,7 +62,7 @@ def operate(
         places = bool(strategy or (call and not writes and len(set(map(id, tensors))) > 1))
         stored = plan_for(rank, func, args, kwargs, tensors, strategy, writes).stored
         tensors = [
-            settle(rank, t, layout if places or _is_spread(t) else None)
+            settle(rank, t, layout if places or is_spread(t) else None)
             for t, layout in zip(tensors, stored)
         ]
     plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes)
@@ -75,7 +75,7 @@ def operate(
     return map_tensors(lambda t: _as_given(t, given, tensors), result)
 
 
-def _is_spread(tensor: Any) -> bool:
+def is_spread(tensor: Any) -> bool:
     return isinstance(tensor, Shard) and bool(
         tensor._layout or (tensor._pending and tensor._pending.layout)
     )

@@ -16,7 +16,7 @@ import torch
 from .._sharding.layout import Layout, Shape
 from .rank import Rank
 
-_raw_shape = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
+raw_shape = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
 raw_data: Any = torch.Tensor.data
 raw_grad: Any = torch.Tensor.grad
 
@@ -62,7 +62,7 @@ def held_layout(rank: Rank, tensor: torch.Tensor) -> Layout:
             return tensor._layout
         if tensor._pending is not None and tensor._pending.layout is not None:
             return tensor._pending.layout.summed
-    return Layout.whole(tuple(_raw_shape(tensor)), rank.world)
+    return Layout.whole(tuple(raw_shape(tensor)), rank.world)
 
 
 def whole_shape(tensor: torch.Tensor) -> Shape:
@@ -70,7 +70,7 @@ def whole_shape(tensor: torch.Tensor) -> Shape:
         layout = tensor._layout if tensor._pending is None else tensor._pending.layout
         if layout is not None:
             return layout.shape
-    return tuple(_raw_shape(tensor))
+    return tuple(raw_shape(tensor))
 
 
 def is_cut(tensor: torch.Tensor) -> bool:

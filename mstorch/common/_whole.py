@@ -27,6 +27,7 @@ from .._runtime.shard import (
     is_cut,
     raw_data,
     raw_grad,
+    raw_shape,
     replace_data,
     tag,
     whole_shape,
@@ -35,7 +36,6 @@ from .._runtime.torch_private import dispatch_is_off, no_dispatch
 from .._runtime.writes import before_write
 from .._sharding.layout import Layout
 
-_raw_shape = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
 _TRANSIENT = ("_stand_ins", "_copy_of")
 
 
@@ -62,7 +62,7 @@ class Whole(Shard):
     @property
     def shape(self) -> Any:  # type: ignore[override]
         if dispatch_is_off():
-            return _raw_shape(self)
+            return raw_shape(self)
         if self._layout is not None:
             return self._layout.shape
         with no_dispatch():
