@@ -1,15 +1,7 @@
 """The sharding rules, one file for each family of operators. Importing them registers them."""
 
-from . import (  # noqa: F401
-    dropout,
-    elementwise,
-    layers,
-    lists,
-    lookup,
-    losses,
-    matmul,
-    pooling,
-    reductions,
-    segments,
-    shapes,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _family in iter_modules(__path__):
+    import_module(f".{_family.name}", __name__)

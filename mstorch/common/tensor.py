@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _rules
+from .._rules.lookup import Form, lookup
 from .._runtime.dispatch import dispatch, register_class
 from .._runtime.dtensor import adopt
 from .._runtime.errors import calling_modules, user_line
@@ -147,8 +147,8 @@ class Tensor(Whole):
         if "input_indices" not in kwargs and not (args and isinstance(args[0], torch.Tensor)):
             return torch.gather(self, *args, **kwargs)
         given = dict(zip(("input_indices", "axis"), args), **kwargs)
-        form = _rules.lookup.Form(int(given["axis"]))
-        return dispatch(_rules.lookup.lookup, (self, given["input_indices"], form))
+        form = Form(int(given["axis"]))
+        return dispatch(lookup, (self, given["input_indices"], form))
 
     def sum(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1 and not isinstance(args[1], builtins.bool):

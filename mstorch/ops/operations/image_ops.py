@@ -1,0 +1,3 @@
+"""Resizing, regions and boxes."""
+
+__all__: list[str] = []

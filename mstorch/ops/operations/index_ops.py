@@ -1,0 +1,3 @@
+"""Slicing and gathering."""
+
+__all__: list[str] = []

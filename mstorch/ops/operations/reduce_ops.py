@@ -1,0 +1,3 @@
+"""Reductions, scans and orderings."""
+
+__all__: list[str] = []

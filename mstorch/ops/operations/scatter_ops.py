@@ -1,0 +1,3 @@
+"""Scattering and in-place updates."""
+
+__all__: list[str] = []
