@@ -152,7 +152,9 @@ class Native(Transport):
 
         return wait
 
-    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor:
+    def _reduce_scatter(
+        self, pieces: Sequence[Tensor], group: Group, op: str, channel: int
+    ) -> Wait:
         own = pieces[group.index(self.rank)]
         longest = max(piece.numel() for piece in pieces)
         even = all(piece.numel() == longest for piece in pieces)
@@ -162,13 +164,23 @@ class Native(Transport):
         for row, (_, piece) in zip(packed, sorted(zip(group, pieces), key=lambda p: p[0])):
             row[: piece.numel()].view(piece.shape).copy_(piece)
         total = packed.new_empty(longest)
-        _collective("reduce_scatter_single", "reduce_scatter_tensor")(
-            total, packed.view(-1), _reduce_op(op), self._group(group)
+        work = _collective("reduce_scatter_single", "reduce_scatter_tensor")(
+            total, packed.view(-1), _reduce_op(op), self._group(group, channel), async_op=True
         )
-        return total[: own.numel()].view(own.shape).to(own.dtype)
+
+        def wait(_alive: Tensor = packed) -> Tensor:
+            work.wait()
+            return total[: own.numel()].view(own.shape).to(own.dtype)
+
+        return wait
 
     def _exchange(
-        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+        self,
+        kind: str,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        group: Group,
+        channel: int,
     ) -> Wait:
         order = sorted(range(len(group)), key=group.__getitem__)
         places = [receives[i] for i in order]
@@ -177,12 +189,12 @@ class Native(Transport):
         if kind == "all_gather" and len(set(sizes)) == 1:
             packed = _as_bytes(sends[0])
             gather = _collective("all_gather_single", "all_gather_into_tensor")
-            work = gather(buffer, packed, self._group(group), async_op=True)
+            work = gather(buffer, packed, self._group(group, channel), async_op=True)
         else:
             parts = [_as_bytes(sends[i]) for i in order]
             packed, lengths = torch.cat(parts), [len(part) for part in parts]
             work = dist.all_to_all_single(
-                buffer, packed, sizes, lengths, self._group(group), async_op=True
+                buffer, packed, sizes, lengths, self._group(group, channel), async_op=True
             )
 
         def wait(_alive: Tensor = packed) -> None:

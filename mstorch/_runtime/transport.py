@@ -38,7 +38,9 @@ def _size(tensor: Tensor) -> int:
 class Transport(ABC):
     """Collectives on plain tensors. Lists of pieces follow the order of the group.
 
-    No method writes to a tensor that it sends, unless told that it is scratch.
+    No method writes to a tensor that it sends, unless told that it is scratch; nor may the caller,
+    until it has waited. Several collectives may be in flight on a channel, if all members start
+    them and wait for them in one order.
     """
 
     def __init__(self, rank: int, world: int) -> None:
@@ -58,15 +60,25 @@ class Transport(ABC):
 
     def reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str = "sum") -> Tensor:
         """The reduction of the pieces that the members address to this rank."""
+        return self.start_reduce_scatter(pieces, group, op)()
+
+    def start_reduce_scatter(
+        self, pieces: Sequence[Tensor], group: Group, op: str = "sum", channel: int = MAIN
+    ) -> Wait:
         self._note("reduce_scatter", pieces, group)
-        return self._reduce_scatter(pieces, group, op)
+        return self._reduce_scatter(pieces, group, op, channel)
 
     def exchange(
-        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+        self,
+        kind: str,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        group: Group,
+        channel: int = MAIN,
     ) -> Wait:
         """Start filling `receives`. `kind` is all_to_all, or its special case all_gather."""
         self._note(kind, sends, group)
-        return self._exchange(kind, sends, receives, group)
+        return self._exchange(kind, sends, receives, group, channel)
 
     def broadcast(self, x: Tensor, root: int, group: Group) -> Tensor:
         self._note("broadcast", [x if self.rank == root else x.new_empty(0)] * len(group), group)
@@ -97,11 +109,18 @@ class Transport(ABC):
     ) -> Wait: ...
 
     @abstractmethod
-    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor: ...
+    def _reduce_scatter(
+        self, pieces: Sequence[Tensor], group: Group, op: str, channel: int
+    ) -> Wait: ...
 
     @abstractmethod
     def _exchange(
-        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+        self,
+        kind: str,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        group: Group,
+        channel: int,
     ) -> Wait: ...
 
     @abstractmethod
@@ -117,12 +136,19 @@ class Recorder(Transport):
     def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
         return lambda: x.new_empty(x.shape, device="meta")
 
-    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor:
+    def _reduce_scatter(
+        self, pieces: Sequence[Tensor], group: Group, op: str, channel: int
+    ) -> Wait:
         own = pieces[group.index(self.rank)]
-        return own.new_empty(own.shape, device="meta")
+        return lambda: own.new_empty(own.shape, device="meta")
 
     def _exchange(
-        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+        self,
+        kind: str,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        group: Group,
+        channel: int,
     ) -> Wait:
         return lambda: None
 
@@ -171,14 +197,21 @@ class Pairwise(Transport):
         return wait
 
     def _exchange(
-        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group
+        self,
+        kind: str,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        group: Group,
+        channel: int,
     ) -> Wait:
-        wait = self._swap(sends, receives, group, MAIN)
+        wait = self._swap(sends, receives, group, channel)
         own = group.index(self.rank)
         receives[own].copy_(sends[own])
         return wait
 
-    def _start_sum(self, pieces: Sequence[Tensor], group: Group, op: str, channel: int) -> Wait:
+    def _reduce_scatter(
+        self, pieces: Sequence[Tensor], group: Group, op: str, channel: int
+    ) -> Wait:
         own = pieces[group.index(self.rank)]
         terms = [own if peer == self.rank else own.new_empty(own.shape) for peer in group]
         arrived, combine = self._swap(pieces, terms, group, channel), _COMBINE[op]
@@ -194,16 +227,13 @@ class Pairwise(Transport):
 
         return wait
 
-    def _reduce_scatter(self, pieces: Sequence[Tensor], group: Group, op: str) -> Tensor:
-        return self._start_sum(pieces, group, op, MAIN)()
-
     def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
         size = len(group)
         if size == 2:  # The same bytes as two halves would take, in one round.
-            return self._start_sum([x, x], group, op, channel)
+            return self._reduce_scatter([x, x], group, op, channel)
         x = x.contiguous()
         edges = [x.numel() * i // size for i in range(1, size)]
-        summed = self._start_sum(x.view(-1).tensor_split(edges), group, op, channel)
+        summed = self._reduce_scatter(x.view(-1).tensor_split(edges), group, op, channel)
 
         def wait() -> Tensor:
             share = summed()
@@ -219,7 +249,7 @@ class Pairwise(Transport):
         result, nothing = x.new_empty(x.shape), x.new_empty(0)
         sends = [x if self.rank == root else nothing] * len(group)
         receives = [result if peer == root else nothing for peer in group]
-        self._exchange("all_to_all", sends, receives, group)()
+        self._exchange("all_to_all", sends, receives, group, MAIN)()
         return result
 
 
