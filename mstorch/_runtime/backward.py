@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._sharding.layout import Layout
 from . import agreement
-from .boundary import scope
+from .boundary import as_in_forward, scope
 from .dtensor import adopt
 from .errors import ShapeError, user_line
 from .linear import charge
@@ -85,7 +85,10 @@ def _run(
         rank.observer.saw_backward = True
     leaves, mirror = tuple(leaves), Mirror(rank, store)
     try:
-        with scope(rank, Call(rank.spread, backward=True, mirror=mirror)) as call:
+        with (
+            as_in_forward(rank, roots),
+            scope(rank, Call(rank.spread, backward=True, mirror=mirror)) as call,
+        ):
             found = run_engine(roots, starts, retain_graph, create_graph, leaves, accumulate)
             sums = _mirrored(mirror, leaves, accumulate) if mirror.tickets or mirror.waiting else []
     except BaseException:

@@ -55,6 +55,7 @@ class Rank:
         self.settings = dict(settings or {})  # what set_context was given
         self.device = torch.device("cpu")
         self.call: Call | None = None
+        self.own_options: Any = None  # of the last boundary that brought its own
         self.rehearsal = False  # in compile, explain and verify, inputs and results are whole
         self.shadows: Any = None  # set in a dry run
         self.observer: Any = None  # told of every operator and collective
