@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ from . import agreement
 from .dispatch import Intercept
 from .dtensor import adopt
 from .inputs import cut_batch, input_layouts, is_data, own_rows
-from .operate import is_spread
+from .options import as_in_forward as as_in_forward
+from .options import options_of
+from .options import under as under
 from .pending import settle, settle_all
 from .placement import is_unplaced
 from .process import require_world
 from .random import set_state
-from .rank import SPREAD_MODES, Call, Rank, local
+from .rank import Call, Rank, local
 from .shard import Shard, alias, held_layout, home, layout_of, replace_data, tag
 from .survey import Survey, survey
 from .torch_private import no_dispatch
@@ -50,9 +52,22 @@ def run(
     With `rows`, a caller that passed slices gets its own rows back.
     """
     rank = local.rank
+    owner = owner.__self__ if inspect.ismethod(owner) else owner
+    if rank.mode == "stand_alone" and not rank.rehearsal and (options := options_of(owner)):
+        return run_under(options, owner, fn, args, kwargs, rows)
+    return _run(rank, owner, fn, args, kwargs, rows)
+
+
+def _run(
+    rank: Rank,
+    owner: Any,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    rows: bool,
+) -> Any:
     if rank.mode != "stand_alone":
         require_world(rank)
-    owner = owner.__self__ if inspect.ismethod(owner) else owner
     if rank.spread:
         return _run_spread(rank, owner, fn, (args, kwargs), rows)
     with no_dispatch():
@@ -62,19 +77,6 @@ def run(
         args, kwargs = map_distinct(lambda t: _entering(rank, t), (args, kwargs))
     with scope(rank, Call(False, in_cell=_is_cell(owner, fn))):
         return fn(*args, **kwargs)
-
-
-@contextmanager
-def under(rank: Rank, options: Mapping[str, Any]) -> Iterator[None]:
-    """Lay `options` over the context for a while. Shortcuts stay: their keys tell modes apart."""
-    before = rank.options, rank.mode, rank.spread
-    rank.options = {**rank.options, **options}
-    rank.mode = rank.options.get("parallel_mode", "stand_alone")
-    rank.spread = rank.mode in SPREAD_MODES
-    try:
-        yield
-    finally:
-        rank.options, rank.mode, rank.spread = before
 
 
 def run_under(
@@ -90,22 +92,18 @@ def run_under(
     A later backward pass from its results runs under the same options.
     """
     rank = local.rank
+    owner = owner.__self__ if inspect.ismethod(owner) else owner
     if rank.call and rank.call.spread:
         if not rank.call.backward:
             rank.boundaries.pop(owner, None)
         # A checkpoint around the boundary runs it again during backward.
         if not _has_run(rank, owner):
             return fn(*args, **kwargs)
+    if rank.rehearsal and rank.mode == "stand_alone":  # the one device that verify compares with
+        return fn(*args, **kwargs)
     rank.own_options = options
     with under(rank, options):
-        return run(owner, fn, args, kwargs, rows)
-
-
-def as_in_forward(rank: Rank, roots: Sequence[Any]) -> AbstractContextManager[None]:
-    """The options for a backward pass that starts outside the boundary that made its roots."""
-    if rank.own_options and not rank.spread and any(map(is_spread, roots)):
-        return under(rank, rank.own_options)
-    return nullcontext()
+        return _run(rank, owner, fn, args, kwargs, rows)
 
 
 def _has_run(rank: Rank, owner: Any) -> bool:

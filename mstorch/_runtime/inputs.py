@@ -26,9 +26,8 @@ def is_data(tensor: Tensor) -> bool:
 
 def dataset_counts(rank: Rank, shapes: list[Shape], world: int) -> list[tuple[int, ...]] | None:
     """Into how many blocks the ranks' inputs are cut, or None if each rank has them whole."""
-    option = rank.options.get(
-        "dataset_strategy", "full_batch" if rank.rehearsal else "data_parallel"
-    )
+    whole = rank.rehearsal or rank.options.get("whole_by_default")
+    option = rank.options.get("dataset_strategy", "full_batch" if whole else "data_parallel")
     if option == "full_batch":
         return None
     if option == "data_parallel":
