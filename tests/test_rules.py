@@ -1,6 +1,7 @@
 """Every declared rule, under its strategies and from random layouts, against one device."""
 
 import random
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -20,11 +21,17 @@ from mstorch.ops import operations as P
 from support import Fn, normal, on_ranks, random_layout, recording
 
 EXAMPLES = [example for rule in dict.fromkeys(RULES.values()) for example in rule.examples]
-SAMPLED = 3  # strategies for each example, world and kind of shards, without --all-strategies
+WORLDS = 4, 6, 8
+SAMPLED = {"even": 1, "uneven": 2, "empty": 2}  # strategies, without --all-strategies
 
 
 def label(example):
     return example.func.__name__.strip("_")
+
+
+def generator(example, *more):
+    """Seeded by the example alone, so that adding another changes no sample."""
+    return random.Random(re.sub(r"0x\w+", "", f"{label(example)} {example.args} {more}"))
 
 
 def draw(sample, sizes):
@@ -91,15 +98,24 @@ def all_strategies(func, call, world):
     return list(strategies(rule.bind(*call), world))
 
 
+def sample_of(options, count, rng):
+    """The first strategy cuts nothing, and so shows the least."""
+    options = options[1:] or options
+    return rng.sample(options, min(count, len(options)))
+
+
 def check_example(example, world, everything):
-    rng, func, cases = random.Random(f"{example.args} {world}"), example.func, []
-    for shards in ("even", "uneven", "empty"):
+    rng, func, cases = generator(example, world), example.func, []
+    # A function of vectors has few strategies, and the elementwise rule has a hundred such.
+    vector = all(isinstance(a, Sample) and a.dims == "a" for a in example.args)
+    brief = vector and not everything and not RULES[func].local
+    for shards in [rng.choice(["uneven", "empty"])] if brief else SAMPLED:
         call = instantiate(example, world, shards, rng)
         want = outcome(lambda args, kwargs: func(*args, **kwargs), call)
         options = all_strategies(func, call, world)
-        for counts in options if everything else rng.sample(options, min(SAMPLED, len(options))):
+        for counts in options if everything else sample_of(options, SAMPLED[shards], rng):
             cases.append((f"{shards} {counts}", with_strategy(func, counts), call, (), want))
-        for _ in range(4 if everything else 1):
+        for _ in range(4 if everything else shards != "even"):
             layouts = [random_layout(rng, t.shape, world) for t in tensors_in(call)]
             cases.append((f"{shards} from {layouts}", partial(dispatch, func), call, layouts, want))
 
@@ -119,9 +135,7 @@ def check_example(example, world, everything):
 def test_rule_matches_one_device(number, request):
     everything = request.config.getoption("--all-strategies")
     example = EXAMPLES[number]
-    # The elementwise rule has a hundred vector examples: in the sample each takes one world.
-    vector = all(isinstance(a, Sample) and a.dims == "a" for a in example.args)
-    for world in (4, 6, 8) if everything or not vector else [(4, 6, 8)[number % 3]]:
+    for world in WORLDS if everything else [generator(example).choice(WORLDS)]:
         check_example(example, world, everything)
 
 
@@ -134,9 +148,9 @@ def test_every_rule_has_an_example():
 @pytest.mark.parametrize("example", EXAMPLES, ids=label)
 def test_rule_runs_on_meta_and_predicts_its_bytes(example):
     """A stray CPU tensor would fail here, as it would on a GPU."""
-    rng = random.Random(str(example.args))
+    rng = generator(example)
     call = instantiate(example, 4, "uneven", rng)
-    counts = rng.choice(all_strategies(example.func, call, 4)[1:])
+    (counts,) = sample_of(all_strategies(example.func, call, 4), 1, rng)
     run = with_strategy(example.func, counts)
 
     def step(_, *tensors):

@@ -25,9 +25,15 @@ _BITWISE = "bitwise_and bitwise_or bitwise_xor"
 _TERNARY = "addcmul lerp clamp clip"
 _OTHERS = """where masked_fill addcdiv threshold bitwise_not copy_ fill_ zero_ empty_like full_like
     floor_divide to_dense"""
+_RARER = """acosh arccos arccosh arcsin arcsinh arctan arctanh arctan2 angle conj_physical deg2rad
+    rad2deg digamma polygamma fix i0 sinc signbit isneginf isposinf isreal logaddexp2 float_power
+    heaviside nextafter ldexp gcd lcm igamma igammac bitwise_left_shift bitwise_right_shift polar
+    complex"""
+_SPECIAL = """digamma entr erf erfc erfcx erfinv exp2 expit expm1 gammainc gammaincc gammaln i0
+    i0e i1 i1e log1p log_ndtr logit ndtr ndtri psi round sinc xlog1py xlogy zeta"""
 _OPERATORS = """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv
     floordiv rfloordiv ifloordiv mod rmod imod pow rpow ipow neg pos abs invert and rand iand or ror
-    ior xor rxor ixor eq ne lt le gt ge"""
+    ior xor rxor ixor lshift rlshift ilshift rshift rrshift irshift eq ne lt le gt ge"""
 _CASTS = "to float double half bfloat16 long int short char byte bool cpu cuda contiguous"
 
 
@@ -79,6 +85,73 @@ def divide_or_zero(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(zero, 0, x / torch.where(zero, 1, y))
 
 
+def zero_or_divide(x: Tensor, y: Tensor) -> Tensor:
+    """0 where `x` is 0, whatever `y` is."""
+    zero = x == 0
+    return torch.where(zero, 0, x / torch.where(zero, 1, y))
+
+
+def multiply_or_zero(x: Tensor, y: Tensor) -> Tensor:
+    """0 where `y` is 0, whatever `x` is."""
+    return torch.where((y == 0) & ~torch.isfinite(x), 0, x) * y
+
+
+def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
+    return torch.div(x, y, rounding_mode="trunc")
+
+
+def nearly_equal(x: Tensor, y: Tensor, tolerance: float) -> Tensor:
+    return torch.abs(x - y) < tolerance
+
+
+def add_product(x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
+    return x + value * a * b
+
+
+def add_quotient(x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
+    return x + value * a / b
+
+
+def rounded(x: Tensor, decimals: int = 0) -> Tensor:
+    return torch.round(x, decimals=decimals) if decimals else torch.round(x)
+
+
+def population_count(x: Tensor) -> Tensor:
+    wide = x.long()
+    ones = [wide >> bit & 1 for bit in range(8 * x.element_size())]
+    return add_all(ones).to(torch.uint8)
+
+
+class Carry(torch.autograd.Function):
+    """The value of one tensor with the gradient of another."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, surrogate: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+def bessel(x: Tensor, kind: str, order: int) -> Tensor:
+    """The functions of order 0 and 1 of `kind` j, y, k, or ke for the scaled k.
+
+    torch has their values and no derivatives, which follow from the two orders.
+    """
+    family = {"k": "modified_bessel_k", "ke": "scaled_modified_bessel_k"}.get(
+        kind, f"bessel_{kind}"
+    )
+    at = x.detach().to(accumulator(x.dtype))
+    zeroth, first = (getattr(torch.special, f"{family}{n}")(at) for n in (0, 1))
+    value, slope = zeroth, -first
+    if order:
+        value = first
+        slope = (-zeroth if "k" in kind else zeroth) - torch.where(at == 0, 0.5, first / at)
+    slope = slope + value if kind == "ke" else slope
+    return Carry.apply(value, x * slope).to(x.dtype)
+
+
 def add_all(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], torch.clone(terms[0]))
 
@@ -102,18 +175,12 @@ _POSITIVE = Sample("a b", "positive")
 declare(
     [
         *_with_in_place(f"{_UNARY} {_UNARY_ON_UNIT} {_BINARY} {_BINARY_ON_POSITIVES}"),
-        *_with_in_place(f"{_BITWISE} {_TERNARY} {_OTHERS}"),
+        *_with_in_place(f"{_BITWISE} {_TERNARY} {_OTHERS} {_RARER}"),
         *spellings(" ".join(f"__{name}__" for name in _OPERATORS.split())),
-        *(
-            select,
-            floor_divide,
-            fast_gelu,
-            tanh_gelu,
-            squared_difference,
-            divide_or_zero,
-            add_all,
-            with_numbers,
-        ),
+        *(getattr(torch.special, name) for name in _SPECIAL.split()),
+        *(select, floor_divide, fast_gelu, tanh_gelu, squared_difference, divide_or_zero, add_all),
+        *(zero_or_divide, multiply_or_zero, truncate_divide, nearly_equal, rounded, bessel),
+        *(add_product, add_quotient, population_count, with_numbers),
     ],
     Rule(
         broadcasting,
@@ -132,6 +199,10 @@ declare(
             example(fast_gelu, _X),
             example(with_numbers, torch.maximum, 0.25, _X),
             example(tanh_gelu, _X),
+            example(zero_or_divide, Sample("a b", "ties"), Sample("b", "positive")),
+            example(add_product, _X, _Y, _X, Sample("1")),
+            example(population_count, Sample("a", "int")),
+            example(bessel, Sample("a", "positive"), "ke", 1),
             *_examples(_UNARY, Sample("a")),
             *_examples(_UNARY_ON_UNIT, Sample("a", "unit")),
             *_examples(_BINARY, Sample("a"), Sample("a")),

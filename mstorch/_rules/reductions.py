@@ -14,6 +14,7 @@ from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite, sp
 from .._runtime.site import Site
 from .._runtime.transport import accumulator
 from .._sharding.signature import Mismatch, Signature, declaration, names, parse, position
+from .elementwise import Carry
 
 Dims = int | Sequence[int] | None
 
@@ -72,18 +73,6 @@ def extreme(site: Site, x: Tensor, op: str) -> Tensor:
     else:
         own = x.amax(dims, True) if op == "max" else x.amin(dims, True)
     return site.extreme(own, op)
-
-
-class Carry(torch.autograd.Function):
-    """The value of one tensor with the gradient of another."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, surrogate: Tensor) -> Tensor:
-        return value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, grad
 
 
 def _extremum(op: str) -> Callable[..., Tensor]:

@@ -43,6 +43,13 @@ class Renamed(Primitive):
         return self._run(with_numbers, self._func, *items)
 
 
+def defined_in(namespace: dict[str, Any]) -> list[str]:
+    """The public names that a module defines itself, for the `__all__` of a long table."""
+    module = namespace["__name__"]
+    own = (name for name, item in namespace.items() if getattr(item, "__module__", "") == module)
+    return sorted(name for name in own if not name.startswith("_"))
+
+
 def renamed(name: str, func: Callable[..., Any], on_rows: Any = None) -> type[Renamed]:
     """A primitive without attributes. `on_rows` is what it means for RowTensors, if anything."""
     members = {

@@ -13,7 +13,7 @@ from ..._rules.matmul import matmul
 from ..._runtime.errors import ShapeError, user_line
 from ...common.sparse_tensor import RowTensor
 from ..primitive import Primitive
-from ._table import renamed
+from ._table import defined_in, renamed
 
 Add = TensorAdd = renamed("Add", torch.add, operator.add)
 Sub = renamed("Sub", torch.sub, operator.sub)
@@ -29,6 +29,26 @@ Maximum = renamed("Maximum", torch.maximum)
 Minimum = renamed("Minimum", torch.minimum)
 SquaredDifference = renamed("SquaredDifference", elementwise.squared_difference)
 Atan2 = renamed("Atan2", torch.atan2)
+Xdivy = renamed("Xdivy", elementwise.zero_or_divide)
+Xlogy = renamed("Xlogy", torch.xlogy)
+MulNoNan = renamed("MulNoNan", elementwise.multiply_or_zero)
+TruncateDiv = renamed("TruncateDiv", elementwise.truncate_divide)
+TruncateMod = renamed("TruncateMod", torch.fmod)
+Fmax = renamed("Fmax", torch.fmax)
+Fmin = renamed("Fmin", torch.fmin)
+Hypot = renamed("Hypot", torch.hypot)
+Heaviside = renamed("Heaviside", torch.heaviside)
+NextAfter = renamed("NextAfter", torch.nextafter)
+Gcd = renamed("Gcd", torch.gcd)
+Lcm = renamed("Lcm", torch.lcm)
+Igamma = renamed("Igamma", torch.igamma)
+Igammac = renamed("Igammac", torch.igammac)
+Complex = renamed("Complex", torch.complex)
+Polar = renamed("Polar", torch.polar)
+Zeta = renamed("Zeta", torch.special.zeta)
+Lerp = renamed("Lerp", torch.lerp)
+Addcmul = renamed("Addcmul", elementwise.add_product)
+Addcdiv = renamed("Addcdiv", elementwise.add_quotient)
 
 Neg = renamed("Neg", torch.neg, operator.neg)
 Abs = renamed("Abs", torch.abs)
@@ -36,6 +56,7 @@ Square = renamed("Square", torch.square)
 Sqrt = renamed("Sqrt", torch.sqrt)
 Rsqrt = renamed("Rsqrt", torch.rsqrt)
 Reciprocal = renamed("Reciprocal", torch.reciprocal)
+Inv = renamed("Inv", torch.reciprocal)
 Exp = renamed("Exp", torch.exp)
 Expm1 = renamed("Expm1", torch.expm1)
 Log = renamed("Log", torch.log)
@@ -43,12 +64,34 @@ Log1p = renamed("Log1p", torch.log1p)
 Sin = renamed("Sin", torch.sin)
 Cos = renamed("Cos", torch.cos)
 Tan = renamed("Tan", torch.tan)
+Asin = renamed("Asin", torch.asin)
+ACos = renamed("ACos", torch.acos)
+Atan = renamed("Atan", torch.atan)
+Sinh = renamed("Sinh", torch.sinh)
+Cosh = renamed("Cosh", torch.cosh)
+Asinh = renamed("Asinh", torch.asinh)
+Acosh = renamed("Acosh", torch.acosh)
+Atanh = renamed("Atanh", torch.atanh)
+Sinc = renamed("Sinc", torch.sinc)
 Erf = renamed("Erf", torch.erf)
+Erfc = renamed("Erfc", torch.erfc)
+Erfinv = renamed("Erfinv", torch.erfinv)
+Lgamma = renamed("Lgamma", torch.lgamma)
+Digamma = renamed("Digamma", torch.digamma)
+Angle = renamed("Angle", torch.angle)
+Conj = renamed("Conj", torch.conj_physical)
+ComplexAbs = renamed("ComplexAbs", torch.abs)
+BesselI0 = renamed("BesselI0", torch.special.i0)
+BesselI0e = renamed("BesselI0e", torch.special.i0e)
+BesselI1 = renamed("BesselI1", torch.special.i1)
+BesselI1e = renamed("BesselI1e", torch.special.i1e)
 Floor = renamed("Floor", torch.floor)
 Ceil = renamed("Ceil", torch.ceil)
-Round = renamed("Round", torch.round)
+Rint = renamed("Rint", torch.round)
+Trunc = renamed("Trunc", torch.trunc)
 Sign = renamed("Sign", torch.sign)
 IsNan = renamed("IsNan", torch.isnan)
+IsInf = renamed("IsInf", torch.isinf)
 IsFinite = renamed("IsFinite", torch.isfinite)
 
 Equal = renamed("Equal", torch.eq)
@@ -59,7 +102,73 @@ Less = renamed("Less", torch.lt)
 LessEqual = renamed("LessEqual", torch.le)
 LogicalAnd = renamed("LogicalAnd", torch.logical_and)
 LogicalOr = renamed("LogicalOr", torch.logical_or)
+LogicalXor = renamed("LogicalXor", torch.logical_xor)
 LogicalNot = renamed("LogicalNot", torch.logical_not)
+
+BitwiseAnd = renamed("BitwiseAnd", torch.bitwise_and)
+BitwiseOr = renamed("BitwiseOr", torch.bitwise_or)
+BitwiseXor = renamed("BitwiseXor", torch.bitwise_xor)
+LeftShift = renamed("LeftShift", torch.bitwise_left_shift)
+RightShift = renamed("RightShift", torch.bitwise_right_shift)
+Invert = renamed("Invert", torch.bitwise_not)
+PopulationCount = renamed("PopulationCount", elementwise.population_count)
+
+
+class _Bessel(Primitive):
+    """The name says which: BesselK1e is the scaled function K of order 1."""
+
+    def __call__(self, x: Any) -> Any:
+        kind, order, *scaled = self.name.removeprefix("Bessel").lower()
+        return self._run(elementwise.bessel, x, "ke" if scaled else kind, int(order))
+
+
+BesselJ0, BesselJ1, BesselY0, BesselY1, BesselK0, BesselK1, BesselK0e, BesselK1e = (
+    type(f"Bessel{name}", (_Bessel,), {"__module__": __name__})
+    for name in ("J0", "J1", "Y0", "Y1", "K0", "K1", "K0e", "K1e")
+)
+
+
+class Round(Primitive):
+    """To the nearest, and a half to the even neighbour."""
+
+    def __call__(self, input: Any, decimals: int = 0) -> Any:
+        return self._run(elementwise.rounded, input, decimals)
+
+
+class Logit(Primitive):
+    def __init__(self, eps: float = -1.0) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def __call__(self, input: Any) -> Any:
+        return self._run(torch.logit, input, self.eps if self.eps >= 0 else None)
+
+
+class NanToNum(Primitive):
+    def __init__(self, nan: Any = None, posinf: Any = None, neginf: Any = None) -> None:
+        super().__init__()
+        self.nan, self.posinf, self.neginf = nan, posinf, neginf
+
+    def __call__(self, input: Any) -> Any:
+        return self._run(torch.nan_to_num, input, self.nan, self.posinf, self.neginf)
+
+
+class ApproximateEqual(Primitive):
+    def __init__(self, tolerance: float = 1e-5) -> None:
+        super().__init__()
+        self.tolerance = tolerance
+
+    def __call__(self, x: Any, y: Any) -> Any:
+        return self._run(elementwise.nearly_equal, x, y, self.tolerance)
+
+
+class IsClose(Primitive):
+    def __init__(self, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> None:
+        super().__init__()
+        self.rtol, self.atol, self.equal_nan = rtol, atol, equal_nan
+
+    def __call__(self, input: Any, other: Any) -> Any:
+        return self._run(torch.isclose, input, other, self.rtol, self.atol, self.equal_nan)
 
 
 class AddN(Primitive):
@@ -67,6 +176,10 @@ class AddN(Primitive):
         if any(isinstance(term, RowTensor) for term in x):
             return sum(x[1:], x[0])
         return self._run(elementwise.add_all, list(x))
+
+
+class AccumulateNV2(AddN):
+    """AddN by another name."""
 
 
 class _Write(Primitive):
@@ -116,13 +229,9 @@ class BatchMatMul(MatMul):
 
 def _axes(axis: Any) -> tuple[int, ...]:
     axis = axis.tolist() if isinstance(axis, torch.Tensor) else axis
-    return (
-        ()
-        if axis is None
-        else tuple(map(int, axis))
-        if isinstance(axis, Sequence)
-        else (int(axis),)
-    )
+    if axis is None:
+        return ()
+    return tuple(map(int, axis)) if isinstance(axis, Sequence) else (int(axis),)
 
 
 class _Reduce(Primitive):
@@ -176,62 +285,4 @@ class ReduceAll(_Reduce):
     _func = staticmethod(torch.all)
 
 
-__all__ = [
-    "Abs",
-    "Add",
-    "AddN",
-    "Assign",
-    "AssignAdd",
-    "AssignSub",
-    "Atan2",
-    "BatchMatMul",
-    "Ceil",
-    "Cos",
-    "Div",
-    "DivNoNan",
-    "Equal",
-    "Erf",
-    "Exp",
-    "Expm1",
-    "Floor",
-    "FloorDiv",
-    "FloorMod",
-    "Greater",
-    "GreaterEqual",
-    "IsFinite",
-    "IsNan",
-    "Less",
-    "LessEqual",
-    "Log",
-    "Log1p",
-    "LogicalAnd",
-    "LogicalNot",
-    "LogicalOr",
-    "MatMul",
-    "Maximum",
-    "Minimum",
-    "Mod",
-    "Mul",
-    "Neg",
-    "NotEqual",
-    "Pow",
-    "RealDiv",
-    "Reciprocal",
-    "ReduceAll",
-    "ReduceAny",
-    "ReduceMax",
-    "ReduceMean",
-    "ReduceMin",
-    "ReduceProd",
-    "ReduceSum",
-    "Round",
-    "Rsqrt",
-    "Sign",
-    "Sin",
-    "Sqrt",
-    "Square",
-    "SquaredDifference",
-    "Sub",
-    "Tan",
-    "TensorAdd",
-]
+__all__ = defined_in(globals())
