@@ -1,0 +1,258 @@
+"""`Dataset`: the steps that make one data set from another."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._runtime.errors import user_line
+from . import _random
+from ._checks import count as checked
+from ._checks import listed, require
+from ._random import Key, generator
+from ._rows import Row, applied, as_row, detached, groups, shuffled, stacked
+from ._stream import Stream
+from .config import get_seed
+
+_SPEED_OPTIONS = {"python_multiprocessing", "max_rowsize", "cache", "offload"}
+
+
+def _speed_only(caller: str, options: dict[str, Any]) -> None:
+    if unknown := sorted(set(options) - _SPEED_OPTIONS):
+        raise TypeError(f"{caller} at {user_line()} has no argument {unknown[0]!r}.")
+
+
+class BatchInfo:
+    def __init__(self, batch: int, epoch: int) -> None:
+        self.get_batch_num, self.get_epoch_num = lambda: batch, lambda: epoch
+
+
+class Dataset(Stream):
+    """Rows with named columns. Each method returns a new data set, and reads nothing yet."""
+
+    def _then(
+        self,
+        rows: Callable[[Key], Iterator[Row]],
+        size: Callable[[], int] | None,
+        columns: Sequence[str] | None = None,
+        **changed: Any,
+    ) -> Dataset:
+        result = Dataset(self._columns if columns is None else columns, rows, size)
+        for name in ("_shard", "_batch_size", "_repeats", "_classes"):
+            setattr(result, name, changed.get(name, getattr(self, name)))
+        result._depth = self._depth + 1
+        return result
+
+    _depth = 0  # steps since the source, which tells one step's draws from another's
+
+    def _replacing(self, caller: str, inputs: Any, outputs: Any) -> tuple[Any, ...]:
+        """For a function from columns to columns: its inputs' positions, its outputs' names,
+        and how to put its results into a row. They take the inputs' places if they are as many."""
+        taken = self._positions(caller, inputs or self._columns[:1])
+        made = listed(outputs) or [self._columns[i] for i in taken]
+
+        def merged(row: Sequence[Any], results: Sequence[Any]) -> Row:
+            if len(made) != len(taken):
+                return (*results, *(value for i, value in enumerate(row) if i not in taken))
+            new = dict(zip(taken, results))
+            return tuple(new.get(i, value) for i, value in enumerate(row))
+
+        return taken, made, merged
+
+    def map(
+        self,
+        operations: Any,
+        input_columns: Any = None,
+        output_columns: Any = None,
+        num_parallel_workers: int | None = None,
+        column_order: Any = None,
+        **kwargs: Any,
+    ) -> Dataset:
+        """Pass some columns, by default the first, through a function or a list of them."""
+        _speed_only("map", kwargs)
+        steps = listed(operations)
+        if not steps or not all(map(callable, steps)):
+            raise TypeError(f"map at {user_line()} takes functions, not {operations!r}.")
+        taken, made, merged = self._replacing("map", input_columns, output_columns)
+        caller = f"The map of {user_line()}, read"
+
+        def rows(key: Key) -> Iterator[Row]:
+            for position, row in zip(itertools.count(*self._shard), self._rows(key)):
+                _random.row.key, _random.row.generator = (*key, self._depth, position), None
+                try:  # A function may write to what it is given.
+                    results = applied(steps, [detached(row[i]) for i in taken])
+                finally:
+                    _random.row.key = None
+                yield merged(row, as_row(caller, results, made))
+
+        result = self._then(rows, self.get_dataset_size, merged(self._columns, made))
+        return result.project(column_order) if column_order else result
+
+    def batch(
+        self,
+        batch_size: int | Callable[[BatchInfo], int],
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        per_batch_map: Callable[..., Any] | None = None,
+        input_columns: Any = None,
+        output_columns: Any = None,
+        **kwargs: Any,
+    ) -> Dataset:
+        """Stack consecutive rows. Before that, `per_batch_map` may change some columns: it takes
+        a list for each, and an object with `get_batch_num()` and `get_epoch_num()`."""
+        _speed_only("batch", kwargs)
+        fixed = 0 if callable(batch_size) else checked("batch", "batch_size", batch_size)
+        require("batch", per_batch_map or not output_columns, "per_batch_map for output_columns")
+        taken, made, merged = self._replacing(
+            "batch", input_columns or self._columns, output_columns
+        )
+        names = merged(self._columns, made)
+
+        def rows(key: Key) -> Iterator[Row]:
+            def size(number: int) -> int:
+                return batch_size(BatchInfo(number, key[1])) if callable(batch_size) else fixed
+
+            for number, group in enumerate(groups(self._rows(key), size, drop_remainder)):
+                columns: Any = list(zip(*group))
+                if per_batch_map:
+                    lists = [list(map(detached, columns[i])) for i in taken]
+                    results = per_batch_map(*lists, BatchInfo(number, key[1]))
+                    results = results if isinstance(results, tuple) else (results,)
+                    require("per_batch_map", len(results) == len(made), f"to return {made}")
+                    columns = merged(columns, results)
+                yield tuple(map(stacked, columns, names))
+
+        def batches() -> int:
+            return (self.get_dataset_size() + (0 if drop_remainder else fixed - 1)) // fixed
+
+        return self._then(rows, batches if fixed else None, names, _batch_size=fixed or -1)
+
+    def shuffle(self, buffer_size: int) -> Dataset:
+        """Draw each row from among the next `buffer_size`."""
+        room = checked("shuffle", "buffer_size", buffer_size, 2)
+        return self._then(
+            lambda key: shuffled(self._rows(key), room, generator((*key, self._depth))),
+            self.get_dataset_size,
+        )
+
+    def repeat(self, count: int | None = None) -> Dataset:
+        """Read the rows `count` times, or for ever, shuffled anew each time."""
+        times = -1 if count in (None, -1) else checked("repeat", "count", count)
+
+        def rows(key: Key) -> Iterator[Row]:
+            for turn in itertools.count() if times < 0 else range(times):
+                row = None
+                for row in self._rows((*key, self._depth, turn)):
+                    yield row
+                if row is None:
+                    return
+
+        return self._then(rows, lambda: self.get_dataset_size() * abs(times), _repeats=times)
+
+    def take(self, count: int = -1) -> Dataset:
+        if count == -1:
+            return self
+        checked("take", "count", count)
+        return self._then(
+            lambda key: itertools.islice(self._rows(key), count),
+            None
+            if self._repeats < 0 or not self._count
+            else lambda: min(count, self.get_dataset_size()),
+        )
+
+    def skip(self, count: int) -> Dataset:
+        checked("skip", "count", count, 0)
+        return self._then(
+            lambda key: itertools.islice(self._rows(key), count, None),
+            lambda: max(0, self.get_dataset_size() - count),
+        )
+
+    def filter(
+        self,
+        predicate: Callable[..., Any],
+        input_columns: Any = None,
+        num_parallel_workers: int | None = None,
+    ) -> Dataset:
+        taken = self._positions("filter", input_columns or self._columns)
+        return self._then(
+            lambda key: (row for row in self._rows(key) if predicate(*(row[i] for i in taken))),
+            None,
+        )
+
+    def flat_map(self, func: Callable[..., Dataset]) -> Dataset:
+        """Join the data sets that `func` makes from each row's values."""
+
+        def rows(key: Key) -> Iterator[Row]:
+            for position, row in enumerate(self._rows(key)):
+                yield from func(*row)._rows((*key, self._depth, position))
+
+        return self._then(rows, None, func(*self._first_row())._columns)
+
+    def project(self, columns: Any) -> Dataset:
+        """Keep these columns, in this order."""
+        kept = self._positions("project", columns)
+        return self._then(
+            lambda key: (tuple(row[i] for i in kept) for row in self._rows(key)),
+            self.get_dataset_size,
+            listed(columns),
+        )
+
+    def rename(self, input_columns: Any, output_columns: Any) -> Dataset:
+        old, new = self._positions("rename", input_columns), listed(output_columns)
+        require("rename", len(old) == len(new), "as many new names as old ones")
+        names = dict(enumerate(self._columns)) | dict(zip(old, new))
+        return self._then(lambda key: self._rows(key), self.get_dataset_size, [*names.values()])
+
+    def zip(self, datasets: Any) -> Dataset:
+        """Put data sets side by side, as far as the shortest goes."""
+        parts = [self, *listed(datasets)]
+        return self._then(
+            lambda key: (sum(rows, ()) for rows in zip(*(part._rows(key) for part in parts))),
+            lambda: min(part.get_dataset_size() for part in parts),
+            [name for part in parts for name in part._columns],
+        )
+
+    def concat(self, datasets: Any) -> Dataset:
+        parts = [self, *listed(datasets)]
+        names = [part._columns for part in parts]
+        require("concat", all(n == names[0] for n in names), f"equal column names, not {names}")
+        return self._then(
+            lambda key: (row for i, part in enumerate(parts) for row in part._rows((*key, i))),
+            lambda: sum(part.get_dataset_size() for part in parts),
+        )
+
+    __add__ = concat  # type: ignore[assignment]
+
+    def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Dataset, ...]:
+        """Parts that share no row, in any epoch. `sizes` are counts, or shares that add up to 1."""
+        total = self.get_dataset_size()
+        counts = [round(size * total) if isinstance(size, float) else size for size in sizes]
+        if all(isinstance(size, float) for size in sizes):
+            require("split", abs(sum(sizes) - 1) < 1e-5, f"shares that add up to 1, not {sizes}")
+            missing = total - sum(counts)
+            counts[next((i for i, n in enumerate(counts) if n + missing > 0), 0)] += missing
+        fits = sum(counts) == total and min(counts) > 0
+        require("split", fits, f"positive sizes that add up to {total} rows, not {counts}")
+        key = (get_seed(),)
+        order = generator(key).permutation(total) if randomize else np.arange(total)
+        return tuple(self._part(part, key) for part in np.split(order, np.cumsum(counts)[:-1]))
+
+    def _part(self, positions: np.ndarray, key: Key) -> Dataset:
+        """Some rows of one epoch. It is always the same, or shuffling would mix the parts."""
+        kept = set(positions.tolist())
+        return self._then(
+            lambda _: (row for i, row in enumerate(self._rows((*key, 0))) if i in kept),
+            lambda: len(kept),
+        )
+
+    def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
+        return apply_func(self)
+
+
+def zipped(datasets: Sequence[Dataset]) -> Dataset:
+    """Put data sets side by side, as far as the shortest goes."""
+    require("zip", len(datasets) > 1, "at least two data sets")
+    return datasets[0].zip(datasets[1:])

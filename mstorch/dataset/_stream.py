@@ -1,0 +1,136 @@
+"""Reading a data set: its epochs, iterators and measurements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from ._checks import listed, require
+from ._random import Key
+from ._rows import Row, as_output
+from .config import get_seed
+
+
+class Stream(IterableDataset):
+    """Named columns, and a function that gives the rows for a seed and an epoch."""
+
+    _epoch = 0
+    _seed: int | None = None  # set where the ranks have agreed on one
+    _shard = (0, 1)  # which of how many
+    _batch_size = _repeats = 1
+    _classes: dict[str, int] | None = None
+
+    def __init__(
+        self,
+        columns: Sequence[str],
+        rows: Callable[[Key], Iterator[Row]],
+        size: Callable[[], int] | None = None,
+    ) -> None:
+        distinct = columns and len(set(columns)) == len(columns)
+        require("A data set", distinct, f"column names that differ, not {list(columns)}")
+        self._columns, self._rows = list(columns), rows
+        self._count, self._size = size, -1
+
+    def _key(self) -> Key:
+        return get_seed() if self._seed is None else self._seed, self._epoch
+
+    def _positions(self, caller: str, names: Any) -> list[int]:
+        for name in listed(names):
+            require(caller, name in self._columns, f"one of {self._columns}, not {name!r}")
+        return [self._columns.index(name) for name in listed(names)]
+
+    def _next_epoch(self) -> Iterator[Row]:
+        """A look at the first row starts no new epoch, so one rank may take it alone."""
+        key = self._key()
+        for row in self._rows(key):
+            yield row
+            self._epoch = max(self._epoch, key[1] + 1)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.create_tuple_iterator(num_epochs=1)
+
+    def create_tuple_iterator(
+        self,
+        columns: Any = None,
+        num_epochs: int = -1,
+        output_numpy: bool = False,
+        do_copy: bool = False,
+    ) -> Iterator[Any]:
+        """Gives each row as a list. After it stops, it can be read again for the next epoch."""
+        chosen = self._positions("create_tuple_iterator", columns or self._columns)
+        return _Epochs(self, num_epochs, lambda r: [as_output(r[i], output_numpy) for i in chosen])
+
+    def create_dict_iterator(
+        self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
+    ) -> Iterator[Any]:
+        """Like `create_tuple_iterator`, but each row is a dict by column name."""
+        names = self._columns
+        return _Epochs(self, num_epochs, lambda r: as_output(dict(zip(names, r)), output_numpy))
+
+    def get_dataset_size(self) -> int:
+        """The rows, or batches, in an epoch. Where nothing else tells, they are counted once."""
+        if self._count:
+            return self._count()
+        if self._size < 0:
+            self._size = sum(1 for _ in self._rows(self._key()))
+        return self._size
+
+    def __len__(self) -> int:
+        return self.get_dataset_size()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _first_row(self) -> Row:
+        return next(iter(self._rows(self._key())), ())
+
+    def output_shapes(self, estimate: bool = False) -> list[list[int]]:
+        return [list(np.shape(value)) for value in self._first_row()]
+
+    def output_types(self) -> list[Any]:
+        return [np.asarray(value).dtype for value in self._first_row()]
+
+    def get_col_names(self) -> list[str]:
+        return list(self._columns)
+
+    def get_batch_size(self) -> int:
+        return self._batch_size
+
+    def get_repeat_count(self) -> int:
+        return self._repeats
+
+    def get_class_indexing(self) -> dict[str, int]:
+        return dict(self._classes or {})
+
+    def num_classes(self) -> int | None:
+        return len(self._classes) if self._classes else None
+
+    def is_sharded(self) -> bool:
+        return self._shard[1] > 1
+
+    def reset(self) -> None:
+        """Accepted and without effect: each iterator starts at the beginning."""
+
+
+class _Epochs:
+    def __init__(self, data: Stream, epochs: int, convert: Callable[[Row], Any]) -> None:
+        require("An iterator", epochs == -1 or epochs > 0, "a positive num_epochs, or -1")
+        self.data, self.epochs, self.convert = data, epochs, convert
+        self.rows: Iterator[Row] | None = None
+        self.done = 0
+
+    def __iter__(self) -> _Epochs:
+        return self
+
+    def __next__(self) -> Any:
+        if self.done == self.epochs:
+            raise StopIteration
+        self.rows = self.rows or self.data._next_epoch()
+        row = next(self.rows, None)
+        if row is None:
+            self.rows, self.done = None, self.done + 1
+            raise StopIteration
+        return self.convert(row)

@@ -1,0 +1,7 @@
+"""Transforms for any column."""
+
+from . import c_transforms, py_transforms, transforms
+from .transforms import *  # noqa: F403
+
+__all__ = ["c_transforms", "py_transforms"]
+__all__ += transforms.__all__
