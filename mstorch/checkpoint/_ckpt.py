@@ -1,0 +1,150 @@
+"""MindSpore's `.ckpt` files: protobuf entries, each a name, dimensions, a type and raw bytes.
+
+The entry of a slice has one more field, which says where the slice belongs. MindSpore skips it.
+"""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from ._disk import Extent, Sink, Source
+from ._stored import Slice, Stored, bytes_of
+
+_NAMES = "Float16 Float32 Float64 BFloat16 Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Bool"
+_DTYPES = {n: getattr(torch, n.lower()) for n in (*_NAMES.split(), "Complex64", "Complex128")}
+NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+_ENTRY = 1
+_NAME, _TENSOR, _MAP, _SLICE = 1, 2, 3, 1000  # the fields of an entry
+_DIMS, _TYPE, _CONTENT = 1, 2, 3  # and of its tensor
+_MOST_BYTES = 2**29  # in one entry; a larger tensor goes on in the next
+_MOST_TEXT = 2**22
+_CRC_MARK, _CRC_SIZE = b"crc_num", 17
+
+
+def _varint(value: int) -> bytes:
+    out = bytearray()
+    while value > 127:
+        out.append(value & 127 | 128)
+        value >>= 7
+    return bytes([*out, value])
+
+
+def _field(number: int, data: bytes, following: int = 0) -> bytes:
+    """A field that holds `data` and as many `following` bytes."""
+    return _varint(number << 3 | 2) + _varint(len(data) + following) + data
+
+
+def write(file: BinaryIO, values: Mapping[str, Stored | str], crc: bool) -> None:
+    sink = Sink(file)
+    out = sink if crc else file
+    for name, value in values.items():
+        entry = _field(_NAME, name.encode())
+        if isinstance(value, str):
+            dims: Any = [0]
+            kind, data = "str", memoryview((value or "\0").encode("utf-32-le"))
+        else:
+            dims, kind, data = value.shape, NAMES[value.dtype], bytes_of(value.read())
+            if value.slice_of:
+                entry += _field(_SLICE, json.dumps(value.slice_of.to_json()).encode())
+        head = b"".join(_varint(_DIMS << 3) + _varint(n) for n in dims)
+        head += _field(_TYPE, kind.encode())
+        for start in range(0, len(data) or 1, _MOST_BYTES):
+            size = min(_MOST_BYTES, len(data) - start)
+            tensor = _field(_TENSOR, head + _field(_CONTENT, b"", size), size)
+            out.write(_field(_ENTRY, entry + tensor, size))
+            out.write(data[start : start + size])
+        del data  # before the next tensor is read
+    if crc:
+        file.write(_CRC_MARK + sink.crc.to_bytes(10, "big"))
+
+
+def _next_varint(source: Source, start: int, stop: int) -> tuple[int, int]:
+    value = 0
+    for i, byte in enumerate(source.read(Extent(start, min(10, stop - start)))):
+        value |= (byte & 127) << 7 * i
+        if byte < 128:
+            return value, start + i + 1
+    raise ValueError(f"the number at byte {start} has no end")
+
+
+def _fields(source: Source, message: Extent, known: set[int]) -> dict[int, list[Any]]:
+    """By field number, the integers of a message and the extents of its other fields."""
+    fields: dict[int, list[Any]] = defaultdict(list)
+    at = message.start
+    while at < message.stop:
+        key, after = _next_varint(source, at, message.stop)
+        if key >> 3 not in known or key & 7 not in (0, 2):
+            raise ValueError(f"byte {at} starts no field of a checkpoint")
+        value, at = _next_varint(source, after, message.stop)
+        if key & 7 == 0:
+            fields[key >> 3].append(value)
+        elif value > message.stop - at:
+            raise ValueError(f"{value} bytes should follow byte {at}, and {message.stop - at} do")
+        else:
+            fields[key >> 3].append(Extent(at, value))
+            at += value
+    return fields
+
+
+def _text(source: Source, extent: Extent) -> str:
+    if extent.size > _MOST_TEXT:
+        raise ValueError(f"the name at byte {extent.start} takes {extent.size} bytes")
+    return source.read(extent).decode()
+
+
+class _Entry(NamedTuple):
+    name: str
+    kind: str
+    dims: tuple[int, ...]
+    note: str
+    content: Extent
+
+
+def _entry(source: Source, extent: Extent) -> _Entry:
+    entry = _fields(source, extent, {_NAME, _TENSOR, _MAP, _SLICE})
+    name = _text(source, *entry[_NAME])
+    if entry[_MAP]:
+        raise ValueError(f"{name} is a MapParameter, which mstorch does not have")
+    tensor = _fields(source, entry[_TENSOR][0], {_DIMS, _TYPE, _CONTENT})
+    note = _text(source, *entry[_SLICE]) if entry[_SLICE] else ""
+    (content,) = tensor[_CONTENT]
+    return _Entry(name, _text(source, *tensor[_TYPE]), tuple(tensor[_DIMS]), note, content)
+
+
+def _end_of_entries(source: Source, crc: bool) -> int:
+    end = source.size - _CRC_SIZE
+    trailer = source.read(Extent(end, _CRC_SIZE)) if end >= 0 else b""
+    if not trailer.startswith(_CRC_MARK):
+        if crc:
+            warnings.warn(f"{source.path} has no checksum to check.", stacklevel=2)
+        return source.size
+    if crc and source.crc(end) != int.from_bytes(trailer.removeprefix(_CRC_MARK), "big"):
+        raise ValueError("it fails its CRC check")
+    return end
+
+
+def read(source: Source, crc: bool) -> dict[str, Stored | str]:
+    extents = _fields(source, Extent(0, _end_of_entries(source, crc)), {_ENTRY})[_ENTRY]
+    entries = [_entry(source, extent) for extent in extents]
+    values: dict[str, Stored | str] = {}
+    for (name, kind, dims, note), run in groupby(entries, lambda entry: entry[:4]):
+        data = [entry.content for entry in run]
+        if kind == "str":
+            values[name] = b"".join(map(source.read, data)).decode("utf-32-le").rstrip("\0")
+            continue
+        if kind not in _DTYPES:
+            raise ValueError(f"{name} has the unknown type {kind!r}")
+        shape = () if dims == (0,) and data[0].size else dims  # MindSpore 1's scalar
+        stored = source.tensor(name, _DTYPES[kind], shape, data)
+        slice_of = Slice.from_json(json.loads(note), shape) if note else None
+        values[name] = replace(stored, slice_of=slice_of)
+    return values

@@ -1,0 +1,162 @@
+"""Reading files that may be damaged, and writing files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import uuid
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from .._runtime.errors import user_line
+from .._sharding.layout import Box, Shape
+from ._stored import CheckpointError, Stored, bytes_of, shape_of
+
+_MOST_OPEN = 256
+_open: weakref.WeakSet[Source] = weakref.WeakSet()
+
+
+class MissingCheckpointError(CheckpointError, FileNotFoundError):
+    pass
+
+
+class Extent(NamedTuple):
+    start: int
+    size: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+
+class Source:
+    """A file as it was when it was opened. It is held open, so a later save may replace it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self._held = os.path.abspath(path), None
+        with self._descriptor() as descriptor:
+            self._stamp = _stamp(descriptor)
+            if len(_open) < _MOST_OPEN:
+                self._held = os.dup(descriptor)
+                weakref.finalize(self, os.close, self._held)
+                _open.add(self)
+        self.size = self._stamp[0]
+
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
+        try:
+            if self._held is not None:
+                yield self._held
+            else:
+                with open(self.path, "rb", buffering=0) as file:
+                    yield file.fileno()
+        except OSError as error:
+            kind = MissingCheckpointError if type(error) is FileNotFoundError else CheckpointError
+            raise kind(f"{self.path}, read at {user_line()}: {error.strerror}.") from error
+
+    def read_into(self, out: memoryview, start: int) -> None:
+        with self._descriptor() as descriptor:
+            while out and (count := os.preadv(descriptor, [out[: 2**30]], start)):
+                out, start = out[count:], start + count
+            if out or _stamp(descriptor) != self._stamp:
+                raise CheckpointError(
+                    f"{self.path}, read at {user_line()}, has changed since it was opened."
+                )
+
+    def read(self, extent: Extent) -> bytes:
+        self.require(extent)
+        out = bytearray(extent.size)
+        self.read_into(memoryview(out), extent.start)
+        return bytes(out)
+
+    def require(self, extent: Extent) -> None:
+        if not 0 <= extent.start <= extent.stop <= self.size:
+            raise ValueError(f"it ends at byte {self.size}, and needs {extent.stop}")
+
+    def crc(self, size: int) -> int:
+        """Of the first `size` bytes."""
+        value, buffer = 0, memoryview(bytearray(min(size, 2**20)))
+        for start in range(0, size, 2**20):
+            self.read_into(buffer[: size - start], start)
+            value = zlib.crc32(buffer[: size - start], value)
+        return value
+
+    def tensor(self, name: str, dtype: torch.dtype, shape: Shape, data: Sequence[Extent]) -> Stored:
+        """The tensor whose row-major bytes lie in `data`."""
+        held = sum(extent.size for extent in data)
+        counts = all(type(n) is int and 0 <= n < 2**63 for n in shape)
+        if not counts or prod(shape) * dtype.itemsize != held:
+            raise ValueError(f"{name} has {held} bytes, which is not {dtype} of shape {shape}")
+        for extent in data:
+            self.require(extent)
+
+        def fetch(box: Box) -> torch.Tensor:
+            rows = torch.empty((*shape_of(box[:1]), *shape[1:]), dtype=dtype, device="cpu")
+            out, skip = bytes_of(rows), box[0].start * held // shape[0] if box else 0
+            for extent in data:
+                if count := max(0, min(len(out), extent.size - skip)):
+                    self.read_into(out[:count], extent.start + skip)
+                out, skip = out[count:], max(0, skip - extent.size)
+            return rows[(slice(None), *box[1:])] if box else rows
+
+        return Stored(dtype, shape, fetch)
+
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Whatever goes wrong in making sense of the bytes is the file's fault."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            reason = error if isinstance(error, ValueError) else repr(error)
+            raise CheckpointError(
+                f"{self.path}, read at {user_line()}, is cut short or corrupt: {reason}."
+            ) from error
+
+
+def _stamp(descriptor: int) -> tuple[int, ...]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+class Sink:
+    """Writes to a file, and keeps the size and checksum of what it wrote."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size, self.crc = file, 0, 0
+
+    def write(self, data: Any) -> None:
+        self.size += self.file.write(data)
+        self.crc = zlib.crc32(data, self.crc)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some file systems cannot.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once all of it is on the disk."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:12]}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(draft, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)

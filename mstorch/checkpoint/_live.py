@@ -1,0 +1,108 @@
+"""Between stored tensors and those of a running net. Dispatch must be off."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from .._runtime.dtensor import adopt
+from .._runtime.errors import user_line
+from .._runtime.lazy import Lazy, lazy_tensor
+from .._runtime.moves import move_between
+from .._runtime.pending import settle
+from .._runtime.process import position
+from .._runtime.rank import Rank
+from .._runtime.shard import Shard, alias, held_layout, home, is_cut, replace_data
+from .._runtime.writes import after_write, before_write
+from .._sharding.layout import Layout
+from ._stored import CheckpointError, Slice, Stored, whole_box
+
+T = TypeVar("T")
+_WORTH_DEFERRING = 2**20  # bytes
+
+
+def is_lazy(tensor: Any) -> bool:
+    return isinstance(getattr(tensor, "_pending", None), Lazy)
+
+
+def held_by(rank: Rank, tensor: Any) -> Stored:
+    """This rank's shard, with no copy. A lazy tensor is drawn as it is read, and stays lazy."""
+    if is_lazy(tensor):
+        twin, device = copy.deepcopy(tensor), home(rank, tensor)
+        return Stored(twin.dtype, tuple(twin.shape), lambda b: twin._pending.draw(twin, b, device))
+    tensor = settle(rank, adopt(rank, tensor))
+    if tensor.is_meta:
+        raise CheckpointError(f"A tensor at {user_line()} is on the meta device, and has no data.")
+    data = alias(torch.detach(tensor)).to_dense()
+    slice_of = Slice(tensor._layout, rank.index) if is_cut(tensor) else None
+    return Stored(data.dtype, tuple(data.shape), data.__getitem__, slice_of)
+
+
+def shape_when_whole(stored: Stored) -> tuple[int, ...]:
+    return stored.slice_of.layout.shape if stored.slice_of else stored.shape
+
+
+def moved(rank: Rank, shard: Stored, layout: Layout) -> torch.Tensor:
+    """This rank's part of a cut tensor under another layout. All ranks must ask."""
+    assert shard.slice_of is not None
+    data = torch.empty(shard.shape, dtype=shard.dtype, device=rank.device)
+    shard.read_into(data, whole_box(shard.shape))
+    return move_between(rank, shard.slice_of.layout, layout).apply(data)
+
+
+def new_tensor(rank: Rank, stored: Stored, dtype: torch.dtype | None = None) -> Any:
+    """A tensor of ours with a file's value."""
+    tensor = lazy_tensor(rank, stored.shape, dtype or stored.dtype, stored.read_into, None)
+    assign(rank, tensor, stored, True)
+    return tensor
+
+
+def assign(rank: Rank, tensor: Any, value: Stored, durable: bool) -> None:
+    """Give a tensor a whole value, and read only this rank's shard of it.
+
+    A large lazy tensor does not know its shard yet. If the value is `durable`, it waits.
+    """
+    tensor = adopt(rank, tensor)
+    with torch.inference_mode(False), torch.no_grad():
+        if is_lazy(tensor):
+            tensor._pending = Lazy(value.read_into)
+            if not durable or value.nbytes < _WORTH_DEFERRING or position(rank)[1] == 1:
+                settle(rank, tensor)
+            return
+        before_write(rank, [tensor])
+        value.read_into(alias(torch.detach(tensor)), held_layout(rank, tensor).box(rank.index))
+        after_write(rank, [tensor])
+
+
+def assign_shard(rank: Rank, tensor: Any, shard: Stored) -> None:
+    """Give a tensor a value that is spread over the ranks. With no layout, it takes that one."""
+    assert shard.slice_of is not None
+    tensor, layout = adopt(rank, tensor), shard.slice_of.layout
+    with torch.inference_mode(False), torch.no_grad():
+        free = isinstance(tensor, Shard) and tensor._is_param and tensor._layout is None
+        if free and (rank.spread or tensor._is_state):
+            replace_data(tensor, moved(rank, shard, layout).to(tensor.dtype), layout)
+            tensor._agreed = True
+            for axis in layout.mesh_axes:
+                rank.transport.process_group((axis,))
+            return
+        data = moved(rank, shard, held_layout(rank, tensor))
+        before_write(rank, [settle(rank, tensor)])
+        torch.detach(tensor).copy_(data)
+        after_write(rank, [tensor])
+
+
+def together(rank: Rank, work: Callable[[], T], what: str) -> T:
+    """Do some work on every rank. If it fails on one, it fails on all."""
+    try:
+        result = work()
+    except Exception as error:
+        rank.transport.share(f"{type(error).__name__}: {error}")
+        raise
+    for peer, failure in enumerate(rank.transport.share(None)):
+        if failure:
+            raise CheckpointError(f"{what} at {user_line()} failed on rank {peer}. {failure}")
+    return result

@@ -1,0 +1,158 @@
+"""Tensors that are read a box at a time, wherever they are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._sharding.layout import Axis, Box, Cut, Layout, Shape, count_of, independent
+
+BLOCK = 2**24  # bytes that are held at a time on their way to or from a file
+
+
+class CheckpointError(RuntimeError, ValueError):
+    """A checkpoint is absent, damaged or not written, or does not fit the net."""
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(span.stop - span.start for span in box)
+
+
+def box_at(start: Sequence[int], shape: Sequence[int]) -> Box:
+    return tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    return box_at([a.start - b.start for a, b in zip(box, outer)], shape_of(box))
+
+
+def blocks(box: Box, row_bytes: int) -> Iterator[Box]:
+    """A box as runs of rows that take about `BLOCK` bytes. An empty box has none."""
+    if not box:
+        yield box
+    elif 0 not in shape_of(box):
+        step = max(1, BLOCK // row_bytes)
+        for top in range(box[0].start, box[0].stop, step):
+            yield (slice(top, min(top + step, box[0].stop)), *box[1:])
+
+
+class Slice(NamedTuple):
+    """Says that a stored tensor is one rank's shard of a larger one."""
+
+    layout: Layout
+    rank: int
+
+    def to_json(self) -> dict[str, Any]:
+        layout = self.layout
+        return {"version": 1, "rank": self.rank, "world": layout.world, "cuts": layout.cuts}
+
+    @staticmethod
+    def from_json(note: dict[str, Any], shape: Shape) -> Slice:
+        if note["version"] != 1:
+            raise ValueError(f"its slices are of version {note['version']}, which is newer")
+        cuts = [Cut(tuple(Axis(*a) for a in axes), tuple(bounds)) for axes, bounds in note["cuts"]]
+        layout, rank = Layout(note["world"], cuts), note["rank"]
+        sound = (
+            0 <= rank < layout.world
+            and independent((*layout.axes, Axis(layout.world, 1)))
+            and all(c.bounds[0] == 0 and len(c.bounds) == count_of(c.axes) + 1 for c in cuts)
+        )
+        if not sound or layout.local_shape(rank) != shape:
+            raise ValueError(f"a tensor of shape {shape} is not rank {rank}'s slice of {layout}")
+        return Slice(layout, rank)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`fetch` gives a box that is not empty as a plain tensor, which must not be written to."""
+
+    dtype: torch.dtype
+    shape: Shape
+    fetch: Callable[[Box], torch.Tensor]
+    slice_of: Slice | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.shape[1:]) * self.dtype.itemsize
+
+    def read(self, box: Box | None = None) -> torch.Tensor:
+        """A box, by default all, on the CPU."""
+        box = whole_box(self.shape) if box is None else box
+        if 0 in shape_of(box):
+            return torch.empty(shape_of(box), dtype=self.dtype, device="cpu")
+        return self.fetch(box).cpu()
+
+    def read_into(self, out: torch.Tensor, box: Box, *_: Any) -> None:
+        """Fill `out`, of any type and device, with a box. It also serves as a `Lazy`'s fill."""
+        for block in blocks(box, self.row_bytes):
+            out[within(block, box)] = self.fetch(block)
+
+    def shard(self, layout: Layout, rank: int) -> Stored:
+        """What one rank holds of it."""
+        if not layout.axes:
+            return self
+        box = layout.box(rank)
+
+        def fetch(part: Box) -> torch.Tensor:
+            return self.fetch(
+                box_at([a.start + b.start for a, b in zip(part, box)], shape_of(part))
+            )
+
+        return Stored(self.dtype, shape_of(box), fetch, Slice(layout, rank))
+
+
+def joined(
+    what: str, dtype: torch.dtype, shape: Shape, pieces: Sequence[tuple[Box, Stored]]
+) -> Stored:
+    """A tensor made of pieces that do not overlap. Reading where there is none is an error."""
+    corners = [[(span.start, span.stop) for span in box] for box, _ in pieces]
+    edges = np.array(corners, np.int64).reshape(len(pieces), len(shape), 2)
+
+    def fetch(box: Box) -> torch.Tensor:
+        starts = np.maximum(edges[..., 0], np.array([span.start for span in box], np.int64))
+        stops = np.minimum(edges[..., 1], np.array([span.stop for span in box], np.int64))
+        sizes = np.maximum(stops - starts, 0)
+        if sizes.prod(1).sum() != prod(shape_of(box)):
+            raise CheckpointError(f"Some slices of {what} are missing.")
+        out = torch.empty(shape_of(box), dtype=dtype, device="cpu")
+        for i in np.flatnonzero(sizes.all(1)):
+            common, (place, piece) = box_at(starts[i].tolist(), sizes[i].tolist()), pieces[i]
+            piece.read_into(out[within(common, box)], within(common, place))
+        return out
+
+    return Stored(dtype, shape, fetch)
+
+
+def stacked(what: str, parts: Sequence[Stored], dim: int = 0) -> Stored:
+    """The parts end to end along a dimension."""
+    first, end, pieces = parts[0], 0, []
+    others = {(len(p.shape), p.shape[:dim], p.shape[dim + 1 :], p.dtype) for p in parts}
+    if len(others) > 1 or dim >= len(first.shape):
+        kinds = ", ".join(f"{p.dtype} {p.shape}" for p in parts)
+        raise CheckpointError(f"The slices of {what} cannot be joined on axis {dim}: {kinds}.")
+    for part in parts:
+        start = [end if d == dim else 0 for d in range(len(part.shape))]
+        pieces.append((box_at(start, part.shape), part))
+        end += part.shape[dim]
+    return joined(what, first.dtype, (*first.shape[:dim], end, *first.shape[dim + 1 :]), pieces)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The elements of a plain CPU tensor, in row-major order."""
+    flat = tensor.resolve_conj().reshape(-1)
+    flat = flat if flat.stride(0) == 1 else flat.new_empty(flat.shape).copy_(flat)
+    return flat.view(torch.uint8).numpy().data

@@ -1,0 +1,236 @@
+"""MindSpore's checkpoint files, `.ckpt` and `.safetensors`."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._runtime.errors import user_line
+from .._runtime.rank import Rank, current
+from .._runtime.torch_private import no_dispatch
+from .._sharding.layout import Box, Layout
+from ..checkpoint._files import FORMATS, PathLike, read_file, write_file
+from ..checkpoint._live import held_by, moved, together
+from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
+from ..checkpoint._stored import CheckpointError, Stored
+
+__all__ = [
+    "async_ckpt_thread_status",
+    "load_checkpoint",
+    "load_param_into_net",
+    "save_checkpoint",
+]
+
+Choice = Callable[[str], bool]
+
+
+def _check_types(function: str, **arguments: tuple[Any, Any]) -> None:
+    for name, (value, kind) in arguments.items():
+        if not isinstance(value, kind):
+            raise TypeError(f"{function} at {user_line()} cannot take {value!r:.80} as {name}.")
+
+
+def _check_format(function: str, format: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(
+            f"{function} at {user_line()} takes the format 'ckpt' or 'safetensors', not {format!r}."
+        )
+
+
+def _by_name(save_obj: Any) -> dict[str, Any]:
+    if isinstance(save_obj, torch.nn.Module):
+        return named_tensors(save_obj)
+    if isinstance(save_obj, Mapping):
+        return dict(save_obj)
+    values: dict[str, Any] = {}
+    for item in save_obj:
+        if isinstance(item, Mapping) and {"name", "data"} <= item.keys():
+            name, value = item["name"], item["data"]
+        elif isinstance(item, torch.Tensor) and item.name:
+            name, value = item.name, item
+        else:
+            raise TypeError(
+                f"save_checkpoint at {user_line()} takes a list of Parameters or of dicts with "
+                f"'name' and 'data', and got a {type(item).__name__} in it."
+            )
+        if values.setdefault(name, value) is not value:
+            raise ValueError(f"save_checkpoint at {user_line()} got two values named {name!r}.")
+    return values
+
+
+def _to_store(rank: Rank, name: Any, value: Any) -> Stored | str:
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    elif isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, str):
+        value = torch.from_numpy(np.array(value))
+    elif isinstance(value, (bool, int, float)):
+        value = torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
+    if not isinstance(name, str) or not isinstance(value, (str, torch.Tensor)):
+        raise TypeError(
+            f"save_checkpoint at {user_line()} stores tensors, numbers and strings under names, "
+            f"not a {type(value).__name__} under {name!r}."
+        )
+    return value if isinstance(value, str) else held_by(rank, value)
+
+
+def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) -> None:
+    """All ranks gather one tensor at a time, and the first that asks for a path writes it."""
+    order = sorted(values) if path.endswith("safetensors") else values
+    shards = {name: values[name] for name in order if getattr(values[name], "slice_of", None)}
+    layouts = [(name, shard.dtype, shard.slice_of.layout) for name, shard in shards.items()]
+    places, plans = zip(*rank.transport.share(((socket.gethostname(), path), layouts)))
+    if any(plan != layouts for plan in plans):
+        raise CheckpointError(f"The ranks give save_checkpoint at {user_line()} different tensors.")
+    waiting = {
+        name: shard for name, shard in shards.items() if 0 not in shard.slice_of.layout.shape
+    }
+
+    def gathered(name: str) -> Stored:
+        shape = shards[name].slice_of.layout.shape
+
+        def fetch(box: Box) -> torch.Tensor:
+            return moved(rank, waiting.pop(name), Layout.whole(shape, rank.world))[box]
+
+        return Stored(shards[name].dtype, shape, fetch)
+
+    def write() -> None:
+        wholes = {name: gathered(name) for name in shards}
+        try:
+            if places.index(places[rank.index]) == rank.index:
+                write_file(path, {**values, **wholes}, crc)
+        finally:  # The others need this rank's shards even if its disk is full.
+            for name in list(waiting):
+                wholes[name].fetch(())
+
+    together(rank, write, "save_checkpoint")
+
+
+def save_checkpoint(
+    save_obj: Any,
+    ckpt_file_name: PathLike,
+    integrated_save: bool = True,
+    async_save: bool | str = False,
+    append_dict: Mapping[str, Any] | None = None,
+    enc_key: bytes | None = None,
+    enc_mode: str = "AES-GCM",
+    choice_func: Choice | None = None,
+    crc_check: bool = False,
+    format: str = "ckpt",
+    **kwargs: Any,
+) -> None:
+    """Write a net, a list of Parameters or a dict of tensors. The file is whole on return.
+
+    Cut tensors are gathered, so then every rank must call it. Without `integrated_save`, a rank
+    writes its own slices, and needs a file name of its own.
+    """
+    _check_types(
+        "save_checkpoint",
+        save_obj=(save_obj, (torch.nn.Module, Mapping, list, tuple)),
+        ckpt_file_name=(ckpt_file_name, (str, os.PathLike)),
+        integrated_save=(integrated_save, bool),
+        async_save=(async_save, (bool, str)),
+        append_dict=(append_dict, (Mapping, type(None))),
+        crc_check=(crc_check, bool),
+    )
+    _check_format("save_checkpoint", format)
+    refuse_encryption(enc_key)
+    if async_save not in (False, True, "process", "thread"):
+        raise ValueError(f"async_save at {user_line()} is a bool, 'process' or 'thread'.")
+    rank, path = current(), os.path.abspath(ckpt_file_name)
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"save_checkpoint at {user_line()} needs a file name, not {path}.")
+    if not path.endswith((f".{format}", ".safetensors")):
+        path += f".{format}"
+    chosen = {n: v for n, v in _by_name(save_obj).items() if not choice_func or choice_func(n)}
+    with no_dispatch():
+        values = {n: _to_store(rank, n, v) for n, v in {**chosen, **(append_dict or {})}.items()}
+        if integrated_save and any(getattr(value, "slice_of", None) for value in values.values()):
+            _write_gathered(rank, path, values, crc_check)
+        else:
+            write_file(path, values, crc_check)
+
+
+def async_ckpt_thread_status() -> bool:
+    """Whether a save is still running. None ever is."""
+    return False
+
+
+def _prefixes(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    prefixes = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    for prefix in prefixes:
+        _check_types("load_checkpoint", prefix=(prefix, str))
+    if not prefixes or "" in prefixes:
+        raise ValueError(f"load_checkpoint at {user_line()} takes no empty prefix.")
+    return tuple(map(str, prefixes))
+
+
+def load_checkpoint(
+    ckpt_file_name: PathLike,
+    net: torch.nn.Module | None = None,
+    strict_load: bool = False,
+    filter_prefix: str | Sequence[str] | None = None,
+    dec_key: bytes | None = None,
+    dec_mode: str = "AES-GCM",
+    specify_prefix: str | Sequence[str] | None = None,
+    choice_func: Choice | None = None,
+    crc_check: bool = False,
+    remove_redundancy: bool = False,
+    format: str = "ckpt",
+) -> dict[str, Any]:
+    """A file's Parameters and strings by name, also loaded into `net` if there is one.
+
+    Among several ranks, a large tensor is read at its first use, and only the shard in use.
+    """
+    _check_types(
+        "load_checkpoint",
+        ckpt_file_name=(ckpt_file_name, (str, os.PathLike)),
+        crc_check=(crc_check, bool),
+    )
+    _check_format("load_checkpoint", format)
+    refuse_encryption(dec_key)
+    wanted, unwanted = _prefixes(specify_prefix) or ("",), _prefixes(filter_prefix)
+    if specify_prefix or filter_prefix:
+        choice_func = None  # as in MindSpore
+    rank, values = current(), read_file(ckpt_file_name, crc_check)
+    parameters = {
+        name: value if isinstance(value, str) else as_parameter(rank, name, value)
+        for name, value in values.items()
+        if name.startswith(wanted) and not name.startswith(unwanted)
+        if not choice_func or choice_func(name)
+    }
+    if not parameters:
+        reason = "none of its names was chosen" if values else "it is empty"
+        raise CheckpointError(f"{ckpt_file_name}, read at {user_line()}, gives nothing: {reason}.")
+    if net is not None:
+        load_param_into_net(net, parameters, strict_load, remove_redundancy)
+    return parameters
+
+
+def load_param_into_net(
+    net: torch.nn.Module,
+    parameter_dict: Mapping[str, Any],
+    strict_load: bool = False,
+    remove_redundancy: bool = False,
+) -> tuple[list[str], list[str]]:
+    """Load by name. Returns the net's names that were not loaded, and the dict's not used.
+
+    A value is whole, or this rank's slice. Unless `strict_load`, the dict's names may have a
+    prefix, and its types another width. If a value does not fit, the net stays as it was.
+    """
+    _check_types(
+        "load_param_into_net",
+        net=(net, torch.nn.Module),
+        parameter_dict=(parameter_dict, Mapping),
+        strict_load=(strict_load, bool),
+        remove_redundancy=(remove_redundancy, bool),
+    )
+    for name, value in parameter_dict.items():
+        _check_types("load_param_into_net", name=(name, str), value=(value, (torch.Tensor, str)))
+    return load_by_name(current(), net, parameter_dict, strict_load)
