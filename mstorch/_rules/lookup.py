@@ -258,10 +258,3 @@ def _index_select(input: Tensor, dim: int, index: Tensor) -> Any:
     if index.ndim != 1 or not input.ndim:
         return NotImplemented
     return dispatch(lookup, (input, index, Form(dim, outside="raise")))
-
-
-@rewrite(Tensor.__getitem__)
-def _index(input: Tensor, index: Any) -> Any:
-    if not (isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64) and index.ndim):
-        return NotImplemented
-    return dispatch(lookup, (input, index, Form()))

@@ -1,12 +1,14 @@
-"""Operators that rearrange elements: reshapes, transposes, joins, splits and slices."""
+"""Operators that rearrange elements: reshapes, transposes, broadcasts and joins."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate
 from math import lcm
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from .._sharding.layout import Shape
 from .._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
 
 
-def _sketch(func: Any, shape: Shape, args: Any, kwargs: Any) -> Any:
+def sketch(func: Any, shape: Shape, args: Any, kwargs: Any) -> Any:
     """What `func` does to a tensor of this shape, without data."""
     try:
         return func(torch.empty(shape, device="meta"), *args, **kwargs)
@@ -51,7 +53,7 @@ def _reshape_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
         if any(isinstance(v, (torch.dtype, Operand)) for v in (*args, *kwargs.values())):
             return None
-        return _regrouped(input.shape, tuple(_sketch(func, input.shape, args, kwargs).shape))
+        return _regrouped(input.shape, tuple(sketch(func, input.shape, args, kwargs).shape))
 
     return Rule(signature, examples, _reshape, always_local=True, view=True, cuts_inputs_only=True)
 
@@ -77,7 +79,7 @@ for _name, _calls in _RESHAPES.items():
 
 def _permutation_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> str:
-        order = _sketch(func, tuple(range(2, input.ndim + 2)), args, kwargs).shape
+        order = sketch(func, tuple(range(2, input.ndim + 2)), args, kwargs).shape
         factors = names(input.ndim)
         return declaration([factors], [[factors[n - 2] for n in order]])
 
@@ -105,7 +107,7 @@ for _name, _args in _PERMUTATIONS.items():
 
 def _expand_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature:
     sizes = args or tuple(kwargs.values())
-    shape = tuple(_sketch(Tensor.expand, input.shape, sizes, {}).shape)
+    shape = tuple(sketch(Tensor.expand, input.shape, sizes, {}).shape)
     old = (None,) * (len(shape) - input.ndim) + input.shape
     outputs = tuple(Dim(f"d{i}" if n == m else None, n) for i, (n, m) in enumerate(zip(shape, old)))
     inputs = tuple(Dim(dim.factor, m) for dim, m in zip(outputs, old) if m is not None)
@@ -173,85 +175,34 @@ declare(
 declare([torch.stack], Rule(_stack_signature, [example(torch.stack, [Sample("a b")] * 2, 1)]))
 
 
-def _pieces_rule(func: Any, dim_at: int, *examples: Any) -> Rule:
-    """Operators that take pieces along one dimension, which is needed whole."""
-
-    def signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
-        if any(isinstance(v, Operand) for v in (*args, *kwargs.values())):
-            return None
-        result = _sketch(func, input.shape, args, kwargs)
-        at = position(args[dim_at] if len(args) > dim_at else kwargs.get("dim", 0), input.ndim)
-        dims = tuple(Dim(None if i == at else f"d{i}", n) for i, n in enumerate(input.shape))
-        outputs = tuple(
-            (
-                *dims[:at],
-                *([Dim(None, t.shape[at])] if t.ndim == input.ndim else []),
-                *dims[at + 1 :],
-            )
-            for t in (result if isinstance(result, (tuple, list)) else [result])
-        )
-        return Signature((dims,), outputs, {d.factor: d.size for d in dims if d.factor})
-
-    return Rule(signature, examples, view=True)
+@rewrite(*spellings("cat concat concatenate"))
+def _without_blanks(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """torch passes over an empty vector among tensors of any shape. Caches start as one."""
+    if all(t.ndim == 1 for t in tensors) or all(t.ndim != 1 or t.numel() for t in tensors):
+        return NotImplemented
+    dtype = reduce(torch.promote_types, (t.dtype for t in tensors))
+    kept = [t.to(dtype) for t in tensors if t.ndim != 1 or t.numel()]
+    return dispatch(torch.cat, (kept, *args), kwargs)
 
 
-_PIECES = {  # the position of `dim` among the arguments, and an example
-    "split": (1, (2, 1)),
-    "chunk": (1, (2, 0)),
-    "tensor_split": (1, (2, -1)),
-    "unbind": (0, (1,)),
-    "narrow": (0, (1, 0, 1)),
-    "select": (0, (0, -1)),
-}
-for _name, (_at, _args) in _PIECES.items():
-    _first, *_rest = spellings(_name)
-    declare([_first], _pieces_rule(_first, _at, example(_first, Sample("a b c"), *_args)))
-    for _func in _rest:
-        declare([_func], _pieces_rule(_func, _at))
+@rewrite(torch.broadcast_tensors)
+def _broadcast_tensors(*tensors: Tensor) -> Any:
+    try:
+        shape = np.broadcast_shapes(*(t.shape for t in tensors))
+    except ValueError:
+        return NotImplemented
+    return tuple(dispatch(Tensor.expand, (t, shape)) for t in tensors)
 
 
-def _index_signature(input: Operand, index: Any) -> Signature | None:
-    """Basic indexing: a dimension that is taken whole may stay cut."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    bounds = [b for s in items if isinstance(s, slice) for b in (s.start, s.stop, s.step)]
-    basic = all(i is None or i is ... or type(i) in (int, slice) for i in items)
-    if not basic or any(b is not None and type(b) is not int for b in bounds):
-        return None
-    used = sum(i is not None and i is not ... for i in items)
-    at = next((n for n, i in enumerate(items) if i is ...), len(items))
-    items[at : at + 1] = [slice(None)] * (input.ndim - used)
-    if used > input.ndim or any(i is ... for i in items):
-        return None
-    inputs: list[Dim] = []
-    outputs: list[Dim] = []
-    for item in items:
-        if item is None:
-            outputs.append(Dim(None, 1))
-            continue
-        size = input.shape[len(inputs)]
-        inputs.append(Dim(f"d{len(inputs)}" if item == slice(None) else None, size))
-        if isinstance(item, slice):
-            outputs.append(Dim(inputs[-1].factor, len(range(size)[item])))
-    return Signature(
-        (tuple(inputs),), (tuple(outputs),), {d.factor: d.size for d in inputs if d.factor}
-    )
-
-
-declare(
-    [Tensor.__getitem__],
-    Rule(
-        _index_signature,
-        [
-            example(Tensor.__getitem__, Sample("a b c"), (slice(None), -1)),
-            example(Tensor.__getitem__, Sample("a b c"), (None, ..., slice(0, None, 2))),
-        ],
-        view=True,
-    ),
-)
-declare(
-    spellings("tril triu"),
-    Rule(
-        lambda x, *_, **__: parse("... m n -> ... m n", [x.shape], whole="m n"),
-        [example(torch.tril, Sample("a b c"))],
-    ),
-)
+@rewrite(torch.meshgrid)
+def _meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
+    vectors = tensors[0] if isinstance(tensors[0], (tuple, list)) else tensors
+    if indexing not in (None, "ij", "xy") or any(t.ndim > 1 for t in vectors):
+        return NotImplemented
+    dims = list(range(len(vectors)))
+    if indexing == "xy":
+        dims[:2] = dims[:2][::-1]
+    lines = [
+        t.reshape([-1 if d == dim else 1 for d in sorted(dims)]) for t, dim in zip(vectors, dims)
+    ]
+    return _broadcast_tensors(*lines)
