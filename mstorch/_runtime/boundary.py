@@ -12,6 +12,7 @@ import torch
 from . import agreement
 from .dispatch import Intercept
 from .dtensor import adopt
+from .errors import ParallelError, listing, user_line
 from .inputs import cut_batch, input_layouts, is_data, own_rows
 from .options import as_in_forward as as_in_forward
 from .options import options_of
@@ -138,12 +139,22 @@ def _bring_home(rank: Rank, found: Survey) -> None:
                 replace_data(tensor, tensor.to(rank.device), layout_of(tensor))
 
 
+def check_values(rank: Rank, found: Survey) -> None:
+    """Bring a net's tensors to the rank's device, and check that the ranks agree on whole ones."""
+    _bring_home(rank, found)
+    whole = {n: t for n, t in found.tensors.items() if not layout_of(t) and not _is_checked(t)}
+    agreement.same_values(rank, {name: t for name, t in whole.items() if not t.is_meta})
+
+
 def _first_checks(rank: Rank, owner: Any) -> bool:
     found = survey(owner)
     if not rank.shadows:
-        _bring_home(rank, found)
-        whole = {n: t for n, t in found.tensors.items() if not layout_of(t) and not _is_checked(t)}
-        agreement.same_values(rank, whole)
+        if empty := [name for name, tensor in found.tensors.items() if tensor.is_meta]:
+            raise ParallelError(
+                f"The call at {user_line()} needs the values of {listing(empty[:3])}, on the meta "
+                "device. Load them first, with mstorch.checkpoint.load or load_state_dict."
+            )
+        check_values(rank, found)
     return any(rank.transport.share(found.has_strategy))
 
 

@@ -11,8 +11,8 @@ from .._sharding.layout import Axes, Cut, Layout, matrix_axes
 from .errors import ParallelError, user_line
 from .process import require_world
 from .rank import Rank
-from .shard import alias, tag
-from .torch_private import unconnected_mesh
+from .shard import Shard, alias, layout_of, tag
+from .torch_private import no_dispatch, unconnected_mesh
 
 
 def _nested_chunks(length: int, axes: Axes) -> Cut:
@@ -31,7 +31,8 @@ def _unlike_shard(layout: Layout) -> int | None:
 
 
 def placements(layout: Layout) -> tuple[Any, ...]:
-    from torch.distributed.tensor import Partial, Replicate, Shard
+    from torch.distributed.tensor import Partial, Replicate
+    from torch.distributed.tensor import Shard as Along
 
     if (dim := _unlike_shard(layout)) is not None:
         raise ParallelError(
@@ -39,7 +40,7 @@ def placements(layout: Layout) -> tuple[Any, ...]:
             "which DTensor placements cannot describe. Use .sharding, to_local() or full_tensor()."
         )
     roles: dict[Any, Any] = dict.fromkeys(layout.partial, Partial())
-    roles |= {axis: Shard(dim) for dim, cut in enumerate(layout.cuts) for axis in cut.axes}
+    roles |= {axis: Along(dim) for dim, cut in enumerate(layout.cuts) for axis in cut.axes}
     return tuple(roles.get(axis, Replicate()) for axis in layout.mesh_axes)
 
 
@@ -79,6 +80,16 @@ def to_dtensor(rank: Rank, shard: torch.Tensor, layout: Layout) -> Any:
     whole = torch.empty(layout.shape, device="meta")
     mesh = device_mesh(rank, layout)
     return DTensor.from_local(shard, mesh, roles, shape=whole.shape, stride=whole.stride())
+
+
+def saved(rank: Rank, tensor: Any) -> Any:
+    """An entry of a `state_dict`: a DTensor that shares the memory, where that is possible."""
+    if (layout := layout_of(tensor)) and exportable(rank, layout):
+        with no_dispatch():
+            return to_dtensor(rank, alias(tensor), layout)
+    if isinstance(tensor, Shard):
+        vars(tensor)["_saves_plain"] = True
+    return tensor
 
 
 def adopt(rank: Rank, tensor: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from .._sharding.layout import Box, Layout, Shape
 from .rank import Rank
 from .shard import Pending, home, lasting, replace_data, tag, whole_shape
+from .torch_private import no_dispatch
 
 # Fills its first argument with one box of the whole value: (out, box, whole shape, token).
 Fill = Callable[[torch.Tensor, Box, Shape, int], None]
@@ -44,3 +45,12 @@ def lazy_tensor(rank: Rank, shape: Shape, dtype: torch.dtype, fill: Fill, token:
     tensor = tag(placeholder(shape, dtype, rank.device), None)
     tensor._pending, tensor._token = Lazy(fill), token
     return tensor
+
+
+def allocate(rank: Rank, tensor: Any) -> None:
+    """Give a meta tensor room for this rank's shard, not yet filled. It stays the same object."""
+    with no_dispatch(), torch.inference_mode(False):
+        room = lasting(tensor.shape, tensor.dtype, rank.device).requires_grad_(tensor.requires_grad)
+        room.__class__ = type(tensor)
+        vars(room).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, room)

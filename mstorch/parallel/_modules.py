@@ -1,0 +1,292 @@
+"""`parallelize`: tensor and data parallelism for a torch Module that knows nothing of them.
+
+The plan cuts the weights, and the operators follow their inputs. Hooks move a module's input or
+output only where a style asks for more than that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from .._runtime import agreement, boundary, options
+from .._runtime.dispatch import register_class
+from .._runtime.dtensor import adopt
+from .._runtime.errors import ParallelError, StrategyError, user_line
+from .._runtime.moves import move_between
+from .._runtime.operate import moved
+from .._runtime.pending import settle
+from .._runtime.placement import place
+from .._runtime.process import position, require_world
+from .._runtime.rank import Rank, current
+from .._runtime.rule import Strategy
+from .._runtime.shard import Shard, held_layout, is_cut, layout_of, tag, whole_shape
+from .._runtime.survey import survey
+from .._runtime.torch_private import no_dispatch
+from .._runtime.tree import map_distinct, map_tensors, tensors_in, with_tensors
+from .._sharding.layout import Axes, Axis, Cut, Layout, independent, merged
+from ..common._whole import Whole
+from ..common.parameter import Parameter
+from . import _state
+from ._styles import Spec, Style, is_table, resolve, strategy_specs, target_of, weight_specs
+
+M = TypeVar("M", bound=torch.nn.Module)
+Layouts = list[tuple[Any, Layout | None]]  # parameters, each with its layout if that is known
+
+
+class TorchParameter(Parameter):
+    """A torch Module's parameter that a plan cuts. Its `data` and `clone` remain torch's."""
+
+    layerwise_parallel, parallel_optimizer = False, True
+    data = Whole.data
+    clone = torch.Tensor.clone
+
+
+register_class(TorchParameter)
+
+
+def parallelize(module: M, plan: Mapping[str, Any] | str, tp_size: int | None = None) -> M:
+    """Cut `module`'s weights as `plan` says, in place, and return it. Every rank must call this.
+
+    `plan` maps `fnmatch` patterns of submodule names to "colwise", "rowwise", another spelling of
+    Hugging Face's `tp_plan`, or a strategy. Each run of `tp_size` ranks, by default all, shares
+    one copy of the weights, and the copies share the batch. The module then takes whole inputs,
+    unless `dataset_strategy` is set, and gives the results of one device.
+    """
+    if not isinstance(module, torch.nn.Module) or not (isinstance(plan, Mapping) or plan == "auto"):
+        raise TypeError(
+            f"parallelize at {user_line()} takes a torch.nn.Module and a dict or 'auto', not a "
+            f"{type(module).__name__} and {plan!r}."
+        )
+    rank = current()
+    world = rank.options.get("device_num", position(rank)[1])
+    if tp_size is not None and (type(tp_size) is not int or tp_size < 1 or world % tp_size):
+        raise ParallelError(
+            f"parallelize at {user_line()} needs a tp_size that divides the {world} ranks, "
+            f"not {tp_size!r}."
+        )
+    if isinstance(plan, str):
+        if tp_size not in (None, world):
+            raise ParallelError(f"parallelize at {user_line()}: plan='auto' takes no tp_size.")
+        forward = Forward(module)
+    else:
+        forward = Planned(module, resolve(module, plan), tp_size)
+    layouts = forward.layouts(world)
+    # With another device_num the module is only to be explained or verified, which cut copies.
+    real = world == position(rank)[1]
+    if real:
+        require_world(rank)
+        _prepare(rank, module, layouts)
+    names = {id(p): name for name, p in module.named_parameters()}
+    for parameter, _ in layouts:
+        if not isinstance(parameter, Shard):
+            parameter.__class__ = TorchParameter
+            parameter.name, parameter._agreed = names[id(parameter)], True
+    if real:
+        with no_dispatch():
+            forward.cut(rank)
+    forward.install([parameter for parameter, _ in layouts])
+    return module
+
+
+def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:
+    """Check all that can fail before anything is cut."""
+    for parameter, layout in layouts:
+        foreign = not isinstance(parameter, Shard) and hasattr(parameter, "placements")
+        if foreign or (is_cut(parameter) and parameter._layout is not layout):
+            name = next(name for name, p in module.named_parameters() if p is parameter)
+            raise ParallelError(f"parallelize at {user_line()} finds {name} already cut otherwise.")
+    agreement.same_step(rank, f"cuts weights to {[layout for _, layout in layouts]}")
+    _state.compute_buffers(rank, module)
+    with no_dispatch():
+        boundary.check_values(rank, survey(module))
+
+
+class Forward:
+    """Stands for a module's `forward`, and makes it a boundary that searches for strategies."""
+
+    mode = "auto_parallel"
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.options = {"parallel_mode": self.mode, "whole_by_default": True}
+        self.__wrapped__ = module.forward  # Hugging Face reads its signature.
+
+    def layouts(self, world: int) -> Layouts:
+        return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
+
+    def cut(self, rank: Rank) -> None:
+        """Each parameter is cut at its first use."""
+
+    def install(self, parameters: list[Any]) -> None:
+        _state.install(self.module, parameters)
+        options.bring(self.module, self.options)
+        vars(self.module)["forward"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rows = hasattr(self.module, "construct") and not self.module.training
+        return boundary.run_under(self.options, self.module, self.inside, args, kwargs, rows)
+
+    def inside(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+
+class Planned(Forward):
+    """A boundary that follows the user's plan."""
+
+    mode = "semi_auto_parallel"
+
+    def __init__(self, module: Any, styles: dict[str, Style], tp_size: int | None) -> None:
+        super().__init__(module)
+        self.styles, self.tp_size = styles, tp_size
+        # The boundary leaves the batch to a net that has a strategy.
+        self._strategy = Strategy("parallelize", ())
+        # Strategies say themselves how to cut the batch.
+        self.cuts_batch = tp_size is not None or not any(s.inputs for s in styles.values())
+        if tp_size is None and all(style == Style() for style in styles.values()):
+            self.tp_size = 1
+
+    def size(self, world: int) -> int:
+        """How many ranks share one copy of the weights."""
+        return self.tp_size if self.tp_size and world > 1 else world
+
+    def copies(self, world: int) -> Axes:
+        """The axis of data parallelism."""
+        return merged([Axis(self.size(world), world // self.size(world))])
+
+    def layouts(self, world: int) -> list[tuple[Any, Any]]:
+        """The parameters that the plan cuts. A tied one goes by the first module that cuts it."""
+        found: dict[int, tuple[Any, Layout]] = {}
+        for name, style in self.styles.items():
+            target = target_of(self.module, name)
+            for parameter, spec in weight_specs(name, target, style, self.size(world)):
+                layout = Layout(world, map(Cut.even, parameter.shape, spec))
+                if layout.axes or world == 1:
+                    found.setdefault(id(parameter), (parameter, layout))
+        return list(found.values())
+
+    def cut(self, rank: Rank) -> None:
+        """Cut what is not cut yet, which in a dry run is the parameters' shadows."""
+        for parameter, layout in self.layouts(rank.world):
+            held = layout_of(parameter)
+            if held is layout or (held and held.axes and held.world == rank.world):
+                continue
+            if rank.shadows:
+                twin = rank.shadows.meta(parameter)
+                rank.shadows.twins[id(parameter)] = parameter, twin
+                parameter = twin
+            if isinstance(parameter, Shard):
+                place(rank, parameter, layout)
+
+    def install(self, parameters: list[Any]) -> None:
+        module, styles = self.module, self.styles
+        by_sequence = any(style.sequence for style in styles.values())
+        for name, child in module.named_modules():
+            style = styles.get(name, Style())
+            hooks = _Moves(self, name, style)
+            if style.inputs or style.sequence:
+                child.register_forward_pre_hook(hooks.inputs)
+            if by_sequence and style.side == "in":
+                child.register_forward_hook(hooks.scatter)
+            elif style.gathers or (style.side == "out" and is_table(child)):
+                child.register_forward_hook(hooks.gather)
+        super().install(parameters)
+
+    def inside(self, *args: Any, **kwargs: Any) -> Any:
+        rank = current()
+        if rank.world > 1:
+            with no_dispatch():
+                if rank.call and rank.call.first:
+                    self.cut(rank)
+                if self.cuts_batch:
+                    args, kwargs = self._share_batch(rank, (args, kwargs))
+        return self.__wrapped__(*args, **kwargs)
+
+    def _share_batch(self, rank: Rank, inputs: Any) -> Any:
+        """Give each copy of the weights its rows of the inputs that are as long as the first."""
+        axes = self.copies(rank.world)
+        length = next((shape[0] for t in tensors_in(inputs) if (shape := whole_shape(t))), 0)
+        enough = length * self.size(rank.world) >= rank.world
+        rows = Cut.even(length, axes if enough else ())
+
+        def share(tensor: Any) -> Any:
+            held = held_layout(rank, tensor)
+            if held.shape[:1] != (length,) or held.cuts[0] == rows:
+                return tensor
+            if isinstance(tensor, torch.nn.Parameter) or any(cut.axes for cut in held.cuts[1:]):
+                return tensor
+            return moved(rank, tensor, held.with_cut(0, rows))
+
+        return map_distinct(share, inputs)
+
+
+@dataclass
+class _Moves:
+    """The hooks of one submodule."""
+
+    forward: Planned
+    name: str
+    style: Style
+
+    def inputs(self, module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
+        rank = current()
+        if rank.world == 1:
+            return None
+        with no_dispatch():
+            tensors = [adopt(rank, tensor) for tensor in tensors_in(args)]
+            if self.style.sequence:
+                layouts = [self._layout(rank, tensor, True) for tensor in tensors[:1]]
+            else:
+                specs = strategy_specs(module, self.style, self.forward.size(rank.world))[0]
+                shapes = [whole_shape(tensor) for tensor in tensors]
+                layouts = self._by_strategy(rank.world, shapes, specs)
+            for i, layout in enumerate(layouts):
+                if held_layout(rank, tensors[i]) is not layout:
+                    tensors[i] = moved(rank, tensors[i], layout)
+            return with_tensors(args, tensors)
+
+    def _by_strategy(self, world: int, shapes: list[Any], specs: list[Spec]) -> list[Layout]:
+        """Two counts also serve a longer shape, as those of its first and last dimensions."""
+        specs = [
+            (spec[0], *[()] * (len(shape) - 2), spec[1]) if len(spec) == 2 else spec
+            for spec, shape in zip(specs, shapes)
+        ] + specs[len(shapes) :]
+        if [len(spec) for spec in specs] != [len(shape) for shape in shapes[: len(specs)]]:
+            raise StrategyError(
+                f"{self.name} at {user_line()} cannot use {self.style.inputs} for positional "
+                f"inputs of shapes {shapes}. It needs a count for each dimension of each input."
+            )
+        copies = self.forward.copies(world)
+        specs = [(merged(copies + spec[0]), *spec[1:]) if spec else () for spec in specs]
+        return [Layout(world, map(Cut.even, *pair)) for pair in zip(shapes, specs)]
+
+    def _layout(self, rank: Rank, tensor: Any, by_sequence: bool) -> Layout:
+        """The tensor as it is cut among the copies; within one, whole or cut by sequence."""
+        held, group = held_layout(rank, tensor), merged([Axis(1, self.forward.size(rank.world))])
+        cuts = [c if independent(c.axes + group) else Cut.even(c.bounds[-1]) for c in held.cuts]
+        if by_sequence and len(cuts) > 2 and not cuts[1].axes:
+            cuts[1] = Cut.even(held.shape[1], group)
+        return Layout(rank.world, cuts)
+
+    def _outputs(self, result: Any, by_sequence: bool) -> Any:
+        rank = current()
+
+        def move(tensor: Any) -> Any:
+            layout = self._layout(rank, tensor, by_sequence)
+            tensor = settle(rank, tensor, layout)
+            held = held_layout(rank, tensor)
+            if held is layout:
+                return tensor
+            return tag(move_between(rank, held, layout).apply(tensor), layout)
+
+        with no_dispatch():
+            return map_tensors(move, result)
+
+    def gather(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
+        return self._outputs(result, False)
+
+    def scatter(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
+        return self._outputs(result, True)

@@ -1,0 +1,84 @@
+"""The `state_dict` of a parallelized module, and weights for one built on the meta device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._runtime import dtensor
+from .._runtime.lazy import allocate
+from .._runtime.rank import Rank, current
+from .._runtime.shard import is_cut
+from .._runtime.torch_private import no_dispatch
+
+
+def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[str, Any]:
+    """The whole `state_dict` as plain CPU tensors, as one device has it. Every rank must ask.
+
+    With `rank`, only that rank keeps it, and the others get an empty dict.
+    """
+    keep, state = rank in (None, current().index), {}
+    wholes: dict[int, torch.Tensor] = {}  # Tied weights stay one tensor.
+    with torch.no_grad():
+        for name, value in module.state_dict(keep_vars=True).items():
+            if isinstance(value, torch.Tensor) and id(value) not in wholes:
+                whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+                own = is_cut(value)
+                wholes[id(value)] = whole.detach().to("cpu", copy=not own) if keep else value
+            state[name] = wholes.get(id(value), value)
+    return state if keep else {}
+
+
+def install(root: torch.nn.Module, parameters: list[Any]) -> None:
+    ours = set(map(id, parameters))
+    root.register_load_state_dict_pre_hook(_before_loading)
+    for module in root.modules():
+        if any(id(p) in ours for p in module.parameters(recurse=False)):
+            module.register_state_dict_post_hook(_after_saving)
+
+
+def _after_saving(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if state.get(prefix + name, parameter) is not parameter:  # That would be `keep_vars`.
+            state[prefix + name] = dtensor.saved(current(), state[prefix + name])
+
+
+def _before_loading(
+    root: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
+    """Make room for the shards of meta tensors. Even `assign=True` keeps a cut parameter."""
+    for name, tensor in root.state_dict(prefix=prefix, keep_vars=True).items():
+        value = state.get(name)
+        if not isinstance(value, torch.Tensor) or value.is_meta or value.shape != tensor.shape:
+            continue
+        if tensor.is_meta:
+            allocate(current(), tensor)
+        if metadata.get("assign_to_params_buffers") and is_cut(tensor):
+            with torch.no_grad():
+                tensor.data = tensor.to(value.dtype).copy_(value)
+            state[name] = tensor
+
+
+def compute_buffers(rank: Rank, root: torch.nn.Module) -> None:
+    """Give values to meta buffers that no checkpoint holds, such as rotary frequencies.
+
+    A Hugging Face model knows how to compute them. One that it does not write stays on meta.
+    """
+    saved = set(map(id, root.state_dict(keep_vars=True).values()))
+    models = [model for model in root.modules() if hasattr(model, "_init_weights")]
+    for model, module in ((m, module) for m in reversed(models) for module in m.modules()):
+        own = module.named_buffers(recurse=False)
+        unset = {name: b for name, b in own if b.is_meta and id(b) not in saved}
+        if not unset or not all(p.is_meta for p in module.parameters()):
+            continue
+        trials = []
+        for fill in (0, 1):
+            for name, buffer in unset.items():
+                setattr(module, name, torch.full_like(buffer, fill, device=rank.device))
+            with torch.no_grad(), no_dispatch():
+                model._init_weights(module)  # type: ignore[operator]
+            trials.append({name: getattr(module, name) for name in unset})
+        for name, buffer in unset.items():
+            if not torch.equal(trials[0][name], trials[1][name]):
+                setattr(module, name, buffer)

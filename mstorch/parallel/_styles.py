@@ -1,0 +1,205 @@
+"""What the entries of a `parallelize` plan mean: which modules they name, and how they cut."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from math import prod
+from re import sub
+from typing import Any
+
+import torch
+
+from .._runtime.errors import StrategyError, user_line
+from .._sharding.arrange import Counts, Malformed, check_counts
+from .._sharding.layout import Axes, matrix_axes
+
+Spec = tuple[Axes, ...]  # the axes that cut each dimension of a tensor
+
+
+@dataclass(frozen=True)
+class Style:
+    """One entry of a plan."""
+
+    side: str | None = None  # the weight's dimension that is cut: "out", "in" or "first"
+    gathers: bool = False  # whether the output is gathered
+    sequence: bool = False  # whether the module runs on a share of the sequence
+    inputs: Counts = ()  # of a strategy
+    weight: tuple[int, ...] | None = None
+
+
+_STYLES = {
+    name: style
+    for names, style in {
+        "colwise local_colwise packed_colwise unit_colwise": Style("out"),
+        "colwise_rep colwise_gather_output embedding_colwise": Style("out", gathers=True),
+        "rowwise rowwise_rep rowwise_split_input local_rowwise unit_rowwise": Style("in"),
+        "packed_rowwise local_packed_rowwise embedding_rowwise": Style("in"),
+        "grouped_gemm": Style("first"),
+        "sequence_parallel": Style(gathers=True, sequence=True),
+        # These mark where hand-written code must sum or unwrap. The engine knows that anyway.
+        "replicate replicated_with_grad_allreduce local local_params gather all_reduce": Style(),
+        "mla_kv_a_proj moe_tp_experts moe_identity_expert ep_router ep_dispatch_experts": Style(),
+    }.items()
+    for name in names.split()
+}
+
+
+def _refusal(pattern: str, problem: str) -> StrategyError:
+    return StrategyError(f"parallelize at {user_line()} cannot use {pattern!r}. {problem}")
+
+
+def _near(word: str, words: Any) -> str:
+    return ", ".join(map(repr, get_close_matches(word, list(words), 3, 0)))
+
+
+def _is_counts(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and all(type(count) is int for count in value)
+
+
+def _style(pattern: str, value: Any, target: Any) -> Style:
+    if isinstance(value, str):
+        if value not in _STYLES:
+            near = _near(value, _STYLES)
+            raise _refusal(pattern, f"There is no style {value!r}. The nearest are {near}.")
+        return _STYLES[value]
+    if value and _is_counts(value):
+        return Style(weight=tuple(value))
+    if not (value and isinstance(value, (tuple, list)) and all(map(_is_counts, value))):
+        raise _refusal(
+            pattern,
+            f"{value!r} is neither a style, such as 'colwise' or 'rowwise', nor a strategy, such "
+            "as ((2, 1), (4, 1)).",
+        )
+    counts = tuple(map(tuple, value))
+    if isinstance(target, torch.Tensor) and len(counts) == 1:
+        return Style(weight=counts[0])
+    if len(counts) == 1 or not weights_of(target):
+        return Style(inputs=counts)
+    if counts[2:] not in ((), ((counts[1][_sides(target, len(counts[1]))["out"]],),)):
+        raise _refusal(pattern, f"In {value}, the bias must be cut as the weight's outputs are.")
+    return Style(inputs=counts[:1], weight=counts[1])
+
+
+def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
+    """The style of each module, or lone parameter, by name. A later pattern overrides."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    parameters = dict(root.named_parameters(remove_duplicate=False))
+    # A Hugging Face model's own plan also covers its variants, and may be about its base model.
+    own, base = getattr(root, "tp_plan", None) or {}, getattr(root, "base_model_prefix", "")
+    found = {}
+    for pattern, value in plan.items():
+        if not isinstance(pattern, str):
+            raise _refusal(pattern, "The keys of a plan are patterns of submodule names.")
+        spellings = (pattern, f"{base}.{pattern}") if base else (pattern,)
+        tries = (
+            {name: item for name, item in table.items() if fnmatchcase(name, spelling)}
+            for spelling in spellings
+            for table in (modules, parameters)
+        )
+        matched: dict[str, Any] = next(filter(None, tries), {})
+        if not matched and not any(spelling in own for spelling in spellings):
+            names = (sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in modules if name)
+            near = _near(pattern, dict.fromkeys(names))
+            raise _refusal(pattern, f"It matches no submodule. The nearest names are {near}.")
+        styles = {name: _style(pattern, value, item) for name, item in matched.items()}
+        usable = {
+            name: style
+            for name, style in styles.items()
+            if not (style.side or style.weight) or weights_of(matched[name])
+        }
+        if matched and not usable:
+            name = next(iter(matched))
+            kind = type(matched[name]).__name__
+            raise _refusal(pattern, f"{name!r}, a {kind}, has no weight of its own to cut.")
+        found |= usable
+    return found
+
+
+def target_of(root: torch.nn.Module, name: str) -> Any:
+    """The submodule or parameter with this name."""
+    path, _, last = name.rpartition(".")
+    return getattr(root.get_submodule(path), last) if name else root
+
+
+def weights_of(target: Any) -> list[Any]:
+    """A lone parameter, or a module's own parameters, those with the most dimensions first."""
+    if isinstance(target, torch.Tensor):
+        return [target]
+    return sorted((p for p in target.parameters(recurse=False) if p.ndim), key=lambda p: -p.ndim)
+
+
+def is_table(target: Any) -> bool:
+    kinds = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return isinstance(target, kinds) or hasattr(target, "embedding_table")
+
+
+def _sides(target: Any, ndim: int) -> dict[str, int]:
+    """Which dimension of a weight belongs to the outputs, and which to the inputs."""
+    conv1d = type(target).__name__ == "Conv1D"  # GPT-2's Linear
+    if ndim == 1:
+        out, into = 0, 0
+    elif conv1d or is_table(target) or getattr(target, "transposed", False):
+        out, into = 1, 0
+    elif hasattr(target, "kernel_size"):
+        out, into = 0, 1
+    else:
+        out, into = ndim - 2, ndim - 1
+    return {"out": out, "in": into, "first": 0}
+
+
+@lru_cache(maxsize=256)
+def _matrix(counts: tuple[int, ...], size: int) -> Spec:
+    if size % prod(counts):
+        raise Malformed(f"It uses {prod(counts)} devices, which does not divide {size}.")
+    return tuple(matrix_axes(counts, size // prod(counts)))
+
+
+def strategy_specs(target: Any, style: Style, size: int) -> tuple[list[Spec], Spec]:
+    """How a strategy cuts the inputs and the weight, on a matrix that starts with the input's."""
+    entries = (*style.inputs, *filter(None, [style.weight]))
+    check_counts(entries, [len(entry) for entry in entries])
+    if style.weight is None:
+        return [_matrix(entry, size) for entry in style.inputs], ()
+    ndim = weights_of(target)[0].ndim
+    if len(style.weight) != ndim:
+        raise Malformed(f"The weight has {ndim} dimensions but {len(style.weight)} counts.")
+    if not style.inputs:
+        return [], _matrix(style.weight, size)
+    (first,), own = style.inputs, list(style.weight)
+    if is_table(target):
+        axes = _matrix((*first, *own), size)
+        return [axes[: len(first)]], axes[len(first) :]
+    by_channel = hasattr(target, "kernel_size") or hasattr(target, "num_features")
+    channel = 1 if by_channel and len(first) > 1 else len(first) - 1
+    into = _sides(target, ndim)["in"]
+    if not first or first[channel] != own.pop(into):
+        raise Malformed("The input and the weight must cut the dimension that they share alike.")
+    axes = _matrix((*first, *own), size)
+    weight = list(axes[len(first) :])
+    weight.insert(into, axes[channel])
+    return [axes[: len(first)]], tuple(weight)
+
+
+def weight_specs(name: str, target: Any, style: Style, size: int) -> list[tuple[Any, Spec]]:
+    """The parameters that a style cuts among `size` ranks, and how."""
+    try:
+        spec = strategy_specs(target, style, size)[1]
+    except Malformed as why:
+        strategy = (*style.inputs, style.weight) if style.weight else style.inputs
+        raise _refusal(name, f"Its strategy is {strategy}. {why}") from None
+    if not (style.side or spec):
+        return []
+    weights = weights_of(target)
+    ndim = weights[0].ndim
+    sides = _sides(target, ndim)
+    if style.side:
+        if style.side == "in" and ndim == 1:
+            return []
+        spec = tuple(_matrix((size,), size)[0] * (d == sides[style.side]) for d in range(ndim))
+    width = weights[0].shape[sides["out"]]
+    biases = [(p, (spec[sides["out"]],)) for p in weights if p.ndim == 1 < ndim and len(p) == width]
+    return [(p, spec) for p in weights if p.ndim == ndim] + biases
