@@ -4,12 +4,18 @@ The public names are those in a module's `__all__`, where its path has no leadin
 Everything else may change in any release.
 """
 
-from . import common, communication, compat, context, nn, ops
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from . import common, communication, compat, context, nn, ops, parallel, runtime
+from ._missing import explain_missing
 from ._planning.dry_run import explain
 from ._planning.verification import verify
 from ._runtime.errors import ParallelError, StrategyError
 from ._runtime.simulation import simulate
 from .common import Parameter, ParameterTuple, RowTensor, Tensor, dtype, get_seed, set_seed
+from .common._decorators import JitConfig, jit, jit_class, lazy_inline, recompute
 from .common.dtype import (
     bfloat16,
     bool_,
@@ -41,14 +47,22 @@ from .context import (
     reset_auto_parallel_context,
     set_auto_parallel_context,
     set_context,
+    set_deterministic,
+    set_device,
 )
 from .ops.composite import grad, value_and_grad
+from .ops.primitive import constexpr
+from .parallel import Layout, reshard, shard
+
+ms_function, ms_class = jit, jit_class
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GRAPH_MODE",
     "PYNATIVE_MODE",
+    "JitConfig",
+    "Layout",
     "ParallelError",
     "ParallelMode",
     "Parameter",
@@ -63,6 +77,7 @@ __all__ = [
     "compat",
     "complex64",
     "complex128",
+    "constexpr",
     "context",
     "double",
     "dtype",
@@ -80,13 +95,25 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "jit",
+    "jit_class",
+    "lazy_inline",
+    "ms_class",
+    "ms_function",
     "nn",
     "ops",
+    "parallel",
     "pytype_to_dtype",
+    "recompute",
     "reset_auto_parallel_context",
+    "reshard",
+    "runtime",
     "set_auto_parallel_context",
     "set_context",
+    "set_deterministic",
+    "set_device",
     "set_seed",
+    "shard",
     "simulate",
     "single",
     "uint8",
@@ -96,3 +123,20 @@ __all__ = [
     "value_and_grad",
     "verify",
 ]
+
+
+def _on_first_use(name: str) -> Any:
+    """A subpackage that not every program needs, or a name that MindSpore repeats from one."""
+    if name in ("amp", "checkpoint", "dataset", "mint", "train") and find_spec(
+        f".{name}", __name__
+    ):
+        return import_module(f".{name}", __name__)
+    for package in ("common", "common.dtype", "parallel", "train", "amp"):
+        if find_spec(f".{package}", __name__):
+            module = import_module(f".{package}", __name__)
+            if name in module.__all__:
+                return getattr(module, name)
+    return None
+
+
+explain_missing(__name__, _on_first_use)

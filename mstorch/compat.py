@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
+from ._missing import describe
+
 __all__ = ["install"]
 
 _ALIAS, _REAL = "mindspore", "mstorch"
@@ -19,8 +21,10 @@ class _Finder(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname.partition(".")[0] != _ALIAS or not find_spec(_real_name(fullname)):
+        if fullname.partition(".")[0] != _ALIAS:
             return None
+        if not find_spec(_real_name(fullname)):
+            raise ModuleNotFoundError(describe(fullname), name=fullname)
         return ModuleSpec(fullname, self)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -8,9 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from ._missing import NotOffered
 from ._runtime.errors import user_line
 from ._runtime.process import position
 from ._runtime.rank import PER_RANK_MODES, SPREAD_MODES, current
+from ._sharding.named import Layout
 
 __all__ = [
     "GRAPH_MODE",
@@ -21,6 +25,8 @@ __all__ = [
     "reset_auto_parallel_context",
     "set_auto_parallel_context",
     "set_context",
+    "set_deterministic",
+    "set_device",
 ]
 
 GRAPH_MODE, PYNATIVE_MODE = 0, 1
@@ -51,17 +57,39 @@ def _between(default: int, low: int, high: int) -> _Option:
 def _is_dataset_strategy(value: Any) -> bool:
     if isinstance(value, str):
         return value in ("data_parallel", "full_batch")
-    return all(type(e) is tuple and all(type(n) is int and n > 0 for n in e) for e in value)
+    return all(
+        e.is_mapped if isinstance(e, Layout) else type(e) is tuple and all(map(_is_count, e))
+        for e in value
+    )
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
 
 
 def _is_fusion(value: dict[str, Any]) -> bool:
-    settings = value.get("allreduce", {"mode": "auto"})
+    kinds = {key: settings for key, settings in value.items() if key != "openstate"}
+    known = set(kinds) <= {"allreduce", "allgather", "reducescatter"}
+    return known and all(map(_is_bucket_setting, kinds.values()))
+
+
+def _is_bucket_setting(settings: Any) -> bool:
     if not isinstance(settings, dict) or settings.get("mode") not in ("auto", "size", "index"):
         return False
     config = settings.get("config")
     if settings["mode"] == "size":
         return isinstance(config, (int, float)) and config >= 0
     return settings["mode"] == "auto" or _is_index_list(config)
+
+
+def _is_optimizer_config(value: dict[str, Any]) -> bool:
+    checks: dict[str, Callable[[Any], bool]] = {
+        "gradient_accumulation_shard": lambda v: isinstance(v, bool),
+        "parallel_optimizer_threshold": lambda v: type(v) is int and v >= 0,
+        "optimizer_weight_shard_size": lambda v: v == -1 or _is_count(v),
+        "optimizer_level": lambda v: v in ("level1", "level2", "level3"),
+    }
+    return all(key in checks and checks[key](item) for key, item in value.items())
 
 
 def _is_index_list(value: Any) -> bool:
@@ -88,11 +116,20 @@ _PARALLEL = {
     "sharding_propagation": _OFF,
     "parameter_broadcast": _OFF,
     "enable_parallel_optimizer": _OFF,
-    "parallel_optimizer_config": _Option({}, dict),
+    "parallel_optimizer_config": _Option(
+        {},
+        dict,
+        "like {'parallel_optimizer_threshold': 64, 'optimizer_weight_shard_size': -1, "
+        "'gradient_accumulation_shard': False, 'optimizer_level': 'level1'}",
+        _is_optimizer_config,
+    ),
     "optimizer_weight_shard_size": _between(-1, -1, 4096),
     "optimizer_weight_shard_aggregated_save": _OFF,
-    "pipeline_stages": _Option(1, int, "1: mstorch has no pipelines", lambda n: n == 1),
-    "grad_accumulation_step": _Option(1, int, "1: add the gradients yourself", lambda n: n == 1),
+    "pipeline_stages": _between(1, 1, 4096),
+    "pipeline_segments": _between(1, 1, 4096),
+    "pipeline_result_broadcast": _OFF,
+    "pipeline_config": _Option({}, dict),
+    "grad_accumulation_step": _between(1, 1, 2**31),
     "strategy_ckpt_save_file": _TEXT,
     "strategy_ckpt_load_file": _TEXT,
     "strategy_ckpt_config": _Option({}, dict),
@@ -106,6 +143,13 @@ _PARALLEL = {
     ),
     "enable_alltoall": _OFF,
     "force_fp32_communication": _OFF,
+    "init_param_in_compile": _ON,
+}
+# What MindSpore does with a value above 1, and mstorch does not.
+_ONLY_ONE = {
+    "pipeline_stages": "Pipelines are not implemented.",
+    "pipeline_segments": "Pipelines are not implemented.",
+    "grad_accumulation_step": "It is not implemented: wrap the net in GradAccumulation.",
 }
 _OLD_NAMES = {"mirror_mean": "gradients_mean", "auto_parallel_search_mode": "search_mode"}
 
@@ -123,7 +167,44 @@ _SETTINGS = {
     "max_call_depth": _Option(1000, int),
     "max_device_memory": _Option("1024GB", str),
     "variable_memory_max_size": _TEXT,
-    "jit_config": _Option({}, dict),
+    "deterministic": _one_of("OFF", "ON"),
+    **dict.fromkeys(["jit_config", "ascend_config", "gpu_config", "aoe_config"], _Option({}, dict)),
+    **dict.fromkeys(
+        [
+            "check_bprop",
+            "disable_format_transform",
+            "enable_auto_mixed_precision",
+            "enable_reduce_precision",
+            "load_compile_cache",
+            "precompile_only",
+            "save_compile_cache",
+        ],
+        _OFF,
+    ),
+    **dict.fromkeys(
+        [
+            "aoe_tune_mode",
+            "compile_cache_path",
+            "env_config_path",
+            "exec_order",
+            "graph_kernel_flags",
+            "memory_offload",
+            "memory_optimize_level",
+            "mempool_block_size",
+            "print_file_path",
+        ],
+        _TEXT,
+    ),
+    **dict.fromkeys(
+        [
+            "debug_level",
+            "inter_op_parallel_num",
+            "jit_syntax_level",
+            "op_timeout",
+            "runtime_num_threads",
+        ],
+        _Option(0, int),
+    ),
 }
 
 
@@ -147,6 +228,10 @@ def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> d
         if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
             names = " or ".join(kind.__name__ for kind in kinds)
             raise TypeError(f"{caller} at {user_line()}: {key} must be {names}, not {value!r}.")
+        if key in _ONLY_ONE and value > 1:
+            raise NotOffered(
+                f"{caller} at {user_line()}: {key} cannot be {value}. {_ONLY_ONE[key]}"
+            )
         if not option.accepts(value):
             raise ValueError(
                 f"{caller} at {user_line()}: {key} cannot be {value!r}. "
@@ -155,15 +240,23 @@ def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> d
     return values
 
 
-def set_auto_parallel_context(**options: Any) -> None:
-    """Set parallel options. Those not named keep their values."""
-    rank, values = current(), _checked("set_auto_parallel_context", _PARALLEL, options)
+def with_options(caller: str, before: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The parallel options `before`, with those that a user has given."""
+    options, values = dict(before), _checked(caller, _PARALLEL, given)
     full_batch = values.pop("full_batch", None)
     if full_batch:
         values.setdefault("dataset_strategy", "full_batch")
-    elif full_batch is not None and rank.options.get("dataset_strategy") == "full_batch":
-        del rank.options["dataset_strategy"]
-    rank.options.update(values)
+    elif full_batch is not None and options.get("dataset_strategy") == "full_batch":
+        del options["dataset_strategy"]
+    if config := values.get("parallel_optimizer_config"):
+        values["parallel_optimizer_config"] = options.get("parallel_optimizer_config", {}) | config
+    return options | values
+
+
+def set_auto_parallel_context(**options: Any) -> None:
+    """Set parallel options. Those not named keep their values."""
+    rank = current()
+    rank.options = with_options("set_auto_parallel_context", rank.options, options)
     rank.options_changed()
 
 
@@ -184,6 +277,15 @@ def reset_auto_parallel_context() -> None:
 
 def set_context(**settings: Any) -> None:
     current().settings.update(_checked("set_context", _SETTINGS, settings))
+
+
+def set_device(device_target: str, device_id: int | None = None) -> None:
+    """`"CPU"` keeps the work off the GPUs. Which GPU a rank takes is the launcher's choice."""
+    set_context(device_target=device_target, device_id=device_id or 0)
+
+
+def set_deterministic(deterministic: bool) -> None:
+    torch.use_deterministic_algorithms(deterministic, warn_only=True)
 
 
 def get_context(attr_key: str) -> Any:

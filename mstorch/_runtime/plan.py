@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from .._sharding import arrange
 from .._sharding.arrange import Counts, Malformed
 from .._sharding.layout import Layout, Shape
+from .._sharding.named import Mapped
 from .._sharding.signature import Mismatch
 from .errors import ShapeError, StrategyError, listing, path_to, user_line
 from .moves import move_between
@@ -65,12 +65,10 @@ def entry_layouts(
     counts = _counts(strategy, shapes, rank.world, args)
     try:
         arrange.check_counts(counts, [len(shape) for shape in shapes])
-        for entry in counts:
-            arrange.check_devices(prod(entry), rank.world)
+        return [arrange.lone_layout(*pair, rank.world) for pair in zip(shapes, counts)]
     except Malformed as why:
         options = [tuple((1,) * len(shape) for shape in shapes)]
         raise _refusal(strategy, counts, shapes, why, options) from None
-    return [Layout.from_counts(shape, entry, rank.world) for shape, entry in zip(shapes, counts)]
 
 
 def exit_layouts(strategy: Strategy, outputs: list[Layout], shapes: list[Shape]) -> Any:
@@ -82,8 +80,22 @@ def exit_layouts(strategy: Strategy, outputs: list[Layout], shapes: list[Shape])
         raise _refusal(strategy, strategy.counts, shapes, why, []) from None
 
 
+def _by_layouts(rule: Rule, request: Request, counts: Counts) -> arrange.Arrangement:
+    """A strategy of `Layout`s says where the inputs are, and the operator goes to them."""
+    signature, shapes = request.signature, [layout.shape for layout in request.held]
+    if "enable_nd_tp" in request.attributes:  # The inputs may then cut a dimension differently.
+        arrange.check_counts(counts, [len(shape) for shape in shapes])
+    else:
+        arrange.factor_counts(signature, counts)
+    named = tuple(arrange.lone_layout(*pair, request.world) for pair in zip(shapes, counts))
+    held = arrange.reconciled(signature, named)
+    return replace(_arrangement(rule, Request(signature, held), False), stored=named)
+
+
 def _arrangement(rule: Rule, request: Request, writes: bool) -> arrange.Arrangement:
-    if rule.arrange:
+    if request.counts and any(isinstance(entry, Mapped) for entry in request.counts):
+        layouts = _by_layouts(rule, request, request.counts)
+    elif rule.arrange:
         layouts = rule.arrange(request)
     elif request.counts is None:
         layouts = arrange.by_inputs(request.signature, request.held, pinned=writes)

@@ -60,6 +60,7 @@ class Rank:
         self.shadows: Any = None  # set in a dry run
         self.observer: Any = None  # told of every operator and collective
         self.recorded: WeakSet[Any] = WeakSet()  # the nets whose plan has been saved
+        self.streams: dict[Any, int] = {}  # how far the operators with a seed of their own are
         self.connect(transport or Solo())
         self.options_changed()
 

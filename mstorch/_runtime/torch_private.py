@@ -107,3 +107,8 @@ def loopback_gloo(store: Any, rank: int, world: int) -> Any:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's parameters, buffers and children; the iterators hide repeats and None."""
     return module._parameters, module._buffers, module._modules
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """A module with hooks must really be called."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)

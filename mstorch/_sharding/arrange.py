@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import prod
 
-from .layout import Cut, Layout, count_of, independent, matrix_axes, merged
+from .layout import Cut, Layout, Shape, count_of, independent, matrix_axes, merged
+from .named import Mapped
 from .route import cost
 from .signature import Dim, Signature, layout_of
 
@@ -69,6 +70,15 @@ def check_devices(used: int, world: int) -> None:
         raise Malformed(f"It uses {used} devices, which does not divide device_num, {world}.")
 
 
+def lone_layout(shape: Shape, entry: tuple[int, ...], world: int) -> Layout:
+    """The layout that an entry of a strategy gives a tensor by itself."""
+    if isinstance(entry, Mapped):
+        check_devices(entry.devices, world)
+        return Layout(world, map(Cut.even, shape, entry.on(world)))
+    check_devices(prod(entry), world)
+    return Layout.from_counts(shape, entry, world)
+
+
 def factor_counts(signature: Signature, counts: Counts) -> dict[str, int]:
     """How many ways a strategy cuts each factor."""
     check_counts(counts, [len(dims) for dims in signature.inputs])
@@ -111,19 +121,9 @@ def by_inputs(signature: Signature, held: Sequence[Layout], pinned: bool = False
     With `pinned` the first input is written to, so it decides alone.
     """
     world = held[0].world
-    offers = [
-        (i, dim.factor, dim.factor_cut(cut, signature.sizes[dim.factor]))
-        for i, (dims, layout) in enumerate(zip(signature.inputs, held))
-        for dim, cut in zip(dims, layout.cuts)
-        if cut.axes and dim.factor is not None and not (pinned and i)
-    ]
-    options: list[dict[str, Cut]] = []
-    for leader in dict.fromkeys(i for i, _, _ in offers):
-        cuts: dict[str, Cut] = {}
-        for _, factor, cut in sorted(offers, key=lambda offer: offer[0] != leader):
-            if factor not in cuts and _fits(cuts, cut):
-                cuts[factor] = cut
-        options.append(cuts)
+    offering = held[:1] if pinned else held
+    leaders = [i for i in range(len(offering)) if _kept(signature, held, [i])]
+    options = [_kept(signature, held, [i, *range(len(offering))]) for i in leaders]
     if not pinned:
         options += _handovers(signature, held, options[0] if options else {}) + [{}]
 
@@ -134,6 +134,22 @@ def by_inputs(signature: Signature, held: Sequence[Layout], pinned: bool = False
         return moves + sum(cost(out, out.summed) for out in option.outputs), -len(option.cuts)
 
     return min((arrange(signature, cuts, world) for cuts in options or [{}]), key=price)
+
+
+def _kept(signature: Signature, held: Sequence[Layout], order: Iterable[int]) -> dict[str, Cut]:
+    """As many of the inputs' cuts as fit together, taken in the given order of inputs."""
+    cuts: dict[str, Cut] = {}
+    for i in order:
+        for dim, cut in zip(signature.inputs[i], held[i].cuts):
+            if cut.axes and dim.factor is not None and dim.factor not in cuts and _fits(cuts, cut):
+                cuts[dim.factor] = dim.factor_cut(cut, signature.sizes[dim.factor])
+    return cuts
+
+
+def reconciled(signature: Signature, named: Sequence[Layout]) -> tuple[Layout, ...]:
+    """Input layouts that fit together. Later inputs, such as weights, keep theirs first."""
+    cuts = _kept(signature, named, reversed(range(len(named))))
+    return arrange(signature, cuts, named[0].world).inputs
 
 
 def _fits(cuts: Mapping[str, Cut], cut: Cut) -> bool:
@@ -164,9 +180,8 @@ def final_layouts(outputs: Sequence[Layout], counts: Counts) -> tuple[Layout, ..
     check_counts(counts, [len(out.shape) for out in outputs], "output")
     result = []
     for out, entry in zip(outputs, counts):
-        check_devices(prod(entry), out.world)
+        fresh = lone_layout(out.shape, entry, out.world)
         near = [out.summed, *(scattered(out, dim) for dim in range(len(entry)) if out.partial)]
-        fresh = Layout.from_counts(out.shape, entry, out.world)
         result.append(next((layout for layout in near if layout.counts == entry), fresh))
     return tuple(result)
 

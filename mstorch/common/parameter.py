@@ -44,6 +44,8 @@ class Parameter(Tensor):
         requires_grad: bool = True,
         layerwise_parallel: bool = False,
         parallel_optimizer: bool = True,
+        storage_format: str = "",
+        device: str | None = None,
     ) -> Any:
         if not (name is None or isinstance(name, str)) or not isinstance(requires_grad, bool):
             raise TypeError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,25 @@ from .._runtime import boundary, dtensor
 from .._runtime.backward import with_gradient
 from .._runtime.errors import user_line
 from .._runtime.rank import current, local
+from .._runtime.recomputation import recomputed
 from .._runtime.shard import alias, layout_of
-from .._runtime.torch_private import module_tables, no_dispatch
+from .._runtime.torch_private import has_forward_hooks, module_tables, no_dispatch
 from .._runtime.tree import map_tensors, tensors_in, with_tensors
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..common.tensor import Tensor
+from ..ops._sharded import Sharded
 
 __all__ = ["Cell"]
+
+_FLOAT_FLAGS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_RECOMPUTE_HINTS = {
+    "early_stop",
+    "mp_comm_recompute",
+    "output_recompute",
+    "parallel_optimizer_comm_recompute",
+    "recompute_slice_activation",
+    "use_reentrant",
+}
 
 
 class Cell(torch.nn.Module):
@@ -34,12 +47,16 @@ class Cell(torch.nn.Module):
     _casting = False
     _outermost = False
     _has_bprop = False
+    _recomputes = False
+    _sharded: Sharded | None = None
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.training = self.requires_grad = False
         self._auto_prefix = auto_prefix
+        self._flags: dict[str, Any] = {}
         self.parameter_layout_dict: dict[str, tuple[Any, ...]] = {}
+        self.add_flags(**flags or {})
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -65,8 +82,17 @@ class Cell(torch.nn.Module):
         return boundary.run(self, super().__call__, args, kwargs, not self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._compute_dtype is None and not self._has_bprop:
-            return self.construct(*args, **kwargs)
+        plain = self._compute_dtype is None and not self._has_bprop
+        run = self.construct if plain else self._construct_cast
+        if self._sharded:
+            run = partial(self._sharded.call, run)
+        return recomputed(self, run, args, kwargs) if self._recomputes else run(*args, **kwargs)
+
+    def _only_constructs(self) -> bool:
+        """Whether a call is no more than `construct`."""
+        return not (self._sharded or self._has_bprop or has_forward_hooks(self))
+
+    def _construct_cast(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_tensors(self._cast, (args, kwargs))
         before, self._casting = self._casting, self._compute_dtype is not None
         try:
@@ -111,6 +137,9 @@ class Cell(torch.nn.Module):
         parameters = vars(self).get("_parameters", {})
         if isinstance(value, Parameter) and value.name == UNNAMED:
             value.name = name
+        elif isinstance(value, Cell) and value._sharded and value in self.children():
+            vars(self)[name] = value  # What `shard` returned: another name, not another child.
+            return
         elif isinstance(value, torch.nn.Module) and vars(self).get("_auto_prefix"):
             prefix_names(value, f"{name}.")
         elif (
@@ -202,6 +231,62 @@ class Cell(torch.nn.Module):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Plan for these inputs without computing, and fill `parameter_layout_dict`."""
         compile_net(self, args, kwargs)
+
+    def compile_and_run(self, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    def shard(self, in_strategy: Any, out_strategy: Any = None, parameter_plan: Any = None) -> Any:
+        """Fix the layouts of the inputs, the outputs and the named parameters. Returns the cell.
+
+        An entry is a tuple of counts, a `Layout`, or None to leave a tensor as it is.
+        """
+        self._sharded = Sharded.of(self, in_strategy, out_strategy, parameter_plan)
+        return self
+
+    def recompute(self, *, mode: bool = True, **hints: Any) -> Any:
+        """Run again in backward, with the same dropout masks, in place of keeping activations."""
+        if unknown := set(hints) - _RECOMPUTE_HINTS:
+            raise ValueError(f"recompute at {user_line()} has no option {sorted(unknown)[0]!r}.")
+        self._recomputes = mode
+        return self
+
+    def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Any:
+        """Accepted and without effect: gradients are bucketed by size."""
+        return self
+
+    def set_data_parallel(self) -> None:
+        """Accepted and without effect: operators without a strategy keep a cut batch."""
+
+    def set_jit_config(self, jit_config: Any) -> None:
+        """Accepted and without effect: nothing is compiled."""
+
+    def set_inputs(self, *inputs: Any, **kwargs: Any) -> None:
+        """Only `get_inputs` reads these: any shape runs."""
+        vars(self)["_declared_inputs"] = (*inputs, *kwargs.values())
+
+    def get_inputs(self) -> Any:
+        return vars(self).get("_declared_inputs")
+
+    def add_flags(self, **flags: Any) -> Any:
+        """Set attributes that `get_flags` reports. `fp16`, `bf16` and `fp32` act as `to_float`."""
+        self._flags.update(flags)
+        vars(self).update(flags)
+        for name, dtype in _FLOAT_FLAGS.items():
+            if flags.get(name):
+                self._compute_dtype = dtype
+        return self
+
+    def add_flags_recursive(self, **flags: Any) -> Any:
+        for module in self.modules():
+            if isinstance(module, Cell):
+                module.add_flags(**flags)
+        return self
+
+    def get_flags(self) -> dict[str, Any]:
+        return self._flags
+
+    def get_sub_cell(self, target: str) -> Any:
+        return self.get_submodule(target)
 
     def extend_repr(self) -> str:
         return ""

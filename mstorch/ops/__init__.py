@@ -1,20 +1,37 @@
 """Operators: primitives, which take strategies, their functional forms, and gradient functions."""
 
+from .._missing import explain_missing
 from . import composite, functional, operations, primitive
-from .composite import GradOperation, clip_by_global_norm, clip_by_value
+from .composite import (
+    GradOperation,
+    HyperMap,
+    Map,
+    MultitypeFuncGraph,
+    clip_by_global_norm,
+    clip_by_value,
+)
 from .functional import *  # noqa: F403
 from .operations import *  # noqa: F403
-from .primitive import Primitive
+from .primitive import Primitive, constexpr, prim_attr_register
 
 __all__ = [
     "GradOperation",
+    "HyperMap",
+    "Map",
+    "MultitypeFuncGraph",
     "Primitive",
     "clip_by_global_norm",
     "clip_by_value",
     "composite",
+    "constexpr",
     "functional",
     "operations",
+    "prim_attr_register",
     "primitive",
 ]
 __all__ += functional.__all__
 __all__ += operations.__all__
+
+for _module in (composite, functional, operations):
+    explain_missing(_module.__name__)
+explain_missing(__name__)

@@ -13,8 +13,18 @@ from .._runtime.tree import tensors_in
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 from ._gradients import at_boundary, differentiate
+from ._maps import HyperMap, Map, MultitypeFuncGraph
 
-__all__ = ["GradOperation", "clip_by_global_norm", "clip_by_value", "grad", "value_and_grad"]
+__all__ = [
+    "GradOperation",
+    "HyperMap",
+    "Map",
+    "MultitypeFuncGraph",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "grad",
+    "value_and_grad",
+]
 
 
 def _check_flags(caller: str, **flags: Any) -> None:
@@ -57,6 +67,9 @@ class GradOperation:
         self.get_all, self.get_by_list, self.sens_param = get_all, get_by_list, sens_param
 
     def __call__(self, fn: Callable[..., Any], weights: Any = None) -> Callable[..., Any]:
+        return self._with_value(fn, weights, False)
+
+    def _with_value(self, fn: Any, weights: Any, value_too: bool = True) -> Callable[..., Any]:
         listed = _weights(weights) if self.get_by_list else []
 
         def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -66,11 +79,12 @@ class GradOperation:
                 positions = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
                 if not self.get_all:
                     positions = [] if self.get_by_list else positions[:1]
-                _, inputs, of_weights = differentiate(fn, args, kwargs, positions, listed, sens)
-                if not self.get_by_list:
-                    return inputs if self.get_all or not inputs else inputs[0]
-                shaped = of_weights[0] if isinstance(weights, torch.Tensor) else of_weights
-                return (inputs, shaped) if self.get_all else shaped
+                value, inputs, of_weights = differentiate(fn, args, kwargs, positions, listed, sens)
+                grads: Any = inputs if self.get_all or not inputs else inputs[0]
+                if self.get_by_list:
+                    shaped = of_weights[0] if isinstance(weights, torch.Tensor) else of_weights
+                    grads = (inputs, shaped) if self.get_all else shaped
+                return (value, grads) if value_too else grads
 
             return at_boundary(fn, body, args, kwargs)
 

@@ -1,5 +1,8 @@
 """The operators as functions. They take no strategy, and keep their inputs' layouts if they can."""
 
+from functools import partial
+
+from ._maps import HyperMap
 from .composite import grad, value_and_grad
 from .function import (
     array_func,
@@ -18,7 +21,9 @@ from .function.nn_func import *  # noqa: F403
 from .function.random_func import *  # noqa: F403
 from .function.reduce_func import *  # noqa: F403
 
-__all__ = ["grad", "value_and_grad"]
+hyper_map, tuple_len, make_range = HyperMap(), len, range
+
+__all__ = ["grad", "hyper_map", "make_range", "partial", "tuple_len", "value_and_grad"]
 __all__ += array_func.__all__
 __all__ += index_func.__all__
 __all__ += loss_func.__all__

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from .._runtime.dispatch import dispatch
 from .._runtime.errors import user_line
 from .._runtime.rank import current
 from .._runtime.rule import Strategy
+from .._sharding.named import Layout, as_counts
 
-__all__ = ["Primitive"]
+__all__ = ["Primitive", "constexpr", "prim_attr_register"]
 
 Counts = tuple[tuple[int, ...], ...]
 
 # Attributes that change layouts, and on which the ranks must therefore agree.
-_FLAGS = ("forward_reduce_scatter", "data_parallel")
+_FLAGS = ("forward_reduce_scatter", "data_parallel", "enable_nd_tp")
 _SPLITS = ("manual_split", "manual_split_with_offset")
 
 
@@ -31,17 +34,17 @@ class Primitive:
         self.name = name or type(self).__name__
         self.attrs: dict[str, Any] = {}
 
-    def shard(self, in_strategy: Counts | None = None, out_strategy: Counts | None = None) -> Any:
+    def shard(self, in_strategy: Any = None, out_strategy: Any = None) -> Any:
         """Say into how many blocks each dimension of each tensor input, and output, is cut.
 
-        Returns the primitive itself. The strategy holds in `semi_auto_parallel` and
-        `auto_parallel` mode, and never changes the result.
+        An entry is a tuple of counts or a `Layout`. Returns the primitive itself. The strategy
+        holds in `semi_auto_parallel` and `auto_parallel` mode, and never changes the result.
         """
         for what, counts in (("in_strategy", in_strategy), ("out_strategy", out_strategy)):
             if counts is not None and not _is_counts(counts):
                 raise TypeError(
                     f"{self.name}.shard at {user_line()} cannot use {counts!r} as {what}.\n"
-                    "A strategy is a tuple with a tuple of ints for each tensor, as in "
+                    "A strategy is a tuple with a tuple of ints or a Layout for each tensor, as in "
                     "((4, 1), (1, 2)), or ((4, 1),) for one tensor."
                 )
         if in_strategy is None and out_strategy is not None:
@@ -57,6 +60,8 @@ class Primitive:
             flags += [f"{name}={self.attrs[name]}" for name in _SPLITS if name in self.attrs]
             # One that is set while a net runs is compared in that net's first call, not in each.
             compared = current().call is not None
+            counts = counts if callable(counts) else tuple(map(as_counts, counts))
+            out_counts = out_counts and tuple(map(as_counts, out_counts))
             self._strategy = Strategy(
                 self.name, counts, out_counts, frozenset(flags), line or user_line(), self, compared
             )
@@ -77,6 +82,10 @@ class Primitive:
     def set_device(self, device_target: str) -> Any:
         """Accepted and without effect: an operator runs on its rank's device."""
         return self.add_prim_attr("primitive_target", device_target)
+
+    def recompute(self, mode: bool = True) -> Any:
+        """Accepted and without effect: only a Cell is recomputed."""
+        return self
 
     def _run(self, func: Callable[..., Any], *args: Any) -> Any:
         strategy = self._strategy
@@ -100,5 +109,38 @@ class Primitive:
 
 def _is_counts(value: Any) -> bool:
     return isinstance(value, tuple) and all(
-        isinstance(entry, tuple) and all(type(count) is int for count in entry) for entry in value
+        entry.is_mapped
+        if isinstance(entry, Layout)
+        else isinstance(entry, tuple) and all(type(count) is int for count in entry)
+        for entry in value
     )
+
+
+def prim_attr_register(fn: Callable[..., None]) -> Callable[..., None]:
+    """Decorates a primitive's `__init__`, whose arguments become its attributes."""
+
+    @wraps(fn)
+    def init(self: Primitive, *args: Any, **kwargs: Any) -> None:
+        Primitive.__init__(self)
+        given = inspect.signature(fn).bind(self, *args, **kwargs)
+        given.apply_defaults()
+        for name, value in list(given.arguments.items())[1:]:
+            self.add_prim_attr(name, value)
+        fn(self, *args, **kwargs)
+
+    return init
+
+
+def constexpr(
+    fn: Any = None,
+    get_instance: bool = True,
+    name: str | None = None,
+    reuse_result: bool = True,
+    check: bool = True,
+) -> Any:
+    """Marks a function that MindSpore runs while it compiles. Here it simply runs."""
+
+    def mark(function: Any) -> Any:
+        return function if get_instance else lambda: function
+
+    return mark if fn is None else mark(fn)

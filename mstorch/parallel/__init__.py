@@ -1,3 +1,10 @@
 """Layouts, and wrappers that make a network parallel."""
 
-__all__: list[str] = []
+from .._missing import explain_missing
+from . import auto_parallel, nn
+from .auto_parallel import AutoParallel
+from .shard import Layout, reshard, shard
+
+__all__ = ["AutoParallel", "Layout", "auto_parallel", "nn", "reshard", "shard"]
+
+explain_missing(__name__)

@@ -9,13 +9,26 @@ from ..._runtime.pending import finished
 from ..._runtime.rank import Rank, current
 from ..._runtime.reducer import Reduction
 from ..._runtime.torch_private import has_hooks, no_dispatch
+from ...common.parameter import Parameter, ParameterTuple
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
 from ..cell import Cell
 from ..optim import Optimizer
+from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell
 from .grad_reducer import StepReducer
 
-__all__ = ["TrainOneStepCell", "WithEvalCell", "WithLossCell"]
+__all__ = [
+    "ForwardValueAndGrad",
+    "GradAccumulationCell",
+    "MicroBatchInterleaved",
+    "ParameterUpdate",
+    "PipelineCell",
+    "TrainOneStepCell",
+    "VirtualDatasetCellTriple",
+    "WithEvalCell",
+    "WithGradCell",
+    "WithLossCell",
+]
 
 
 class WithLossCell(Cell):
@@ -44,6 +57,60 @@ class WithEvalCell(Cell):
             outputs = outputs.float()
             label = label.float() if label.dtype.is_floating_point else label
         return self._loss_fn(outputs, label), outputs, label
+
+
+class VirtualDatasetCellTriple(Cell):
+    """Only calls `backbone`: the outermost cell lays out its inputs by itself."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__(auto_prefix=False)
+        self._backbone = backbone
+
+    def construct(self, a: Any, b: Any, c: Any) -> Any:
+        return self._backbone(a, b, c)
+
+
+class ForwardValueAndGrad(Cell):
+    """Returns the output of `network`, and its gradients as `GradOperation` gives them."""
+
+    def __init__(
+        self,
+        network: Any,
+        weights: Any = None,
+        get_all: bool = False,
+        get_by_list: bool = False,
+        sens_param: bool = False,
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.weights = network, weights
+        self.grad = GradOperation(get_all, get_by_list, sens_param)
+
+    def construct(self, *inputs: Any) -> tuple[Any, Any]:
+        return self.grad._with_value(self.network, self.weights)(*inputs)
+
+
+class WithGradCell(Cell):
+    """Returns the gradients of the loss for the trainable parameters."""
+
+    def __init__(self, network: Any, loss_fn: Any = None, sens: Any = None) -> None:
+        super().__init__(auto_prefix=False)
+        self.network = network if loss_fn is None else WithLossCell(network, loss_fn)
+        self.weights, self.sens = ParameterTuple(network.trainable_params()), sens
+
+    def construct(self, *inputs: Any) -> Any:
+        return differentiate(self.network, inputs, {}, (), self.weights, self.sens).weights
+
+
+class ParameterUpdate(Cell):
+    """Assigns its input to a parameter."""
+
+    def __init__(self, param: Parameter) -> None:
+        super().__init__(auto_prefix=False)
+        self._param = param
+
+    def construct(self, x: Any) -> Any:
+        self._param.set_data(x)
+        return x
 
 
 class TrainOneStepCell(Cell):

@@ -1,0 +1,50 @@
+"""What a program is told when it asks for a part of MindSpore that mstorch lacks."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+DOCS = "docs/mindspore.md lists what is offered and what is not."
+
+
+class NotOffered(NotImplementedError, ValueError):
+    """An option or argument that MindSpore has, and that mstorch would get wrong by ignoring."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {DOCS}"
+
+
+class _NoName(AttributeError, NotImplementedError):
+    pass
+
+
+def describe(name: str) -> str:
+    return f"{name} is not implemented in mstorch, which offers a part of MindSpore's API. {DOCS}"
+
+
+def _is_importing(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
+
+
+def explain_missing(module: str, find: Callable[[str], Any] = lambda _: None) -> None:
+    """Make a module say why it has no such name. `find` may still supply it, on first use."""
+    members = vars(sys.modules[module])
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if (found := find(name)) is not None:
+            members[name] = found
+            return found
+        from difflib import get_close_matches
+
+        near = get_close_matches(name, members.get("__all__", ()), 1, 0.8)
+        message = describe(f"{module}.{name}") + "".join(f" Did you mean {n}?" for n in near)
+        # `from module import name` would replace an AttributeError, and its message, by its own.
+        raise (ImportError if _is_importing(sys._getframe(1)) else _NoName)(message)
+
+    members["__getattr__"] = __getattr__

@@ -1,0 +1,123 @@
+"""`AutoParallel`: a wrapper that carries the options that the context would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._missing import NotOffered
+from .._runtime import boundary
+from .._runtime.errors import user_line
+from .._runtime.options import bring
+from ..context import with_options
+from ..nn import Cell
+
+__all__ = ["AutoParallel"]
+
+_MODES = ("semi_auto", "sharding_propagation", "recursive_programming", "dynamic_programming")
+
+
+class AutoParallel(Cell):
+    """Runs a Cell or a function in `semi_auto_parallel` mode, or with one of the searches.
+
+    It needs no context. Its options also hold for a gradient function, training step or `Model`
+    around it.
+    """
+
+    def __init__(self, network: Any, parallel_mode: str = "semi_auto") -> None:
+        super().__init__(auto_prefix=False)
+        if not callable(network):
+            raise TypeError(f"AutoParallel at {user_line()} takes a Cell or a function.")
+        if parallel_mode not in _MODES:
+            raise ValueError(
+                f"AutoParallel at {user_line()} takes one of {_MODES}, not {parallel_mode!r}."
+            )
+        self.network = network
+        self._own_options: dict[str, Any] = {"parallel_mode": "semi_auto_parallel"}
+        bring(self, self._own_options)
+        if parallel_mode != "semi_auto":
+            self._set(parallel_mode="auto_parallel", search_mode=parallel_mode)
+
+    def _set(self, **options: Any) -> None:
+        changed = with_options("AutoParallel", self._own_options, options)
+        self._own_options.clear()
+        self._own_options.update(changed)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rows = isinstance(self.network, Cell) and not self.network.training
+        run = super(Cell, self).__call__
+        return boundary.run_under(self._own_options, self, run, args, kwargs, rows)
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        return self.network(*args, **kwargs)
+
+    def _summands(self, args: Any, kwargs: Any) -> Any:
+        summands = getattr(self.network, "_summands", None)
+        return summands(args, kwargs) if summands and self._only_constructs() else None
+
+    def dataset_strategy(self, config: Any) -> None:
+        """What each rank passes: "data_parallel" rows, the "full_batch", or blocks of inputs."""
+        self._set(dataset_strategy=config)
+
+    @property
+    def full_batch(self) -> bool:
+        return self._own_options.get("dataset_strategy") == "full_batch"
+
+    @full_batch.setter
+    def full_batch(self, whole: bool) -> None:
+        self._set(full_batch=whole)
+
+    def hsdp(
+        self, shard_size: int = -1, threshold: int = 64, optimizer_level: str = "level1"
+    ) -> None:
+        """Cut weights of `threshold` KB or more, and their state, over `shard_size` copies.
+
+        "level2" also cuts accumulated gradients, and "level3" gathers weights again for backward.
+        """
+        config = {
+            "optimizer_weight_shard_size": shard_size,
+            "parallel_optimizer_threshold": threshold,
+            "optimizer_level": optimizer_level,
+        }
+        self._set(enable_parallel_optimizer=True, parallel_optimizer_config=config)
+
+    def pipeline(
+        self,
+        stages: int = 1,
+        output_broadcast: bool = False,
+        interleave: bool = False,
+        scheduler: str = "1f1b",
+    ) -> None:
+        """Only one stage is implemented."""
+        self._set(pipeline_stages=stages)
+
+    def get_pipeline_stages(self) -> int:
+        return 1
+
+    def comm_fusion(self, config: dict[str, Any] | None) -> None:
+        self._set(comm_fusion=config or {})
+
+    def save_param_strategy_file(self, file_path: str) -> None:
+        self._set(strategy_ckpt_save_file=file_path)
+
+    def load_param_strategy_file(self, file_path: str) -> None:
+        self._set(strategy_ckpt_load_file=file_path)
+
+    # One file holds the parameters' layouts and the operators' strategies.
+    save_operator_strategy_file = save_param_strategy_file
+    load_operator_strategy_file = load_param_strategy_file
+
+    def set_group_ckpt_save_file(self, file_path: str) -> None:
+        self._set(group_ckpt_save_file=file_path)
+
+    def _without_effect(self, file_path: str = "") -> None:
+        """Accepted and without effect."""
+
+    enable_gradients_mean = disable_loss_repeated_mean = _without_effect
+    enable_fp32_communication = disable_gradient_fp32_sync = _without_effect
+    no_init_parameters_in_compile = transformer_opt = _without_effect
+    disable_strategy_file_only_for_trainable_params = _without_effect
+
+    def print_local_norm(self, file_path: str = "") -> None:
+        raise NotOffered(f"AutoParallel at {user_line()}: local norms are not implemented.")
+
+    dump_local_norm = enable_device_local_norm = print_local_norm
