@@ -6,6 +6,7 @@ It is read when a net is called or compiled, not when it is built.
 from __future__ import annotations
 
 from collections.abc import Callable
+from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,12 @@ def _is_optimizer_config(value: dict[str, Any]) -> bool:
     return all(key in checks and checks[key](item) for key, item in value.items())
 
 
+def _is_strategy_files(value: dict[str, Any]) -> bool:
+    kinds: dict[str, Any] = dict.fromkeys(("save_file", "load_file"), (str, PathLike))
+    kinds["only_trainable_params"] = bool
+    return all(isinstance(item, kinds.get(key, ())) for key, item in value.items())
+
+
 def _is_index_list(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and all(type(n) is int and n >= 0 for n in value)
 
@@ -132,7 +139,9 @@ _PARALLEL = {
     "grad_accumulation_step": _between(1, 1, 2**31),
     "strategy_ckpt_save_file": _TEXT,
     "strategy_ckpt_load_file": _TEXT,
-    "strategy_ckpt_config": _Option({}, dict),
+    "strategy_ckpt_config": _Option(
+        {}, dict, "like {'save_file': path, 'load_file': path}", _is_strategy_files
+    ),
     "group_ckpt_save_file": _TEXT,
     "all_reduce_fusion_config": _Option([], (list, tuple), "a list of counts", _is_index_list),
     "comm_fusion": _Option(

@@ -14,6 +14,7 @@ from .._sharding.layout import Layout, Shape
 from .._sharding.named import Mapped
 from .._sharding.signature import Mismatch
 from .errors import ShapeError, StrategyError, listing, path_to, user_line
+from .guide import Choice
 from .moves import move_between
 from .rank import Rank, remember
 from .rule import RULES, Function, Request, Rule, Strategy
@@ -121,6 +122,7 @@ class Plan:
         held: tuple[Layout, ...],
         strategy: Strategy | None,
         writes: bool,
+        choice: Choice | None = None,
     ) -> None:
         shapes = [layout.shape for layout in held]
         rule = RULES.get(func)
@@ -133,7 +135,7 @@ class Plan:
             self.stored = tuple(Layout.whole(shape, rank.world) for shape in shapes)
             self.moves = [move_between(rank, *pair) for pair in zip(held, self.stored)]
             return
-        request = Request(signature, held)
+        request = Request(signature, choice.layouts(signature, held) if choice else held)
         if strategy:
             counts = _counts(strategy, shapes, rank.world, args)
             request = Request(signature, held, counts, strategy.out_counts, strategy.attributes)
@@ -189,9 +191,11 @@ def plan_for(
     tensors: Sequence[Tensor],
     strategy: Strategy | None,
     writes: bool,
+    choice: Choice | None = None,
 ) -> Plan:
     held = tuple(held_layout(rank, tensor) for tensor in tensors)
     constants = frozen((args, kwargs)) if func in RULES else None
-    key = func, strategy and strategy.key, held, constants
-    plan = rank.plans.get(key)
-    return plan or remember(rank.plans, key, Plan(rank, func, args, kwargs, held, strategy, writes))
+    key = func, strategy.key if strategy else choice, held, constants
+    return rank.plans.get(key) or remember(
+        rank.plans, key, Plan(rank, func, args, kwargs, held, strategy, writes, choice)
+    )

@@ -72,6 +72,8 @@ class Rank:
         self.meshes: dict[Any, Any] = {}
         self.unfinished: Any = None  # the sums of a backward pass that failed
         self.copied_views: list[Any] = []
+        self.guide: Any = None  # set once a call has followed a searched or loaded plan
+        self.guides: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # the plans of each net
         self.boundaries: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # has it a strategy?
 
     def options_changed(self) -> None:

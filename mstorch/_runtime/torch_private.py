@@ -29,6 +29,12 @@ assert_async = torch._assert_async
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
+def in_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def foreach_op(name: str) -> Any:
     """One kernel launch for a list of tensors."""
     return getattr(torch, f"_foreach_{name}")
