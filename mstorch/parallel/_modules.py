@@ -114,6 +114,7 @@ class Forward:
         self.module = module
         self.options = {"parallel_mode": self.mode, "whole_by_default": True}
         self.__wrapped__ = module.forward  # Hugging Face reads its signature.
+        self.gathers = False  # whether results are gathered
 
     def layouts(self, world: int) -> Layouts:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
@@ -125,13 +126,41 @@ class Forward:
         _state.install(self.module, parameters)
         options.bring(self.module, self.options)
         vars(self.module)["forward"] = self
+        if callable(getattr(self.module, "generate", None)):
+            vars(self.module)["generate"] = Generate(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rows = hasattr(self.module, "construct") and not self.module.training
-        return boundary.run_under(self.options, self.module, self.inside, args, kwargs, rows)
+        result = boundary.run_under(self.options, self.module, self.inside, args, kwargs, rows)
+        return map_tensors(_gathered, result) if self.gathers else result
 
     def inside(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
+
+
+def _gathered(tensor: Any) -> Any:
+    if not is_cut(tensor):
+        return tensor
+    whole = tensor.full_tensor()
+    with no_dispatch():
+        return tag(whole, Layout.whole(tensor._layout.shape, tensor._layout.world))
+
+
+class Generate:
+    """Stands for a module's `generate`, and gathers each step's logits.
+
+    That is cheaper than sampling from cut ones, and one rank alone can decode the tokens.
+    """
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward, self.__wrapped__ = forward, forward.module.generate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        before, self.forward.gathers = self.forward.gathers, True
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self.forward.gathers = before
 
 
 class Planned(Forward):
