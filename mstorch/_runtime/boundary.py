@@ -13,6 +13,7 @@ from . import agreement
 from .dispatch import Intercept
 from .dtensor import adopt
 from .errors import ParallelError, listing, user_line
+from .guide import Guide
 from .inputs import cut_batch, input_layouts, is_data, own_rows
 from .options import as_in_forward as as_in_forward
 from .options import options_of
@@ -70,7 +71,8 @@ def _run(
     if rank.mode != "stand_alone":
         require_world(rank)
     if rank.spread:
-        return _run_spread(rank, owner, fn, (args, kwargs), rows)
+        with Guide.steer(rank, owner, fn, (args, kwargs)):
+            return _run_spread(rank, owner, fn, (args, kwargs), rows)
     with no_dispatch():
         if rank.device.type != "cpu" and not _has_run(rank, owner):
             _bring_home(rank, survey(owner))
@@ -178,7 +180,8 @@ def _run_spread(rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any, row
     )
     with scope(rank, Call(True, first, in_cell=_is_cell(owner, fn))) as call:
         with no_dispatch():
-            if not has_strategy and not any(layout.axes for layout in layouts):
+            planned = has_strategy or (rank.guide and rank.guide.cuts_inputs)
+            if not planned and not any(layout.axes for layout in layouts):
                 wholes = cut_batch(rank, wholes)
             call.slices = {id(whole): given for whole, given in zip(wholes, data)}
             whole_of = dict(zip(map(id, data), wholes))
