@@ -15,7 +15,7 @@ from .boundary import as_in_forward, scope
 from .dtensor import adopt
 from .errors import ShapeError, user_line
 from .linear import charge
-from .mirror import Mirror, Store
+from .mirror import Carry, Mirror, Store
 from .moves import move_between
 from .pending import Partial, finished, settle
 from .placement import is_unplaced, stand_ins_of
@@ -75,6 +75,7 @@ def _run(
     retain_graph: bool,
     create_graph: bool,
     store: Store | None = None,
+    carry: Carry | None = None,
 ) -> tuple[Terms, list[Tensor]]:
     """Returns the gradients that autograd has not accumulated, and the seeds as it got them."""
     with no_dispatch():
@@ -83,7 +84,7 @@ def _run(
         roots, starts = zip(*(_root(rank, *pair) for pair in zip(outputs, seeds, strict=True)))
     if rank.observer:
         rank.observer.saw_backward = True
-    leaves, mirror = tuple(leaves), Mirror(rank, store)
+    leaves, mirror = tuple(leaves), Mirror(rank, store, carry)
     try:
         with (
             as_in_forward(rank, roots),
@@ -121,6 +122,7 @@ def gradients(
     retain_graph: bool = False,
     create_graph: bool = False,
     store: Store | None = None,
+    carry: Carry | None = None,
 ) -> list[tuple[Tensor | Rows | None, Any]]:
     """For each input: this rank's shard of its gradient, and a tensor in that layout."""
     rank = current()
@@ -132,7 +134,9 @@ def gradients(
     found: Terms = {}
     starts: list[Tensor] = []
     if outputs and asked:
-        found, starts = _run(rank, outputs, seeds, asked, False, retain_graph, create_graph, store)
+        found, starts = _run(
+            rank, outputs, seeds, asked, False, retain_graph, create_graph, store, carry
+        )
     result = []
     with no_dispatch():
         taken = {seed.data_ptr() for seed in starts if not seed.is_sparse}
@@ -141,12 +145,12 @@ def gradients(
             for stand_in in more:
                 move = move_between(rank, held_layout(rank, stand_in), held_layout(rank, leaf))
                 terms = terms + [move.apply(t) for t in found.get(id(stand_in), (None, []))[1]]  # type: ignore[arg-type]
-            total = _total(terms)
+            total = total_of(terms)
             result.append((_owned(total, taken) if isinstance(total, Tensor) else total, leaf))
     return result
 
 
-def _total(terms: Sequence[Tensor | Rows]) -> Tensor | Rows | None:
+def total_of(terms: Sequence[Tensor | Rows]) -> Tensor | Rows | None:
     """The sum of a gradient's terms: sparse if they all are."""
     dense = [t for t in terms if isinstance(t, Tensor) and not t.is_sparse]
     total = sum(dense[1:], dense[0]) if dense else None
@@ -222,7 +226,7 @@ def _accumulate(found: Terms, create_graph: bool) -> None:
                     before.index_add_(0, *term[:2]) if isinstance(term, Rows) else before.add_(term)
                 continue
             # torch's sparse sum merges some repeats and not others, depending on their order.
-            total = _total(terms if before is None else [before, *terms])
+            total = total_of(terms if before is None else [before, *terms])
             raw_grad.__set__(leaf, total.sparse(leaf.shape) if isinstance(total, Rows) else total)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 from .linear import charge, linear, source_line
 from .rank import Rank
 from .shard import lasting
+from .storage import level
+from .together import ALONE_BYTES, start_sums
 from .torch_private import has_hooks, no_dispatch, quick_apply
 from .transport import MIRROR, Group, Wait
 
@@ -106,6 +109,42 @@ class Bucket:
         return result
 
 
+class ScatterBucket:
+    """Gradients of sharded weights, of which each rank gets only its shard's sum."""
+
+    def __init__(self, rank: Rank, line: str | None) -> None:
+        self.rank, self.line, self.size = rank, line, 0
+        self.routes: list[Any] = []
+        self.gradients: list[Tensor] = []
+        self.wait: Wait | None = None
+        self.sums: list[Any] = []
+
+    def add(self, gradient: Tensor, move: Any) -> int:
+        self.gradients.append(gradient)
+        self.routes.append(move.backward)
+        self.size += _largest_size(move, gradient)
+        return len(self.routes) - 1
+
+    def start(self) -> None:
+        gradients, self.gradients = self.gradients, []
+        charge(self.rank, self.line)
+        self.wait = start_sums(self.rank.transport, self.routes, gradients)
+
+    def finish(self) -> None:
+        if self.wait is not None:
+            charge(self.rank, self.line)
+            self.sums, self.wait = self.wait(), None
+
+    def take(self, index: int) -> Tensor:
+        self.finish()
+        result, self.sums[index] = self.sums[index], None
+        return result
+
+
+def _largest_size(move: Any, gradient: Tensor) -> int:
+    return prod(move.target.local_shape(0)) * gradient.element_size()
+
+
 def _views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     # Detached, they do not count as views, so torch lets a user do anything with them.
     return [
@@ -113,20 +152,26 @@ def _views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     ]
 
 
+def bucket_bytes(rank: Rank, kind: str) -> float | None:
+    """The size of bucket that `comm_fusion` sets for a kind of collective, if it sets one."""
+    fusion = rank.options.get("comm_fusion", {})
+    if not fusion.get("openstate", True):
+        return 0
+    return fusion[kind]["config"] * 2**20 if fusion.get(kind, {}).get("mode") == "size" else None
+
+
 class BucketLimits:
     """Where buckets end: at a size, or after given numbers of gradients, as the context says."""
 
     def __init__(self, rank: Rank) -> None:
         fusion = rank.options.get("comm_fusion", {}).get("allreduce", {})
-        mode, config = fusion.get("mode"), fusion.get("config")
+        by_index = fusion.get("mode") == "index"
         self.ends = set(
-            config if mode == "index" else rank.options.get("all_reduce_fusion_config", ())
+            fusion["config"] if by_index else rank.options.get("all_reduce_fusion_config", ())
         )
         self.size = float("inf") if self.ends else DEFAULT_BUCKET_BYTES
-        if mode == "size":
-            self.ends, self.size = set(), config * 2**20
-        if not rank.options.get("comm_fusion", {}).get("openstate", True):
-            self.size = 0
+        if (size := bucket_bytes(rank, "allreduce")) is not None:
+            self.ends, self.size = set(), size
         self.count = 0
 
     def is_full(self, size: int) -> bool:
@@ -138,14 +183,17 @@ class BucketLimits:
 class Use:
     """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
 
-    def __init__(self, rank: Rank, source: Tensor, leaf: Tensor, group: Group, move: Any) -> None:
-        self.rank, self.source, self.leaf, self.group, self.move = rank, source, leaf, group, move
+    def __init__(self, rank: Rank, source: Tensor, leaf: Tensor, move: Any) -> None:
+        self.rank, self.source, self.leaf, self.move = rank, source, leaf, move
+        self.group: Group = move.backward[0].group if move.backward else ()
         self.line, self.readers = source_line(rank), 0
 
     def mirror(self) -> Mirror | None:
         """The mirror that may take these gradients round autograd."""
         call = self.rank.call
         if call is None or torch.is_grad_enabled() or has_hooks(self.leaf):
+            return None
+        if not (self.move.mirrors or self.move.scatters):
             return None
         return None if self.source is not self.leaf and has_hooks(self.source) else call.mirror
 
@@ -161,12 +209,13 @@ class Use:
 class Mirror:
     """The buckets of one backward pass. They fill and start in the same order on every rank."""
 
-    def __init__(self, rank: Rank, store: Store | None) -> None:
-        self.rank, self.store = rank, store
+    def __init__(self, rank: Rank, store: Store | None, carry: Carry | None = None) -> None:
+        self.rank, self.store, self.carry = rank, store, carry
         self.expected = len(rank.call.uses) if rank.call else 0  # if forward ran in this call
         self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
-        self.open: dict[tuple[Group, torch.dtype], Bucket] = {}
-        self.tickets: list[tuple[Tensor, Bucket, int]] = []
+        self.open: dict[Any, Any] = {}
+        self.tickets: list[tuple[Tensor, Bucket | ScatterBucket, int]] = []
+        self.scattering: ScatterBucket | None = None
 
     @cached_property
     def limits(self) -> BucketLimits:
@@ -188,20 +237,45 @@ class Mirror:
         self._put(use, gradient)
 
     def _put(self, use: Use, gradient: Tensor) -> None:
+        if self.carry and self.carry.takes(use, gradient):
+            return
+        (self._put_scattered if use.move.scatters else self._put_summed)(use, gradient)
+        if len(self.tickets) == self.expected:  # What is left of backward hides the last sums.
+            self._start_all()
+
+    def _put_summed(self, use: Use, gradient: Tensor) -> None:
         key = use.group, gradient.dtype
         bucket = self.open.get(key)
         if bucket is None:
             bucket = self.open[key] = Bucket(self.rank, use.group, use.line, self.store)
         self.tickets.append((use.source, bucket, bucket.add(gradient, len(self.tickets))))
         if self.limits.is_full(bucket.size):
-            self.open.pop(key).start()
-        if len(self.tickets) == self.expected:  # What is left of backward hides the last sums.
-            self._start_all()
+            self._start(key)
+
+    def _put_scattered(self, use: Use, gradient: Tensor) -> None:
+        limit = bucket_bytes(self.rank, "reducescatter")
+        alone = limit is None and _largest_size(use.move, gradient) >= ALONE_BYTES
+        key = *(step.group for step in use.move.backward), gradient.dtype, alone
+        bucket = self.open.get(key)
+        if bucket is None:
+            bucket = self.open[key] = ScatterBucket(self.rank, use.line)
+        self.tickets.append((use.source, bucket, bucket.add(gradient, use.move)))
+        if alone or bucket.size >= (DEFAULT_BUCKET_BYTES if limit is None else limit):
+            self._start(key)
+
+    def _start(self, key: Any) -> None:
+        bucket = self.open.pop(key)
+        bucket.start()
+        if isinstance(
+            bucket, ScatterBucket
+        ):  # Whole gradients live only until the next one starts.
+            before, self.scattering = self.scattering, bucket
+            if before:
+                before.finish()
 
     def _start_all(self) -> None:
-        for bucket in self.open.values():
-            bucket.start()
-        self.open.clear()
+        for key in list(self.open):
+            self._start(key)
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
         """Each use's source with its summed gradient."""
@@ -209,6 +283,42 @@ class Mirror:
             self._put(use, gradient)
         self._start_all()
         return [(source, bucket.take(index)) for source, bucket, index in self.tickets]
+
+
+class Carry:
+    """Partial gradients that wait, over several backward passes, to be summed once."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.held: dict[Any, tuple[Use, Tensor]] = {}
+
+    def takes(self, use: Use, gradient: Tensor) -> bool:
+        if use.move.scatters and level(self.rank) > 1:
+            return False
+        key = id(use.leaf), use.move.source, use.move.gradient, use.source.stride()
+        if key in self.held:
+            self.held[key][1].add_(gradient)
+        else:
+            self.held[key] = use, gradient.to(use.leaf.dtype, copy=True)
+        return True
+
+    def finish(self) -> list[tuple[Tensor, Tensor]]:
+        """Each leaf with a summed gradient."""
+        mirror, uses = Mirror(self.rank, None), [use for use, _ in self.held.values()]
+        for key in list(self.held):
+            mirror._put(*self.held.pop(key))
+        sums = [total for _, total in mirror.finish()]
+        charge(self.rank, None)
+        return [(use.leaf, _untransposed(use, total)) for use, total in zip(uses, sums)]
+
+
+def _untransposed(use: Use, gradient: Tensor) -> Tensor:
+    source, leaf = use.source, use.leaf
+    if (source.shape, source.stride()) == (leaf.shape, leaf.stride()):
+        return gradient
+    result = torch.empty_like(leaf)
+    result.as_strided(source.shape, source.stride()).copy_(gradient)
+    return result
 
 
 class _Read(torch.autograd.Function):
@@ -226,11 +336,11 @@ class _Read(torch.autograd.Function):
 read = quick_apply(_Read)
 
 
-def leaf_behind(x: Tensor) -> Tensor | None:
+def leaf_behind(x: Tensor, casts: float = inf) -> Any:
     """The leaf that `x` is, or is a cast or transpose of. Nothing else waits for its gradient."""
     node: Any = x.grad_fn
     if node is None:
         return x
-    while node.name() in _CHEAP_NODES:
-        node = node.next_functions[0][0]
-    return getattr(node, "variable", None)
+    while (name := node.name()) in _CHEAP_NODES:
+        node, casts = node.next_functions[0][0], casts - (name == "ToCopyBackward0")
+    return getattr(node, "variable", None) if casts >= 0 else None

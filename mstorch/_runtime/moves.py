@@ -74,7 +74,11 @@ class Move:
         self.backward = [_BoundStep(rank, step) for step in route(gradient, source.summed)]
         self.communicates = any(step.kind != "slice" for step in self.forward)
         self.mirrors = not self.forward and bool(self.backward)
-        self.prepared: set[bool | str] = set()
+        # A weight that is stored finer than it is used: gathered ahead, and summed into its shard.
+        self.fetches = bool(source.in_use) and [s.kind for s in self.forward] == ["all_gather"]
+        self.scatters = self.fetches and [s.kind for s in self.backward[:1]] == ["reduce_scatter"]
+        self.scatters &= [s.kind for s in self.backward[1:]] in ([], ["all_reduce"])
+        self.prepared: set[Any] = set()
 
     def there(self, x: Tensor) -> Tensor:
         if x.is_sparse and self.forward:
@@ -96,6 +100,10 @@ class Move:
         call = self.rank.call
         if call is None:
             return self.apply(x)
+        if self.fetches and call.fetcher and not call.backward:
+            whole = call.fetcher.read(x, self)
+            if whole is not None:
+                return whole
         entry: Any = call.moves.get(id(x))
         if entry is None:
             moves, key = call.moves, id(x)
@@ -128,15 +136,22 @@ class Move:
         """Count one more reader of `x`, if all that this move needs is a mirror."""
         if not self.mirrors or (leaf := mirror.leaf_behind(x)) is None:
             return None
+        self.prepare_buckets(True)
+        return self.use_of(x, leaf)
+
+    def prepare_buckets(self, tracked: bool) -> None:
+        if ("buckets", tracked) not in self.prepared:
+            self.prepared.add(("buckets", tracked))
+            for bound in self.forward + self.backward * tracked:
+                for channel in (MAIN, MIRROR):
+                    self.rank.transport.prepare(bound.step.axes, channel)
+
+    def use_of(self, x: Tensor, leaf: Tensor) -> mirror.Use:
         rank = self.rank
         uses, key = rank.call.uses if rank.call else {}, (id(x), self.gradient)
         use = uses.get(key)
         if use is None:
-            if "mirror" not in self.prepared:
-                self.prepared.add("mirror")
-                for channel in (MAIN, MIRROR):
-                    rank.transport.prepare(self.gradient.partial, channel)
-            use = uses[key] = mirror.Use(rank, x, leaf, self.backward[0].group, self)
+            use = uses[key] = mirror.Use(rank, x, leaf, self)
         use.readers += 1
         return use
 

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from .._sharding.layout import Layout
 from . import agreement
+from .functions import is_function_input
 from .lazy import Lazy
 from .moves import move_between
 from .rank import Rank
 from .shard import Shard, held_layout, home, is_cut, lasting, layout_of, raw_grad, replace_data, tag
+from .storage import stored_layout
 from .torch_private import no_dispatch, run_engine
 
 
@@ -25,6 +27,10 @@ def place(rank: Rank, parameter: Any, layout: Layout) -> None:
     """Cut a parameter that the ranks agree on, and open the groups that `state_dict` needs."""
     if not parameter._agreed:
         agreement.same_values(rank, {parameter.name: parameter})
+    if is_function_input(parameter):  # It must keep the shape that the Function has noted.
+        layout = held_layout(rank, parameter)
+    else:
+        layout = stored_layout(rank, parameter, layout)
     cut_in_place(rank, parameter, layout)
     if layout.axes:
         for axis in layout.mesh_axes:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from torch import Tensor
 
 from .._sharding import arrange
-from .._sharding.arrange import Counts, Malformed
+from .._sharding.arrange import Arrangement, Counts, Malformed
 from .._sharding.layout import Layout, Shape
 from .._sharding.named import Mapped
 from .._sharding.signature import Mismatch
@@ -81,7 +82,7 @@ def exit_layouts(strategy: Strategy, outputs: list[Layout], shapes: list[Shape])
         raise _refusal(strategy, strategy.counts, shapes, why, []) from None
 
 
-def _by_layouts(rule: Rule, request: Request, counts: Counts) -> arrange.Arrangement:
+def _by_layouts(rule: Rule, request: Request, counts: Counts) -> Arrangement:
     """A strategy of `Layout`s says where the inputs are, and the operator goes to them."""
     signature, shapes = request.signature, [layout.shape for layout in request.held]
     if "enable_nd_tp" in request.attributes:  # The inputs may then cut a dimension differently.
@@ -93,7 +94,7 @@ def _by_layouts(rule: Rule, request: Request, counts: Counts) -> arrange.Arrange
     return replace(_arrangement(rule, Request(signature, held), False), stored=named)
 
 
-def _arrangement(rule: Rule, request: Request, writes: bool) -> arrange.Arrangement:
+def _arrangement(rule: Rule, request: Request, writes: bool) -> Arrangement:
     if request.counts and any(isinstance(entry, Mapped) for entry in request.counts):
         layouts = _by_layouts(rule, request, request.counts)
     elif rule.arrange:
@@ -105,6 +106,23 @@ def _arrangement(rule: Rule, request: Request, writes: bool) -> arrange.Arrangem
     if request.out_counts is not None and layouts.finals is None:
         return replace(layouts, finals=arrange.final_layouts(layouts.outputs, request.out_counts))
     return layouts
+
+
+def _as_used(held: tuple[Layout, ...]) -> tuple[Layout, ...]:
+    """Cuts that only save memory must not steer an operator that has other inputs."""
+    if all(layout.in_use or prod(layout.shape) == 1 for layout in held):
+        return held
+    return tuple(layout.in_use or layout for layout in held)
+
+
+def _still_stored(rule: Rule, request: Request, layouts: Arrangement) -> Arrangement:
+    """What is computed from such cuts alone, such as a cast, is to be used as its inputs are."""
+    coarse = Request(request.signature, tuple(layout.in_use or layout for layout in request.held))
+    outputs = (
+        out if out.partial or other.partial or rule.unmoved == 0 else out.used_as(other)
+        for out, other in zip(layouts.outputs, _arrangement(rule, coarse, False).outputs)
+    )
+    return replace(layouts, outputs=tuple(outputs))
 
 
 class Plan:
@@ -135,7 +153,8 @@ class Plan:
             self.stored = tuple(Layout.whole(shape, rank.world) for shape in shapes)
             self.moves = [move_between(rank, *pair) for pair in zip(held, self.stored)]
             return
-        request = Request(signature, choice.layouts(signature, held) if choice else held)
+        seen = held if writes or rule.unmoved == 0 else _as_used(held)
+        request = Request(signature, choice.layouts(signature, held) if choice else seen)
         if strategy:
             counts = _counts(strategy, shapes, rank.world, args)
             request = Request(signature, held, counts, strategy.out_counts, strategy.attributes)
@@ -145,6 +164,8 @@ class Plan:
             assert strategy and request.counts is not None
             options = arrange.nearest_strategies(signature, request.counts, rank.world)
             raise _refusal(strategy, request.counts, shapes, why, options) from None
+        if not strategy and seen == held and any(layout.in_use for layout in held):
+            layouts = _still_stored(rule, request, layouts)
         if writes and layouts.outputs[0].shape != shapes[0]:
             raise ShapeError(
                 f"{name_of(func, strategy)} at {user_line()} cannot write a result of shape "

@@ -38,6 +38,7 @@ class Call:
     generator_shared: bool = False
     own_generator: Any = None  # the state to go back to after borrowing rank 0's
     mirror: Any = None
+    fetcher: Any = None
 
 
 class Rank:

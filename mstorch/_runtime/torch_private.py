@@ -118,3 +118,16 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """A module with hooks must really be called."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+# Autograd numbers its nodes as it makes them, which tells whether a cast is older than a write.
+next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written. Hooks on saved tensors switch autograd's own check off."""
+    return tensor._version

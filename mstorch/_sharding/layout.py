@@ -118,7 +118,8 @@ _interned: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
 class Layout:
     """A cut for each dimension of a tensor, and the axes along which it is a partial sum.
 
-    Equal layouts are one object, so comparing and hashing them costs nothing.
+    Equal layouts are one object, so comparing and hashing them costs nothing. One that is cut
+    further only to save memory remembers the layout in which the tensor is used, as `in_use`.
     """
 
     world: int
@@ -126,15 +127,23 @@ class Layout:
     partial: Axes
     shape: Shape
     axes: Axes
+    in_use: Layout | None
 
-    def __new__(cls, world: int, cuts: Iterable[Cut], partial: Iterable[Axis] = ()) -> Layout:
-        key = (world, tuple(cuts), unordered(partial))
+    def __new__(
+        cls,
+        world: int,
+        cuts: Iterable[Cut],
+        partial: Iterable[Axis] = (),
+        in_use: Layout | None = None,
+    ) -> Layout:
+        key = (world, tuple(cuts), unordered(partial), in_use)
         self = _interned.get(key)
         if self is None:
             self = super().__new__(cls)
             shape = tuple(cut.bounds[-1] for cut in key[1])
             axes = tuple(axis for cut in key[1] for axis in cut.axes)
             vars(self).update(world=world, cuts=key[1], partial=key[2], shape=shape, axes=axes)
+            vars(self)["in_use"] = in_use
             _interned[key] = self
         return self
 
@@ -142,7 +151,7 @@ class Layout:
         raise AttributeError("a layout is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.world, self.cuts, self.partial)
+        return Layout, (self.world, self.cuts, self.partial, self.in_use)
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -160,6 +169,18 @@ class Layout:
 
     def with_partial(self, axes: Iterable[Axis]) -> Layout:
         return Layout(self.world, self.cuts, axes)
+
+    def spread_over(self, axes: Axes, dim: int = 0) -> Layout:
+        """For storage: each block divided among its copies along `axes`."""
+        return self.with_cut(dim, self.cuts[dim].refined(axes)).used_as(self)
+
+    def used_as(self, other: Layout) -> Layout:
+        return self if self.cuts == other.cuts else Layout(self.world, self.cuts, (), other)
+
+    @property
+    def copy_axes(self) -> Axes:
+        """The axes along which ranks hold the same block, outermost first."""
+        return merged(a for a in self.mesh_axes if a not in self.axes + self.partial)
 
     @cached_property
     def _summed(self) -> Layout:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise, product
 from math import prod
 
 import numpy as np
@@ -94,7 +95,7 @@ def _boxes(corners: _Corners, origin: NDArray[np.int64]) -> list[Box]:
 @lru_cache(maxsize=2048)
 def route(source: Layout, target: Layout) -> Route:
     """The steps from `source` to `target`, which is not a partial sum."""
-    if source is target:
+    if source.cuts == target.cuts and source.partial == target.partial:
         return ()
     axes = _exchange_axes(source, target)
     if source.partial:
@@ -142,6 +143,11 @@ def _reduction(source: Layout, target: Layout, nested: bool) -> Route:
         return (*cut_first, Step("all_reduce", part, target, axes))
     if nested and _members_differ(axes, target):
         return (Step("reduce_scatter", source, target, axes),)
+    # Members that want different blocks scatter their terms, and those that want one add them.
+    apart, alike = _common(axes, target.axes), _common(axes, target.copy_axes)
+    if nested and count_of(apart) * count_of(alike) == count_of(axes):
+        part = target.with_partial(alike)
+        return Step("reduce_scatter", source, part, apart), Step("all_reduce", part, target, alike)
 
     # Sum one share on each rank, then move the shares: no dearer than an all-reduce alone.
     def merit(dim: int) -> tuple[bool, int]:
@@ -158,3 +164,14 @@ def _members_differ(axes: Axes, layout: Layout) -> bool:
     ranks = np.arange(layout.world)
     pairs = first_of(axes, ranks) * layout.world + block_of(layout.axes, ranks)
     return len(np.unique(pairs)) == layout.world
+
+
+def _common(these: Axes, those: Axes) -> Axes:
+    """The parts that two sets of axes share, where their strides nest."""
+    found = []
+    for a, b in product(these, those):
+        marks = sorted([a.stride, a.stride * a.size, b.stride, b.stride * b.size])
+        low, high = max(a.stride, b.stride), min(a.stride * a.size, b.stride * b.size)
+        if low < high and all(outer % inner == 0 for inner, outer in pairwise(marks)):
+            found.append(Axis(low, high // low))
+    return unordered(found)

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import zip_longest
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from .._runtime import boundary
-from .._runtime.backward import gradients, tagged_like
+from .._runtime.backward import gradients, tagged_like, total_of
 from .._runtime.errors import ShapeError, user_line
-from .._runtime.mirror import Store
+from .._runtime.micro import added
+from .._runtime.mirror import Carry, Store
 from .._runtime.pending import finished
 from .._runtime.placement import is_unplaced, stand_in
-from .._runtime.rank import Rank, current
+from .._runtime.rank import Call, Rank, current
 from .._runtime.rows import Rows
 from .._runtime.shard import Shard, alias, held_layout, layout_of, tag, whole_shape
 from .._runtime.torch_private import no_dispatch
 from .._runtime.tree import map_distinct, map_tensors, tensors_in
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
+
+Found = list[tuple[Any, Any]]  # gradients, each with a tensor in its layout
 
 
 class Differentiated(NamedTuple):
@@ -122,30 +127,30 @@ def differentiate(
         chosen, connected = [args[i] for i in positions], create_graph or bool(weights)
         for i, arg in zip(positions, map_distinct(lambda t: _variable(rank, t, connected), chosen)):
             args[i] = arg
-    call.gradient_depth += 1
-    try:
-        with torch.enable_grad():
-            value = fn(*args, **kwargs)
-    finally:
-        call.gradient_depth -= 1
-    if has_aux and not (isinstance(value, (tuple, list)) and len(value) > 1):
-        raise ValueError(
-            f"With has_aux, the function called at {user_line()} must return several values."
-        )
-    roots = _roots(rank, value[0] if has_aux else value, sens)
-    variables = tensors_in([args[i] for i in positions])
-    if before_backward:
-        before_backward()
-    found = gradients(
-        [output for output, _ in roots],
-        [seed for _, seed in roots],
-        [*variables, *weights],
-        retain_graph=create_graph,
-        create_graph=create_graph,
-        store=store,
-    )
-    call.moves.clear()  # Their graphs are spent.
-    call.uses.clear()
+    leaves = [*tensors_in([args[i] for i in positions]), *weights]
+
+    def step(forward: Callable[[], Any], **options: Any) -> tuple[Any, Found]:
+        value = _recorded(call, forward)
+        if has_aux and not (isinstance(value, (tuple, list)) and len(value) > 1):
+            raise ValueError(
+                f"With has_aux, the function called at {user_line()} must return several values."
+            )
+        roots = _roots(rank, value[0] if has_aux else value, sens)
+        if before_backward and "carry" not in options:
+            before_backward()
+        outputs, seeds = [output for output, _ in roots], [seed for _, seed in roots]
+        found = gradients(outputs, seeds, leaves, create_graph, create_graph, **options)
+        call.moves.clear()  # Their graphs are spent.
+        call.uses.clear()
+        return value, found
+
+    summands = None if create_graph or tracked else getattr(fn, "_summands", None)
+    if summands and (parts := summands(args, kwargs)):
+        value, found = _accumulated(rank, step, parts)
+    else:
+        value, found = step(partial(fn, *args, **kwargs), store=store)
+    if call.fetcher:
+        call.fetcher.forget()
     with no_dispatch():
         grads = iter([public(rank, *pair) for pair in found])
         inputs = tuple(map_tensors(lambda _: next(grads), args[i]) for i in positions)
@@ -156,6 +161,37 @@ def differentiate(
             value = (value[0], *map_tensors(lambda t: _detached(rank, t), value[1:]))
     call.not_rows += of_weights
     return Differentiated(value, inputs, of_weights)
+
+
+def _recorded(call: Call, forward: Callable[[], Any]) -> Any:
+    call.gradient_depth += 1
+    try:
+        with torch.enable_grad():
+            return forward()
+    finally:
+        call.gradient_depth -= 1
+
+
+def _accumulated(rank: Rank, step: Callable[..., Any], parts: Iterator[Any]) -> tuple[Any, Found]:
+    """Differentiate a sum one part at a time, and sum the ranks' gradients only at the end."""
+    carry, values = Carry(rank), []
+    totals: list[Any] = []
+    while part := _recorded(cast(Call, rank.call), lambda: next(parts, None)):
+        value, found = step(part, carry=carry)
+        with no_dispatch():
+            values.append(map_tensors(lambda t: _detached(rank, t), value))
+            totals = [_plus(*pair) for pair in zip_longest(totals, (grad for grad, _ in found))]
+    leaves = [leaf for _, leaf in found]
+    with no_dispatch(), torch.no_grad():
+        for owner, grad in carry.finish():
+            totals = [_plus(t, grad) if leaf is owner else t for t, leaf in zip(totals, leaves)]
+    return reduce(added, values), list(zip(totals, leaves))
+
+
+def _plus(total: Any, grad: Any) -> Any:
+    if isinstance(total, torch.Tensor) and isinstance(grad, torch.Tensor):
+        return total.add_(grad)
+    return total_of([term for term in (total, grad) if term is not None])
 
 
 def _detached(rank: Rank, tensor: Any) -> Any:
