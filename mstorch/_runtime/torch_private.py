@@ -131,3 +131,10 @@ def node_number(node: Any) -> int:
 def version_of(tensor: torch.Tensor) -> int:
     """How often it has been written. Hooks on saved tensors switch autograd's own check off."""
     return tensor._version
+
+
+def record_place(file: str, offset: int, length: int) -> Any:
+    """Where DCP's reader finds a record. Only its writer makes these, and that is not atomic."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
