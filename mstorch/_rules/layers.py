@@ -1,16 +1,12 @@
-"""Operators of common layers: PReLU, biases and layer normalisation."""
+"""Operators of common layers: PReLU and biases."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.rule import Operand, Rule, Sample, declare, example, spellings
-from .._sharding.signature import Signature, declaration, names, parse
+from .._sharding.signature import Signature, parse
 
 
 def _prelu_signature(input: Operand, weight: Operand) -> Signature | str:
@@ -26,17 +22,10 @@ def bias_add(x: Tensor, bias: Tensor) -> Tensor:
     return x + (bias if x.ndim == 2 else bias[(..., *[None] * (x.ndim - 2))])
 
 
-def _layer_norm_signature(
-    input: Operand,
-    normalized_shape: Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 0,
-) -> Signature:
-    inner = names(len(normalized_shape))
-    vectors = [t.shape for t in (weight, bias) if t is not None]
-    text = declaration([["...", *inner], *[inner] * len(vectors)], [["...", *inner]])
-    return parse(text, [input.shape, *vectors], whole=" ".join(inner))
+def bias_add_last(x: Tensor, bias: Tensor) -> Tensor:
+    if x.ndim < 2 or bias.shape != x.shape[-1:]:
+        raise RuntimeError("the bias does not fit the last dimension")
+    return x + bias
 
 
 declare(
@@ -53,9 +42,6 @@ declare(
     [bias_add], Rule("n c ..., c -> n c ...", [example(bias_add, Sample("n c h"), Sample("c"))])
 )
 declare(
-    [F.layer_norm],
-    Rule(
-        _layer_norm_signature,
-        [example(F.layer_norm, Sample("a b 5"), (5,), weight=Sample("5"), bias=Sample("5"))],
-    ),
+    [bias_add_last],
+    Rule("n ... c, c -> n ... c", [example(bias_add_last, Sample("n c"), Sample("c"))]),
 )

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 
 from ..._runtime.dispatch import dispatch
 from .. import operations as P
+from . import image_func
 from ._table import functional
 from .array_func import cast
+from .image_func import *  # noqa: F403
 
 relu = functional(P.ReLU)
 sigmoid = functional(P.Sigmoid)
@@ -81,3 +83,4 @@ __all__ = [
     "softsign",
     "tanh",
 ]
+__all__ += image_func.__all__

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from ..._rules import elementwise, layers, losses
 from ..._rules.dropout import dropout
 from ..._runtime.errors import user_line
+from .._arguments import choice
 from ..primitive import Primitive
 from ._table import renamed
 
@@ -62,8 +63,13 @@ class PReLU(Primitive):
 
 
 class BiasAdd(Primitive):
+    def __init__(self, data_format: str = "NCHW") -> None:
+        super().__init__()
+        self.data_format = choice(self, "data_format", data_format, ("NCHW", "NHWC", "NCDHW"))
+        self._func = layers.bias_add_last if self.data_format == "NHWC" else layers.bias_add
+
     def __call__(self, x: Any, bias: Any) -> Any:
-        return self._run(layers.bias_add, x, bias)
+        return self._run(self._func, x, bias)
 
 
 class Dropout(Primitive):
