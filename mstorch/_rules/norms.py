@@ -66,11 +66,11 @@ def _layer_norm(
         _trailing(Operand(tuple(x.shape)), begin, [Operand(tuple(v.shape)) for v in (gamma, beta)])
     y, mean, variance = standardised(site, x, dims, eps)
     y = _result(affine(y, gamma, beta), x)
-    return (y, mean, (variance + eps).rsqrt()) if full else y
+    return (y, mean, variance) if full else y
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, begin: int, eps: float, full: bool) -> Any:
-    """With `full`, also the mean and the inverse of the standard deviation."""
+    """With `full`, also the mean and the variance."""
     return _layer_norm(None, x, gamma, beta, begin, eps, full)
 
 

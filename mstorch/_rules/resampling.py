@@ -26,7 +26,7 @@ Taps = tuple[Any, Any]  # positions and weights, a row for each result; no weigh
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
-def _cubic(distance: Any, a: float = -0.75) -> Any:
+def _cubic(distance: Any, a: float) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     return np.where(distance <= 1, near, ((distance - 5) * distance + 8) * distance * a - 4 * a)
 
@@ -51,7 +51,11 @@ def _taps(method: str, grid: str, length: int, count: int, step: float | None) -
     offsets = np.arange(2) if method == "linear" else np.arange(-1, 3)
     index = np.floor(place).astype(np.int64)[:, None] + offsets
     distance = abs(index - place[:, None])
-    return index.clip(0, length - 1), 1 - distance if method == "linear" else _cubic(distance)
+    inside = index.clip(0, length - 1)
+    if method == "keys":  # Taps beyond the border are left out, where the others repeat it.
+        weights = _cubic(distance, -0.5) * (index == inside)
+        return inside, weights / weights.sum(1, keepdims=True)
+    return inside, 1 - distance if method == "linear" else _cubic(distance, -0.75)
 
 
 def _reach(index: Any, start: int, stop: int) -> Span:
@@ -91,7 +95,7 @@ def _torch_resize(x: Tensor, size: Shape, method: str, grid: str) -> Tensor | No
         return None
     if method == "nearest" and grid != "corners":
         return F.interpolate(x, size, mode="nearest" if grid == "start" else "nearest-exact")
-    if method != "nearest" and grid != "start":
+    if method in ("linear", "cubic") and grid != "start":
         mode = _LINEAR[dims] if method == "linear" else "bicubic"
         return F.interpolate(x, size, mode=mode, align_corners=grid == "corners")
     return None
@@ -113,7 +117,7 @@ def _resize(
 
 
 def resize(x: Tensor, size: Shape, method: str, grid: str, steps: Any = None) -> Tensor:
-    """`method` is nearest, linear or cubic; or mean or max, of the bins of adaptive pooling.
+    """`method` is nearest, linear, cubic or keys; or mean or max, of adaptive pooling's bins.
 
     `steps` are the distances between results, where the sizes alone do not give them.
     """

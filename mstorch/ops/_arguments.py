@@ -1,4 +1,4 @@
-"""Checks of the arguments of operators and layers. `owner` is one of those, or a function's name."""
+"""Checks of arguments. `owner` is an operator, a layer or a function's name."""
 
 from __future__ import annotations
 

@@ -186,11 +186,7 @@ class Conv2dTranspose(_Conv):
 
     def construct(self, x: Any) -> Any:
         batch, _, *lengths = shape_of(self, x, 4)
-        sizes = [length * stride for length, stride in zip(lengths, self.stride)]
-        if self.pad_mode != "same":
-            for i, window in enumerate(self.conv2d_transpose._windows(tuple(sizes))):
-                full = window.reach(0, lengths[i])[1] - window.after
-                sizes[i] = full if self.pad_mode == "pad" else max(full, sizes[i])
+        sizes = self.conv2d_transpose._spread_sizes(lengths)
         out = self.conv2d_transpose(x, self.weight, (batch, self.out_channels, *sizes))
         out, extras = self._biased(out), (0, 0, *self.output_padding)
         return padded_with(out, tuple((0, n) for n in extras), "constant") if any(extras) else out

@@ -166,7 +166,7 @@ class BatchNorm3d(Cell):
 
 
 class SyncBatchNorm(BatchNorm2d):
-    """For per-rank programs: the batch is that of all ranks, or of each list in `process_groups`."""
+    """For per-rank programs: the batch is that of all ranks, or of a list in `process_groups`."""
 
     _ranks = (2, 3, 4, 5)
 

@@ -114,8 +114,8 @@ class AvgPool2d(_Pool):
         pool = self._build(kind, sizes, pad_mode, padding, ceil_mode, data_format)
         if divisor_override is not None:
             (pool._divisor,) = ints(self, "divisor_override", divisor_override, 1)
-        elif count_include_pad:
-            pool._divisor = pool.pad
+        # MindSpore counts the padding of "same" only in three dimensions.
+        pool._counts_padding = count_include_pad and (pool.pad_mode == "pad" or self._dims == 3)
 
 
 class AvgPool1d(AvgPool2d):

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from ..._rules.convolution import convolution
 from ..._rules.image_pooling import avg_pool
 from ..._rules.layers import bias_add
-from ..._rules.resampling import padded_with, pairs_from_the_end
-from ..._rules.windows import both_sides, windows_for
+from ..._rules.resampling import padded_with, pairs_from_the_end, resize
+from ..._rules.windows import both_sides, each, windows_for
 from ..._runtime.dispatch import dispatch
 from .._arguments import at, choice, ints, listed, shape_of
 
@@ -126,6 +126,12 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
 ) -> Any:
+    if mode == "bicubic" and not align_corners and (size is None) != (scale_factor is None):
+        lengths = shape_of("interpolate", input, 4)[2:]
+        if size is None:
+            size = [int(n * scale) for n, scale in zip(lengths, each(scale_factor, 2))]
+        size = ints("interpolate", "size", listed(size), 2)
+        return dispatch(resize, (input, size, "keys", "edges"))  # MindSpore's kernel, not torch's
     options = scale_factor, mode, align_corners, recompute_scale_factor
     return dispatch(F.interpolate, (input, listed(size), *options))
 

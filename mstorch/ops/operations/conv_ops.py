@@ -87,6 +87,14 @@ class Conv2D(_Sliding):
             )
         return self._run(func, x, weight, windows, self.group, self._last)
 
+    def _spread_sizes(self, lengths: Any) -> tuple[int, ...]:
+        """The sizes to which the transposed convolution takes these lengths."""
+        sizes = tuple(length * stride for length, stride in zip(lengths, self.stride))
+        if self.pad_mode == "same":
+            return sizes
+        full = tuple(w.reach(0, n)[1] - w.after for w, n in zip(self._windows(sizes), lengths))
+        return full if self.pad_mode == "pad" else tuple(map(max, full, sizes))
+
     def __call__(self, x: Any, weight: Any) -> Any:
         windows = self._windows(self._lengths(x))
         return self._convolve(convolution, x, weight, windows, self.out_channel)
@@ -183,12 +191,9 @@ class Conv3DTranspose(Conv3D):
 
     def __call__(self, dout: Any, weight: Any) -> Any:
         lengths = self._lengths(dout)
-        sizes = [length * stride for length, stride in zip(lengths, self.stride)]
-        windows = self._windows(tuple(sizes))
-        if self.pad_mode != "same":
-            parts = zip(windows, lengths, self.output_padding)
-            sizes = [w.reach(0, length)[1] - w.after + extra for w, length, extra in parts]
-        windows = _ending_at(windows, lengths, sizes)
+        sizes = self._spread_sizes(lengths)
+        ends = map(sum, zip(sizes, self.output_padding))
+        windows = _ending_at(self._windows(sizes), lengths, ends)
         return self._convolve(transposed_convolution, dout, weight, windows, self.in_channel)
 
 
@@ -284,9 +289,14 @@ class AvgPool(MaxPool):
     """Padding does not count towards the mean."""
 
     _divisor: Any = (0, 0, 0, 0)
+    _counts_padding = False
 
     def __call__(self, x: Any) -> Any:
-        return self._run(avg_pool, x, self._windows(self._lengths(x)), self._divisor, self._last)
+        windows, divisor = self._windows(self._lengths(x)), self._divisor
+        if self._counts_padding and not isinstance(divisor, int):
+            same = tuple(pad for window in windows for pad in (window.before, window.after))
+            divisor = same if self.pad_mode == "same" else self.pad
+        return self._run(avg_pool, x, windows, divisor, self._last)
 
 
 class AvgPool3D(AvgPool):
@@ -305,9 +315,8 @@ class AvgPool3D(AvgPool):
     ) -> None:
         Primitive.__init__(self)
         self._slide(kernel_size, strides, 1, pad_mode, pad, data_format)
-        self._ceil = bool(ceil_mode)
-        counted = self.pad if count_include_pad else (0, 0) * self._dims
-        self._divisor = ints(self, "divisor_override", divisor_override, 1, 0)[0] or counted
+        self._ceil, self._counts_padding = bool(ceil_mode), count_include_pad
+        self._divisor = ints(self, "divisor_override", divisor_override, 1, 0)[0] or (0, 0) * 3
 
 
 class _Adaptive(Primitive):

@@ -67,7 +67,7 @@ class InstanceNorm(Primitive):
 
 
 class LayerNorm(Primitive):
-    """Returns the result, the mean and the inverse of the standard deviation."""
+    """Returns the result, the mean and the variance."""
 
     def __init__(
         self, begin_norm_axis: int = 1, begin_params_axis: int = 1, epsilon: float = 1e-7
