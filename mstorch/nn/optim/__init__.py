@@ -1,12 +1,39 @@
-"""Optimizers with MindSpore's formulas. They step on each rank's shards, dense or sparse."""
-
+from ..._missing import explain_missing
 from .ada_grad import Adagrad
-from .adam import Adam
+from .adadelta import Adadelta
+from .adafactor import AdaFactor
+from .adam import Adam, AdamWeightDecay
+from .adamax import AdaMax
+from .asgd import ASGD
 from .ftrl import FTRL
+from .lamb import Lamb
+from .lars import LARS
 from .lazyadam import LazyAdam
 from .momentum import Momentum
 from .optimizer import Optimizer
 from .proximal_ada_grad import ProximalAdagrad
+from .rmsprop import RMSProp
+from .rprop import Rprop
 from .sgd import SGD
 
-__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "LazyAdam", "Momentum", "Optimizer", "ProximalAdagrad"]
+__all__ = [
+    "ASGD",
+    "FTRL",
+    "LARS",
+    "SGD",
+    "AdaFactor",
+    "AdaMax",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamWeightDecay",
+    "Lamb",
+    "LazyAdam",
+    "Momentum",
+    "Optimizer",
+    "ProximalAdagrad",
+    "RMSProp",
+    "Rprop",
+]
+
+explain_missing(__name__)

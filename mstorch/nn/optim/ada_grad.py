@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .optimizer import Optimizer, Shards, require
+from ._groups import require
+from .optimizer import Optimizer, Shards
 
 __all__ = ["Adagrad"]
 
@@ -26,7 +27,7 @@ class Adagrad(Optimizer):
         learning_rate: Any = 0.001,
         update_slots: bool = True,
         loss_scale: float = 1.0,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         require(self, accum >= 0, "an accum that is not negative")

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ..._runtime.torch_private import foreach_op, fused_adam
-from .optimizer import Optimizer, Shards, host_scalar, require
+from ._groups import host_scalar, require
+from .optimizer import Optimizer, Shards
 
-__all__ = ["Adam"]
+__all__ = ["Adam", "AdamWeightDecay"]
 
 
 class Adam(Optimizer):
@@ -29,20 +30,20 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         use_locking: bool = False,
         use_nesterov: bool = False,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
         use_amsgrad: bool = False,
         *,
         use_lazy: bool = False,
+        use_offload: bool = False,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
-        require(self, 0 < beta1 < 1 and 0 < beta2 < 1, "beta1 and beta2 between 0 and 1")
-        require(self, eps > 0, "eps > 0")
+        self.beta1, self.beta2, self.eps = checked_betas(self, beta1, beta2, eps)
         require(self, not (use_amsgrad and use_nesterov), "use_amsgrad or use_nesterov, not both")
-        self.beta1, self.beta2, self.eps, self.use_nesterov = beta1, beta2, eps, use_nesterov
+        self.use_nesterov = use_nesterov
         self._moves_all_rows = not use_lazy
-        self.beta1_power = host_scalar([1.0], "beta1_power")
-        self.beta2_power = host_scalar([1.0], "beta2_power")
+        self.beta1_power = host_scalar(1.0, "beta1_power")
+        self.beta2_power = host_scalar(1.0, "beta2_power")
         self.moment1, self.moment2 = self._slot("moment1"), self._slot("moment2")
         if use_amsgrad:
             self.vhat = self._slot("vhat")
@@ -61,20 +62,52 @@ class Adam(Optimizer):
             roots = foreach_op("add")(foreach_op("sqrt")(second), self.eps)
             foreach_op("addcdiv_")(weights, ahead, roots, -lr)
             return
-        # At so late a step torch's kernel corrects nothing, which leaves that to `lr`.
-        late = [torch.full((), 1e30, device=weights[0].device)] * len(weights)
-        fused_adam(
-            weights,
-            grads,
-            first,
-            second,
-            largest[0] if largest else [],
-            late,
-            lr=lr,
-            beta1=self.beta1,
-            beta2=self.beta2,
-            weight_decay=0.0,
-            eps=self.eps,
-            amsgrad=bool(largest),
-            maximize=False,
-        )
+        _uncorrected(self, lr, weights, grads, first, second, largest[0] if largest else [])
+
+
+class AdamWeightDecay(Optimizer):
+    """`w -= lr * (m / (sqrt(v) + eps) + weight_decay * w)`, with no correction of the bias."""
+
+    _dense_only = True
+
+    def __init__(
+        self,
+        params: Any,
+        learning_rate: Any = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-6,
+        weight_decay: Any = 0.0,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay)
+        self.beta1, self.beta2, self.eps = checked_betas(self, beta1, beta2, eps)
+        self.moments1, self.moments2 = self._slot("adam_m"), self._slot("adam_v")
+
+    def _decay(self, lr: float, decay: float, weights: Shards, grads: Shards) -> Shards:
+        foreach_op("mul_")(weights, 1 - lr * decay)
+        return grads
+
+    def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
+        _uncorrected(self, lr, weights, grads, *state, [])
+
+
+def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tuple[float, ...]:
+    require(cell, 0 < beta1 < 1 and 0 < beta2 < 1, "beta1 and beta2 between 0 and 1")
+    require(cell, eps > 0, "eps > 0")
+    return beta1, beta2, eps
+
+
+def _uncorrected(adam: Adam | AdamWeightDecay, lr: float, *lists: Any) -> None:
+    """At so late a step torch's kernel corrects no bias, which leaves that to `lr`."""
+    late = [torch.full((), 1e30, device=lists[0][0].device)] * len(lists[0])
+    fused_adam(
+        *lists,
+        late,
+        lr=lr,
+        beta1=adam.beta1,
+        beta2=adam.beta2,
+        weight_decay=0.0,
+        eps=adam.eps,
+        amsgrad=bool(lists[-1]),
+        maximize=False,
+    )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .optimizer import Optimizer, Shards, require
+from ._groups import require
+from .optimizer import Optimizer, Shards
 
 __all__ = ["FTRL"]
 
@@ -27,7 +28,7 @@ class FTRL(Optimizer):
         l2: float = 0.0,
         use_locking: bool = False,
         loss_scale: float = 1.0,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         constant = isinstance(learning_rate, (int, float)) and len(self._rates) == 1

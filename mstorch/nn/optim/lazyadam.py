@@ -21,7 +21,7 @@ class LazyAdam(Adam):
         eps: float = 1e-8,
         use_locking: bool = False,
         use_nesterov: bool = False,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
     ) -> None:
         options = beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale

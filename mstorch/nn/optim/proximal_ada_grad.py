@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ._groups import require
 from .ada_grad import root
-from .optimizer import Optimizer, Shards, require
+from .optimizer import Optimizer, Shards
 
 __all__ = ["ProximalAdagrad"]
 
@@ -22,7 +23,7 @@ class ProximalAdagrad(Optimizer):
         l2: float = 0.0,
         use_locking: bool = False,
         loss_scale: float = 1.0,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         require(self, min(accum, l1, l2) >= 0, "accum, l1 and l2 that are not negative")

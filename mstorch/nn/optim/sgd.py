@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._runtime.torch_private import fused_sgd
-from .optimizer import Optimizer, Shards, host_scalar, read, require
+from ..._runtime.lazy import Lazy
+from ..._runtime.torch_private import fused_sgd, module_tables
+from ...common.initializer import Zero
+from ._groups import host_scalar, read, require
+from .optimizer import Optimizer, Shards
 
 __all__ = ["SGD"]
 
@@ -42,7 +45,11 @@ class Descent(Optimizer):
 
 
 class SGD(Descent):
-    """`a = momentum * a + (1 - dampening) * g`, undamped in the first step; `w -= lr * a`."""
+    """`a = momentum * a + (1 - dampening) * g`, undamped in the first step; `w -= lr * a`.
+
+    MindSpore's checkpoints have `stat`, which is 1 until a step has used momentum, and `accum` even
+    without momentum. No step reads them, so they take no memory and `state_dict` omits them.
+    """
 
     def __init__(
         self,
@@ -50,7 +57,7 @@ class SGD(Descent):
         learning_rate: Any = 0.1,
         momentum: float = 0.0,
         dampening: float = 0.0,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
         nesterov: bool = False,
         loss_scale: float = 1.0,
     ) -> None:
@@ -64,5 +71,31 @@ class SGD(Descent):
         self._set_momentum(momentum)
         self.dampening = float(dampening)
         self.nesterov = self._nesterov = nesterov
-        if momentum:
-            self.accum = self._slot("accum")
+        self.accum = self._slot("accum") if momentum else self._lazy_state("accum")
+        self.stat = self._lazy_state("stat", 1.0)
+        self._idle = [item.name for item in (*self.stat, *(() if momentum else self.accum))]
+
+    def _stepped(self, step: int) -> None:
+        if step == 1 and self._slots:
+            for stat in self.stat:
+                if stat.has_init:
+                    stat._pending = Lazy(Zero()._fill)
+                else:
+                    stat.zero_()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        table = module_tables(self)[0]
+        whole = dict(table)
+        for name in self._idle:
+            table.pop(name, None)
+        try:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        finally:
+            table.clear()
+            table.update(whole)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        missing, idle = args[2], {prefix + name for name in self._idle}
+        missing[:] = [key for key in missing if key not in idle]
+        self._stepped(min(self._step, 1))

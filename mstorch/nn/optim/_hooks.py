@@ -1,0 +1,114 @@
+"""What an optimizer with a `construct` of its own finds on MindSpore's base class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import ops
+from ..._runtime.errors import user_line
+from ..._runtime.pending import finished
+from ..._runtime.rank import current
+from ..._runtime.rows import Rows
+from ..._runtime.shard import layout_of, tag, whole_shape
+from ..._runtime.torch_private import no_dispatch
+from ...common.sparse_tensor import RowTensor
+from ...common.tensor import Tensor
+from ...ops._updates import centralized, gradient_for
+from ._groups import Grouped
+
+
+def decayed_rows(rows: Rows, weight: torch.Tensor, decay: float) -> Rows:
+    """A row decays once for each lookup."""
+    repeats = rows.repeats.view(-1, *[1] * (weight.ndim - 1)).to(rows.values.dtype)
+    looked_up = weight.index_select(0, rows.ids)
+    return rows._replace(values=torch.addcmul(rows.values, looked_up, repeats, value=decay))
+
+
+def as_gradient(shard: Any, weight: Any) -> Any:
+    """A new shard, or `Rows`, as the whole value that lies like the weight."""
+    if isinstance(shard, Rows):
+        return RowTensor._of(shard, whole_shape(weight), layout_of(weight))
+    return tag(shard, layout_of(weight))
+
+
+class Hooks(Grouped):
+    """These take and return whole values. Our own optimizers do the same on shards."""
+
+    # Accepted and without effect: a row is updated once, on the device that holds it.
+    target = "CPU"
+    unique = True
+
+    global_step_increase_tensor = 1
+    map_, map_reverse = ops.composite.Map(), ops.composite.Map(reverse=True)
+    hyper_map, hyper_map_reverse = ops.HyperMap(), ops.HyperMap(reverse=True)
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.assignadd, self.sparse_opt = ops.AssignAdd(), ops.Primitive("SparseUpdate")
+        self.need_scale, self.reciprocal_scale = self.loss_scale != 1, 1 / self.loss_scale
+
+    def get_lr(self) -> Any:
+        """The next step's learning rate; one for each parameter if groups have their own."""
+        rates = self._rates_at(self._step)
+        if self.is_group_lr:
+            return tuple(Tensor(rate, torch.float32) for rate in rates)
+        return Tensor(rates[0], torch.float32)
+
+    def get_weight_decay(self) -> Any:
+        """The next step's decay, times `loss_scale`; with groups, one for each parameter."""
+        decays = self._decays_at(self._step) if self.is_group else [self._decays[-1].at(self._step)]
+        scaled = tuple(Tensor(decay * self.loss_scale, torch.float32) for decay in decays)
+        return scaled if self.is_group else scaled[0]
+
+    def get_lr_parameter(self, param: Any) -> Any:
+        """The Parameter or schedule behind the learning rate of a weight, or of each in a list."""
+        if isinstance(param, list):
+            return [self.get_lr_parameter(item) for item in param]
+        for weight, setting in zip(self._weights, self._settings):
+            if weight is param:
+                rate = self._rates[setting.rate]
+                if isinstance(rate.given, list):
+                    return Tensor(rate.given, torch.float32)
+                return rate.given if rate.held is None else rate.held
+        raise ValueError(f"At {user_line()}, {param!r} is not one of the optimizer's parameters.")
+
+    def _changed(self, gradients: Sequence[Any], options: Sequence[Any], change: Any) -> Any:
+        """The gradients, with `change(shard, weight, option)` for those that have an option."""
+        rank, result = current(), list(gradients)
+        with no_dispatch(), torch.no_grad():
+            for i, (weight, option) in enumerate(zip(self._weights, options)):
+                if option:
+                    weight = finished(rank, weight)
+                    shard = gradient_for(rank, result[i], weight)
+                    changed = change(shard, weight, option)
+                    if changed is not shard:
+                        result[i] = as_gradient(changed, weight)
+        return tuple(result)
+
+    def decay_weight(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        """Adds each weight's decay. It is times `loss_scale`, so `scale_grad` comes after it."""
+
+        def add(grad: Any, weight: Any, decay: float) -> Any:
+            if isinstance(grad, Rows):
+                return decayed_rows(grad, weight, decay * self.loss_scale)
+            return torch.add(grad, weight, alpha=decay * self.loss_scale)
+
+        return self._changed(gradients, self._decays_at(self._step), add)
+
+    def gradients_centralization(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        def centre(grad: Any, weight: Any, _: bool) -> Any:
+            if isinstance(grad, Rows):
+                rows = grad.merged()
+                return rows._replace(values=centralized(rows.values, weight))
+            return centralized(grad, weight)
+
+        return self._changed(gradients, [s.centralizes for s in self._settings], centre)
+
+    def scale_grad(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(grad / self.loss_scale if self.need_scale else grad for grad in gradients)
+
+    def flatten_gradients(self, gradients: Any) -> Any:
+        return gradients

@@ -1,0 +1,110 @@
+"""What an update of a weight needs: its gradient and state as shards, and sums over the whole.
+
+Dispatch must be off.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from .._runtime.backward import shard_like
+from .._runtime.errors import ShapeError, user_line
+from .._runtime.pending import finished
+from .._runtime.placement import laid_out_like
+from .._runtime.rank import Rank, current
+from .._runtime.shard import held_layout, layout_of, replace_data, whole_shape
+from .._runtime.transport import accumulator
+from .._sharding.layout import Axes, members, unordered
+from ..common.sparse_tensor import RowTensor
+from ..common.tensor import Tensor
+
+
+def _matches(tensor: Any, weight: Any) -> bool:
+    """Whether a tensor is ready to meet the weight, as it is from the second step on."""
+    if not isinstance(tensor, Tensor) or tensor._pending or tensor._layout is not layout_of(weight):
+        return False
+    alike = tensor._layout or whole_shape(tensor) == whole_shape(weight)
+    return bool(alike) and tensor.dtype == weight.dtype and tensor.device == weight.device
+
+
+def gradient_for(rank: Rank, grad: Any, weight: Any) -> Any:
+    """The part of a gradient that belongs to this rank's shard: a tensor, `Rows` or None."""
+    if _matches(grad, weight) and not grad.is_sparse and not rank.shadows:
+        return grad
+    grad, name = RowTensor._from(grad), getattr(weight, "name", None) or "a weight"
+    if isinstance(grad, RowTensor):
+        if grad.dense_shape != whole_shape(weight):
+            raise ShapeError(
+                f"The gradient of {name} at {user_line()} has shape {grad.dense_shape}, "
+                f"not {whole_shape(weight)}."
+            )
+        return grad._in(layout_of(weight))
+    if grad is None:
+        return None
+    shard = shard_like(rank, grad, held_layout(rank, weight), f"The gradient of {name}")
+    return shard.to(weight.device, weight.dtype)
+
+
+def state_for(rank: Rank, state: Any, weight: Any) -> Any:
+    """State that from now on has the weight's layout, type and device."""
+    if _matches(state, weight) and not rank.shadows:
+        return state
+    state = laid_out_like(rank, rank.shadows.of(state) if rank.shadows else state, weight)
+    state = finished(rank, state)
+    if (state.dtype, state.device) != (weight.dtype, weight.device):
+        replace_data(state, state.to(weight.device, weight.dtype), layout_of(state))
+    return state
+
+
+def cutting(weight: Any, dims: Iterable[int] | None = None) -> Axes:
+    """The axes that cut these dimensions of a weight, by default any."""
+    layout = layout_of(weight)
+    if layout is None:
+        return ()
+    return unordered(
+        layout.axes if dims is None else (a for d in dims for a in layout.cuts[d].axes)
+    )
+
+
+def total(term: torch.Tensor, axes: Axes) -> torch.Tensor:
+    """The sum of the terms of the ranks along `axes`."""
+    if not axes:
+        return term
+    rank = current()
+    rank.transport.prepare(axes)
+    return rank.transport.all_reduce(term.contiguous(), members(axes, rank.index))()
+
+
+def norms(tensors: Sequence[torch.Tensor], weights: Sequence[Any]) -> list[torch.Tensor]:
+    """The norm of each whole tensor, whose shard lies like its weight's.
+
+    All that are cut along the same axes share one collective.
+    """
+    found = [torch.linalg.vector_norm(t, dtype=accumulator(t.dtype)) for t in tensors]
+    together = defaultdict(list)
+    for i, weight in enumerate(weights):
+        if axes := cutting(weight):
+            together[axes].append(i)
+    for axes, chosen in together.items():
+        squares = total(torch.stack([found[i] for i in chosen]).square(), axes)
+        for i, norm in zip(chosen, squares.sqrt()):
+            found[i] = norm
+    return found
+
+
+def centralized(grad: torch.Tensor, weight: Any) -> torch.Tensor:
+    """Rows of a gradient, each less its mean, where the second dimension is a multiple of 16.
+
+    That condition is MindSpore's.
+    """
+    shape = whole_shape(weight)
+    if len(shape) < 2 or shape[1] % 16:
+        return grad
+    dims = range(1, len(shape))
+    sums = grad.sum(tuple(dims), keepdim=True, dtype=accumulator(grad.dtype))
+    return grad - (total(sums, cutting(weight, dims)) / prod(shape[1:])).to(grad.dtype)

@@ -1,0 +1,185 @@
+"""The updates that hand-written optimizers call. They run where the weight lies.
+
+The state takes the weight's layout and the gradient moves to it, so a strategy has no effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..._runtime.errors import ShapeError, user_line
+from ..._runtime.pending import finished
+from ..._runtime.rank import current
+from ..._runtime.rows import Rows
+from ..._runtime.shard import whole_shape
+from ..._runtime.torch_private import no_dispatch
+from ..._runtime.writes import after_write, before_write
+from ...common.tensor import Tensor
+from .. import _formulas
+from .._updates import gradient_for, state_for
+from ..primitive import Primitive
+from ._table import defined_in
+
+
+def _scalar(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value.full_tensor() if isinstance(value, Tensor) else value).reshape(())
+
+
+class _Update(Primitive):
+    def __init__(self, use_locking: bool = False) -> None:
+        super().__init__()
+
+    def _apply(self, formula: Any, targets: Sequence[Any], grad: Any, *numbers: Any) -> Any:
+        """Update `targets`, which are the weight and its state, and return them."""
+        rank = current()
+        with no_dispatch(), torch.no_grad():
+            shapes = [whole_shape(target) for target in targets]
+            if len(set(shapes)) > 1:
+                raise ShapeError(
+                    f"{self.name} at {user_line()} needs state of the weight's shape: {shapes}."
+                )
+            weight = finished(rank, targets[0])
+            shards = [weight, *(state_for(rank, state, weight) for state in targets[1:])]
+            grad = gradient_for(rank, grad, weight)
+            if not rank.shadows:
+                grad = grad.dense(tuple(weight.shape)) if isinstance(grad, Rows) else grad
+                before_write(rank, shards)
+                formula(*shards, grad, *map(_scalar, numbers))
+                after_write(rank, shards)
+        return tuple(targets)
+
+
+class ApplyGradientDescent(_Update):
+    def __call__(self, var: Any, alpha: Any, delta: Any) -> Any:
+        return self._apply(_formulas.descent, [var], delta, alpha)[0]
+
+
+class ApplyMomentum(_Update):
+    def __init__(
+        self, use_nesterov: bool = False, use_locking: bool = False, gradient_scale: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.use_nesterov, self.gradient_scale = use_nesterov, gradient_scale
+
+    def __call__(
+        self, variable: Any, accumulation: Any, learning_rate: Any, gradient: Any, momentum: Any
+    ) -> Any:
+        if self.gradient_scale != 1:
+            gradient = gradient * self.gradient_scale
+        numbers = learning_rate, momentum, self.use_nesterov
+        return self._apply(_formulas.momentum, [variable, accumulation], gradient, *numbers)[0]
+
+
+class ApplyAdagrad(_Update):
+    def __init__(self, update_slots: bool = True) -> None:
+        super().__init__()
+        self.update_slots = update_slots
+
+    def __call__(self, var: Any, accum: Any, lr: Any, grad: Any) -> Any:
+        return self._apply(_formulas.adagrad, [var, accum], grad, lr, self.update_slots)
+
+
+class Adam(_Update):
+    def __init__(self, use_locking: bool = False, use_nesterov: bool = False) -> None:
+        super().__init__()
+        self.use_nesterov = use_nesterov
+
+    def __call__(
+        self,
+        var: Any,
+        m: Any,
+        v: Any,
+        beta1_power: Any,
+        beta2_power: Any,
+        lr: Any,
+        beta1: Any,
+        beta2: Any,
+        epsilon: Any,
+        gradient: Any,
+    ) -> Any:
+        rate = lr * (1 - beta2_power) ** 0.5 / (1 - beta1_power)
+        numbers = rate, beta1, beta2, epsilon, 0.0, self.use_nesterov
+        return self._apply(_formulas.adam, [var, m, v], gradient, *numbers)
+
+
+class AdamWeightDecay(_Update):
+    def __call__(
+        self,
+        var: Any,
+        m: Any,
+        v: Any,
+        lr: Any,
+        beta1: Any,
+        beta2: Any,
+        epsilon: Any,
+        decay: Any,
+        gradient: Any,
+    ) -> Any:
+        numbers = lr, beta1, beta2, epsilon, decay, False
+        return self._apply(_formulas.adam, [var, m, v], gradient, *numbers)
+
+
+class ApplyAdaMax(_Update):
+    def __call__(
+        self,
+        var: Any,
+        m: Any,
+        v: Any,
+        beta1_power: Any,
+        lr: Any,
+        beta1: Any,
+        beta2: Any,
+        epsilon: Any,
+        grad: Any,
+    ) -> Any:
+        numbers = beta1_power, lr, beta1, beta2, epsilon
+        return self._apply(_formulas.ada_max, [var, m, v], grad, *numbers)
+
+
+class ApplyAdadelta(_Update):
+    def __call__(
+        self, var: Any, accum: Any, accum_update: Any, lr: Any, rho: Any, epsilon: Any, grad: Any
+    ) -> Any:
+        return self._apply(_formulas.adadelta, [var, accum, accum_update], grad, lr, rho, epsilon)
+
+
+class ApplyRMSProp(_Update):
+    def __call__(
+        self,
+        var: Any,
+        mean_square: Any,
+        moment: Any,
+        learning_rate: Any,
+        grad: Any,
+        decay: Any,
+        momentum: Any,
+        epsilon: Any,
+    ) -> Any:
+        numbers = learning_rate, decay, momentum, epsilon
+        return self._apply(_formulas.rms_prop, [var, mean_square, moment], grad, *numbers)[0]
+
+
+class ApplyCenteredRMSProp(_Update):
+    def __call__(
+        self,
+        var: Any,
+        mean_gradient: Any,
+        mean_square: Any,
+        moment: Any,
+        grad: Any,
+        learning_rate: Any,
+        decay: Any,
+        momentum: Any,
+        epsilon: Any,
+    ) -> Any:
+        targets = [var, mean_gradient, mean_square, moment]
+        numbers = learning_rate, decay, momentum, epsilon
+        return self._apply(_formulas.centered_rms_prop, targets, grad, *numbers)[0]
+
+
+__all__ = defined_in(globals())
