@@ -52,7 +52,7 @@ from .context import (
 )
 from .ops.composite import grad, value_and_grad
 from .ops.primitive import constexpr
-from .parallel import Layout, reshard, shard
+from .parallel import Layout, parallelize, reshard, shard
 
 ms_function, ms_class = jit, jit_class
 
@@ -103,6 +103,7 @@ __all__ = [
     "nn",
     "ops",
     "parallel",
+    "parallelize",
     "pytype_to_dtype",
     "recompute",
     "reset_auto_parallel_context",

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from .._sharding.layout import Layout
 from . import agreement
-from .boundary import as_in_forward, scope
+from .boundary import scope
 from .dtensor import adopt
 from .errors import ShapeError, user_line
 from .linear import charge
 from .mirror import Carry, Mirror, Store
 from .moves import move_between
+from .options import as_in_forward
 from .pending import Partial, finished, settle
 from .placement import is_unplaced, stand_ins_of
 from .rank import Call, Rank, current

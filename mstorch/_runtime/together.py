@@ -20,10 +20,25 @@ def _packed(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
 
 
-def start_gathers(transport: Transport, steps: Sequence[Any], shards: Sequence[Tensor]) -> Wait:
+def _log(transport: Transport, steps: Sequence[Any], like: Tensor) -> None:
+    """A dry run must not make a view for each of a thousand peers."""
+    if transport.log:
+        sent = sum(step.step.sent(transport.rank) for step in steps)
+        transport.log(steps[0].kind, len(steps[0].group), sent * like.element_size())
+
+
+def start_gathers(
+    transport: Transport,
+    steps: Sequence[Any],
+    shards: Sequence[Tensor],
+    into: list[Tensor] | None = None,
+) -> Wait:
     """All-gathers within one group. The returned function waits for the list of results."""
     group = steps[0].group
-    results = [shard.new_empty(step.shape) for step, shard in zip(steps, shards)]
+    results = into or [shard.new_empty(step.shape) for step, shard in zip(steps, shards)]
+    if shards[0].is_meta:
+        _log(transport, steps, shards[0])
+        return lambda: results
     places = [[out[s.pieces[1][i]] for s, out in zip(steps, results)] for i in range(len(group))]
     sent = _packed([shard[step.pieces[0][0]] for step, shard in zip(steps, shards)])
     if len(steps) == 1:
@@ -47,10 +62,8 @@ def start_sums(transport: Transport, routes: Sequence[Any], terms: Sequence[Tens
     """Reduce-scatters within one group, which an all-reduce within another may follow."""
     steps, shapes = [route[0] for route in routes], [route[0].shape for route in routes]
     group, sizes = steps[0].group, [prod(shape) for shape in shapes]
-    if terms[0].is_meta:  # A dry run must not make a view for each of a thousand peers.
-        if transport.log:
-            sent = sum(step.step.sent(transport.rank) for step in steps)
-            transport.log("reduce_scatter", len(group), sent * terms[0].element_size())
+    if terms[0].is_meta:
+        _log(transport, steps, terms[0])
         summed: Wait = partial(terms[0].new_empty, sum(sizes))
     else:
         pieces = [

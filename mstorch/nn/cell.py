@@ -15,11 +15,9 @@ from .._runtime.backward import with_gradient
 from .._runtime.errors import user_line
 from .._runtime.rank import current, local
 from .._runtime.recomputation import recomputed
-from .._runtime.shard import alias, layout_of
-from .._runtime.torch_private import has_forward_hooks, module_tables, no_dispatch
+from .._runtime.torch_private import has_forward_hooks, module_tables
 from .._runtime.tree import map_tensors, tensors_in, with_tensors
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
-from ..common.tensor import Tensor
 from ..ops._sharded import Sharded
 
 __all__ = ["Cell"]
@@ -305,12 +303,7 @@ class Cell(torch.nn.Module):
         before, rank = len(destination), current()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in [] if keep_vars else list(destination)[before:]:
-            value = destination[key]
-            if (layout := layout_of(value)) and dtensor.exportable(rank, layout):
-                with no_dispatch():
-                    destination[key] = dtensor.to_dtensor(rank, alias(value), layout)
-            elif isinstance(value, Tensor):
-                value._saves_plain = True
+            destination[key] = dtensor.saved(rank, destination[key])
 
 
 _HOLE = torch.empty(0)
