@@ -1,1 +1,3 @@
-"""Running a network without a cluster: dry runs, plans and verification."""
+"""Running a network without a cluster: dry runs, plans, the search and verification."""
+
+from . import steering  # noqa: F401  It hooks into the boundary.

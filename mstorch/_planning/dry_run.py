@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._runtime import boundary
 from .._runtime.errors import ParallelError, user_line
+from .._runtime.guide import Choice, Guide
 from .._runtime.inputs import input_layouts
+from .._runtime.options import options_of, under
 from .._runtime.process import position, require_world
 from .._runtime.rank import PER_RANK_MODES, Rank, acting_as, current
 from .._runtime.shadows import Shadows
@@ -23,8 +25,12 @@ from .._runtime.torch_private import KernelsSeeShards, no_dispatch
 from .._runtime.transport import Recorder
 from .._runtime.tree import map_tensors
 from .._sharding.layout import Layout
-from .observer import observing
+from . import strategy_file
+from .costs import Prices, machine_of
+from .graph import GraphObserver
+from .observer import Observer, observing
 from .report import Plan
+from .strategy_file import Operator, Strategies
 
 
 def planned_position(parent: Rank) -> tuple[int, int]:
@@ -47,34 +53,65 @@ def planned_position(parent: Rank) -> tuple[int, int]:
 
 
 @contextmanager
-def _left_as_it_was(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Undo what `construct` assigns to its cell, or appends to the cell's lists and dicts."""
-    tables: list[Any] = [vars(module) for module in modules]
+def _left_as_it_was(found: Survey) -> Iterator[None]:
+    """Undo what `construct` assigns to its cell, or appends to the lists and dicts in its reach."""
+    tables: list[Any] = [vars(module) for module in found.modules]
     tables += [v for table in tables for v in table.values() if isinstance(v, (dict, list))]
-    copies = [table.copy() for table in tables]
+    tables += found.containers
+    copies = [_items(table) for table in tables]
     try:
         yield
     finally:
         for table, saved in zip(tables, copies):
-            table.clear()
-            table.extend(saved) if isinstance(table, list) else table.update(saved)
+            now = _items(table)
+            if len(now) != len(saved) or any(a[1] is not b[1] for a, b in zip(now, saved)):
+                table.clear()
+                table.extend(v for _, v in saved) if isinstance(table, list) else table.update(
+                    saved
+                )
 
 
-def _dry_run(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Plan, Rank, Survey]:
-    parent = current()
-    index, world = planned_position(parent)
-    rank = Rank(Recorder(index, world), {**parent.options, "device_num": world}, parent.settings)
+def _items(table: Any) -> list[tuple[Any, Any]]:
+    return list(enumerate(table) if isinstance(table, list) else table.items())
+
+
+class Rehearsal(NamedTuple):
+    rank: Rank
+    observer: Any
+    found: Survey
+
+
+def rehearse(
+    owner: Any,
+    fn: Callable[..., Any],
+    inputs: Any,
+    options: Mapping[str, Any],
+    kind: type[Observer],
+    guide: Guide | None = None,
+) -> Rehearsal:
+    """Run `fn` on shadows as the boundary of `owner`, with `options` over the context."""
+    parent, found = current(), survey(owner)
+    rank = Rank(
+        Recorder(options["global_rank"], options["device_num"]), {**options}, parent.settings
+    )
     rank.groups, rank.rehearsal, rank.shadows = dict(parent.groups), True, Shadows(rank)
-    found = survey(net)
-    with acting_as(rank), torch.random.fork_rng(devices=[]), _left_as_it_was(found.modules):
+    rank.guide, observer = guide, kind(rank)
+    with acting_as(rank), torch.random.fork_rng(devices=[]), _left_as_it_was(found):
         with no_dispatch():
-            args, kwargs = map_tensors(
-                lambda t: rank.shadows.of(t, True), (tuple(args), dict(kwargs))
-            )
-        with observing(rank) as plan, KernelsSeeShards():
-            boundary.run(net, net, args, dict(kwargs))
+            args, kwargs = map_tensors(rank.shadows.renew, inputs)
+        with observing(rank, observer) as plan, KernelsSeeShards():
+            result = boundary.run(owner, fn, args, dict(kwargs))
+        observer.returned(result, getattr(owner, "training", True), [*found.tensors.values()])
     plan.parameter_bytes_per_rank = parameter_bytes(rank, found)
-    return plan, rank, found
+    return Rehearsal(rank, observer, found)
+
+
+def _dry_run(net: Any, inputs: Any, kind: type[Observer]) -> Rehearsal:
+    parent = current()
+    with under(parent, options_of(net)):
+        index, world = planned_position(parent)
+        options = {**parent.options, "device_num": world, "global_rank": index}
+    return rehearse(net, net, inputs, options, kind)
 
 
 def _layouts(rank: Rank, found: Survey) -> Iterator[tuple[str, Any, Layout]]:
@@ -101,16 +138,21 @@ def explain(net: Any, *inputs: Any, **keywords: Any) -> Plan:
     It needs no process group and no parameter memory, and leaves the net as it was. The inputs
     are whole unless `dataset_strategy` was set. Backward is in the plan if the net runs it.
     """
-    return _dry_run(net, inputs, keywords)[0]
+    rank, observer, _ = _dry_run(net, (inputs, keywords), GraphObserver)
+    plan, graph = observer.plan, observer.graph
+    cost = Prices(graph, machine_of(rank.settings)).total({n: n.traced for n in graph.nodes})
+    plan.seconds, plan.memory_per_rank = cost.seconds, round(cost.memory)
+    return plan
 
 
 def compile_net(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    plan, rank, found = _dry_run(net, args, kwargs)
+    rank, observer, found = _dry_run(net, (tuple(args), dict(kwargs)), Observer)
     if rank.spread and hasattr(net, "construct"):
         layouts = {name: layout for name, _, layout in _layouts(rank, found)}
         layouts = {**_named_inputs(rank, net, args), **layouts}
         net.parameter_layout_dict = {n: _described(t, rank.index) for n, t in layouts.items()}
-    save_plan(current(), net, plan)
+    save_plan(current(), net, observer.plan)
+    save_strategies(current(), rank, found, observer.plan)
 
 
 def _named_inputs(rank: Rank, net: Any, args: Sequence[Any]) -> dict[str, Layout]:
@@ -136,6 +178,25 @@ def save_plan(rank: Rank, net: Any, plan: Plan) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         name = getattr(net, "__name__", type(net).__name__).strip("<>")
         (folder / f"plan_{name}_rank{plan.rank}.txt").write_text(f"{plan}\n", encoding="utf-8")
+
+
+def save_strategies(writer: Rank, rank: Rank, found: Survey, plan: Plan) -> None:
+    """Honour `strategy_ckpt_config`. What the program's other nets have saved there stays."""
+    if not (path := strategy_file.path_for(rank.options, "save")):
+        return
+    saved = writer.guides.setdefault(Strategies, {})
+    content = saved.setdefault((Path(path).resolve(), rank.world), Strategies(rank.world))
+    layouts = {name: (tensor, layout) for name, tensor, layout in _layouts(rank, found)}
+    for name, (tensor, layout) in layouts.items():
+        # State that no update has met yet will be cut like its parameter.
+        weight = layouts.get(name.partition(".")[2]) if getattr(tensor, "_is_state", 0) else None
+        content.parameters[name] = (
+            weight[1] if weight and weight[1].shape == layout.shape else layout
+        )
+    for op in plan.ops:
+        if op.turn and op.layouts:
+            content.operators[op.turn] = Operator(op.name, op.source, Choice.of(op.layouts.inputs))
+    strategy_file.write(path, content)
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from .._runtime.errors import user_line
+from .._runtime.guide import Turn
+from .._runtime.operate import follows_input
 from .._runtime.plan import Plan as OperatorPlan
 from .._runtime.plan import name_of
 from .._runtime.rank import Rank
@@ -32,8 +34,21 @@ class Observer:
         self.plan = Plan(rank.world, rank.index)
         self.line: str | None = None  # of an earlier operator, whose collectives are running now
         self.phase = "forward"
-        self.name: str | None = None  # of the primitive that is running
+        self.running: tuple[Any, str | None, Turn | None] = None, None, None
         self.saw_backward = False
+
+    def calls(self, func: Function, name: str | None, turn: Turn | None) -> None:
+        """An operator is dispatched: `name` is its primitive's."""
+        self.running = func, name, turn
+
+    def moved(self, tensor: Any, result: Any) -> None:
+        """A tensor is put into a given layout."""
+
+    def returned(self, result: Any, training: bool, tensors: Sequence[Any]) -> None:
+        """A dry run has ended. `tensors` are all that the net reaches."""
+
+    def watching(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def by_hand(self, name: str) -> None:
         """The program calls a collective itself."""
@@ -52,9 +67,12 @@ class Observer:
         local_args: Sequence[Any],
         local_result: Any,
         result: Any,
+        writes: bool = False,
     ) -> Op | None:
         shards, outputs = tensors_in(local_args), tensors_in(local_result)
-        name, self.name = self.name, None
+        name = turn = None
+        if self.running[0] is func:  # Otherwise it is a cast or transpose that has waited.
+            (_, name, turn), self.running = self.running, (None, None, None)
         if not outputs:
             return None
         given: Sequence[Any] = [None] * len(inputs)
@@ -72,6 +90,9 @@ class Observer:
             fallback=bool(plan and not plan.site and any(layout.axes for layout in plan.held)),
         )
         rule = RULES.get(func)
+        if plan and plan.site:
+            op.layouts = plan.site.layouts
+            op.turn = None if writes or follows_input(rule) else turn
         if rule and rule.flops:
             op.flops = forward = rule.flops(outputs[0], *local_args)
         else:
@@ -91,6 +112,7 @@ def observing(rank: Rank, observer: Observer | None = None) -> Iterator[Plan]:
     rank.observer, rank.transport.log = observer, observer.collective
     rank.shortcuts.clear()
     try:
-        yield observer.plan
+        with observer.watching():
+            yield observer.plan
     finally:
         rank.observer = rank.transport.log = None

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .._runtime.guide import Turn
+from .._sharding.arrange import Arrangement
+
 
 @dataclass
 class Op:
@@ -14,6 +17,8 @@ class Op:
     strategy: tuple[tuple[int, ...], ...] | None = None
     flops: int = 0  # on this rank, backward included if the call runs it
     fallback: bool = False  # it has no rule for its cut inputs, and runs whole on every rank
+    layouts: Arrangement | None = field(default=None, repr=False, compare=False)
+    turn: Turn | None = field(default=None, repr=False, compare=False)  # if a plan may cut it
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class Plan:
     rank: int
     steps: list[Op | Collective] = field(default_factory=list)
     parameter_bytes_per_rank: int = 0  # without the optimizer's state
+    # The cost model's estimates, with backward and an update if the net is training.
+    seconds: float = 0.0
+    memory_per_rank: int = 0  # parameters, gradients, optimizer state and saved activations
 
     @property
     def ops(self) -> list[Op]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,12 @@ class Strategies:
             return self.parameters[name]
         inner = self.parameters.get(name.partition(".")[2])
         return inner if inner and shape in (None, inner.shape) else None
+
+
+def path_for(options: Mapping[str, Any], use: str) -> str:
+    """The file that the context names to "load" or to "save", or ""."""
+    named = options.get("strategy_ckpt_config", {}).get(f"{use}_file")
+    return os.fspath(named or options.get(f"strategy_ckpt_{use}_file", ""))
 
 
 def _counts(choice: Choice) -> list[list[int]]:

@@ -19,6 +19,7 @@ from .._runtime.backward import gradients, tagged_like
 from .._runtime.errors import ParallelError, user_line
 from .._runtime.inputs import dataset_counts
 from .._runtime.lazy import Lazy
+from .._runtime.options import options_of, under
 from .._runtime.rank import PER_RANK_MODES, Rank, acting_as, current
 from .._runtime.rows import Rows
 from .._runtime.shard import Shard, layout_of, replace_data, tag
@@ -75,8 +76,8 @@ class _Tracer(Observer):
             "collectives has no meaning on one device."
         )
 
-    def computed(self, *facts: Any) -> Op | None:
-        op, inputs, outputs = super().computed(*facts), facts[3], tensors_in(facts[-1])
+    def computed(self, *facts: Any, **more: Any) -> Op | None:
+        op, inputs, outputs = super().computed(*facts, **more), facts[3], tensors_in(facts[-1])
         for out in outputs:
             self.coarsest = max(self.coarsest, out.dtype, key=lambda d: _TOLERANCE.get(d, 0))
         in_backward = self.rank.call and self.rank.call.backward
@@ -263,7 +264,11 @@ def verify(net: Any, *inputs: Any) -> Report:
     itself) and the parameters afterwards. The inputs are whole unless `dataset_strategy` was set.
     If the net's parameters are cut already, every rank must call this.
     """
-    parent = current()
+    with under(current(), options_of(net)):
+        return _verify(current(), net, inputs)
+
+
+def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
     if parent.mode in PER_RANK_MODES:
         raise NotImplementedError(
             f"verify at {user_line()} cannot check a {parent.mode} program: each rank has its own "

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .dtensor import adopt
+from .guide import Choice
 from .linear import charge
 from .operate import is_spread, operate, run_plain
 from .pending import finished, partial_result, settle
@@ -60,29 +61,32 @@ def dispatch(
 ) -> Any:
     """Call `func` on whole values, wherever their shards are. `name` is what plans call it."""
     rank = local.rank
+    choice = rank.guide and rank.guide.choose(rank, func, args)
     with no_dispatch():
-        key: Any = func, strategy and strategy.key
-        for arg in args:
-            ours = _TENSORS.get(type(arg))
-            if ours and arg._copy_of is None:
-                key += (arg._layout or unplaced_key(rank, arg),)
-            elif ours is None:
-                key += (float if type(arg) is float else arg,)
-            else:
-                key += (UNKNOWN if ours else unplaced_key(rank, arg),)
-        if kwargs:
-            key += tuple(kwargs.items())
-        try:
-            shortcut = rank.shortcuts.get(key)
-        except TypeError:
-            shortcut = key = None
-        if strategy and (not strategy.compared or (rank.call and rank.call.first)):
-            shortcut = None
-        if type(shortcut) is SettleFirst:
+        while True:
+            key: Any = func, strategy.key if strategy else choice
+            for arg in args:
+                ours = _TENSORS.get(type(arg))
+                if ours and arg._copy_of is None:
+                    key += (arg._layout or unplaced_key(rank, arg),)
+                elif ours is None:
+                    key += (float if type(arg) is float else arg,)
+                else:
+                    key += (UNKNOWN if ours else unplaced_key(rank, arg),)
+            if kwargs:
+                key += tuple(kwargs.items())
+            try:
+                shortcut = rank.shortcuts.get(key)
+            except TypeError:
+                shortcut = key = None
+            if strategy and (not strategy.compared or (rank.call and rank.call.first)):
+                shortcut = None
+            if type(shortcut) is not SettleFirst:
+                break
             args = list(args)
             for i, layout in shortcut.sums:
                 args[i] = settle(rank, args[i], layout)
-        elif shortcut and (forward_grad_enabled() or torch.is_inference_mode_enabled()):
+        if shortcut and (forward_grad_enabled() or torch.is_inference_mode_enabled()):
             run, layout, moves = shortcut
             shards = args
             if moves:
@@ -103,9 +107,7 @@ def dispatch(
                 out.__class__ = Shard.result_class
                 out._layout = layout
                 return out
-    if type(shortcut) is SettleFirst:
-        return dispatch(func, args, kwargs, strategy, name)
-    return _long_way(rank, func, args, kwargs or {}, strategy, name, key)
+    return _long_way(rank, func, args, kwargs or {}, strategy, name, key, choice)
 
 
 def _long_way(
@@ -116,6 +118,7 @@ def _long_way(
     strategy: Strategy | None,
     name: str | None,
     key: Any,
+    choice: Choice | None,
 ) -> Any:
     traits = traits_of(func)
     if traits.asks:
@@ -124,7 +127,7 @@ def _long_way(
                 args = (finished(rank, args[0]), *args[1:])
             return func(*args, **kwargs)
     if rank.observer:
-        rank.observer.name = name
+        rank.observer.calls(func, name, rank.guide and rank.guide.turn)
         charge(rank, None)
     rewrite = None if strategy else REWRITES.get(func)
     if rewrite and (rewrite.everywhere or rank.spread or rank.observer or _placed(args, kwargs)):
@@ -137,12 +140,14 @@ def _long_way(
         given, (args, kwargs) = args, _normalised(rank, args, kwargs)
         if kwargs.get("out") is not None and (rank.spread or _placed(args, kwargs)):
             return _into(rank, func, args, dict(kwargs))
+        choice = None if strategy else choice
         if traits.random:
             with shared_generator(rank, bool(strategy) or _in_lockstep(rank, args, kwargs)):
-                return operate(rank, func, args, kwargs, strategy)
-        result = operate(rank, func, args, kwargs, strategy)
+                return operate(rank, func, args, kwargs, strategy, choice=choice)
+        result = operate(rank, func, args, kwargs, strategy, choice=choice)
         if key and not rank.observer and key not in rank.shortcuts and _is_reusable(key):
-            remember(rank.shortcuts, key, learn(rank, func, given, kwargs, strategy, result))
+            shortcut = learn(rank, func, given, kwargs, strategy, choice, result)
+            remember(rank.shortcuts, key, shortcut)
         return result
 
 
@@ -231,4 +236,8 @@ def _rehearse(rank: Rank, func: Function, args: Sequence[Any], kwargs: Mapping[s
         return rank.shadows.create(func, args, kwargs)
     writes = traits_of(func).writes or bool(kwargs.get("inplace"))
     tensors = rank.shadows.swap(given, writes, False)
-    return run_plain(rank, func, args, kwargs, given, tensors, writes)
+    result = run_plain(rank, func, args, kwargs, given, tensors, writes)
+    for out in tensors_in(result):
+        if not any(out is tensor for tensor in given):
+            out.__class__ = Tensor  # as in a real call, so that both dispatch the same operators
+    return result

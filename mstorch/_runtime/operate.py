@@ -13,13 +13,14 @@ from .._sharding.layout import Layout
 from . import agreement
 from .errors import ParallelError, user_line
 from .functions import refuse_functions
+from .guide import Choice
 from .moves import move_between
 from .pending import Deferred, can_defer, partial_result, settle
 from .placement import cut_in_place, is_unplaced, stand_in
 from .plan import Plan, bind, entry_layouts, exit_layouts, name_of, plan_for
 from .process import require_world
 from .rank import Rank
-from .rule import RULES, Function, Strategy
+from .rule import RULES, Function, Rule, Strategy
 from .shard import Shard, alias, held_layout, is_cut, layout_of, tag, whole_shape
 from .torch_private import shares_storage
 from .traits import traits_of
@@ -34,6 +35,7 @@ def operate(
     kwargs: Mapping[str, Any],
     strategy: Strategy | None,
     may_defer: bool = True,
+    choice: Choice | None = None,
 ) -> Any:
     """Run an operator. Dispatch must be off."""
     call, rule = rank.call, RULES.get(func)
@@ -54,18 +56,22 @@ def operate(
     ):
         return _defer(rank, func, args, kwargs, tensors[0])
 
+    if choice and (writes or follows_input(rule)):
+        choice = None
+    if rank.guide and rank.guide.stored and not strategy and not (rule and rule.defers):
+        _place_as_planned(rank, tensors)
     if writes:
         tensors = [_writable(rank, tensors), *tensors[1:]]
     if any(
         isinstance(t, Shard) and t._layout is None and (t._pending or t._is_param) for t in tensors
     ):
         places = bool(strategy or (call and not writes and len(set(map(id, tensors))) > 1))
-        stored = plan_for(rank, func, args, kwargs, tensors, strategy, writes).stored
+        stored = plan_for(rank, func, args, kwargs, tensors, strategy, writes, choice).stored
         tensors = [
             settle(rank, t, layout if places or is_spread(t) else None)
             for t, layout in zip(tensors, stored)
         ]
-    plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes)
+    plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes, choice)
     if plan.meets_cut:
         refuse_functions()
     with _write_guard(writes, tensors):
@@ -73,6 +79,20 @@ def operate(
     if writes:
         after_write(rank, tensors[:1])
     return map_tensors(lambda t: _as_given(t, given, tensors), result)
+
+
+def follows_input(rule: Rule | None) -> bool:
+    """Whether plans leave an operator where its input is: a moved view cannot be written."""
+    return rule is None or rule.view or rule.defers
+
+
+def _place_as_planned(rank: Rank, tensors: list[Any]) -> None:
+    for tensor in tensors:
+        while isinstance(getattr(tensor, "_pending", None), Deferred):
+            tensor = tensor._pending.source
+        layout = rank.guide.stored.get(tensor.name) if is_unplaced(tensor) else None
+        if layout and layout.shape == whole_shape(tensor):
+            settle(rank, tensor, layout)
 
 
 def is_spread(tensor: Any) -> bool:
@@ -196,6 +216,8 @@ def moved(rank: Rank, tensor: Any, layout: Layout) -> Any:
     result = tag(alias(move_between(rank, source, layout)(tensor)), layout)
     if source is not layout or getattr(tensor, "_copy_of", None):
         mark_copy(rank, result, tensor)
+    if rank.observer:
+        rank.observer.moved(tensor, result)
     return result
 
 
@@ -258,8 +280,9 @@ def _run(
     plan.proven = True
     whole = with_tensors(result, results)
     if rank.observer:
+        arguments = [*local_args, *local_kwargs.values()]
         rank.observer.computed(
-            func, strategy, plan, tensors, [*local_args, *local_kwargs.values()], result, whole
+            func, strategy, plan, tensors, arguments, result, whole, writes=writes
         )
     return whole
 

@@ -49,6 +49,10 @@ class Shadows:
         self.twins[id(tensor)] = tensor, self.meta(twin)
         return self.known(tensor)
 
+    def renew(self, tensor: Tensor) -> Any:
+        """A shadow of its own for an input, even if that is another dry run's shadow."""
+        return self.twins.setdefault(id(tensor), (tensor, self.meta(tensor)))[1]
+
     def swap(self, tensors: Sequence[Tensor], writes: bool, moves: bool) -> list[Any]:
         """The tensors on which to run an operator."""
         twins = [self.of(tensor) for tensor in tensors]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from .._sharding.layout import Layout
+from .guide import Choice
 from .moves import Move
 from .pending import Partial
 from .plan import plan_for
@@ -55,6 +56,7 @@ def learn(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     strategy: Strategy | None,
+    choice: Choice | None,
     result: Any,
 ) -> Shortcut | SettleFirst | None:
     """The shortcut for a call that has just succeeded, if it is simple enough to have one."""
@@ -76,7 +78,7 @@ def learn(
         return None if func.__name__.endswith("_like") else Shortcut(func, None)
     if not rank.spread and not all(getattr(t, "_layout", None) for t in tensors):
         return None  # In such a mode the key leaves their shapes out.
-    plan = plan_for(rank, func, args, kwargs, tensors, strategy, False)
+    plan = plan_for(rank, func, args, kwargs, tensors, strategy, False, choice)
     rule, site = plan.rule, plan.site
     if not rule or not site or plan.finals or plan.check:
         return None

@@ -23,6 +23,7 @@ class Survey:
     tensors: dict[str, Any] = field(default_factory=dict)  # parameters, and what modules hold
     modules: list[torch.nn.Module] = field(default_factory=list)
     functions: list[Any] = field(default_factory=list)
+    containers: list[Any] = field(default_factory=list)  # lists and dicts that a call may change
     has_strategy: bool = False
 
 
@@ -40,6 +41,10 @@ def survey(root: object) -> Survey:
         seen.add(id(item))
         if isinstance(item, torch.nn.Module):
             found.modules.append(item)
+        elif isinstance(item, (list, dict)):
+            found.containers.append(item)
+        elif isinstance(item, torch.optim.Optimizer):
+            found.containers += [item.state, *item.state.values(), *item.param_groups]
         elif inspect.isfunction(item):
             found.functions.append(item)
             found.has_strategy |= not _SETS_STRATEGY.isdisjoint(_names(item.__code__))

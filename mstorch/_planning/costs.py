@@ -1,0 +1,188 @@
+"""The cost model: seconds and bytes of memory for one step, on the busiest rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from itertools import pairwise
+from math import log2, prod
+from typing import Any, NamedTuple
+
+import torch
+
+from .._sharding.arrange import Arrangement
+from .._sharding.layout import Axes, Layout, count_of
+from .._sharding.route import LATENCY, route
+from .graph import Graph, Node, Role
+
+_BUCKET = 2**23  # bytes of gradients that the mirror sums at a time, roughly
+_UNFUSED = 3  # how much slower a rule's local code is than the kernel that it replaces
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float  # a second, in matrix products of float32
+    half_flops: float  # of 16-bit types
+    memory_bandwidth: float  # bytes a second, as the next two
+    bandwidth: float  # between ranks of a host
+    network_bandwidth: float  # between hosts
+    ranks_per_host: int
+    latency: float  # seconds to start a collective between two ranks
+
+    def sending(self, size: float, axes: Axes, starts: float = 1) -> float:
+        near = all(axis.stride * axis.size <= self.ranks_per_host for axis in axes)
+        speed = self.bandwidth if near else self.network_bandwidth
+        return starts * self.latency * log2(count_of(axes)) + size / speed
+
+
+MACHINES = {
+    "cpu": Machine(8e10, 8e10, 1e10, 1.5e9, 1e9, 64, 2e-4),  # a core, with gloo
+    "gpu": Machine(5e13, 5e14, 2.5e12, 3e11, 4e10, 8, 2e-5),
+}
+
+
+def machine_of(settings: Mapping[str, Any]) -> Machine:
+    given = settings.get("cost_model", {})
+    on_gpu = settings.get("device_target") != "CPU" and torch.cuda.is_available()
+    base = MACHINES[given.get("machine") or ("gpu" if on_gpu else "cpu")]
+    return replace(base, **{key: given[key] for key in vars(base) if key in given})
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0
+    memory: float = 0.0
+
+
+class Need(NamedTuple):
+    """How an operator wants an input. Equal needs share one move."""
+
+    layout: Layout
+    gradient: Layout | None
+
+
+def elements(layout: Layout) -> int:
+    """Of the largest shard."""
+    return prod(_longest(cut.bounds) for cut in layout.cuts)
+
+
+@lru_cache(maxsize=4096)
+def _longest(bounds: tuple[int, ...]) -> int:
+    return max(stop - start for start, stop in pairwise(bounds))
+
+
+def results(layouts: Arrangement) -> tuple[Layout, ...]:
+    return layouts.finals or layouts.outputs
+
+
+class Prices:
+    """What the parts of one graph cost on one machine."""
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.graph, self.machine = graph, machine
+        self.route = cache(self._route)
+
+    def _route(self, source: Layout, target: Layout, width: float, bucketed: bool = False) -> float:
+        seconds = 0.0
+        for step in route(source, target):
+            seconds += self.machine.latency / 10  # a node of autograd's
+            if step.kind != "slice":
+                size = (step.cost - LATENCY) * width
+                starts = min(1, size / _BUCKET) if bucketed else 1
+                seconds += self.machine.sending(size, step.axes, starts)
+        return seconds
+
+    def need(self, node: Node, layouts: Arrangement, input: int) -> Need:
+        tracked = self.graph.backward and node.reads[input].tracked
+        return Need(layouts.inputs[input], layouts.gradients[input] if tracked else None)
+
+    def summing(self, node: Node, output: int, term: Layout, total: Layout) -> float:
+        """Taking a partial sum, and handing its gradient back."""
+        width, seconds = node.widths[output], 0.0
+        if term.partial:
+            seconds = self.route(term, total, width)
+            if self.graph.backward and any(read.tracked for read in node.reads):
+                seconds += self.route(total, term.summed, width)
+        return seconds
+
+    def move(self, node: Node, output: int, held: Layout, need: Need, saved: bool) -> Cost:
+        """Bringing an output to a reader, who may keep it, and its gradient back."""
+        width, origin = node.widths[output], node.origin
+        is_parameter, stays = origin.parameter is not None, held is need.layout
+        seconds = self.route(held, need.layout, width)
+        if need.gradient and origin.sparse:  # Only rows travel, and they are few.
+            seconds += self.machine.sending(0, need.gradient.partial)
+        elif need.gradient:
+            seconds += self.route(need.gradient, held, width, is_parameter and stays)
+        if is_parameter:  # A gathered copy is remembered until the call ends.
+            kept = not stays or (saved and width != origin.widths[0])
+        else:
+            kept = saved and self.graph.backward and not (stays and any(origin.saved))
+        return Cost(seconds, elements(need.layout) * width * kept)
+
+    def work(self, node: Node, layouts: Arrangement) -> Cost:
+        """An operator's own work, or a parameter's upkeep."""
+        machine, made = self.machine, zip(layouts.outputs, node.widths)
+        sizes = [elements(layout) * width for layout, width in made]
+        if node.parameter is not None:
+            return self._upkeep(node, sizes[0])
+        rule, tracked = node.rule, sum(r.tracked for r in node.reads) * self.graph.backward
+        if not node.reads or node.free:
+            return Cost()
+        read = [elements(t) * r.node.widths[r.output] for t, r in zip(layouts.inputs, node.reads)]
+        if rule and rule.unmoved == 0 and (node.reads[0].node.sparse or not tracked):
+            read[0] = 0  # A lookup touches few rows of its table.
+        seconds = (sum(read) + sum(sizes)) / machine.memory_bandwidth
+        if node.flops and node.signature:
+            parts = [_longest(cut.bounds) / max(1, cut.bounds[-1]) for cut in layouts.cuts.values()]
+            speed = machine.half_flops if node.widths[0] <= 2 else machine.flops
+            seconds += node.flops * prod(parts) / speed
+        seconds *= 1 + min(2, tracked)
+        seconds += self._local_code(node, layouts, seconds, bool(tracked))
+        for i, (term, final) in enumerate(zip(layouts.outputs, layouts.finals or ())):
+            seconds += self.route(term, final, node.widths[i])
+            seconds += self.route(final, term.summed, node.widths[i]) * bool(tracked)
+        kept = sum(size for size, saved in zip(sizes, node.saved) if saved)
+        return Cost(seconds, kept * self.graph.backward)
+
+    def _upkeep(self, node: Node, size: int) -> Cost:
+        if not (node.trained and self.graph.backward):
+            return Cost(0, size)
+        if node.sparse:
+            return Cost(0, size * (1 + self.graph.states))
+        # An update reads the gradient, and reads and writes the parameter and its state.
+        passes = 3 + 2 * self.graph.states
+        return Cost(size * passes / self.machine.memory_bandwidth, size * (2 + self.graph.states))
+
+    def _local_code(self, node: Node, layouts: Arrangement, kernel: float, tracked: bool) -> float:
+        """A rule declares only that it combines a coded factor: say with two sums each way."""
+        if node.signature is None or node.signature.coded.isdisjoint(layouts.cuts):
+            return 0.0
+        coded, dims = node.signature.coded, node.signature.outputs[0]
+        axes = tuple(axis for f, cut in layouts.cuts.items() if f in coded for axis in cut.axes)
+        others = (cut for dim, cut in zip(dims, layouts.outputs[0].cuts) if dim.factor not in coded)
+        size = 2 * node.widths[0] * prod(_longest(cut.bounds) for cut in others)
+        scattered = not set(axes).isdisjoint(layouts.outputs[0].axes) and not any(
+            dim.factor in coded for dim in dims
+        )
+        size *= count_of(axes) if scattered else 1
+        slower = 0 if node.flops else (_UNFUSED - 1) * kernel
+        return slower + self.machine.sending(size, axes, 2) * (1 + tracked)
+
+    def total(self, chosen: Mapping[Node, Arrangement]) -> Cost:
+        """The cost of a whole plan."""
+        costs = [self.work(node, chosen[node]) for node in self.graph.nodes]
+        for (node, output), readers in self.graph.readers().items():
+            held = results(chosen[node])[output]
+            if held.partial:  # The first reader says where the sum goes.
+                total = chosen[readers[0][0]].stored[readers[0][1]] if readers else held.summed
+                costs.append(Cost(self.summing(node, output, held, total)))
+                held = total
+            saved = is_saved(readers)
+            needs = {self.need(reader, chosen[reader], i): None for reader, i in readers}
+            costs += [self.move(node, output, held, need, saved) for need in needs]
+        return Cost(sum(cost.seconds for cost in costs), sum(cost.memory for cost in costs))
+
+
+def is_saved(readers: list[tuple[Node, int]]) -> bool:
+    return any(reader.reads[i].saved and reader.role is not Role.FOLLOWS for reader, i in readers)

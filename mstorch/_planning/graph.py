@@ -1,0 +1,262 @@
+"""A dry run as a graph: which operator reads which value, and what backward will keep of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+from .._runtime.errors import user_line
+from .._runtime.guide import Turn, may_run_again
+from .._runtime.operate import follows_input
+from .._runtime.placement import is_unplaced
+from .._runtime.plan import Plan
+from .._runtime.rank import Rank
+from .._runtime.rule import Function, Rule, Strategy
+from .._runtime.shard import held_layout, layout_of, whole_shape
+from .._runtime.torch_private import in_checkpoint, no_dispatch
+from .._runtime.tree import map_tensors, tensors_in
+from .._sharding.arrange import Arrangement
+from .._sharding.layout import Layout
+from .._sharding.signature import Signature
+from .observer import Observer
+from .report import Op
+
+
+class Role(Enum):
+    FREE = "the search chooses its layouts"
+    FIXED = "the user, a file or an earlier call has chosen them"
+    FOLLOWS = "a view or a write: it runs where its first input is"
+
+
+class Read(NamedTuple):
+    """An input of an operator."""
+
+    node: Node
+    output: int
+    tracked: bool  # a gradient flows back
+    saved: bool  # it is kept for backward
+
+
+@dataclass(eq=False)
+class Node:
+    """An operator call, or with no `reads` a parameter, an input or a constant."""
+
+    role: Role
+    traced: Arrangement  # as it ran
+    widths: tuple[int, ...]  # bytes to an element of each output
+    reads: tuple[Read, ...] = ()
+    rule: Rule | None = None
+    signature: Signature | None = None
+    turn: Turn | None = None
+    writes: bool = False
+    free: bool = False  # a view or a bare move computes nothing
+    flops: int = 0  # of the whole product, if it is one
+    saved: tuple[bool, ...] = ()  # which outputs it keeps for backward
+    parameter: Any = None
+    trained: bool = False
+    sparse: bool = False  # a parameter whose gradient is rows
+
+    @property
+    def origin(self) -> Node:
+        """The node behind a chain of views and casts."""
+        return self.reads[0].node.origin if self.role is Role.FOLLOWS else self
+
+
+@dataclass
+class Graph:
+    world: int
+    nodes: list[Node] = field(default_factory=list)  # producers first
+    backward: bool = False
+    states: float = 2.0  # tensors of optimizer state for each trained one; Adam's if unknown
+    obstacle: str = ""  # why its layouts must stay as they are
+
+    def readers(self) -> dict[tuple[Node, int], list[tuple[Node, int]]]:
+        """For each output, the operators that read it in order, and as which input."""
+        found: dict[tuple[Node, int], list[tuple[Node, int]]] = {
+            (node, i): [] for node in self.nodes for i in range(len(node.widths))
+        }
+        for node in self.nodes:
+            for i, read in enumerate(node.reads):
+                found[read.node, read.output].append((node, i))
+        return found
+
+
+def resting(inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Arrangement:
+    """The arrangement of a step that cuts no work."""
+    return Arrangement({}, tuple(inputs), tuple(inputs), tuple(outputs), tuple(inputs))
+
+
+def _memory(tensor: Any) -> Any:
+    return None if tensor.is_sparse else tensor.untyped_storage()
+
+
+class GraphObserver(Observer):
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self.graph = Graph(rank.world)
+        self.values: dict[Any, tuple[Node, int]] = {}  # by id, and by memory and shape for aliases
+        self.alive: list[Any] = []  # so that no id is used twice
+        self.sums: list[Any] = []  # partial sums that are not yet taken
+        self.saved: list[Any] = []  # by the running operator
+        self.unread: set[Node] = set()  # parameters that no operator has placed yet
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        kept: list[Any] = []
+
+        def pack(tensor: Any) -> int:
+            kept.append(tensor)
+            self.saved.append(tensor)
+            return len(kept) - 1
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, kept.__getitem__):
+                yield
+        finally:
+            kept.clear()
+
+    def _note(self, tensor: Any, node: Node, output: int) -> None:
+        memory = _memory(tensor)
+        self.alive.append((tensor, memory))
+        self.values[id(tensor)] = node, output
+        self.values.setdefault((id(memory), whole_shape(tensor)), (node, output))
+        if getattr(tensor, "_pending", None):
+            self.sums.append(tensor)
+
+    def _find(self, tensor: Any) -> tuple[Node, int] | None:
+        for term in [term for term in self.sums if term._pending.result is not None]:
+            self._note(term._pending.result, *self.values[id(term)])
+        self.sums = [term for term in self.sums if term._pending.result is None]
+        if id(tensor) in self.values or isinstance(tensor, torch.nn.Parameter) or tensor.is_sparse:
+            return self.values.get(id(tensor))
+        return self.values.get((id(_memory(tensor)), whole_shape(tensor)))
+
+    def _source(self, tensor: Any) -> tuple[Node, int]:
+        layouts = resting([], [held_layout(self.rank, tensor)])
+        node = Node(Role.FIXED, layouts, (tensor.element_size(),))
+        if isinstance(tensor, torch.nn.Parameter):
+            node.parameter, node.trained = tensor, tensor.requires_grad
+            self.unread.add(node)
+        self.graph.nodes.append(node)
+        self._note(tensor, node, 0)
+        return node, 0
+
+    def _is_update(self, tensor: Any) -> bool:
+        """Gradients and optimizer state lie like their parameters, and are not the search's."""
+        if isinstance(tensor, torch.nn.Parameter):
+            return getattr(tensor, "_is_state", False)
+        given = self.rank.call and id(tensor) in self.rank.call.slices
+        return self.saw_backward and bool(layout_of(tensor)) and not (given or self._find(tensor))
+
+    def _add(
+        self, node: Node, inputs: Sequence[Any], outputs: Sequence[Any], saved: list[bool]
+    ) -> None:
+        if (self.rank.call and self.rank.call.backward) or any(map(self._is_update, inputs)):
+            return
+        tracked = any(out.requires_grad for out in outputs) and torch.is_grad_enabled()
+        node.reads = tuple(
+            Read(*(self._find(t) or self._source(t)), tracked and t.requires_grad, kept)
+            for t, kept in zip(inputs, saved)
+        )
+        for tensor, read in zip(inputs, node.reads):
+            read.node.sparse |= bool(self.rank.call and id(tensor) in self.rank.call.tables)
+        if node.role is not Role.FOLLOWS:
+            for source in self.unread.intersection(read.node.origin for read in node.reads):
+                self.unread.remove(source)
+                source.role = node.role
+        self.graph.nodes.append(node)
+        for i, out in enumerate(outputs):
+            self._note(out, node, i)
+
+    def by_hand(self, name: str) -> None:
+        self.graph.obstacle = f"the {name} at {user_line()} depends on the layouts as they are."
+
+    def moved(self, tensor: Any, result: Any) -> None:
+        layouts = resting([result._layout], [result._layout])
+        node = Node(Role.FIXED, layouts, (result.element_size(),), free=True)
+        self._add(node, [tensor], [result], [False])
+
+    def computed(
+        self,
+        func: Function,
+        strategy: Strategy | None,
+        plan: Plan | None,
+        inputs: Sequence[Any],
+        local_args: Sequence[Any],
+        local_result: Any,
+        result: Any,
+        writes: bool = False,
+    ) -> Op | None:
+        facts = func, strategy, plan, inputs, local_args, local_result, result
+        op = super().computed(*facts, writes)
+        if may_run_again() and not in_checkpoint():
+            self.graph.obstacle = f"an autograd.Function hides its backward at {user_line()}."
+        kept = [_memory(tensor) for tensor in self.saved]
+        self.saved.clear()
+        if op is None or plan is None:
+            return op
+
+        def is_kept(tensor: Any) -> bool:
+            return any(_memory(tensor) is memory for memory in kept)
+
+        outputs, shards = tensors_in(result), tensors_in(local_args)
+        node = self._node(strategy, plan, op, outputs)
+        node.saved = tuple(map(is_kept, tensors_in(local_result)))
+        node.writes, node.free = writes, bool(plan.rule and plan.rule.view)
+        if plan.site and not strategy and (node.writes or follows_input(plan.rule)):
+            node.role = Role.FOLLOWS
+        if plan.rule and plan.rule.flops:
+            node.flops = _whole_flops(plan.rule.flops, inputs, local_args, outputs[0])
+        # A product keeps both sides, also one that its local code moves.
+        saved = [is_kept(shard) or bool(node.flops and kept) for shard in shards]
+        unchanged = not (writes or strategy) and any(out is t for out in outputs for t in inputs)
+        if not unchanged:
+            self._add(node, inputs, outputs[: len(node.widths)], saved)
+        return op
+
+    def _node(self, strategy: Strategy | None, plan: Plan, op: Op, outputs: list[Any]) -> Node:
+        if plan.site is None:
+            made = [held_layout(self.rank, out) for out in outputs]
+            layouts, signature = resting(plan.stored, made), None
+        else:
+            layouts, signature = plan.site.layouts, plan.site.signature
+        loaded = self.rank.guide and op.turn in self.rank.guide.choices
+        role = Role.FREE if signature and op.turn and not (strategy or loaded) else Role.FIXED
+        widths = tuple(out.element_size() for out in outputs[: len(layouts.outputs)])
+        return Node(role, layouts, widths, (), plan.rule, signature, op.turn)
+
+    def returned(self, result: Any, training: bool, tensors: Sequence[Any]) -> None:
+        graph, rank = self.graph, self.rank
+        originals = {id(twin): original for original, twin in rank.shadows.twins.values()}
+        planned = rank.guide.stored if rank.guide else {}
+        with no_dispatch():
+            later = training and any(t.requires_grad for t in tensors_in(result))
+            graph.backward = self.saw_backward or later
+            for node in (node for node in graph.nodes if node.parameter is not None):
+                twin = node.parameter
+                node.traced = resting([], [held_layout(rank, twin)])
+                free = is_unplaced(originals.get(id(twin), twin)) and twin.name not in planned
+                if node in self.unread or not free:
+                    node.role = Role.FREE if free else Role.FIXED
+            graph.states = _states(tensors)
+
+
+def _whole_flops(flops: Function, inputs: Sequence[Any], args: Sequence[Any], out: Any) -> int:
+    def like(tensor: Any) -> torch.Tensor:
+        return torch.empty(whole_shape(tensor), device="meta")
+
+    wholes = map(like, inputs)
+    return flops(like(out), *map_tensors(lambda _: next(wholes), list(args)))
+
+
+def _states(tensors: Sequence[Any]) -> float:
+    states = [t for t in tensors if getattr(t, "_is_state", False)]
+    trained = sum(torch.Size(whole_shape(t)).numel() for t in tensors if t.requires_grad)
+    if not states or not trained:
+        return Graph.states
+    return sum(torch.Size(whole_shape(t)).numel() for t in states if not t._on_host) / trained

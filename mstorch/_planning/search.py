@@ -1,0 +1,80 @@
+"""Choosing the strategies that the user left out: the quickest plan that fits in memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .._runtime.errors import StrategyError, user_line
+from .._runtime.guide import Choice, Turn
+from .._sharding.layout import Layout
+from .candidates import Candidates, Mesh, Option, meshes
+from .costs import Cost, Prices, machine_of
+from .graph import Graph, Node, Role
+from .report import amount
+from .solver import Program
+
+# Pairs of layouts, over all meshes, up to which meshes of three axes, or of two, are searched.
+_EFFORT = {3: 60_000, 2: 1_000_000}
+_UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
+
+
+def memory_limit(settings: Mapping[str, Any]) -> float | None:
+    """Bytes for each rank, if the user has said."""
+    if capacity := settings.get("cost_model", {}).get("device_memory_capacity"):
+        return capacity
+    text = settings.get("max_device_memory")
+    if text is None:
+        return None
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([KMGT]?)I?B\s*", text.upper())
+    if not found or not float(found[1]):
+        raise StrategyError(
+            f"The search at {user_line()} cannot read max_device_memory={text!r}. "
+            "Give a positive size such as '28GB'."
+        )
+    return float(found[1]) * _UNITS[f"{found[2]}B"]
+
+
+def _meshes(candidates: Candidates) -> list[Mesh]:
+    for depth, effort in _EFFORT.items():
+        found = meshes(candidates.graph.world, depth)
+        if sum(map(candidates.size, found)) <= effort:
+            return found
+    return meshes(candidates.graph.world, 1)
+
+
+def search(
+    graph: Graph, settings: Mapping[str, Any], device_memory: float | None = None
+) -> tuple[dict[Turn, Choice], dict[str, Layout]]:
+    """A choice for each free operator, and a layout for each free parameter.
+
+    With no limit in `settings`, the plan fits in `device_memory` or else is as small as can be.
+    """
+    prices, limit = Prices(graph, machine_of(settings)), memory_limit(settings)
+    candidates = Candidates(graph, settings.get("cost_model", {}).get("fully_use_devices", False))
+    programs = [Program(candidates, candidates.on(mesh), prices) for mesh in _meshes(candidates)]
+
+    def plans(*goal: Any) -> list[tuple[Cost, dict[Node, Option]]]:
+        solved = filter(None, (program.solve(*goal) for program in programs))
+        found = [{n: plan[kind] for n, kind in candidates.kind_of.items()} for plan in solved]
+        return [(prices.total({n: o.layouts for n, o in plan.items()}), plan) for plan in found]
+
+    if fitting := plans(limit or device_memory):
+        _, best = min(fitting, key=lambda pair: pair[0])
+    else:
+        cost, best = min(plans(None, True), key=lambda pair: pair[0].memory)
+        if limit and cost.memory > limit:
+            raise StrategyError(
+                f"No plan for the call at {user_line()} fits in {amount(limit)} on each of "
+                f"{graph.world} ranks. The smallest needs {amount(cost.memory)} "
+                f"({cost.memory:.0f} bytes) for parameters, gradients, optimizer state and saved "
+                "activations. Raise the limit, use more devices or a smaller batch, or recompute."
+            )
+    choices = {node.turn: o.choice for node, o in best.items() if node.turn and o.choice}
+    stored = {
+        node.parameter.name: option.layouts.outputs[0]
+        for node, option in reversed(best.items())
+        if node.parameter is not None and node.role is Role.FREE
+    }
+    return choices, stored
