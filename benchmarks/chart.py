@@ -7,13 +7,19 @@ from pathlib import Path
 from typing import Any
 
 LIMIT = 2.0  # longer bars are cut off here; their labels keep the true ratio
+COLOURS = {"mstorch": "#d9531e", "mstorch_shm": "#f2a03d"}
 
 
-def draw(results: Mapping[str, Mapping[str, Any]], path: Path, setting: str) -> None:
+def label(name: str, backend: str) -> str:
+    labels = {"mstorch": f"mstorch, {backend}", "mstorch_shm": "mstorch, shared memory"}
+    return labels.get(name, name)
+
+
+def draw(results: Mapping[str, Mapping[str, Any]], path: Path, ranks: int, backend: str) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.9 * -(-len(results) // 3) + 0.5), layout="constrained")
+    figure = Figure(figsize=(12, 2.1 * -(-len(results) // 3) + 0.5), layout="constrained")
     panels = figure.subplots(-(-len(results) // 3), min(3, len(results)), squeeze=False).flatten()
     for panel in panels[len(results) :]:
         panel.remove()
@@ -22,17 +28,21 @@ def draw(results: Mapping[str, Mapping[str, Any]], path: Path, setting: str) -> 
             name: r["ratio"] for name, r in report.items() if "ratio" in r and name != "floor"
         }
         names = sorted(ratios, key=ratios.__getitem__, reverse=True)
-        colours = ["#d9531e" if name == "mstorch" else "#9aa5b1" for name in names]
-        bars = panel.barh(names, [min(ratios[name], LIMIT) for name in names], color=colours)
+        colours = [COLOURS.get(name, "#9aa5b1") for name in names]
+        labels = [label(name, backend) for name in names]
+        bars = panel.barh(labels, [min(ratios[name], LIMIT) for name in names], color=colours)
         panel.bar_label(bars, [f"{ratios[name]:.2f}" for name in names], padding=3)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(
             title=title,
             xlim=(0, LIMIT * 1.25),
             xticks=[0, 1, 2],
-            ylim=(len(names) - 5.5, len(names) - 0.5),
+            ylim=(len(names) - 6.5, len(names) - 0.5),
         )
         panel.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"Step time over hand-written torch.distributed ({setting}); shorter is faster")
+    figure.suptitle(
+        f"Step time over hand-written torch.distributed on {backend} ({ranks} ranks); "
+        "shorter is faster"
+    )
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mstorch"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

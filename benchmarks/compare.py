@@ -9,6 +9,9 @@ it does not cover. The mean over the ranks of the returned losses must be the gl
 loss, so a rank may return either that or the mean over its own equal share of the batch.
 ``--extra`` names a file whose ``CONTENDERS`` dict adds more contenders.
 
+``mstorch_shm`` is mstorch on its shared-memory transport. Every other contender, ``mstorch``
+included, uses gloo (NCCL with ``--device cuda``), whatever ``MSTORCH_SHARED_MEMORY`` says.
+
 Every contender must reproduce the losses of an unsharded model before it is timed.
 Timing is interleaved round by round; a round counts as long as its slowest rank, and the
 ratio shown is the median of the per-round ratios to ``floor``.
@@ -24,9 +27,10 @@ import runpy
 import statistics
 import time
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -36,7 +40,10 @@ from torch.distributed.tensor import DTensor
 import by_hand
 import front_ends
 import with_mstorch
-from chart import draw
+from chart import draw, label
+from mstorch._runtime.rank import Rank, acting_as
+from mstorch._runtime.shared_memory import SharedMemory
+from mstorch.communication import init
 from workloads import (
     WORKLOADS,
     Contender,
@@ -49,6 +56,27 @@ from workloads import (
 CHECK_STEPS = 5
 CHECK_RTOL = 1e-4
 
+
+@cache
+def _rank(shared_memory: bool) -> Rank:
+    """A process normally has one transport. Here it has a connected rank for each."""
+    with (
+        patch.dict(os.environ, MSTORCH_SHARED_MEMORY=str(int(shared_memory))),
+        acting_as(Rank()) as rank,
+    ):
+        init()
+    return rank
+
+
+def _mstorch(w: Workload, shared_memory: bool) -> Step | None:
+    rank = _rank(shared_memory)
+    if shared_memory and not isinstance(rank.transport, SharedMemory):
+        return None
+    with acting_as(rank):
+        step = with_mstorch.mstorch(w)
+    return acting_as(rank)(step)
+
+
 CONTENDERS: dict[str, Contender] = {
     "floor": by_hand.floor,
     "megatron": by_hand.megatron,
@@ -57,7 +85,8 @@ CONTENDERS: dict[str, Contender] = {
     "ddp": front_ends.ddp,
     "fsdp2": front_ends.fsdp2,
     "tensor_parallel": front_ends.tensor_parallel,
-    "mstorch": with_mstorch.mstorch,
+    "mstorch": partial(_mstorch, shared_memory=False),
+    "mstorch_shm": partial(_mstorch, shared_memory=True),
 }
 MAY_FAIL = {"dtensor_compile"}  # needs a compiler; an exception is reported, not fatal
 
@@ -133,11 +162,12 @@ def compare(w: Workload, contenders: Mapping[str, Contender], rounds: int) -> di
     return report
 
 
-def table(results: Mapping[str, Mapping[str, Any]]) -> str:
+def table(results: Mapping[str, Mapping[str, Any]], backend: str) -> str:
     """Each contender's step time over the floor's, in Markdown."""
     names = list(dict.fromkeys(n for report in results.values() for n in report if n != "floor"))
-    names.sort(key="mstorch".__eq__)
-    rows = [["Workload", "floor, ms", *names], ["---"] * (len(names) + 2)]
+    names.sort(key=lambda name: name.startswith("mstorch"))
+    labels = [label(name, backend) for name in names]
+    rows = [["Workload", "floor, ms", *labels], ["---"] * (len(names) + 2)]
     for title, report in results.items():
         ratios = [report.get(name, {}).get("ratio") for name in names]
         cells = ["" if ratio is None else f"{ratio:.2f}" for ratio in ratios]
@@ -176,12 +206,12 @@ def main() -> None:
     for key in keys:
         w = WORKLOADS[key]()
         results[f"{key} {w.name}"] = compare(w, contenders, args.rounds)
-    _say(f"\n{table(results)}")
+    _say(f"\n{table(results, dist.get_backend())}")
     if dist.get_rank() == 0:
         if args.json:
             args.json.write_text(json.dumps(results, indent=2) + "\n")
         if args.chart:
-            draw(results, args.chart, f"{dist.get_world_size()} ranks, {dist.get_backend()}")
+            draw(results, args.chart, dist.get_world_size(), dist.get_backend())
     # Exiting straight after a collective can abort while gloo is still releasing its tensors.
     gc.collect()
     dist.barrier()

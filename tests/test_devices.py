@@ -43,7 +43,7 @@ def test_init_chooses_the_device(two_gpus, backend, target, device):
 
 
 def test_init_picks_nccl_with_cuda(two_gpus, monkeypatch):
-    def opened(backend):
+    def opened(backend, timeout):
         raise ConnectionError(backend)
 
     monkeypatch.setenv("RANK", "1")

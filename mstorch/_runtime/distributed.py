@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,19 +11,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._sharding.layout import Axes, count_of, members
-from .torch_private import no_dispatch
-from .transport import MAIN, MIRROR, SIDE, Group, Messages, Pairwise, Transport, Wait, accumulator
+from .roll_call import LOST
+from .transport import MAIN, MIRROR, Group, Messages, Pairwise, Transport, Wait, accumulator, stamp
+from .watch import Queued, Watch
 
-# A shared value that fits in this many bytes takes one round of messages.
-_ENVELOPE = 512
 _RING_BYTES = 2**20
+
+
+def torch_limit(seconds: float) -> timedelta:
+    """The time-out to give to torch. It comes after ours, which has the better report."""
+    return timedelta(seconds=seconds + 120)
 
 
 class _ProcessGroups:
     """torch's groups for the axes in use, on the default backend."""
 
-    def __init__(self, rank: int, world: int) -> None:
-        self.rank, self.world = rank, world
+    def __init__(self, rank: int, world: int, watch: Watch) -> None:
+        self.rank, self.world, self.watch = rank, world, watch
         self.known: dict[tuple[Group, int], Any] = {(tuple(range(world)), MAIN): dist.group.WORLD}
         self.opened: dict[tuple[Axes, int], Any] = {}
 
@@ -32,10 +36,25 @@ class _ProcessGroups:
             own = tuple(sorted(members(axes, self.rank)))
             if count_of(axes) < self.world or channel != MAIN:
                 every = sorted({tuple(sorted(members(axes, r))) for r in range(self.world)})
-                group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in every])
+                lists = [list(ranks) for ranks in every]
+                group, _ = self.create(range(self.world), dist.new_subgroups_by_enumeration, lists)
                 self.known.setdefault((own, channel), group)
             self.opened[axes, channel] = self.known[own, channel]
         return self.opened[axes, channel]
+
+    def create(
+        self, peers: Sequence[int], make: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call one of torch's functions that open groups, under the watch."""
+        self.watch.queued[self] = opening = Queued(peers)
+        try:
+            return make(*args, timeout=torch_limit(self.watch.limit), **kwargs)
+        finally:
+            opening.done = True
+
+
+def _failure(watch: Watch, error: RuntimeError, peers: Sequence[int]) -> Exception:
+    return watch.failure(watch.timed_out if "timed out" in str(error).lower() else LOST, peers)
 
 
 class Gloo(Pairwise):
@@ -44,7 +63,10 @@ class Gloo(Pairwise):
     def __init__(self, backend: Any, registered: bool = True) -> None:
         super().__init__(backend.rank(), backend.size())
         self.backend = backend
-        self.groups = _ProcessGroups(self.rank, self.world) if registered else None
+        self.watch = Watch(self.rank)
+        self.groups = _ProcessGroups(self.rank, self.world, self.watch) if registered else None
+        # gloo aborts the process if a message finds its buffer gone, as after a failed step.
+        self.flying: dict[int, tuple[list[Any], Sequence[int]]] = {}
 
     def process_group(self, axes: Axes) -> Any:
         return self.groups and self.groups.open(axes)
@@ -58,39 +80,42 @@ class Gloo(Pairwise):
         large = scratch and x.nbytes >= _RING_BYTES and x.dtype in (torch.float32, torch.float64)
         if not (large and self.groups and channel == MIRROR):
             return super()._all_reduce(x, group, op, channel, scratch)
-        work = dist.all_reduce(x, _reduce_op(op), self.groups.known[group, channel], async_op=True)
-        return lambda: (work.wait(), x)[1]
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = _reduce_op(op), timedelta(seconds=self.watch.limit)
+        wait = self._flight([self.groups.known[group, channel].allreduce([x], options)], group)
+        return lambda: wait() or x
 
-    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
-        works = [self.backend.recv([buffer], peer, channel) for peer, buffer in receives]
-        works += [self.backend.send([piece], peer, channel) for peer, piece in sends]
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait:
+        """Messages meet by their stamp: gloo itself aborts on a long one, and takes a short one."""
+        peers, works = [peer for peer, _ in receives + sends], []
+        try:
+            for post, messages in ((self.backend.recv, receives), (self.backend.send, sends)):
+                for peer, x in messages:
+                    works.append(post([x], peer, stamp(kind, channel, x.dtype, x.numel())))
+        except RuntimeError as error:
+            self._flight(works, peers)
+            raise _failure(self.watch, error, peers) from error
+        return self._flight(works, peers)
 
-        def wait() -> None:
-            for work in works:
-                work.wait()
+    def _flight(self, works: list[Any], peers: Sequence[int]) -> Wait:
+        self.flying[id(works)] = works, peers
+        return lambda: self._land(works, peers)
 
-        return wait
+    def _land(self, works: list[Any], peers: Sequence[int]) -> None:
+        watch, limit = self.watch, timedelta(seconds=self.watch.limit)
+        watch.awaited = peers
+        try:
+            while works:
+                works.pop().wait(limit)
+        except RuntimeError as error:
+            raise _failure(watch, error, peers) from error
+        finally:
+            watch.awaited = ()
+        self.flying.pop(id(works), None)
 
-    def share(self, value: Any, group: Group | None = None) -> list[Any]:
-        group = group or tuple(range(self.world))
-        data = pickle.dumps(value)
-        letter = (len(data).to_bytes(8, "little") + data).ljust(_ENVELOPE, b"\0")
-        heads = self._share_bytes(letter[:_ENVELOPE], [_ENVELOPE] * len(group), group)
-        left = [max(0, 8 + int.from_bytes(head[:8], "little") - _ENVELOPE) for head in heads]
-        if any(left):
-            tails = self._share_bytes(letter[_ENVELOPE:], left, group)
-            heads = [head + tail for head, tail in zip(heads, tails)]
-        return [pickle.loads(head[8:]) for head in heads]
-
-    def _share_bytes(self, data: bytes, sizes: list[int], group: Group) -> list[bytearray]:
-        buffers = [bytearray(data if p == self.rank else n) for p, n in zip(group, sizes)]
-        with no_dispatch():
-            views = [
-                torch.frombuffer(b, dtype=torch.uint8) if b else torch.empty(0, device="cpu")
-                for b in buffers
-            ]
-            self._swap([views[group.index(self.rank)]] * len(group), views, group, SIDE)()
-        return buffers
+    def drain(self) -> None:
+        for flight in list(self.flying.values()):
+            self._land(*flight)
 
 
 def _reduce_op(name: str) -> Any:
@@ -120,8 +145,8 @@ class Native(Transport):
 
     def __init__(self, side: Gloo) -> None:
         super().__init__(side.rank, side.world)
-        self.side = side
-        self.groups = _ProcessGroups(self.rank, self.world)
+        self.side, self.watch = side, side.watch
+        self.groups = _ProcessGroups(self.rank, self.world, self.watch)
 
     def share(self, value: Any, group: Group | None = None) -> list[Any]:
         return self.side.share(value, group)
@@ -132,22 +157,42 @@ class Native(Transport):
 
     def prepare_group(self, group: Group) -> None:
         if (group, MAIN) not in self.groups.known:
-            self.groups.known[group, MAIN] = dist.new_group(
-                list(group), use_local_synchronization=True
+            self.groups.known[group, MAIN] = self.groups.create(
+                group, dist.new_group, list(group), use_local_synchronization=True
             )
 
     def process_group(self, axes: Axes) -> Any:
         return self.groups.open(axes)
 
-    def _group(self, group: Group, channel: int = MAIN) -> Any:
-        return self.groups.known[tuple(sorted(group)), channel]
+    def drain(self) -> None:
+        for queued in list(self.watch.queued.values()):  # A group's collectives run in order.
+            if (work := queued.work) is not None:
+                work.wait()
+
+    def _start(self, collective: Any, group: Group, channel: int, *args: Any) -> Wait:
+        """Queue a collective. A wait for NCCL returns at once, so the watch keeps the time."""
+        handle = self.groups.known[tuple(sorted(group)), channel]
+        self.watch.queued[handle] = queued = Queued(group)
+        try:
+            queued.work = work = collective(*args, group=handle, async_op=True)
+        except BaseException:
+            queued.done = True
+            raise
+
+        def wait() -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise _failure(self.watch, error, group) from error
+
+        return wait
 
     def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
         total = x.to(_reducible(x.dtype, len(group)), copy=not scratch).contiguous()
-        work = dist.all_reduce(total, _reduce_op(op), self._group(group, channel), async_op=True)
+        arrived = self._start(dist.all_reduce, group, channel, total, _reduce_op(op))
 
         def wait() -> Tensor:
-            work.wait()
+            arrived()
             return total.to(x.dtype)
 
         return wait
@@ -164,12 +209,11 @@ class Native(Transport):
         for row, (_, piece) in zip(packed, sorted(zip(group, pieces), key=lambda p: p[0])):
             row[: piece.numel()].view(piece.shape).copy_(piece)
         total = packed.new_empty(longest)
-        work = _collective("reduce_scatter_single", "reduce_scatter_tensor")(
-            total, packed.view(-1), _reduce_op(op), self._group(group, channel), async_op=True
-        )
+        scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
+        arrived = self._start(scatter, group, channel, total, packed.view(-1), _reduce_op(op))
 
         def wait(_alive: Tensor = packed) -> Tensor:
-            work.wait()
+            arrived()
             return total[: own.numel()].view(own.shape).to(own.dtype)
 
         return wait
@@ -189,16 +233,15 @@ class Native(Transport):
         if kind == "all_gather" and len(set(sizes)) == 1:
             packed = _as_bytes(sends[0])
             gather = _collective("all_gather_single", "all_gather_into_tensor")
-            work = gather(buffer, packed, self._group(group, channel), async_op=True)
+            arrived = self._start(gather, group, channel, buffer, packed)
         else:
             parts = [_as_bytes(sends[i]) for i in order]
             packed, lengths = torch.cat(parts), [len(part) for part in parts]
-            work = dist.all_to_all_single(
-                buffer, packed, sizes, lengths, self._group(group, channel), async_op=True
-            )
+            arguments = buffer, packed, sizes, lengths
+            arrived = self._start(dist.all_to_all_single, group, channel, *arguments)
 
         def wait(_alive: Tensor = packed) -> None:
-            work.wait()
+            arrived()
             for place, part in zip(places, buffer.split(sizes)):
                 if place.numel():
                     place.copy_(part.view(place.dtype).view(place.shape))
@@ -207,5 +250,5 @@ class Native(Transport):
 
     def _broadcast(self, x: Tensor, root: int, group: Group) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)
-        dist.broadcast(_as_bytes(result), root, self._group(group))
+        self._start(dist.broadcast, group, MAIN, _as_bytes(result), root)()
         return result

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import copy
+import os
 import random
+import socket
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from .checked import Checked
 from .distributed import Gloo
 from .errors import ParallelError, user_line
+from .links import Link, new_memory
+from .process import CHECK_COLLECTIVES, switched_on
 from .rank import Rank, acting_as, current
+from .shared_memory import SharedMemory
 from .torch_private import loopback_gloo, no_dispatch
 from .transport import SIDE, Group, Messages, Pairwise, Transport, Wait
+from .watch import Watch
 
 T = TypeVar("T")
 _Address = tuple[int, int, int]  # sender, receiver, channel
-_MOST_GLOO_RANKS = 8
+_Label = tuple[int, Any, str]  # a message's count, type and kind
+_NOTHING = 0, "any type", "no message"
+_MOST_REAL_RANKS = 8
 
 
 class _Stopped(BaseException):
@@ -69,12 +79,15 @@ class _Scheduler:
 
         def wait(rank: int) -> list[Any]:
             if not all(slots):
-                self.ready[rank] = lambda: all(slots)
-                self.hand_over(rank)
-                self.take_turn(rank)
+                self.pause(rank, lambda: all(slots))
             return [slot[0] for slot in slots]
 
         return wait
+
+    def pause(self, rank: int, ready: Callable[[], bool]) -> None:
+        self.ready[rank] = ready
+        self.hand_over(rank)
+        self.take_turn(rank)
 
     def hand_over(self, rank: int) -> None:
         self.generators[rank] = _random_state()
@@ -99,14 +112,14 @@ class _Threads(Pairwise):
         super().__init__(rank, world)
         self.scheduler = scheduler
 
-    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait:
         for peer, piece in sends:
-            self.scheduler.send((self.rank, peer, channel), piece.detach().clone())
+            self.scheduler.send((self.rank, peer, channel), (kind, piece.detach().clone()))
         arrived = self.scheduler.receive([(peer, self.rank, channel) for peer, _ in receives])
 
         def wait() -> None:
-            for (peer, buffer), piece in zip(receives, arrived(self.rank)):
-                _check_message(self.rank, peer, buffer, piece.numel(), piece.dtype)
+            for (peer, buffer), (sent, piece) in zip(receives, arrived(self.rank)):
+                _check_message(self.rank, peer, _label(kind, buffer), _label(sent, piece))
                 buffer.copy_(piece.view(buffer.shape))
 
         return wait
@@ -125,36 +138,72 @@ class _ThreadsOnGloo(Gloo):
         super().__init__(backend, registered=False)
         self.scheduler = scheduler
 
-    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
-        done = super()._post(sends, receives, channel)
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait:
+        done = super()._post(kind, sends, receives, channel)
         peers = sorted({peer for peer, _ in sends + receives})
         for peer in peers:
-            self.scheduler.send((self.rank, peer, channel), True)
+            labels = [_label(kind, piece) for to, piece in sends if to == peer]
+            self.scheduler.send((self.rank, peer, channel), labels[0] if labels else _NOTHING)
         posted = self.scheduler.receive([(peer, self.rank, channel) for peer in peers])
+        expected = {peer: _label(kind, buffer) for peer, buffer in receives}
 
         def wait() -> None:
-            posted(self.rank)
+            for peer, label in zip(peers, posted(self.rank)):
+                _check_message(self.rank, peer, expected.get(peer, _NOTHING), label)
             done()
 
         return wait
 
+    def drain(self) -> None:
+        """It would block every rank, and the buffers stay alive without it."""
 
-def _check_message(rank: int, peer: int, buffer: torch.Tensor, numel: int, dtype: Any) -> None:
-    if (numel, dtype) != (buffer.numel(), buffer.dtype):
+
+class _ThreadsOnMemory(SharedMemory):
+    """Real links. A rank that would sleep on them hands over."""
+
+    def __init__(self, network: _Threads, links: dict[int, Link]) -> None:
+        super().__init__(network, links, Watch(network.rank))
+        self.scheduler = network.scheduler
+
+    def _sleep(self) -> list[tuple[int, int]]:
+        self.scheduler.pause(self.rank, lambda: bool(self.poller.poll(0)))
+        return self.poller.poll(0)
+
+
+def _label(kind: str, tensor: torch.Tensor) -> _Label:
+    return tensor.numel(), tensor.dtype, kind
+
+
+def _check_message(rank: int, peer: int, expected: _Label, got: _Label) -> None:
+    if got != expected:
+        wanted, found = ("{} values of {} ({})".format(*label) for label in (expected, got))
         raise ParallelError(
-            f"Rank {rank} at {user_line()} expected {buffer.numel()} values of {buffer.dtype} "
-            f"from rank {peer} and got {numel} of {dtype}. Every rank must take the same steps."
+            f"Rank {rank} at {user_line()} expected {wanted} from rank {peer} and got {found}. "
+            "Every rank must take the same steps."
         )
 
 
-def _transports(kind: str, world: int, scheduler: _Scheduler) -> list[Transport]:
+def _all_linked(world: int) -> list[dict[int, Link]]:
+    links: list[dict[int, Link]] = [{} for _ in range(world)]
+    for pair in combinations(range(world), 2):
+        memory = new_memory(world)
+        for rank, peer, end in zip(pair, reversed(pair), socket.socketpair()):
+            links[rank][peer] = Link(rank, peer, end, memory)
+        os.close(memory)
+    return links
+
+
+def _transports(kind: str, world: int, scheduler: _Scheduler) -> Sequence[Transport]:
+    threads = [_Threads(rank, world, scheduler) for rank in range(world)]
     if kind == "threads":
-        return [_Threads(rank, world, scheduler) for rank in range(world)]
-    if kind != "gloo" or world > _MOST_GLOO_RANKS:
+        return threads
+    if kind not in ("gloo", "shared_memory") or world > _MOST_REAL_RANKS:
         raise ValueError(
-            f"simulate at {user_line()} takes transport='threads', or 'gloo' for up to "
-            f"{_MOST_GLOO_RANKS} ranks, not {kind!r} for {world}."
+            f"simulate at {user_line()} takes transport='threads', or 'gloo' or 'shared_memory' "
+            f"for up to {_MOST_REAL_RANKS} ranks, not {kind!r} for {world}."
         )
+    if kind == "shared_memory":
+        return [_ThreadsOnMemory(*pair) for pair in zip(threads, _all_linked(world))]
     store = dist.HashStore()
     with ThreadPoolExecutor(world) as pool:
         backends = list(pool.map(lambda rank: loopback_gloo(store, rank, world), range(world)))
@@ -170,8 +219,9 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"simulate at {user_line()} needs a positive world_size: {world_size!r}.")
     parent, scheduler = current(), _Scheduler(world_size)
+    checked = isinstance(parent.transport, Checked) or switched_on(CHECK_COLLECTIVES)
     ranks = [
-        Rank(link, parent.options, parent.settings)
+        Rank(Checked(link) if checked else link, parent.options, parent.settings)
         for link in _transports(transport, world_size, scheduler)
     ]
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -208,6 +258,8 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
     finally:
         scheduler.stopping = True
         _set_random_state(before)
+    for rank in ranks:
+        rank.transport.close()
     if failures:
         raise failures[0]
     if scheduler.stuck:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import pickle
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,12 +14,16 @@ from torch import Tensor
 
 from .._sharding.layout import Axes
 from .._sharding.route import all_reduce_sent
+from .torch_private import no_dispatch
 
 Group = tuple[int, ...]
 Wait = Callable[[], Any]
 
 # Mirrors run behind the other collectives, so their messages must not mix.
 MAIN, MIRROR, SIDE = range(3)
+
+# A shared value that fits in this many bytes takes one round of messages.
+_ENVELOPE = 512
 
 _COMBINE: dict[str, Any] = {
     "sum": torch.add,
@@ -29,6 +36,24 @@ _COMBINE: dict[str, Any] = {
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are summed."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def combined(terms: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
+    """The terms' reduction, in their order and rounded once. `out` may be one of them."""
+    combine, wide = _COMBINE[op], accumulator(out.dtype)
+    if len(terms) == 2:
+        return combine(*terms, out=out)
+    direct = wide == out.dtype and all(term.data_ptr() != out.data_ptr() for term in terms[2:])
+    total = combine(terms[0].to(wide), terms[1], out=out if direct else None)
+    for term in terms[2:-1]:
+        combine(total, term, out=total)
+    return combine(total, terms[-1], out=out)
+
+
+@lru_cache(4096)
+def stamp(kind: str, channel: int, dtype: torch.dtype, count: int) -> int:
+    """A number that a message's sender and receiver share only if they mean the same."""
+    return zlib.crc32(f"{kind} {channel} {dtype} {count}".encode()) >> 1
 
 
 def _size(tensor: Tensor) -> int:
@@ -46,6 +71,7 @@ class Transport(ABC):
     def __init__(self, rank: int, world: int) -> None:
         self.rank, self.world = rank, world
         self.log: Callable[[str, int, int], None] | None = None  # kind, group size, bytes sent
+        self.watch: Any = None  # keeps the time limit, where ranks are processes
 
     def all_reduce(
         self, x: Tensor, group: Group, op: str = "sum", channel: int = MAIN, scratch: bool = False
@@ -94,6 +120,12 @@ class Transport(ABC):
 
     def prepare_group(self, group: Group) -> None:  # noqa: B027
         """Every member calls this before a group of the user's is first used."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait for the collectives that a failed step has started, which still use its buffers."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the transport holds. Its peers then know that this rank has gone."""
 
     def process_group(self, axes: Axes) -> Any:
         """torch's own group along `axes`, where there is one. All ranks make the first call."""
@@ -167,11 +199,16 @@ class Pairwise(Transport):
     """
 
     @abstractmethod
-    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait:
         """Start sending and receiving contiguous, non-empty tensors."""
 
     def _swap(
-        self, sends: Sequence[Tensor], receives: Sequence[Tensor], group: Group, channel: int
+        self,
+        kind: str,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        group: Group,
+        channel: int,
     ) -> Wait:
         packed: dict[int, Tensor] = {}
         outgoing, incoming, late = [], [], []
@@ -187,7 +224,7 @@ class Pairwise(Transport):
                 incoming.append((peer, buffer))
                 if buffer is not place:
                     late.append((place, buffer))
-        arrived = self._post(outgoing, incoming, channel)
+        arrived = self._post(kind, outgoing, incoming, channel)
 
         def wait() -> None:
             arrived()
@@ -204,7 +241,7 @@ class Pairwise(Transport):
         group: Group,
         channel: int,
     ) -> Wait:
-        wait = self._swap(sends, receives, group, channel)
+        wait = self._swap(kind, sends, receives, group, channel)
         own = group.index(self.rank)
         receives[own].copy_(sends[own])
         return wait
@@ -212,35 +249,37 @@ class Pairwise(Transport):
     def _reduce_scatter(
         self, pieces: Sequence[Tensor], group: Group, op: str, channel: int
     ) -> Wait:
+        return self._start_sum("reduce_scatter", pieces, group, op, channel)
+
+    def _start_sum(
+        self, kind: str, pieces: Sequence[Tensor], group: Group, op: str, channel: int
+    ) -> Wait:
         own = pieces[group.index(self.rank)]
         terms = [own if peer == self.rank else own.new_empty(own.shape) for peer in group]
-        arrived, combine = self._swap(pieces, terms, group, channel), _COMBINE[op]
+        arrived = self._swap(f"{kind} {op}", pieces, terms, group, channel)
 
         def wait() -> Tensor:
             arrived()
-            if len(terms) == 2:
-                return combine(*terms, out=terms[1] if terms[0] is own else terms[0])
-            total = terms[0].to(accumulator(own.dtype), copy=terms[0] is own)
-            for term in terms[1:]:
-                combine(total, term, out=total)
-            return total.to(own.dtype)
+            spare = next((term for term in terms if term is not own), None)
+            return own.clone() if spare is None else combined(terms, op, spare)
 
         return wait
 
     def _all_reduce(self, x: Tensor, group: Group, op: str, channel: int, scratch: bool) -> Wait:
         size = len(group)
         if size == 2:  # The same bytes as two halves would take, in one round.
-            return self._reduce_scatter([x, x], group, op, channel)
+            return self._start_sum("all_reduce", [x, x], group, op, channel)
         x = x.contiguous()
         edges = [x.numel() * i // size for i in range(1, size)]
-        summed = self._reduce_scatter(x.view(-1).tensor_split(edges), group, op, channel)
+        pieces = x.view(-1).tensor_split(edges)
+        summed = self._start_sum("all_reduce", pieces, group, op, channel)
 
         def wait() -> Tensor:
             share = summed()
             result = x if scratch else torch.empty_like(x)
             places = result.view(-1).tensor_split(edges)
             places[group.index(self.rank)].copy_(share)
-            self._swap([share] * size, places, group, channel)()
+            self._swap("all_reduce", [share] * size, places, group, channel)()
             return result
 
         return wait
@@ -249,8 +288,30 @@ class Pairwise(Transport):
         result, nothing = x.new_empty(x.shape), x.new_empty(0)
         sends = [x if self.rank == root else nothing] * len(group)
         receives = [result if peer == root else nothing for peer in group]
-        self._exchange("all_to_all", sends, receives, group, MAIN)()
+        self._exchange("broadcast", sends, receives, group, MAIN)()
         return result
+
+    def share(self, value: Any, group: Group | None = None) -> list[Any]:
+        group = group or tuple(range(self.world))
+        data = pickle.dumps(value)
+        letter = (len(data).to_bytes(8, "little") + data).ljust(_ENVELOPE, b"\0")
+        heads = self._share_bytes(letter[:_ENVELOPE], [_ENVELOPE] * len(group), group)
+        left = [max(0, 8 + int.from_bytes(head[:8], "little") - _ENVELOPE) for head in heads]
+        if any(left):
+            tails = self._share_bytes(letter[_ENVELOPE:], left, group)
+            heads = [head + tail for head, tail in zip(heads, tails)]
+        return [pickle.loads(head[8:]) for head in heads]
+
+    def _share_bytes(self, data: bytes, sizes: list[int], group: Group) -> list[bytearray]:
+        buffers = [bytearray(data if p == self.rank else n) for p, n in zip(group, sizes)]
+        with no_dispatch():
+            views = [
+                torch.frombuffer(b, dtype=torch.uint8) if b else torch.empty(0, device="cpu")
+                for b in buffers
+            ]
+            own = views[group.index(self.rank)]
+            self._swap("share", [own] * len(group), views, group, SIDE)()
+        return buffers
 
 
 class Solo(Pairwise):
@@ -262,5 +323,5 @@ class Solo(Pairwise):
     def share(self, value: Any, group: Group | None = None) -> list[Any]:
         return [value]
 
-    def _post(self, sends: Messages, receives: Messages, channel: int) -> Wait:
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait:
         return lambda: None

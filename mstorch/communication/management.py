@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 from .._runtime import collectives, process
@@ -33,21 +34,31 @@ class GlobalComm:
     WORLD_COMM_GROUP = HCCL_WORLD_COMM_GROUP
 
 
-def init(backend_name: str | None = None) -> None:
+def init(
+    backend_name: str | None = None,
+    *,
+    timeout: float | timedelta | None = None,
+    check_collectives: bool | None = None,
+) -> None:
     """Connect to the other ranks: on NCCL where there is CUDA, and on gloo otherwise.
 
     It adopts a process group that exists, and without a launcher the world is this one process.
     "gloo" and "mccl" keep the work on the CPU; "nccl" and "hccl" are the same as no name.
+
+    A collective fails after `timeout` seconds (MSTORCH_TIMEOUT, or 1800), and says where each rank
+    is. With `check_collectives` (MSTORCH_CHECK_COLLECTIVES), the ranks first compare each one.
     """
     if backend_name is not None and backend_name not in _BACKENDS:
         kind = ValueError if isinstance(backend_name, str) else TypeError
         raise kind(f"init at {user_line()} takes one of {_BACKENDS}, not {backend_name!r}.")
-    process.join(current(), backend_name)
+    if check_collectives not in (None, True, False):
+        raise TypeError(f"init at {user_line()} takes True or False for check_collectives.")
+    process.init(current(), backend_name, timeout, check_collectives)
 
 
 def release() -> None:
     """Close the process group. This also happens when the program ends."""
-    process.leave(current())
+    process.leave(current(), user_line())
 
 
 def _members(group: str) -> tuple[int, ...]:

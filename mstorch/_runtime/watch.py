@@ -1,0 +1,197 @@
+"""A thread in each process that says where its rank is, when a collective cannot finish.
+
+The ranks ask each other by UDP, which still works when gloo has closed its connections or the
+rendezvous is cut off. Nothing is sent until something fails or a rank leaves.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from .errors import ParallelError
+from .roll_call import State, place, report
+
+DEFAULT_LIMIT = 1800.0
+PATIENCE = 5.0  # seconds in which a rank must answer
+_TICK = 0.5
+_GRACE = 2.0  # seconds after Ctrl-C in which a wait may still end by itself
+
+Address = tuple[str, int]
+
+
+@dataclass
+class Queued:
+    """A step that raises nothing when it is stuck: a GPU's collective, or opening a group."""
+
+    peers: Sequence[int]
+    work: Any = None
+    done: bool = False
+    since: float = field(default_factory=time.monotonic)
+
+    def is_running(self) -> bool:
+        if (work := self.work) is not None and work.is_completed():
+            self.done, self.work = True, None
+        return not self.done
+
+
+class Watch:
+    """Transports note here whom they wait for, and fetch the error when they give up."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank, self.limit = rank, DEFAULT_LIMIT
+        self.awaited: Sequence[int] = ()
+        self.queued: dict[Any, Queued] = {}  # the latest for each of torch's groups
+        self.addresses: list[Address] = []
+        self.answers: dict[int, State] = {}
+        self.last: State | None = None  # once this rank has given up or left
+        self.program = threading.get_ident()
+        self.thread: threading.Thread | None = None
+
+    def listen(self) -> Address:
+        self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self.socket.setblocking(False)
+        one_host = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+        one_host |= os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")
+        self.socket.bind(("127.0.0.1" if one_host else "", 0))
+        return "127.0.0.1" if one_host else _own_host(), self.socket.getsockname()[1]
+
+    def start(self, addresses: Sequence[Address], password: bytes) -> None:
+        self.addresses, self.password = list(addresses), password
+        self.pid, self.parent = os.getpid(), os.getppid()
+        self.signals, self.alarm = socket.socketpair()
+        self.alarm.setblocking(False)
+        # Python runs no signal handler while gloo waits, but it does write to this socket.
+        _swap_wakeup(-1, self.alarm.fileno())
+        self.thread = threading.Thread(target=self._serve, name="mstorch watch", daemon=True)
+        self.thread.start()
+        atexit.register(self.close)
+
+    def close(self, state: State | None = None) -> None:
+        """Tell the others why this rank will answer no more."""
+        if self.thread is None or os.getpid() != self.pid:
+            return
+        self.last = self.last or state or State.at_exit()
+        self._send(self._others(), self.last)
+        _swap_wakeup(self.alarm.fileno(), -1)
+        thread, self.thread = self.thread, None
+        self.alarm.send(b"\0")
+        thread.join()
+        for end in (self.socket, self.signals, self.alarm):
+            end.close()
+        atexit.unregister(self.close)
+
+    def failure(self, trouble: str, peers: Sequence[int]) -> ParallelError:
+        """The error for a collective with `peers` that cannot finish, once all have been asked."""
+        self.last = self.last or State("waits", self._place(), trouble, final=True)
+        deadline = time.monotonic() + PATIENCE
+        self.answers = {peer: state for peer, state in dict(self.answers).items() if state.final}
+        while (silent := self._others(self.answers)) and time.monotonic() < deadline:
+            self._send(silent, None)
+            if threading.current_thread() is self.thread:
+                self._receive()
+            time.sleep(0.1)
+        states = {**self.answers, self.rank: self.last}
+        return ParallelError(report(self.rank, peers, states, len(self.addresses)))
+
+    @property
+    def timed_out(self) -> str:
+        return f"timed out after {self.limit:g} s"
+
+    def _place(self) -> str:
+        return place(sys._current_frames().get(self.program))
+
+    def _running(self) -> list[Queued]:
+        return [step for step in list(self.queued.values()) if step.is_running()]
+
+    def _state(self) -> State:
+        waits = self.awaited or self._running()
+        return self.last or State("waits" if waits else "is", self._place())
+
+    def _others(self, but: Any = ()) -> list[int]:
+        return [r for r in range(len(self.addresses)) if r != self.rank and r not in but]
+
+    def _send(self, peers: Sequence[int], state: State | None) -> None:
+        """Send this rank's state, or with None a question, to the ranks that may still listen."""
+        data = self.password + json.dumps([self.rank, state]).encode()
+        for peer in peers:
+            if not (peer in self.answers and self.answers[peer].has_left):
+                with suppress(OSError):
+                    self.socket.sendto(data, self.addresses[peer])
+
+    def _receive(self) -> None:
+        with suppress(OSError):  # It ends when nothing is left to read.
+            while True:
+                data = self.socket.recv(4096)
+                if data.startswith(self.password):
+                    peer, state = json.loads(data.removeprefix(self.password))
+                    if state:
+                        self.answers[peer] = State(*state)
+                    else:
+                        self._send([peer], self._state())
+
+    def _serve(self) -> None:
+        launched = "TORCHELASTIC_RUN_ID" in os.environ
+        interrupted: tuple[Any, float] | None = None
+        while self.thread:
+            ready = _readable([self.socket, self.signals])
+            self._receive()
+            now, running = time.monotonic(), self._running()
+            wait = self.awaited or (running and running[0].peers)
+            if self.signals in ready and signal.SIGINT in self.signals.recv(4096):
+                raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+                interrupted = interrupted or ((wait, now) if wait and raises else None)
+            if interrupted and interrupted[0] is not wait:
+                interrupted = None
+            if interrupted and now - interrupted[1] > _GRACE:
+                self._abort(self.failure("was interrupted", wait), 128 + signal.SIGINT)
+            for step in running:
+                if now - step.since > self.limit and not self.last:
+                    self._abort(self.failure(self.timed_out, step.peers))
+            if launched and os.getppid() != self.parent:
+                self._abort(ParallelError(f"Rank {self.rank} ends, since its launcher has died."))
+
+    def _abort(self, error: ParallelError, status: int = 1) -> NoReturn:
+        """End the process, whose main thread is out of an exception's reach."""
+        try:
+            if self.last:
+                self._send(self._others(), self.last)
+            os.write(2, f"mstorch.ParallelError: {error}\n".encode())
+        finally:
+            os._exit(status)
+
+
+def _readable(ends: list[socket.socket]) -> list[socket.socket]:
+    with selectors.DefaultSelector() as selector:
+        for end in ends:
+            selector.register(end, selectors.EVENT_READ, end)
+        return [key.data for key, _ in selector.select(_TICK)]
+
+
+def _swap_wakeup(expected: int, wanted: int) -> None:
+    """Change the descriptor that signals are written to, unless someone else has set it."""
+    if threading.current_thread() is threading.main_thread():
+        found = signal.set_wakeup_fd(wanted, warn_on_full_buffer=False)
+        if found != expected:
+            signal.set_wakeup_fd(found)
+
+
+def _own_host() -> str:
+    """This host's address on the way to the rendezvous. Connecting by UDP sends nothing."""
+    master = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((master, int(os.environ.get("MASTER_PORT") or 1)))
+        if not (host := probe.getsockname()[0]).startswith("127."):
+            return host
+    return master
