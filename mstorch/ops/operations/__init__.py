@@ -10,6 +10,7 @@ from . import (
     math_ops,
     nn_ops,
     norm_ops,
+    optimizer_ops,
     random_ops,
     reduce_ops,
     scatter_ops,
@@ -23,6 +24,7 @@ from .loss_ops import *  # noqa: F403
 from .math_ops import *  # noqa: F403
 from .nn_ops import *  # noqa: F403
 from .norm_ops import *  # noqa: F403
+from .optimizer_ops import *  # noqa: F403
 from .random_ops import *  # noqa: F403
 from .reduce_ops import *  # noqa: F403
 from .scatter_ops import *  # noqa: F403
@@ -37,6 +39,7 @@ __all__ += loss_ops.__all__
 __all__ += math_ops.__all__
 __all__ += nn_ops.__all__
 __all__ += norm_ops.__all__
+__all__ += optimizer_ops.__all__
 __all__ += random_ops.__all__
 __all__ += reduce_ops.__all__
 __all__ += scatter_ops.__all__
