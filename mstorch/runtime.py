@@ -24,7 +24,8 @@ def set_memory(
     optimize_level: str = "O0",
     huge_page_reserve_size: str = "0GB",
 ) -> None:
-    """Accepted and without effect: torch's allocator grows as needed."""
+    """`max_size` is the limit for a search of strategies. torch's allocator grows as needed."""
+    current().settings["max_device_memory"] = max_size
 
 
 def launch_blocking() -> None:

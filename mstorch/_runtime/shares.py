@@ -16,13 +16,14 @@ from .storage import stored_layout
 from .together import start_gathers
 
 
-def own_shares(rank: Rank, weights: list[Any], dense: Sequence[bool]) -> list[Any]:
+def own_shares(rank: Rank, weights: list[Any], gradients: Sequence[Any]) -> list[Any]:
     """The weights, or a view of this rank's share of each that is worth cutting.
 
     A table with a sparse gradient stays whole, since sending it would cost more than its update.
     """
     if rank.mode not in PER_RANK_MODES or not rank.options.get("enable_parallel_optimizer"):
         return weights
+    dense = [isinstance(grad, torch.Tensor) and not grad.is_sparse for grad in gradients]
     return [_share(rank, weight) if cut else weight for weight, cut in zip(weights, dense)]
 
 

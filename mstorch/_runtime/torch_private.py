@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -43,6 +44,30 @@ def foreach_op(name: str) -> Any:
 def list_kernels(prefix: str) -> dict[str, Any]:
     """The `_foreach_` or `_fused_` kernels by name: torch.optim calls them on our tensors."""
     return {n.removeprefix(prefix): getattr(torch, n) for n in dir(torch) if n.startswith(prefix)}
+
+
+def offer_list_kernels(*kinds: type) -> None:
+    """Clipping and torch.optim choose `foreach` only for listed classes. DTensor does this too."""
+    from torch.optim.optimizer import _foreach_supported_types as optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as clipping
+
+    for listed in (optimizers, clipping):
+        listed += [kind for kind in kinds if kind not in listed]
+
+
+def never_compile(*functions: Any) -> None:
+    """Keep torch.compile out of these and all that they call. `compiler.disable` imports dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        function._torchdynamo_disable = True
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def hide_from_compiler(kinds: Any) -> None:
+    """torch.compile, once imported, would take a shard of these classes for the whole tensor."""
+    if config := sys.modules.get("torch._dynamo.config"):
+        config.nontraceable_tensor_subclasses.update(kinds)
 
 
 # GradScaler's kernel, which must find an overflow on any rank.

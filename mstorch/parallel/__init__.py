@@ -4,6 +4,14 @@ from .._missing import explain_missing
 from . import auto_parallel, nn
 from ._modules import parallelize
 from ._state import full_state_dict
+from .algo_parameter_config import (
+    get_algo_parameters,
+    get_cost_model_context,
+    reset_algo_parameters,
+    reset_cost_model_context,
+    set_algo_parameters,
+    set_cost_model_context,
+)
 from .auto_parallel import AutoParallel
 from .shard import Layout, reshard, shard
 
@@ -12,9 +20,15 @@ __all__ = [
     "Layout",
     "auto_parallel",
     "full_state_dict",
+    "get_algo_parameters",
+    "get_cost_model_context",
     "nn",
     "parallelize",
+    "reset_algo_parameters",
+    "reset_cost_model_context",
     "reshard",
+    "set_algo_parameters",
+    "set_cost_model_context",
     "shard",
 ]
 
