@@ -1,5 +1,6 @@
 """Data sets: sources of rows, and steps that transform, shuffle and batch them."""
 
+from .._missing import explain_missing
 from . import config, samplers, transforms, vision
 from ._files import (
     Cifar10Dataset,
@@ -28,3 +29,5 @@ __all__ = [
     "zip",
 ]
 __all__ += samplers.__all__
+
+explain_missing(__name__)

@@ -18,7 +18,6 @@ class Stream(IterableDataset):
     """Named columns, and a function that gives the rows for a seed and an epoch."""
 
     _epoch = 0
-    _seed: int | None = None  # set where the ranks have agreed on one
     _shard = (0, 1)  # which of how many
     _batch_size = _repeats = 1
     _classes: dict[str, int] | None = None
@@ -35,7 +34,7 @@ class Stream(IterableDataset):
         self._count, self._size = size, -1
 
     def _key(self) -> Key:
-        return get_seed() if self._seed is None else self._seed, self._epoch
+        return get_seed(), self._epoch
 
     def _positions(self, caller: str, names: Any) -> list[int]:
         for name in listed(names):
@@ -48,6 +47,10 @@ class Stream(IterableDataset):
         for row in self._rows(key):
             yield row
             self._epoch = max(self._epoch, key[1] + 1)
+
+    def _batches(self, key: Key) -> Iterator[list[Any]]:
+        """One epoch, for a reader that counts the epochs itself."""
+        return ([as_output(value, False) for value in row] for row in self._rows(key))
 
     def __iter__(self) -> Iterator[Any]:
         return self.create_tuple_iterator(num_epochs=1)

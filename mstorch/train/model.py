@@ -3,35 +3,380 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
-from .. import nn
-from .._planning.dry_run import planned_position
-from .._runtime.errors import user_line
-from .._runtime.process import position
-from .._runtime.rank import current
-from .._runtime.tree import tensors_in
+import torch
+
+from .. import amp, nn
+from .._planning.dry_run import compile_net, planned_position
+from .._runtime import options
+from .._runtime.errors import ParallelError, user_line
+from .._runtime.pending import settle
+from .._runtime.process import position, require_world
+from .._runtime.rank import Rank, current
+from .._runtime.torch_private import no_dispatch
+from ..ops._gradients import at_boundary
+from ._batches import Batch, Reader, as_batch, input_strategy
+from ._evaluation import by_name, joined, uncut, update
+from ._team import Point, Team
+from .callback._base import Hooks, RunContext, _InternalCallbackParam, require_count
+from .metrics import Loss
 
 __all__ = ["Model"]
 
 
 class Model:
-    def __init__(
-        self, network: Any, loss_fn: Any = None, optimizer: Any = None, amp_level: str = "O0"
-    ) -> None:
-        self._network = step = network
-        if loss_fn is not None:
-            step = nn.WithLossCell(step, loss_fn)
-        if optimizer is not None:
-            step = nn.TrainOneStepCell(step, optimizer)
-        self.train_network = self._train_network = step
+    """A network with its loss, optimizer and metrics. Call its methods on every rank.
 
-    def train(self, epoch: int, train_dataset: Any, dataset_sink_mode: bool = False) -> None:
-        self._train_network.set_train()
-        for _ in range(epoch):
-            for batch in train_dataset:
-                if planned_position(current())[1] > position(current())[1] == 1:
-                    warnings.warn(f"Model.train at {user_line()} only plans.", stacklevel=2)
-                    self._train_network.compile(*tensors_in(batch))
-                    return
-                self._train_network(*tensors_in(batch))
+    Without `loss_fn` the network returns the loss, and without `optimizer` it takes the step
+    itself. Where `device_num` is above 1 and no launcher has started the ranks, the methods plan
+    their work, warn, and compute nothing.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        loss_fn: Any = None,
+        optimizer: Any = None,
+        metrics: Any = None,
+        eval_network: Any = None,
+        eval_indexes: Sequence[int] | None = None,
+        amp_level: str = "O0",
+        boost_level: str = "O0",
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(network, torch.nn.Module):
+            raise TypeError(f"Model at {user_line()} takes a Cell, not a {type(network).__name__}.")
+        self._network, self._loss_fn, self._optimizer = network, loss_fn, optimizer
+        self._metrics, self._manager = by_name(metrics), kwargs.get("loss_scale_manager")
+        if eval_indexes is not None and len(eval_indexes) != 3:
+            raise ValueError(
+                f"Model at {user_line()} needs three eval_indexes: the positions of the loss, the "
+                "predictions and the labels."
+            )
+        self._eval_network, self._eval_indexes = eval_network, eval_indexes
+        self._evaluates_loss_fn = bool(self._metrics) and eval_network is None
+        if self._evaluates_loss_fn:
+            if loss_fn is None:
+                raise ValueError(f"The metrics at {user_line()} need a loss_fn or an eval_network.")
+            self._eval_network = nn.WithEvalCell(
+                network, loss_fn, amp_level in ("O2", "O3", "auto")
+            )
+            self._eval_indexes = 0, 1, 2
+        kwargs.pop("boost_config_dict", None)
+        if optimizer is not None:
+            step = amp.build_train_network(
+                network, optimizer, loss_fn, amp_level, boost_level, **kwargs
+            )
+        elif amp_level != "O0" or any(value is not None for value in kwargs.values()):
+            given = [*kwargs, f"amp_level={amp_level!r}"][0]
+            raise ValueError(f"Model at {user_line()} cannot use {given} without an optimizer.")
+        else:
+            step = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
+        self._train_network = step
+
+    @property
+    def train_network(self) -> Any:
+        return self._train_network
+
+    @property
+    def eval_network(self) -> Any:
+        return self._eval_network
+
+    @property
+    def predict_network(self) -> Any:
+        return self._network
+
+    def train(
+        self,
+        epoch: int,
+        train_dataset: Any,
+        callbacks: Any = None,
+        dataset_sink_mode: bool = False,
+        sink_size: int = -1,
+        initial_epoch: int = 0,
+    ) -> None:
+        """Train from `initial_epoch` up to `epoch`.
+
+        With `dataset_sink_mode` and a `sink_size`, an epoch is that many steps, and the next one
+        reads on from there.
+        """
+        self.fit(
+            epoch, train_dataset, None, 1, callbacks, dataset_sink_mode, False, sink_size,
+            initial_epoch,
+        )  # fmt: skip
+
+    def fit(
+        self,
+        epoch: int,
+        train_dataset: Any,
+        valid_dataset: Any = None,
+        valid_frequency: int | Sequence[int] = 1,
+        callbacks: Any = None,
+        dataset_sink_mode: bool = False,
+        valid_dataset_sink_mode: bool = False,
+        sink_size: int = -1,
+        initial_epoch: int = 0,
+    ) -> None:
+        """Like `train`, and evaluate after every `valid_frequency` epochs, or those in a list."""
+        require_count("Model", "initial_epoch", initial_epoch, 0)
+        require_count("Model", "epoch", epoch, initial_epoch + 1)
+        if sink_size != -1:
+            require_count("Model", "sink_size", sink_size, 1)
+        checked: Any = () if valid_dataset is None else valid_frequency
+        if not isinstance(checked, (list, tuple)):
+            every = require_count("Model", "valid_frequency", checked, 1)
+            checked = range(every, epoch + 1, every)
+        if checked:
+            self._require_metrics()
+        hooks, steps = Hooks(callbacks), sink_size if dataset_sink_mode and sink_size > 0 else None
+        with _context_of(self._train_network) as rank:
+            if _only_plans(rank, "trains nothing"):
+                self.build(train_dataset, valid_dataset)
+                return
+            team = Team(rank)
+            reader = Reader(train_dataset, team)
+            size = reader.size()
+            passes, skip = (
+                divmod(initial_epoch * steps, size) if steps and size else (initial_epoch, 0)
+            )
+            reader.agree(passes)
+            stream = reader.for_ever(skip)
+            run = self._run_context(
+                team,
+                hooks,
+                mode="train",
+                train_network=self._train_network,
+                train_dataset=train_dataset,
+                epoch_num=epoch - initial_epoch,
+                cur_epoch_num=initial_epoch,
+                batch_num=steps or size,
+                dataset_sink_mode=dataset_sink_mode,
+                sink_size=sink_size,
+            )
+            args = run.original_args()
+            self._train_network.train()
+            with hooks.running("train", run):
+                while args.cur_epoch_num < epoch and not run._stops():
+                    args.cur_epoch_num += 1
+                    hooks("train_epoch_begin", run)
+                    batches = islice(stream, steps) if steps else reader.one_pass()
+                    self._train_epoch(reader.in_step(batches, run, True), hooks, run)
+                    if args.cur_epoch_num in checked:
+                        self._validate(valid_dataset, hooks.for_validation(), run)
+                    hooks("train_epoch_end", run)
+                    args.pop("metrics", None)
+                    args.pop("eval_results", None)
+
+    def _run_context(self, team: Team, hooks: Hooks, **args: Any) -> RunContext:
+        args = {"cur_step_num": 0, "net_outputs": None, **args}
+        params = _InternalCallbackParam(
+            network=self._network,
+            loss_fn=self._loss_fn,
+            optimizer=self._optimizer,
+            parallel_mode=team.rank.mode,
+            device_number=len(team.members),
+            list_callback=hooks.callbacks,
+        )
+        params.update(args)
+        run = RunContext(params)
+        run._team = team
+        run._watched = any(team.gather(Point.START, bool(hooks.callbacks)))
+        return run
+
+    def _train_epoch(self, batches: Iterator[Any], hooks: Hooks, run: RunContext) -> None:
+        args, run._step = run.original_args(), 0
+        for batch in batches:
+            run._step += 1
+            args.cur_step_num += 1
+            args.train_dataset_element = self._checked(batch)
+            hooks("train_step_begin", run)
+            if not self._network.training:  # A callback has evaluated it.
+                self._train_network.train()
+            outputs = self._train_network(*batch)
+            args.net_outputs = uncut(outputs) if run._watched else outputs
+            if self._manager and self._manager.get_drop_overflow_update():
+                self._manager.update_loss_scale(bool(outputs[1]))
+            hooks("train_step_end", run)
+        if not run._step and not run.get_stop_requested():
+            raise ValueError(
+                f"The data set given to Model at {user_line()} has no batch for epoch "
+                f"{args.cur_epoch_num}."
+            )
+        args.batch_num = args.batch_num or run._step
+
+    def _checked(self, batch: Batch) -> Batch:
+        if self._loss_fn is not None and len(batch) != 2:
+            raise ValueError(
+                f"With a loss_fn, Model at {user_line()} needs two columns, data and labels, not "
+                f"{len(batch)}. For more, let the network return the loss."
+            )
+        return batch
+
+    def _require_metrics(self) -> None:
+        if not self._metrics:
+            raise ValueError(f"To evaluate at {user_line()}, give the Model some metrics.")
+
+    def eval(
+        self, valid_dataset: Any, callbacks: Any = None, dataset_sink_mode: bool = False
+    ) -> dict[str, Any]:
+        """The metrics over the rows of all ranks, by name. Every rank gets the same."""
+        self._require_metrics()
+        hooks = Hooks(callbacks)
+        with _context_of(self._eval_network) as rank:
+            if _only_plans(rank, "evaluates nothing"):
+                self.build(None, valid_dataset)
+                return {}
+            team = Team(rank, tuple(Team(rank).meet(Point.EVAL)))
+            if rank.spread and len(team.members) < rank.world:
+                raise ParallelError(
+                    f"Only the ranks {list(team.members)} call Model.eval at {user_line()}. In "
+                    f"{rank.mode} mode every rank must."
+                )
+            run = self._run_context(team, hooks, dataset_sink_mode=dataset_sink_mode)
+            return self._evaluate(valid_dataset, hooks, run)
+
+    def _validate(self, data: Any, hooks: Hooks, training: RunContext) -> None:
+        args = training.original_args()
+        run = self._run_context(training._team, hooks, **{**args, "cur_step_num": 0})
+        args.metrics = self._evaluate(data, hooks, run)
+        args.eval_results = run.original_args().eval_results
+
+    def _evaluate(self, data: Any, hooks: Hooks, run: RunContext) -> dict[str, Any]:
+        args, reader, loss = run.original_args(), Reader(data, run._team), Loss()
+        reader.agree()
+        args.update(mode="eval", eval_network=self._eval_network, valid_dataset=data)
+        args.batch_num = reader.size()
+        for metric in self._metrics.values():
+            metric.clear()
+        self._eval_network.train(False)
+        with hooks.running("eval", run):
+            hooks("eval_epoch_begin", run)
+            for batch in reader.in_step(reader.one_pass(), run, False):
+                run._step += 1
+                args.cur_step_num, args.eval_dataset_element = run._step, batch
+                hooks("eval_step_begin", run)
+                args.net_outputs = outputs = self._whole_outputs(run._team, batch)
+                hooks("eval_step_end", run)
+                for metric in [*self._metrics.values(), *[loss] * bool(self._eval_indexes)]:
+                    update(metric, outputs, self._eval_indexes)
+            if not run._step:
+                raise ValueError(
+                    f"The data set that Model evaluates at {user_line()} has no batch."
+                )
+            hooks("eval_epoch_end", run)
+            args.metrics = {name: metric.eval() for name, metric in self._metrics.items()}
+            args.eval_results = args.metrics | (
+                {"eval_loss": loss.eval()} if self._eval_indexes else {}
+            )
+        return args.metrics
+
+    @torch.no_grad()
+    def _whole_outputs(self, team: Team, batch: Batch | None) -> tuple[Any, ...]:
+        outputs, net = None, self._eval_network
+        if batch is not None:
+            batch = self._checked(batch) if self._evaluates_loss_fn else batch
+            result = uncut(at_boundary(net, net, batch, {}))  # The cell would give its own rows.
+            outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+        if outputs is not None and (team.rank.spread or len(team.members) == 1):
+            return outputs
+        outputs = joined(team, batch, outputs, getattr(self._loss_fn, "reduction", "") == "sum")
+        if self._evaluates_loss_fn and team.rank.mode == "data_parallel":
+            # With class weights or ignored labels, no mean of the ranks' losses is the batch's.
+            return self._loss_fn(*outputs[1:]), *outputs[1:]
+        return outputs
+
+    def predict(self, *predict_data: Any, backend: str | None = None, config: Any = None) -> Any:
+        """The network's result when it is not training. Slices give this rank's rows."""
+        if backend not in (None, "lite"):
+            raise ValueError(f"Model.predict at {user_line()} has no backend {backend!r}.")
+        self._network.train(False)
+        with _context_of(self._network) as rank, torch.no_grad():
+            if _only_plans(rank, "returns None"):
+                _plan(self._network, as_batch(predict_data))
+                return None
+            return self._network(*as_batch(predict_data))
+
+    def build(
+        self,
+        train_dataset: Any = None,
+        valid_dataset: Any = None,
+        sink_size: int = -1,
+        epoch: int = 1,
+        sink_mode: bool = True,
+    ) -> None:
+        """Plan for the first batch of each data set, so that a bad strategy shows early."""
+        if train_dataset is None and valid_dataset is None:
+            raise ValueError(f"Model.build at {user_line()} needs a data set.")
+        if valid_dataset is not None:
+            self._require_metrics()
+            _plan(self._eval_network.train(False), _first_batch(valid_dataset))
+        if train_dataset is not None:
+            _plan(self._train_network.train(), self._checked(_first_batch(train_dataset)))
+
+    def infer_train_layout(
+        self, train_dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1
+    ) -> dict[str, Any]:
+        """Cut the parameters as a step would, without taking one. Returns their layouts."""
+        return _place(self._train_network.train(), self._checked(_first_batch(train_dataset)))
+
+    def infer_predict_layout(
+        self, *predict_data: Any, skip_backend_compile: bool = False
+    ) -> dict[str, Any]:
+        """Cut the parameters as `predict` would. Returns their layouts."""
+        return _place(self._network.train(False), as_batch(predict_data))
+
+
+@contextmanager
+def _context_of(net: Any) -> Iterator[Rank]:
+    """The options that a wrapper in the net brings hold for its data and callbacks too."""
+    rank = current()
+    with options.under(rank, options.options_of(net)):
+        yield rank
+
+
+def _lacks_launcher(rank: Rank) -> bool:
+    return planned_position(rank)[1] > position(rank)[1] == 1
+
+
+def _only_plans(rank: Rank, outcome: str) -> bool:
+    if not _lacks_launcher(rank):
+        if rank.mode != "stand_alone":
+            require_world(rank)
+        return False
+    world = planned_position(rank)[1]
+    warnings.warn(
+        f"Model at {user_line()} only plans and {outcome}, because device_num is {world} and this "
+        f"is a single process. Start the script with `mstorch run -n {world}`.",
+        stacklevel=3,
+    )
+    return True
+
+
+def _first_batch(data: Any) -> Batch:
+    return Reader(data, Team(current())).first()
+
+
+def _plan(net: Any, batch: Batch) -> Any:
+    """`compile` takes whole inputs unless told otherwise, and a Model takes slices."""
+    with _context_of(net) as rank, options.under(rank, {"dataset_strategy": input_strategy(rank)}):
+        return compile_net(net, batch, {})
+
+
+def _place(net: Any, batch: Batch) -> dict[str, Any]:
+    with _context_of(net) as rank:
+        if not rank.spread:
+            raise ParallelError(
+                f"At {user_line()}, parameters have no layouts in {rank.mode} mode. "
+                "Use semi_auto_parallel or auto_parallel."
+            )
+        placed = _plan(net, batch)
+        if not _lacks_launcher(rank):
+            require_world(rank)
+            with no_dispatch():
+                for parameter, layout in placed or ():
+                    settle(rank, parameter, layout)
+    return getattr(net, "parameter_layout_dict", {})

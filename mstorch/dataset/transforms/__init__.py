@@ -1,7 +1,10 @@
 """Transforms for any column."""
 
+from ..._missing import explain_missing
 from . import c_transforms, py_transforms, transforms
 from .transforms import *  # noqa: F403
 
 __all__ = ["c_transforms", "py_transforms"]
 __all__ += transforms.__all__
+
+explain_missing(__name__)

@@ -1,0 +1,147 @@
+"""Loss scales: scalers for a step of your own, and managers for `Model`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from .. import nn
+from .._runtime.errors import user_line
+from ..common.parameter import Parameter
+from ..common.sparse_tensor import RowTensor
+from ..common.tensor import Tensor
+from ..nn.wrap.loss_scale import _assign, _overflows
+
+_MOST_OVERFLOWS = 1000  # in a row
+
+
+def all_finite(inputs: Any) -> Any:
+    """Whether no rank holds an infinity or a NaN among these tensors. All ranks must ask."""
+    return torch.logical_not(_overflows(inputs))
+
+
+def _require(owner: Any, holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"{type(owner).__name__} at {user_line()} needs {what}.")
+
+
+def _times(value: Any, factor: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return (list if isinstance(value, list) else tuple)(_times(item, factor) for item in value)
+    if isinstance(value, dict):
+        return {key: _times(item, factor) for key, item in value.items()}
+    if value is None or isinstance(value, RowTensor):
+        return value and value * factor
+    return (value * factor).to(value.dtype)
+
+
+class LossScaler(ABC):
+    @abstractmethod
+    def scale(self, inputs: Any) -> Any: ...
+
+    @abstractmethod
+    def unscale(self, inputs: Any) -> Any: ...
+
+    @abstractmethod
+    def adjust(self, grads_finite: Any) -> bool: ...
+
+
+class StaticLossScaler(LossScaler):
+    def __init__(self, scale_value: float) -> None:
+        _require(self, scale_value >= 1, f"a scale of at least 1, not {scale_value}")
+        self.scale_value = Parameter(Tensor(float(scale_value)), "scale_value", False)
+
+    def scale(self, inputs: Any) -> Any:
+        return _times(inputs, self.scale_value)
+
+    def unscale(self, inputs: Any) -> Any:
+        return _times(inputs, torch.reciprocal(self.scale_value))
+
+    def adjust(self, grads_finite: Any) -> bool:
+        return False
+
+
+class DynamicLossScaler(StaticLossScaler):
+    """Divides the scale at an overflow, down to 1, and multiplies it after a window without."""
+
+    def __init__(self, scale_value: float, scale_factor: int, scale_window: int) -> None:
+        super().__init__(scale_value)
+        _require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
+        self.scale_factor, self.scale_window = scale_factor, scale_window
+        self.counter = Parameter(Tensor(0, torch.int32), "counter")
+
+    def adjust(self, grads_finite: Any) -> bool:
+        finite = grads_finite if isinstance(grads_finite, torch.Tensor) else Tensor(grads_finite)
+        scale, count = self.scale_value, (self.counter + 1) % self.scale_window
+        raised = scale * self.scale_factor
+        raised = torch.where((count == 0) & torch.isfinite(raised), raised, scale)
+        _assign(scale, torch.where(finite, raised, torch.clamp(scale / self.scale_factor, min=1)))
+        _assign(self.counter, count * finite)
+        return True
+
+
+class LossScaleManager:
+    """Base class. With no update cell, the optimizer's `loss_scale` must undo the scale."""
+
+    def get_loss_scale(self) -> Any:
+        raise NotImplementedError
+
+    def get_update_cell(self) -> Any:
+        return None
+
+    def get_drop_overflow_update(self) -> bool:
+        return False
+
+    def update_loss_scale(self, overflow: bool) -> None:
+        """`Model` calls this after each step, if steps that overflow are dropped."""
+
+
+class FixedLossScaleManager(LossScaleManager):
+    def __init__(self, loss_scale: float = 128.0, drop_overflow_update: bool = True) -> None:
+        _require(self, loss_scale >= 1, f"a scale of at least 1, not {loss_scale}")
+        self._loss_scale, self._drops = loss_scale, drop_overflow_update
+
+    def get_loss_scale(self) -> float:
+        return self._loss_scale
+
+    def get_drop_overflow_update(self) -> bool:
+        return self._drops
+
+    def get_update_cell(self) -> Any:
+        return nn.FixedLossScaleUpdateCell(self._loss_scale) if self._drops else None
+
+
+class DynamicLossScaleManager(LossScaleManager):
+    """Its cell holds the scale that the steps use. The manager follows it, on the host."""
+
+    def __init__(
+        self, init_loss_scale: float = 2**24, scale_factor: float = 2, scale_window: int = 2000
+    ) -> None:
+        _require(self, init_loss_scale >= 1, f"a scale of at least 1, not {init_loss_scale}")
+        _require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
+        self.loss_scale = init_loss_scale
+        self.scale_factor, self.scale_window = scale_factor, scale_window
+        self._good = self._bad = 0  # steps in a row
+
+    def get_loss_scale(self) -> float:
+        return self.loss_scale
+
+    def get_drop_overflow_update(self) -> bool:
+        return True
+
+    def get_update_cell(self) -> Any:
+        return nn.DynamicLossScaleUpdateCell(self.loss_scale, self.scale_factor, self.scale_window)
+
+    def update_loss_scale(self, overflow: bool) -> None:
+        self._good, self._bad = (0, self._bad + 1) if overflow else (self._good + 1, 0)
+        if overflow:
+            self.loss_scale = max(self.loss_scale / self.scale_factor, 1)
+        elif self._good % self.scale_window == 0:
+            self.loss_scale *= self.scale_factor
+        if self._bad > _MOST_OVERFLOWS:
+            raise RuntimeError(
+                f"At {user_line()}, {self._bad} steps in a row have overflowed, so no loss scale "
+                "will help. Look for a NaN in the data, or lower the learning rate."
+            )

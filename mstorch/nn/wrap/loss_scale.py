@@ -1,0 +1,158 @@
+"""A training step that scales its loss, and is skipped on all ranks if any gradient overflows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ... import ops
+from ..._runtime.errors import user_line
+from ..._runtime.pending import finished
+from ..._runtime.process import require_world
+from ..._runtime.rank import current
+from ..._runtime.shard import is_cut, tag
+from ..._runtime.torch_private import no_dispatch
+from ...common.parameter import Parameter
+from ...common.sparse_tensor import RowTensor
+from ...common.tensor import Tensor
+from ...ops._gradients import differentiate
+from ..cell import Cell
+from .cell_wrapper import TrainOneStepCell
+
+__all__ = [
+    "DynamicLossScaleUpdateCell",
+    "FixedLossScaleUpdateCell",
+    "TrainOneStepWithLossScaleCell",
+]
+
+
+def _members(value: Any) -> list[Any]:
+    """The tensors and RowTensors in a nested value."""
+    if isinstance(value, (tuple, list, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [member for item in items for member in _members(item)]
+    return [RowTensor._from(value)] if isinstance(value, (torch.Tensor, RowTensor)) else []
+
+
+def _overflows(values: Any) -> Tensor:
+    """Whether any rank holds an infinity or a NaN among the values. A dry run finds none."""
+    rank, members = current(), _members(values)
+    if rank.mode != "stand_alone":
+        require_world(rank)
+    with no_dispatch(), torch.no_grad():
+        members = [m if isinstance(m, RowTensor) else finished(rank, m) for m in members]
+        shards = [m._rows.values if isinstance(m, RowTensor) else m for m in members]
+        device = "meta" if rank.shadows else rank.device
+        # The extremes show both, in one pass and with no temporary tensor.
+        ends = [
+            end.to(device, torch.float64)
+            for shard in shards
+            if shard.numel() and shard.is_floating_point()
+            for end in torch.aminmax(shard)
+        ]
+        found = (~torch.stack([*ends, torch.zeros((), device=device)]).isfinite()).any()
+        cut = any(m._layout if isinstance(m, RowTensor) else is_cut(m) for m in members)
+        if rank.mode != "stand_alone" or cut:
+            found = rank.transport.all_reduce(found.float(), rank.everyone, "max")() > 0
+        return tag(torch.tensor(False) if rank.shadows else found, None)
+
+
+def _assign(parameter: Parameter, value: Any) -> None:
+    with torch.no_grad():
+        parameter.copy_(value)
+
+
+class FixedLossScaleUpdateCell(Cell):
+    def __init__(self, loss_scale_value: float) -> None:
+        super().__init__()
+        if not loss_scale_value > 0:
+            raise ValueError(f"{type(self).__name__} at {user_line()} needs a positive scale.")
+        self.loss_scale_value = loss_scale_value
+
+    def get_loss_scale(self) -> float:
+        """The scale at the start."""
+        return self.loss_scale_value
+
+    def construct(self, loss_scale: Any, overflow: Any) -> Any:
+        return overflow
+
+
+class DynamicLossScaleUpdateCell(FixedLossScaleUpdateCell):
+    """Divides the scale at an overflow, down to 1, and multiplies it after a window without."""
+
+    def __init__(self, loss_scale_value: float, scale_factor: float, scale_window: int) -> None:
+        super().__init__(loss_scale_value)
+        if not (scale_factor > 0 and scale_window > 0):
+            raise ValueError(
+                f"DynamicLossScaleUpdateCell at {user_line()} needs a positive factor and window."
+            )
+        self.scale_factor, self.scale_window = scale_factor, scale_window
+        self.cur_iter = Parameter(Tensor(1, torch.int32), "current_iterator_step")
+        self.last_overflow_iter = Parameter(Tensor(0, torch.int32), "last_overflow_iterator_step")
+
+    def construct(self, loss_scale: Any, overflow: Any) -> Any:
+        bad = overflow.reshape(()) if isinstance(overflow, torch.Tensor) else Tensor(overflow)
+        due = self.cur_iter - self.last_overflow_iter >= self.scale_window
+        raised = loss_scale * self.scale_factor
+        raised = torch.where(due & torch.isfinite(raised), raised, loss_scale)
+        lowered = torch.clamp(loss_scale / self.scale_factor, min=1)
+        _assign(loss_scale, torch.where(bad, lowered, raised))
+        last = torch.where(bad | due, self.cur_iter, self.last_overflow_iter)
+        _assign(self.last_overflow_iter, last)
+        _assign(self.cur_iter, self.cur_iter + 1)
+        return overflow
+
+
+class TrainOneStepWithLossScaleCell(TrainOneStepCell):
+    """Returns the loss, whether a gradient overflowed, and the scale that this step used.
+
+    `scale_sense` is a tensor with one element, or a cell that updates the scale.
+    """
+
+    def __init__(self, network: Any, optimizer: Any, scale_sense: Any) -> None:
+        super().__init__(network, optimizer)
+        self.loss_scaling_manager = scale_sense if isinstance(scale_sense, Cell) else None
+        if isinstance(scale_sense, Cell):
+            scale_sense = Tensor(float(scale_sense.get_loss_scale()))  # type: ignore[operator]
+        self.scale_sense = Parameter(_checked(scale_sense).float(), "scale_sense", False)
+
+    @property
+    def hyper_map(self) -> Any:
+        return ops.HyperMap()
+
+    def set_sense_scale(self, sens: Any) -> None:
+        self.scale_sense.set_data(_checked(sens))
+
+    def start_overflow_check(self, pre_cond: Any, compute_input: Any) -> tuple[Any, Any]:
+        """Returns a status that nothing reads, and `compute_input`."""
+        return Tensor([0] * 8, torch.int32), compute_input
+
+    def get_overflow_status(self, status: Any, compute_output: Any) -> Any:
+        """Whether `compute_output` holds an infinity or a NaN on any rank. All ranks must ask."""
+        return _overflows(compute_output)
+
+    def process_loss_scale(self, overflow: Any) -> Any:
+        """Update the scale, and return `overflow`."""
+        manager = self.loss_scaling_manager
+        return overflow if manager is None else manager(self.scale_sense, overflow)
+
+    def construct(self, *inputs: Any) -> Any:
+        scale = torch.clone(self.scale_sense)
+        loss, _, grads = differentiate(
+            self.network, inputs, {}, (), self.weights, scale, False, lambda: None
+        )
+        inverse = torch.reciprocal(scale).reshape(())
+        grads = self.grad_reducer(tuple(grad * inverse for grad in grads))
+        overflow = self.get_overflow_status(None, grads)
+        if not self.process_loss_scale(overflow):
+            self.optimizer(grads)
+        return loss, overflow, scale
+
+
+def _checked(scale: Any) -> Any:
+    if not isinstance(scale, torch.Tensor):
+        raise TypeError(f"The loss scale at {user_line()} must be a Tensor, not {scale!r}.")
+    if tuple(scale.shape) not in ((), (1,)):
+        raise ValueError(f"The loss scale at {user_line()} must be one number, not {scale.shape}.")
+    return scale

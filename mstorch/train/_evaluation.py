@@ -1,0 +1,71 @@
+"""Metrics over the rows of all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._runtime.errors import user_line
+from .._runtime.shard import is_cut
+from .._runtime.tree import map_tensors, tensors_in
+from ..common.tensor import Tensor
+from ._team import Point, Team
+from .metrics import Loss, Metric, get_metric_fn
+
+
+def by_name(metrics: Any) -> dict[str, Metric]:
+    if isinstance(metrics, (set, list, tuple)):
+        metrics = {name: get_metric_fn(name) for name in sorted(metrics)}
+    metrics = {} if metrics is None else metrics
+    if not isinstance(metrics, Mapping) or not all(isinstance(m, Metric) for m in metrics.values()):
+        raise TypeError(
+            f"Model at {user_line()} takes a set of names or a dict of Metrics, not {metrics!r}."
+        )
+    return dict(metrics)
+
+
+def uncut(outputs: Any) -> Any:
+    """Values that a rank can read without the others."""
+    return map_tensors(lambda t: Tensor(t.full_tensor()) if is_cut(t) else t, outputs)
+
+
+def joined(team: Team, batch: Any, outputs: tuple[Any, ...] | None, sums: bool) -> tuple[Any, ...]:
+    """The outputs of a per-rank program, as if one device had taken all the ranks' rows.
+
+    Single numbers are averaged by rows, or with `sums` added.
+    """
+    own = None
+    if outputs is not None:
+        rows = next((len(t) for t in tensors_in(batch) if t.ndim), 1)
+        own = rows, [Tensor(v).asnumpy() if isinstance(v, torch.Tensor) else v for v in outputs]
+    counts, parts = zip(*filter(None, team.gather(Point.OUTPUTS, own)))
+
+    def join(values: Sequence[Any]) -> Any:
+        if not isinstance(values[0], np.ndarray):
+            return values[0]
+        if values[0].ndim:
+            if len({value.shape[1:] for value in values}) > 1:
+                raise ValueError(
+                    f"Model.eval at {user_line()} cannot join the ranks' outputs, of shapes "
+                    f"{[value.shape for value in values]}. They may differ only in their rows."
+                )
+            return Tensor(np.concatenate(values))
+        total = np.sum(values) if sums else np.average(values, weights=counts)
+        return Tensor(total.astype(np.result_type(values[0], np.float32)))
+
+    return tuple(map(join, zip(*parts)))
+
+
+def update(metric: Metric, outputs: Sequence[Any], indexes: Sequence[int] | None) -> None:
+    """`indexes` are the positions of the loss, the predictions and the labels."""
+    if indexes is None:
+        metric.update(*outputs)
+        return
+    if max(indexes) >= len(outputs):
+        raise ValueError(
+            f"At {user_line()}, eval_indexes is {indexes}, and there are {len(outputs)} outputs."
+        )
+    metric.update(*(outputs[i] for i in (indexes[:1] if isinstance(metric, Loss) else indexes[1:])))

@@ -1,0 +1,24 @@
+"""Callbacks: what `Model` calls before and after each run, epoch and step."""
+
+from ..._missing import explain_missing
+from ._base import Callback, RunContext
+from ._base import _InternalCallbackParam as _InternalCallbackParam
+from ._checkpoint import CheckpointConfig, ModelCheckpoint
+from ._progress import History, LambdaCallback, LossMonitor, TimeMonitor
+from ._tuning import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
+
+__all__ = [
+    "Callback",
+    "CheckpointConfig",
+    "EarlyStopping",
+    "History",
+    "LambdaCallback",
+    "LearningRateScheduler",
+    "LossMonitor",
+    "ModelCheckpoint",
+    "ReduceLROnPlateau",
+    "RunContext",
+    "TimeMonitor",
+]
+
+explain_missing(__name__)
