@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._sharding.arrange import Arrangement
-from .._sharding.layout import Axes, Layout, count_of
+from .._sharding.layout import Axes, Cut, Layout, count_of
 from .._sharding.route import LATENCY, route
 from .graph import Graph, Node, Role
 
@@ -61,6 +61,7 @@ class Need(NamedTuple):
     gradient: Layout | None
 
 
+@lru_cache(maxsize=4096)
 def elements(layout: Layout) -> int:
     """Of the largest shard."""
     return prod(_longest(cut.bounds) for cut in layout.cuts)
@@ -69,6 +70,34 @@ def elements(layout: Layout) -> int:
 @lru_cache(maxsize=4096)
 def _longest(bounds: tuple[int, ...]) -> int:
     return max(stop - start for start, stop in pairwise(bounds))
+
+
+def _planned(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
+    return [(step.axes, step.cost - LATENCY) for step in route(source, target)]
+
+
+@lru_cache(maxsize=2**14)
+def _small_model(world: int, dims: tuple[tuple[Axes, Axes], ...], partial: Axes) -> Any:
+    """The steps for a small tensor that is cut like this, with sizes as parts of the whole."""
+    shape = [count_of(a) * count_of(b) * count_of(partial) for a, b in dims]
+    source, target = (Layout(world, map(Cut.even, shape, side)) for side in zip(*dims))
+    steps = _planned(source.with_partial(partial), target)
+    return [(axes, received / prod(shape)) for axes, received in steps]
+
+
+def _steps(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
+    """The axes of each step of a move, and the elements that the busiest rank receives in it.
+
+    Evenly cut tensors move alike at any size, so the planner is asked once for all of them.
+    """
+    if source is target:
+        return []
+    whole = prod(source.shape)
+    if not whole or any(elements(t) * count_of(t.axes) != whole for t in (source, target)):
+        return _planned(source, target)
+    dims = sorted((a.axes, b.axes) for a, b in zip(source.cuts, target.cuts) if a.axes or b.axes)
+    steps = _small_model(source.world, (((), ()), *dims), source.partial)
+    return [(axes, part * whole) for axes, part in steps]
 
 
 def results(layouts: Arrangement) -> tuple[Layout, ...]:
@@ -84,12 +113,11 @@ class Prices:
 
     def _route(self, source: Layout, target: Layout, width: float, bucketed: bool = False) -> float:
         seconds = 0.0
-        for step in route(source, target):
+        for axes, received in _steps(source, target):
             seconds += self.machine.latency / 10  # a node of autograd's
-            if step.kind != "slice":
-                size = (step.cost - LATENCY) * width
-                starts = min(1, size / _BUCKET) if bucketed else 1
-                seconds += self.machine.sending(size, step.axes, starts)
+            if axes:
+                starts = min(1, received * width / _BUCKET) if bucketed else 1
+                seconds += self.machine.sending(received * width, axes, starts)
         return seconds
 
     def need(self, node: Node, layouts: Arrangement, input: int) -> Need:

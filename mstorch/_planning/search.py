@@ -9,11 +9,11 @@ from typing import Any
 from .._runtime.errors import StrategyError, user_line
 from .._runtime.guide import Choice, Turn
 from .._sharding.layout import Layout
-from .candidates import Candidates, Mesh, Option, meshes
-from .costs import Cost, Prices, machine_of
-from .graph import Graph, Node, Role
+from .candidates import Candidates, Mesh, meshes
+from .costs import Prices, machine_of
+from .graph import Graph, Role
 from .report import amount
-from .solver import Program
+from .solver import Program, best_of
 
 # Pairs of layouts, over all meshes, up to which meshes of three axes, or of two, are searched.
 _EFFORT = {3: 60_000, 2: 1_000_000}
@@ -55,22 +55,19 @@ def search(
     candidates = Candidates(graph, settings.get("cost_model", {}).get("fully_use_devices", False))
     programs = [Program(candidates, candidates.on(mesh), prices) for mesh in _meshes(candidates)]
 
-    def plans(*goal: Any) -> list[tuple[Cost, dict[Node, Option]]]:
-        solved = filter(None, (program.solve(*goal) for program in programs))
-        found = [{n: plan[kind] for n, kind in candidates.kind_of.items()} for plan in solved]
-        return [(prices.total({n: o.layouts for n, o in plan.items()}), plan) for plan in found]
-
-    if fitting := plans(limit or device_memory):
-        _, best = min(fitting, key=lambda pair: pair[0])
-    else:
-        cost, best = min(plans(None, True), key=lambda pair: pair[0].memory)
-        if limit and cost.memory > limit:
-            raise StrategyError(
-                f"No plan for the call at {user_line()} fits in {amount(limit)} on each of "
-                f"{graph.world} ranks. The smallest needs {amount(cost.memory)} "
-                f"({cost.memory:.0f} bytes) for parameters, gradients, optimizer state and saved "
-                "activations. Raise the limit, use more devices or a smaller batch, or recompute."
-            )
+    fitting = best_of(programs, limit or device_memory)
+    plan = fitting or best_of(programs, None, smallest=True)
+    if plan is None:
+        return {}, {}
+    best = {node: plan[kind] for node, kind in candidates.kind_of.items()}
+    needed = prices.total({node: option.layouts for node, option in best.items()}).memory
+    if limit and needed > limit and not fitting:
+        raise StrategyError(
+            f"No plan for the call at {user_line()} fits in {amount(limit)} on each of "
+            f"{graph.world} ranks. The smallest needs {amount(needed)} ({needed:.0f} bytes) for "
+            "parameters, gradients, optimizer state and saved activations. Raise the limit, use "
+            "more devices or a smaller batch, or recompute."
+        )
     choices = {node.turn: o.choice for node, o in best.items() if node.turn and o.choice}
     stored = {
         node.parameter.name: option.layouts.outputs[0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,11 @@ _LIMITS = {"mip_rel_gap": 1e-6, "node_limit": 200, "time_limit": 120}
 Columns = dict[Any, list[int]]  # the variables whose sum says that something is the case
 
 
+class Solution(NamedTuple):
+    value: float
+    plan: dict[Kind, Option] | None  # None if it mixes options
+
+
 class Program:
     def __init__(
         self, candidates: Candidates, options: Mapping[Kind, list[Option]], prices: Prices
@@ -29,8 +34,11 @@ class Program:
         self.options, self.prices, self.kind_of = options, prices, candidates.kind_of
         self.seconds: list[float] = []
         self.memory: list[float] = []
-        self.entries: list[tuple[int, int, int]] = []  # row, column and factor
-        self.bounds: list[tuple[float, float]] = []  # of the rows
+        # The constraints, as a sparse matrix row by row.
+        self.columns: list[int] = []
+        self.factors: list[int] = []
+        self.starts = [0]
+        self.bounds: list[tuple[float, float]] = []
         self.picks: dict[Kind, list[int]] = {}
         for kind, choices in options.items():
             costs = (prices.work(kind.nodes[0], option.layouts) for option in choices)
@@ -52,10 +60,10 @@ class Program:
         self.memory.append(cost.memory * times)
         return len(self.seconds) - 1
 
-    def _row(self, plus: Iterable[int], minus: Iterable[int], low: float, high: float) -> None:
-        row = len(self.bounds)
-        self.entries += [(row, column, 1) for column in plus]
-        self.entries += [(row, column, -1) for column in minus]
+    def _row(self, plus: list[int], minus: list[int], low: float, high: float) -> None:
+        self.columns += plus + minus
+        self.factors += [1] * len(plus) + [-1] * len(minus)
+        self.starts.append(len(self.columns))
         self.bounds.append((low, high))
 
     def _each(self, node: Node) -> Iterable[tuple[int, Option]]:
@@ -116,30 +124,48 @@ class Program:
             self._row(columns, received[want], 0, 0)
         return afterwards if any(layout.partial for layout in held) else held, moves
 
-    def solve(self, limit: float | None, smallest: bool = False) -> dict[Kind, Option] | None:
-        """The quickest plan within `limit` bytes, or the `smallest`. None if there is none."""
-        from scipy.optimize import Bounds, LinearConstraint, milp
-        from scipy.sparse import coo_array
+    def solve(self, limit: float | None, smallest: bool, exact: bool) -> Solution | None:
+        """The quickest plan within `limit` bytes, or the `smallest`; None if there is none.
 
-        rows, columns, factors = np.array(self.entries).T
-        matrix = coo_array((factors, (rows, columns)), (len(self.bounds), len(self.seconds)))
+        Unless `exact`, options may be mixed. That is quick, and mostly gives a plan all the same.
+        """
+        from scipy.optimize import Bounds, LinearConstraint, milp
+        from scipy.sparse import csr_array
+
+        entries = self.factors, self.columns, self.starts
+        matrix = csr_array(entries, (len(self.bounds), len(self.seconds)))
         constraints = [LinearConstraint(matrix, *np.array(self.bounds).T)]
         if limit is not None:
             constraints.append(LinearConstraint(np.array(self.memory) / limit * 1e3, 0, 1e3))
         goal = np.array(self.memory if smallest else self.seconds)
         # The solver's tolerances are absolute, so the least conceivable total is scaled to 1000.
         least = sum(goal[picks].min() for picks in self.picks.values())
-        goal *= 1e3 / max(least, goal.max() * 1e-5, 1e-30)
+        scale = 1e3 / max(least, goal.max() * 1e-5, 1e-30)
         integers = np.arange(len(goal)) < self.integers
-        found = milp(goal, constraints=constraints, bounds=Bounds(0, 1)).x
-        if found is not None and np.abs(found - found.round())[integers].max() > 1e-6:
-            found = milp(
-                goal,
-                constraints=constraints,
-                bounds=Bounds(0, 1),
-                integrality=integers,
-                options=dict(_LIMITS),
-            ).x
+        found = milp(
+            goal * scale,
+            constraints=constraints,
+            bounds=Bounds(0, 1),
+            integrality=integers & exact,
+            options=dict(_LIMITS),
+        ).x
         if found is None:
             return None
-        return {kind: self.options[kind][found[p].argmax()] for kind, p in self.picks.items()}
+        if np.abs(found - found.round())[integers].max() > 1e-5:
+            return Solution(goal @ found, None)
+        plan = {kind: self.options[kind][found[p].argmax()] for kind, p in self.picks.items()}
+        return Solution(goal @ found, plan)
+
+
+def best_of(
+    programs: list[Program], limit: float | None, smallest: bool = False
+) -> dict[Kind, Option] | None:
+    """The best plan of any program. One whose mixed options cannot win is not solved exactly."""
+    mixed = [(found, p) for p in programs if (found := p.solve(limit, smallest, exact=False))]
+    best = Solution(np.inf, None)
+    for found, program in sorted(mixed, key=lambda pair: pair[0].value):
+        if found.value < best.value * (1 - _LIMITS["mip_rel_gap"]):
+            exact = found if found.plan else program.solve(limit, smallest, exact=True)
+            if exact and exact.plan and exact.value < best.value:
+                best = exact
+    return best.plan
