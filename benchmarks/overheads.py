@@ -1,4 +1,4 @@
-"""What mstorch adds to plain torch where nothing is sent, as ratios of interleaved rounds.
+"""What mstorch adds to plain torch where little or nothing is sent, as ratios of interleaved rounds.
 
 mstorch run -n 2 benchmarks/overheads.py
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 import mstorch as ms
@@ -91,6 +92,28 @@ def stand_alone_cell() -> None:
     report(title, lambda: cell(ours).backward(), lambda: module(x).backward(), 5)
 
 
+def fifty_layers(ranks: int) -> None:
+    """A data-parallel Adam step, against the same with one all-reduce by hand."""
+    net = nn.SequentialCell([nn.Dense(64, 64, activation="tanh") for _ in range(50)])
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.Adam(net.trainable_params()))
+    weights = [p.full_tensor().detach().clone().requires_grad_() for p in net.trainable_params()]
+    optimizer = torch.optim.Adam(weights, fused=True)
+    x = torch.randn(32, 64) + get_rank()
+
+    def by_hand() -> None:
+        h = x
+        for weight, bias in zip(weights[::2], weights[1::2]):
+            h = torch.tanh(F.linear(h, weight, bias))
+        grads = torch.autograd.grad(F.mse_loss(h, x) / ranks, weights)
+        flat = torch.cat([grad.view(-1) for grad in grads])
+        dist.all_reduce(flat)
+        for weight, grad in zip(weights, flat.split([w.numel() for w in weights])):
+            weight.grad = grad.view_as(weight)
+        optimizer.step()
+
+    report("a step of 50 small Dense layers with Adam", lambda: step(x, x), by_hand, 5)
+
+
 def random_draws(ranks: int) -> None:
     columns = ops.Identity().shard(((1, ranks),))
     x = columns(Tensor(torch.randn(2048, 1024 * ranks)))
@@ -113,6 +136,7 @@ def main() -> None:
     stand_alone_cell()
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
     cached_operators(get_group_size())
+    fifty_layers(get_group_size())
     random_draws(get_group_size())
 
 

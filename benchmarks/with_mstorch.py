@@ -103,8 +103,8 @@ class TwoOptimizers(nn.Cell):
         return loss
 
 
-def mstorch(w: Workload) -> Step:
+def mstorch(w: Workload, **options: Any) -> Step:
     init()
-    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True, **options)
     step, x, y = training_step(w), Tensor(w.x), Tensor(w.y)
     return lambda: step(x, y)

@@ -6,10 +6,11 @@ import torch
 
 import mstorch as ms
 from mstorch import Parameter, Tensor, nn, ops
+from mstorch._runtime.rank import current
 from mstorch.common.initializer import initializer
 from mstorch.communication import get_rank
 from mstorch.ops import operations as P
-from support import Fn, close, cut, matches, normal, on_ranks, recording
+from support import Fn, close, cut, matches, normal, on_ranks, recording, same_as_one_device
 
 
 def counting(*shape):
@@ -147,3 +148,42 @@ def test_zeros_of_an_unused_weight_that_were_added_to_are_reduced():
         return nn.DistributedGradReducer(weights)([grad])[0]
 
     close(on_ranks(run, 2, "data_parallel"), [torch.full((3,), 3.0)] * 2)
+
+
+def test_reading_a_partial_sum_gives_the_whole(capsys):
+    def run():
+        total = ops.ReduceSum().shard(((4,),))(Tensor(np.arange(4.0)))
+        if ms.communication.get_rank() == 0:
+            print(total)
+        return total.item(), float(total), total.asnumpy(), bool(total > 5)
+
+    matches(run, [6, 6, 6, True], 4)
+    assert capsys.readouterr().out == "6.0\n"
+
+
+def test_an_optimizer_that_was_built_before_its_weight_was_cut():
+    def run():
+        net = Fn(lambda s: s.total(s.w), w=np.ones(4), total=ops.ReduceSum().shard(((2,),)))
+        weight, optimizer = net.w, nn.SGD(net.trainable_params(), 0.1)
+        nn.TrainOneStepCell(net, optimizer)()
+        assert net.w is weight is optimizer.parameters[0] and weight.sharding.counts == (2,)
+        return weight
+
+    matches(run, np.full(4, 0.9), 2)
+
+
+def test_fifty_small_layers_plan_only_in_their_first_step():
+    def run():
+        ms.set_seed(0)
+        net = nn.SequentialCell([nn.Dense(8, 8, activation="tanh") for _ in range(50)])
+        step = nn.TrainOneStepCell(
+            nn.WithLossCell(net, nn.MSELoss()), nn.Adam(net.trainable_params(), 0.01)
+        )
+        x, losses, plans = Tensor(normal(6, 8)), [], []
+        for _ in range(3):
+            losses.append(step(x, x))
+            plans.append(len(current().plans))
+        assert len(set(plans)) == 1
+        return losses
+
+    same_as_one_device(run, 2)

@@ -11,7 +11,7 @@ import mstorch as ms
 from mstorch import Tensor, nn, ops
 from mstorch._runtime import fetcher
 from mstorch.parallel.nn import GradAccumulation
-from support import Fn, close, matches, normal, on_ranks, recording
+from support import ROOT, Fn, close, launch, matches, normal, on_ranks, recording
 
 LEVELS = ["level1", "level2", "level3"]
 
@@ -245,25 +245,32 @@ def test_tables(mode, sparse):
     matches(run, want, 4, **sharded())
 
 
+def train_wide(optimizer):
+    """Three steps on this rank's rows. Returns the values, and how much state the rank holds."""
+    ms.set_seed(4)
+    net = nn.SequentialCell(nn.Dense(256, 131, activation="tanh"), nn.Dense(131, 256))
+    options = {"relative_step": False} if optimizer == "AdaFactor" else {}
+    chosen = getattr(nn, optimizer)(net.trainable_params(), learning_rate=0.01, **options)
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), chosen)
+    rank, world = ms.communication.get_rank(), ms.communication.get_group_size()
+    for i in range(3):
+        x = Tensor(np.split(normal(8, 256, seed=i), world)[rank])
+        step(x, x)
+    state = [*getattr(chosen, "moment1", ()), *getattr(chosen, "moment2", ())]
+    return [net.trainable_params(), state], sum(t.to_local().numel() for t in state)
+
+
 @pytest.mark.parametrize("optimizer", ["Adam", "Lamb", "AdaFactor"])
 @pytest.mark.parametrize("mode", ["data_parallel", "semi_auto_parallel"])
 def test_a_rank_holds_its_share_of_the_state(mode, optimizer):
-    def run():
-        ms.set_seed(4)
-        net = nn.SequentialCell(nn.Dense(256, 131, activation="tanh"), nn.Dense(131, 256))
-        make = getattr(nn, optimizer)
-        options = {"relative_step": False} if optimizer == "AdaFactor" else {}
-        chosen = make(net.trainable_params(), learning_rate=0.01, **options)
-        step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), chosen)
-        rank, world = ms.communication.get_rank(), ms.communication.get_group_size()
-        for i in range(3):
-            x = Tensor(np.split(normal(8, 256, seed=i), world)[rank])
-            step(x, x)
-        state = [*getattr(chosen, "moment1", ()), *getattr(chosen, "moment2", ())]
-        return net.trainable_params(), state, sum(t.to_local().numel() for t in state)
-
-    ((*want, in_all),) = on_ranks(run, 1, "stand_alone")
+    ((want, in_all),) = on_ranks(lambda: train_wide(optimizer), 1, "stand_alone")
     options = {"gradients_mean": True, "dataset_strategy": "data_parallel"}
-    for *got, held in on_ranks(run, 4, mode, enable_parallel_optimizer=True, **options):
+    for got, held in on_ranks(
+        lambda: train_wide(optimizer), 4, mode, enable_parallel_optimizer=True, **options
+    ):
         close(got, want, atol=1e-4)
         assert held <= 0.26 * in_all
+
+
+def test_in_real_processes():
+    assert launch(4, ROOT / "tests" / "sharding_in_processes.py").stdout.count("passed") == 4

@@ -150,6 +150,14 @@ def test_shard_of_a_function_is_a_boundary_that_takes_rows():
         on_ranks(lambda: ms.shard(ops.relu, ((1, 2), (2, 1)))(Tensor(X)), 2)
 
 
+def test_a_layout_as_dataset_strategy_says_which_block_a_rank_passes():
+    def run():
+        row, column = divmod(get_rank(), 2)
+        return Fn(lambda _, x: 2 * x)(Tensor(X[3 * column :][:3, 5 * row :][:, :5]))
+
+    matches(run, 2 * X, 4, dataset_strategy=(Layout((2, 2), ("a", "b"))("b", "a"),))
+
+
 def fit(form):
     """Three steps on this rank's rows, with no context."""
     ms.set_seed(0)
@@ -171,10 +179,11 @@ def fit(form):
         "step": nn.TrainOneStepCell(wrapped, optimizer),
         "gradient": lambda x, y: by_hand(x, y, wrapped),
     }[form]
-    x = Tensor(np.split(X, get_group_size())[get_rank()])
+    x = Tensor(np.array_split(X, get_group_size())[get_rank()])
     losses = [step(x, x) for _ in range(3)]
     assert ms.get_auto_parallel_context("parallel_mode") == "stand_alone"
-    assert all(max(p.sharding.counts) == get_group_size() for p in net.trainable_params())
+    assert net[0].weight.sharding.counts == (get_group_size(), 1)
+    assert net[1].weight.sharding.counts[0] == (2 if get_group_size() == 2 else 1)
     return losses, net.trainable_params()
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from .._sharding.arrange import Arrangement, Counts
 from .._sharding.layout import Layout, Shape
 from .._sharding.signature import Signature, parse
+from .errors import frames
 from .shard import whole_shape
 from .tree import map_tensors, tensors_in
 
@@ -81,6 +82,11 @@ def example(func: Function, *args: Any, **kwargs: Any) -> Example:
     return Example(func, args, kwargs)
 
 
+def _declaring_module() -> str:
+    """The family of rules that is being imported."""
+    return next(f.f_globals["__name__"] for f in frames() if f.f_code.co_name == "<module>")
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """How an operator is cut.
@@ -101,6 +107,7 @@ class Rule:
     defers: bool = False  # it does not count as a parameter's first use
     cuts_inputs_only: bool = False  # a strategy moves the inputs; then it runs as if it had none
     flops: Function | None = None  # (result, *args) on shards; by default one for each element
+    family: str = field(default_factory=_declaring_module)  # for the docs' table
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Signature | None:
         """The signature of one call."""

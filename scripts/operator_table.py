@@ -1,0 +1,102 @@
+"""Prints docs/operators.md from the sharding rules: `python scripts/operator_table.py`."""
+
+from __future__ import annotations
+
+import importlib
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from mstorch import nn, ops
+from mstorch._runtime.rule import REWRITES, RULES, Example, Rule, Sample
+
+INTRODUCTION = """# Operators
+
+`python scripts/operator_table.py > docs/operators.md` writes this page from the sharding rules.
+
+A rule belongs to a function, so a primitive, its functional form, the Tensor method and torch's own
+function share one. Each row shows a rule's signature on one of its examples:
+
+- Dimensions with one letter are cut together, any number of ways. `-` is a dimension that stays
+  whole: a strategy must give it 1, and an input that arrives cut there is moved.
+- A cut letter that the result lacks leaves a sum, which its first consumer takes.
+- Where a letter under "Exchanges on" is cut, the operator communicates by itself: it combines
+  maxima or statistics, or fetches halos or rows.
+
+Any other function gathers its inputs and runs whole, and `explain` marks it.
+"""
+
+
+def filled(value: Any) -> Any:
+    """An example's argument, with an empty tensor for each sample."""
+    if isinstance(value, Sample):
+        return torch.empty(
+            [int(d) if d.isdigit() else 8 for d in value.dims.split()], device="meta"
+        )
+    return type(value)(map(filled, value)) if isinstance(value, (list, tuple)) else value
+
+
+def described(rule: Rule, example: Example) -> tuple[str, str]:
+    """The signature on an example, and the letters that the rule's own code combines."""
+    args, kwargs = filled(example.args), {k: filled(v) for k, v in example.kwargs.items()}
+    signature = rule.bind(args, kwargs)
+    if signature is None:
+        return "", ""
+    letters: dict[str | None, str] = {None: "-"}
+
+    def tensor(dims: Any) -> str:
+        names = (letters.setdefault(d.factor, chr(ord("a") + len(letters) - 1)) for d in dims)
+        return "".join(names) or "()"
+
+    sides = [", ".join(map(tensor, side)) for side in (signature.inputs, signature.outputs)]
+    return " -> ".join(sides), " ".join(sorted(letters[f] for f in signature.coded if f in letters))
+
+
+def names(functions: Iterable[Any]) -> list[str]:
+    found = (getattr(function, "__name__", "").strip("_") for function in functions)
+    return sorted({name for name in found if name.isidentifier()})
+
+
+def code(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def families() -> dict[str, list[str]]:
+    """The rows of the table, by the module that declares their rules."""
+    functions = defaultdict(list)
+    for function, rule in RULES.items():
+        functions[rule].append(function)
+    rows = defaultdict(list)
+    for rule, declared in functions.items():
+        forms = (described(rule, example) for example in rule.examples)
+        signature, coded = max(
+            forms, key=lambda form: (bool(form[1]), len(form[0])), default=("", "")
+        )
+        shown = f"`{signature}`" if signature else ""
+        rows[rule.family].append(f"| {code(names(declared))} | {shown} | {coded} |")
+    return rows
+
+
+def page() -> str:
+    parts = [INTRODUCTION]
+    for family, rows in sorted(families().items()):
+        summary = (importlib.import_module(family).__doc__ or "").splitlines()[0]
+        title = family.rpartition(".")[2].replace("_", " ").capitalize()
+        header = "| Functions | Signature | Exchanges on |\n| --- | --- | --- |"
+        parts.append("\n".join([f"## {title}\n\n{summary}\n\n{header}", *sorted(rows), ""]))
+    lists = {
+        "Composed from the rules above": names(REWRITES),
+        "Primitives in `ops`": sorted(ops.operations.__all__),
+        "Functions in `ops`": sorted(ops.functional.__all__),
+        "Names in `nn`": sorted(nn.__all__),
+    }
+    for title, words in lists.items():
+        parts.append(f"## {title}\n\n{textwrap.fill(code(words), 100)}\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
