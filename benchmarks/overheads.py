@@ -1,4 +1,4 @@
-"""What mstorch adds to plain torch where little or nothing is sent, as ratios of interleaved rounds.
+"""What mstorch adds to plain torch where little is sent, as ratios of interleaved rounds.
 
 mstorch run -n 2 benchmarks/overheads.py
 """
