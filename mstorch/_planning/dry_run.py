@@ -25,7 +25,7 @@ from .._runtime.torch_private import KernelsSeeShards, no_dispatch
 from .._runtime.transport import Recorder
 from .._runtime.tree import map_tensors
 from .._sharding.layout import Layout
-from . import strategy_file
+from . import group_file, strategy_file
 from .costs import Prices, machine_of
 from .graph import GraphObserver
 from .observer import Observer, observing
@@ -153,6 +153,7 @@ def compile_net(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
         net.parameter_layout_dict = {n: _described(t, rank.index) for n, t in layouts.items()}
     save_plan(current(), net, observer.plan)
     save_strategies(current(), rank, found, observer.plan)
+    save_group(rank, found)
 
 
 def _named_inputs(rank: Rank, net: Any, args: Sequence[Any]) -> dict[str, Layout]:
@@ -178,6 +179,13 @@ def save_plan(rank: Rank, net: Any, plan: Plan) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         name = getattr(net, "__name__", type(net).__name__).strip("<>")
         (folder / f"plan_{name}_rank{plan.rank}.txt").write_text(f"{plan}\n", encoding="utf-8")
+
+
+def save_group(rank: Rank, found: Survey) -> None:
+    """Honour `group_ckpt_save_file` and GROUP_INFO_FILE."""
+    path = group_file.path_for(rank.options)
+    if path and (parameters := [(tensor, layout) for _, tensor, layout in _layouts(rank, found)]):
+        group_file.write(path, rank, parameters)
 
 
 def save_strategies(writer: Rank, rank: Rank, found: Survey, plan: Plan) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from importlib.util import find_spec
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -24,8 +25,8 @@ from .._runtime.survey import survey
 from .._runtime.torch_private import no_dispatch
 from .._runtime.tree import map_tensors, tensors_in
 from .._sharding.layout import Layout
-from . import strategy_file
-from .dry_run import rehearse, save_strategies
+from . import group_file, strategy_file
+from .dry_run import rehearse, save_group, save_strategies
 from .graph import Graph, GraphObserver, Role
 from .observer import observing
 from .search import search
@@ -38,7 +39,7 @@ class Found(NamedTuple):
     warning: str = ""
 
 
-def _steer(
+def _guide(
     rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any
 ) -> AbstractContextManager[None]:
     files = path_for(rank.options, "load"), path_for(rank.options, "save")
@@ -49,6 +50,24 @@ def _steer(
     return _guided(
         rank, owner, fn, inputs, (name, training, torch.is_grad_enabled(), searches, files)
     )
+
+
+@contextmanager
+def _saving_group(rank: Rank, owner: Any, call: AbstractContextManager[None]) -> Iterator[None]:
+    with call:
+        yield
+    saved = rank.guides.setdefault(group_file, WeakSet())
+    if not inspect.isbuiltin(owner) and owner not in saved:
+        saved.add(owner)
+        save_group(rank, survey(owner))
+
+
+def _steer(
+    rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any
+) -> AbstractContextManager[None]:
+    call = _guide(rank, owner, fn, inputs) if rank.spread else nullcontext()
+    wanted = not (rank.call or rank.rehearsal) and group_file.path_for(rank.options)
+    return _saving_group(rank, owner, call) if wanted else call
 
 
 Guide.steer = _steer

@@ -81,6 +81,10 @@ def write(path: str | os.PathLike[str], content: Strategies) -> None:
         f'  "device_num": {content.device_num},\n  "parameters": {_section(parameters)},\n'
         f'  "operators": {_section(operators)}\n}}\n'
     )
+    replace_file(path, text)
+
+
+def replace_file(path: str | os.PathLike[str], text: str) -> None:
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
