@@ -5,7 +5,7 @@ Where an indexed dimension is cut, each rank serves the entries that lie in its 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.errors import user_line
-from .._runtime.rule import Request, Rule, Sample, declare, example
+from .._runtime.rule import Operand, Request, Rule, Sample, declare, example
 from .._runtime.site import Site, require
 from .._sharding import arrange
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Shape
-from .._sharding.signature import Mismatch, Signature, declaration, names, parse
+from .._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse
 from .reductions import Carry
 
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
@@ -84,17 +84,22 @@ def _columns(index: Tensor, address: Address) -> list[Tensor]:
 
 
 def _check(site: Site | None, x: Tensor, index: Tensor, address: Address) -> None:
-    shape = site.held[0].shape if site else tuple(x.shape)
+    _check_range(site, 1, site.held[0].shape if site else tuple(x.shape), index, address)
+
+
+def _check_range(
+    site: Site | None, input: int, shape: Shape, index: Tensor, address: Address
+) -> None:
     sizes: Any = [shape[axis] for axis in address.axes]
     ids = index.long()
     if len(sizes) > 1:
-        span = site.held[1].box(site.rank.index)[-1] if site else slice(None)
+        span = site.held[input].box(site.rank.index)[-1] if site else slice(None)
         limit = ids.new_tensor(sizes[span])
     else:
         limit = sizes[0]
     valid = (ids < limit) & (ids >= (-limit if address.wraps else 0))
     problem = f"lies outside a tensor of shape {shape}, along dimensions {address.axes}."
-    (partial(site.require, 1) if site else partial(require, None))(ids, valid, problem, False)
+    (partial(site.require, input) if site else partial(require, None))(ids, valid, problem, False)
 
 
 class _Places:
@@ -208,6 +213,48 @@ def put(x: Tensor, index: Tensor, values: Tensor, address: Address, op: str) -> 
     return put_(x.clone(), index, values, address, op)
 
 
+def _rows_signature(x: Any, values: Any, rows: Shape, op: str) -> Signature:
+    if not x.ndim or any(not -x.shape[0] <= row < x.shape[0] for row in rows):
+        raise Mismatch(f"The first input has no rows {rows}.")
+    both = _put_signature(x, Operand((len(rows),)), values, Address(), op)
+    return replace(both, inputs=both.inputs[::2])
+
+
+def _put_rows(site: Site | None, x: Tensor, values: Tensor, rows: Shape, op: str) -> Tensor:
+    index = torch.tensor(rows, dtype=torch.int64, device=x.device)
+    return _put_(site, x.clone(), index, values, Address(), op)
+
+
+def put_rows(x: Tensor, values: Tensor, rows: Shape, op: str) -> Tensor:
+    """`put` into rows that are constants."""
+    _rows_signature(x, values, rows, op)
+    return _put_rows(None, x, values, rows, op)
+
+
+def _sums_signature(index: Any, values: Any, address: Address, shape: Shape) -> Signature:
+    """Here the entries may be cut, which leaves a partial sum."""
+    both = _put_signature(Operand(shape), index, values, address, "add")
+    target, gone = both.inputs[0], {both.inputs[0][axis].factor for axis in address.axes}
+    output = tuple(Dim(None, dim.size) if dim.factor in gone else dim for dim in target)
+    return Signature(
+        both.inputs[1:], (output,), {f: n for f, n in both.sizes.items() if f not in gone}
+    )
+
+
+def _sums(
+    site: Site | None, index: Tensor, values: Tensor, address: Address, shape: Shape
+) -> Tensor:
+    zeros = values.new_zeros(site.output_shape() if site else shape)
+    return _put_(None, zeros, index, values, address, "add")
+
+
+def scattered_sums(index: Tensor, values: Tensor, address: Address, shape: Shape) -> Tensor:
+    """Zeros of this shape, to which the entries are added."""
+    _sums_signature(index, values, address, shape)
+    _check_range(None, 0, shape, index, address)
+    return _sums(None, index, values, address, shape)
+
+
 def _arrange_put(request: Request, pinned: bool) -> Arrangement:
     """Only the target's factors stay cut: a shard needs every entry that may fall in it."""
     signature = request.signature
@@ -265,5 +312,25 @@ declare(
         example(
             put_, Sample("a r", "weights"), _IDS, Sample("a n", "weights"), Address((1,)), "add"
         ),
+    ),
+)
+declare(
+    [put_rows],
+    Rule(
+        _rows_signature,
+        [example(put_rows, Sample("5 w"), Sample("3 w"), (4, 0, 4), "sub")],
+        _put_rows,
+        always_local=True,
+        arrange=partial(_arrange_put, pinned=False),
+    ),
+)
+declare(
+    [scattered_sums],
+    Rule(
+        _sums_signature,
+        [example(scattered_sums, _PAIRS, Sample("n 5"), _POINTS, (3, 5, 4))],
+        _sums,
+        always_local=True,
+        check=lambda site, index, _, address, shape: _check_range(site, 0, shape, index, address),
     ),
 )

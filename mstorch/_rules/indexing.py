@@ -50,23 +50,23 @@ def _width(item: Any) -> int:
     return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
 
 
-def _refusal(x: Tensor, problem: str) -> IndexRangeError:
-    return IndexRangeError(f"At {user_line()}, a tensor of shape {tuple(x.shape)} {problem}.")
+def _refusal(shape: Sequence[int], problem: str) -> IndexRangeError:
+    return IndexRangeError(f"At {user_line()}, a tensor of shape {tuple(shape)} {problem}.")
 
 
 class Selection:
     """An index as slices and ints, then reversals, then tensors that pick from what is left."""
 
-    def __init__(self, x: Tensor, given: Sequence[Any]) -> None:
+    def __init__(self, shape: Sequence[int], given: Sequence[Any]) -> None:
         self.items: list[Any] = []
         self.shape: list[int] = []  # of what the items leave
         self.backwards: list[int] = []
         self.tensors: dict[int, Tensor] = {}  # by their first dimension in `shape`
-        spare = x.ndim - sum(map(_width, given))
+        spare = len(shape) - sum(map(_width, given))
         gaps = [i for i, item in enumerate(given) if item is ...] or [len(given)]
         if spare < 0 or len(gaps) > 1:
-            raise _refusal(x, "gets too many indices")
-        sizes = iter(x.shape)
+            raise _refusal(shape, "gets too many indices")
+        sizes = iter(shape)
         for item in (*given[: gaps[0]], *[slice(None)] * spare, *given[gaps[0] + 1 :]):
             if item is None:
                 self._keep(None, 1)
@@ -75,14 +75,14 @@ class Selection:
             elif type(item) is int:
                 size = next(sizes)
                 if not -size <= item < size:
-                    raise _refusal(x, f"has no index {item} along a dimension of size {size}")
+                    raise _refusal(shape, f"has no index {item} along a dimension of size {size}")
                 self.items.append(item % size)
             else:
                 self.tensors[len(self.shape)] = item
                 for _ in range(_width(item)):
                     self._keep(..., next(sizes))
                 if _is_mask(item) and list(item.shape) != self.shape[-item.ndim :]:
-                    raise _refusal(x, f"does not fit a mask of shape {tuple(item.shape)}")
+                    raise _refusal(shape, f"does not fit a mask of shape {tuple(item.shape)}")
 
     def _keep(self, item: Any, size: int) -> None:
         self.items.append(item)
@@ -99,7 +99,7 @@ class Selection:
     def takes_all(self) -> bool:
         return not self.backwards and all(item is ... for item in self.items)
 
-    def read(self, x: Tensor, run: Callable[..., Any] | None = None) -> Tensor:
+    def read(self, x: Tensor, run: Callable[..., Any] | None = None) -> Any:
         """What the slices and ints select. `run` applies them under a primitive's strategy."""
         items = tuple(self.items)
         part = run(subscript, x, items) if run else dispatch(subscript, (x, items), name="getitem")
@@ -136,7 +136,7 @@ def _selection(x: Tensor, index: Any, *others: Any) -> Selection | None:
     if isinstance(index, list) and any(not isinstance(i, (int, np.generic)) for i in index):
         return None  # torch reads a short nested list as a tuple.
     items = [_item(item, x.device) for item in given]
-    return None if any(item is NotImplemented for item in items) else Selection(x, items)
+    return None if any(item is NotImplemented for item in items) else Selection(x.shape, items)
 
 
 @rewrite(Tensor.__getitem__, everywhere=True)
@@ -145,7 +145,10 @@ def _getitem(x: Tensor, index: Any) -> Any:
     if selection is None:
         return NotImplemented
     if not selection.tensors:
-        return selection.read(x)
+        part = selection.read(x)
+        if getattr(part, "_copy_of", None):  # So that `x[i] += y` can find its way back.
+            part._indexed = x, selection
+        return part
     part = x if selection.takes_all else selection.read(x)
     ids, address = selection.points()
     if address.stacked:

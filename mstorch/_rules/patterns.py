@@ -200,6 +200,20 @@ for _func in spellings("tril triu"):
     declare([_func], _triangle_rule(_func))
 
 
+def fill_where(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """`masked_fill` with a value that broadcasts."""
+    return torch.where(mask, value.to(x.dtype), x)
+
+
+declare(
+    [fill_where],
+    Rule(
+        "..., ..., ... -> ...",
+        [example(fill_where, Sample("a b"), Sample("b", "bool"), Sample(""))],
+    ),
+)
+
+
 def _coded(ids: Tensor, on: Tensor, off: Tensor, classes: slice, axis: int) -> Tensor:
     axis = position(axis, ids.ndim + 1)
     labels = torch.arange(classes.start, classes.stop, device=ids.device)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._sharding.layout import Layout
 from .errors import ParallelError, user_line
-from .pending import Deferred, settle_all
+from .pending import Deferred, settle, settle_all
 from .rank import Rank
-from .shard import Pending
+from .shard import Pending, layout_of
 
 
 class _Stale(Pending):
@@ -24,6 +24,21 @@ class _Stale(Pending):
             f"The view used at {user_line()} was gathered from other ranks, so it has missed "
             f"the write to its base at {self.line}. Take the view again, or clone() it first."
         )
+
+
+class Replaced(Pending):
+    """A tensor that stands for another from now on. Autograd keeps what it has saved of it."""
+
+    def __init__(self, result: Any) -> None:
+        self.result, self.layout, self.read = result, layout_of(result), False
+
+    def settle(self, rank: Rank, tensor: Any, wanted: Layout | None) -> Any:
+        self.read = True
+        return settle(rank, self.result, wanted)
+
+
+def replace_with(tensor: Any, result: Any) -> None:
+    tensor._layout, tensor._pending, tensor._copy_of = None, Replaced(result), None
 
 
 def mark_copy(rank: Rank, view: Any, base: Any) -> None:
@@ -56,7 +71,7 @@ def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
     written = {id(target.untyped_storage()) for target in targets if not target.is_sparse}
     views, rank.copied_views = [ref() for ref in rank.copied_views], []
     for view in views:
-        if view is None or view._copy_of() is None:
+        if view is None or view._copy_of is None or view._copy_of() is None:
             continue
         if id(view._copy_of()) in written:
             view._layout, view._pending = None, _Stale(view._layout, user_line())

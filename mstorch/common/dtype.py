@@ -9,23 +9,35 @@ import numpy as np
 import torch
 
 __all__ = [
+    "Type",
     "bfloat16",
     "bool_",
     "byte",
+    "cdouble",
+    "cfloat",
     "complex64",
     "complex128",
+    "complex_type",
     "double",
     "dtype_to_nptype",
+    "dtype_to_pytype",
+    "float8_e4m3fn",
+    "float8_e5m2",
     "float16",
     "float32",
     "float64",
+    "float_type",
+    "get_py_obj_dtype",
     "half",
     "int8",
     "int16",
     "int32",
     "int64",
+    "int_type",
     "intc",
     "intp",
+    "long",
+    "number_type",
     "pytype_to_dtype",
     "short",
     "single",
@@ -34,20 +46,36 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "uint_type",
+    "uintc",
+    "uintp",
+    "ushort",
 ]
+
+Type = torch.dtype
 
 bool_ = torch.bool
 int8 = byte = torch.int8
 int16 = short = torch.int16
 int32 = intc = torch.int32
-int64 = intp = torch.int64
+int64 = intp = long = torch.int64
 uint8 = ubyte = torch.uint8
-uint16, uint32, uint64 = torch.uint16, torch.uint32, torch.uint64
+uint16 = ushort = torch.uint16
+uint32 = uintc = torch.uint32
+uint64 = uintp = torch.uint64
+float8_e4m3fn, float8_e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
 float16 = half = torch.float16
 bfloat16 = torch.bfloat16
 float32 = single = torch.float32
 float64 = double = torch.float64
-complex64, complex128 = torch.complex64, torch.complex128
+complex64 = cfloat = torch.complex64
+complex128 = cdouble = torch.complex128
+
+int_type = (int8, int16, int32, int64)
+uint_type = (uint8, uint16, uint32, uint64)
+float_type = (float16, float32, float64, bfloat16)
+complex_type = (complex64, complex128)
+number_type = int_type + uint_type + float_type + complex_type
 
 _PYTHON_TYPES = {builtins.bool: bool_, int: int64, float: float64, complex: complex128}
 
@@ -67,3 +95,14 @@ def pytype_to_dtype(obj: Any) -> torch.dtype:
 
 def dtype_to_nptype(type_: torch.dtype) -> type:
     return np.dtype(str(type_).removeprefix("torch.")).type
+
+
+def dtype_to_pytype(type_: torch.dtype) -> type:
+    if type_.is_floating_point or type_.is_complex:
+        return complex if type_.is_complex else float
+    return builtins.bool if type_ == bool_ else int
+
+
+def get_py_obj_dtype(obj: Any) -> torch.dtype:
+    """The type of a tensor, an array or a number."""
+    return pytype_to_dtype(getattr(obj, "dtype", obj if isinstance(obj, type) else type(obj)))

@@ -1,41 +1,34 @@
 """`Tensor`: a torch tensor that also answers to MindSpore's spellings.
 
-Where the two give one name two meanings, the keywords or the types of the arguments decide.
+Within a plain torch Module every method is torch's. Elsewhere, where the two give one name two
+meanings, the keywords or the types of the arguments decide.
 """
 
 from __future__ import annotations
 
 import builtins
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._rules.lookup import Form, lookup
+from .._rules import segments
+from .._rules.entries import pick, put_rows
+from .._runtime.dialect import MINDSPORE, TORCH, dialect
 from .._runtime.dispatch import dispatch, register_class
 from .._runtime.dtensor import adopt
-from .._runtime.errors import calling_modules, user_line
-from .._runtime.lazy import Lazy
+from .._runtime.errors import ShapeError, user_line
+from .._runtime.lazy import Lazy, placeholder
 from .._runtime.pending import finished
 from .._runtime.rank import current
-from .._runtime.shard import Shard, lasting, layout_of, tag
+from .._runtime.shard import Pending, Shard, lasting, layout_of, raw_shape, tag, whole_shape
 from .._runtime.torch_private import dispatch_is_off, no_dispatch
+from . import _assignment, _methods
 from ._whole import Whole
 from .dtype import pytype_to_dtype
 
-__all__ = ["Tensor"]
-
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "keep_dims": "keepdim"}
-
-
-def _torch_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
-
-
-def _means_torch() -> bool:
-    """Whether the nearest calling module is a plain torch one."""
-    modules = [] if dispatch_is_off() else calling_modules()
-    return dispatch_is_off() or (bool(modules) and not hasattr(modules[0], "construct"))
+__all__ = ["Tensor", "tensor"]
 
 
 def copy_of(data: Any, dtype: Any = None) -> Any:
@@ -68,14 +61,27 @@ def _nested_values(items: Any) -> Any:
 
 
 class Tensor(Whole):
-    """A copy of `input_data`, which keeps NumPy's data type; or with `init`, a lazy tensor."""
+    """A copy of `input_data`, which keeps NumPy's data type; or with `init`, a lazy tensor.
+
+    With only a `shape`, in which None is any size, it describes an input for `set_inputs`.
+    """
+
+    _indexed: Any = None  # of a slice that came from other ranks: its base and its selection
 
     def __new__(
-        cls, input_data: Any = None, dtype: Any = None, shape: Any = None, init: Any = None
+        cls,
+        input_data: Any = None,
+        dtype: Any = None,
+        shape: Any = None,
+        init: Any = None,
+        const_arg: builtins.bool = False,
+        device: Any = None,
     ) -> Any:
         if init is not None and input_data is None:
             return init._tensor(shape, dtype)
         with no_dispatch():
+            if input_data is None and (shape is not None or dtype is not None):
+                return _described(shape, pytype_to_dtype(dtype or torch.float32))
             return copy_of(input_data, dtype)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -98,6 +104,32 @@ class Tensor(Whole):
             finished(current(), self)
         return self
 
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        """The whole shape: a tuple, or within a plain torch Module a torch.Size."""
+        if dispatch_is_off():
+            return raw_shape(self)
+        if self._layout is not None:
+            shape = self._layout.shape
+        else:
+            with no_dispatch():
+                shape = whole_shape(self)
+        return torch.Size(shape) if dialect(sys._getframe(1)) == TORCH else shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The steps in bytes of a contiguous tensor of this shape."""
+        steps = torch.empty(self.shape, device="meta").stride()
+        return tuple(step * self.element_size() for step in steps)
+
+    @property
+    def T(self) -> Any:  # type: ignore[override]
+        return _methods.reversed_axes(self)
+
+    @property
+    def mT(self) -> Any:  # type: ignore[override]
+        return torch.transpose(self, -2, -1)
+
     def value(self) -> Tensor:
         return self
 
@@ -107,85 +139,123 @@ class Tensor(Whole):
     def copy(self) -> Any:
         return torch.clone(self)
 
+    def assign_value(self, value: Any) -> Any:
+        with torch.no_grad():
+            return self.copy_(_methods.tensor_of(value, self))
+
+    def set_const_arg(self, const_arg: builtins.bool = True) -> Tensor:
+        """Accepted and without effect: there is no graph."""
+        return self
+
     def expand_dims(self, axis: int) -> Any:
         return torch.unsqueeze(self, axis)
 
-    @property
-    def T(self) -> Any:  # type: ignore[override]
-        return torch.permute(self, tuple(reversed(range(self.ndim))))
+    def fill(self, value: Any) -> Any:
+        return torch.full_like(self, value)
 
-    @property
-    def mT(self) -> Any:  # type: ignore[override]
-        return torch.transpose(self, -2, -1)
+    def reverse(self, axis: Any) -> Any:
+        return torch.flip(self, axis)
 
-    def transpose(self, *axes: Any, **dims: int) -> Any:
-        """Two dimensions are swapped, a longer list or a tuple is a permutation, none reverses."""
-        if dims or (len(axes) == 2 and isinstance(axes[0], int)):
-            return torch.transpose(self, *axes, **dims)
-        if not axes:
-            return self.T
-        return torch.permute(self, axes if isinstance(axes[0], int) else axes[0])
+    def inv(self) -> Any:
+        return torch.reciprocal(self)
 
-    def flatten(self, *args: Any, order: str = "C", **kwargs: Any) -> Any:
-        if args and isinstance(args[0], str):
-            order, args = args[0], args[1:]
-        return torch.flatten(self.T if order == "F" else self, *args, **kwargs)
+    def invert(self) -> Any:
+        return torch.bitwise_not(self)
 
-    def squeeze(self, *args: Any, **kwargs: Any) -> Any:
-        dims = [d for d in (*args, *kwargs.values()) if d is not None and d != ()]
-        return (
-            torch.squeeze(self, dims[0] if len(dims) == 1 else dims)
-            if dims
-            else torch.squeeze(self)
+    def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Any:
+        return self.amax(axis, keepdims) - self.amin(axis, keepdims)  # type: ignore[call-overload]
+
+    def top_k(self, k: int, sorted: builtins.bool = True) -> Any:
+        return tuple(_methods.CLASHING["topk"](self, k))
+
+    def argmax_with_value(self, axis: int = 0, keep_dims: builtins.bool = False) -> Any:
+        return tuple(torch.max(self, axis, keep_dims))
+
+    def argmin_with_value(self, axis: int = 0, keep_dims: builtins.bool = False) -> Any:
+        return tuple(torch.min(self, axis, keep_dims))
+
+    def gather_elements(self, dim: int, index: Any) -> Any:
+        return dispatch(pick, (self, index, _methods.slabs(self, dim, elements=True, wraps=True)))
+
+    def gather_nd(self, indices: Any) -> Any:
+        return dispatch(pick, (self, indices, _methods.points(indices)))
+
+    def inplace_update(self, v: Any, indices: Any) -> Any:
+        """Despite its name it returns a new tensor, as in MindSpore 2."""
+        return dispatch(put_rows, (self, v, _methods.row_numbers(indices), "update"))
+
+    scatter_sub, scatter_mul, scatter_div = map(_methods.scattering, ("sub", "mul", "div"))
+    scatter_max, scatter_min = map(_methods.scattering, ("max", "min"))
+
+    def unsorted_segment_max(self, segment_ids: Any, num_segments: Any) -> Any:
+        return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "max"))
+
+    def unsorted_segment_min(self, segment_ids: Any, num_segments: Any) -> Any:
+        return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "min"))
+
+    def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Any:
+        return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "prod"))
+
+    __setitem__ = _assignment.setitem
+
+
+def tensor(
+    input_data: Any = None,
+    dtype: Any = None,
+    shape: Any = None,
+    init: Any = None,
+    const_arg: bool = False,
+) -> Tensor:
+    """The same as `Tensor(...)`."""
+    return Tensor(input_data, dtype, shape, init, const_arg)
+
+
+class _NoValue(Pending):
+    def settle(self, rank: Any, tensor: Any, wanted: Any) -> Any:
+        raise ShapeError(
+            f"The tensor used at {user_line()} has sizes that are None, so it only describes an "
+            "input for set_inputs. Pass a tensor with values."
         )
 
-    def split(self, split_size: Any, *args: Any, **kwargs: Any) -> Any:
-        return torch.Tensor.split(self, split_size, *args, **_torch_keywords(kwargs))
 
-    def gather(self, *args: Any, **kwargs: Any) -> Any:
-        """MindSpore's `gather(indices, axis)`, or torch's `gather(dim, index)`."""
-        if "input_indices" not in kwargs and not (args and isinstance(args[0], torch.Tensor)):
-            return torch.gather(self, *args, **kwargs)
-        given = dict(zip(("input_indices", "axis"), args), **kwargs)
-        form = Form(int(given["axis"]))
-        return dispatch(lookup, (self, given["input_indices"], form))
+class _Unsized(Tensor):
+    """As in MindSpore, -1 stands for a size that is not known, and (-2,) for any shape."""
 
-    def sum(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and not isinstance(args[1], builtins.bool):
-            args, kwargs = args[:1], dict(zip(("dtype", "keepdim"), args[1:]), **kwargs)
-        return _reduce(torch.sum, self, *args, **_torch_keywords(kwargs))
+    _sizes: tuple[int, ...]
 
-    def mean(self, *args: Any, **kwargs: Any) -> Any:
-        return _reduce(torch.mean, self, *args, **_torch_keywords(kwargs))
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return self._sizes
 
-    def amax(self, *args: Any, **kwargs: Any) -> Any:
-        return _reduce(torch.amax, self, *args, **_torch_keywords(kwargs))
 
-    def amin(self, *args: Any, **kwargs: Any) -> Any:
-        return _reduce(torch.amin, self, *args, **_torch_keywords(kwargs))
+def _described(shape: Any, dtype: torch.dtype) -> Any:
+    sizes = (-2,) if shape is None else tuple(n if isinstance(n, int) else -1 for n in shape)
+    if all(n >= 0 for n in sizes):
+        return tag(torch.zeros(sizes, dtype=dtype, device=current().device), None)
+    result: Any = placeholder(tuple(max(n, 1) for n in sizes), dtype, current().device)
+    result.__class__ = _Unsized
+    result._sizes, result._pending = sizes, _NoValue()
+    return result
 
-    def any(self, *args: Any, **kwargs: Any) -> Any:
-        return _reduce(torch.any, self, *args, **_torch_keywords(kwargs))
 
-    def all(self, *args: Any, **kwargs: Any) -> Any:
-        return _reduce(torch.all, self, *args, **_torch_keywords(kwargs))
+def _method(name: str) -> Any:
+    """The method that torch has under this name, or MindSpore's, as the calling code expects."""
+    torch_own = getattr(torch.Tensor, name, None)
+    wider = _methods.WIDER.get(name, torch_own)
+    mindspore = _methods.CLASHING.get(name, wider)
 
-    def prod(self, *args: Any, **kwargs: Any) -> Any:
-        return _reduce(_product, self, *args, **_torch_keywords(kwargs))
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        meant = TORCH if dispatch_is_off() else dialect(sys._getframe(1))
+        if meant == TORCH and torch_own:
+            try:
+                return torch_own(self, *args, **kwargs)
+            except TypeError:
+                if wider is torch_own:
+                    raise
+        return (mindspore if meant == MINDSPORE else wider)(self, *args, **kwargs)
 
-    def max(self, *args: Any, **kwargs: Any) -> Any:
-        """With `axis=` the values alone; with a positional or `dim=` axis also the indices."""
-        return _extreme(torch.max, torch.amax, self, args, kwargs)
-
-    def min(self, *args: Any, **kwargs: Any) -> Any:
-        return _extreme(torch.min, torch.amin, self, args, kwargs)
-
-    def std(self, *args: Any, **kwargs: Any) -> Any:
-        """Divides by n in a Cell or outside any module, and by n - 1 in a plain torch Module."""
-        return _spread(torch.std, self, args, kwargs)
-
-    def var(self, *args: Any, **kwargs: Any) -> Any:
-        return _spread(torch.var, self, args, kwargs)
+    method.__name__ = method.__qualname__ = name
+    return method
 
 
 def _operator(name: str) -> Any:
@@ -198,58 +268,14 @@ def _operator(name: str) -> Any:
     return operator
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-]:
-    for _spelling in (_name, f"r{_name}", f"i{_name}"):
-        if hasattr(torch.Tensor, f"__{_spelling}__"):
-            setattr(Tensor, f"__{_spelling}__", _operator(_spelling))
-for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
+for _name in {**_methods.WIDER, **_methods.CLASHING}:
+    setattr(Tensor, _name, _method(_name))
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]:
+    setattr(Tensor, f"__{_name}__", _operator(_name))
+    setattr(Tensor, f"__r{_name}__", _operator(f"r{_name}"))
+    setattr(Tensor, f"__i{_name}__", _assignment.augmented(_name))
+for _name in ["matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(Tensor, f"__{_name}__", _operator(_name))
 
 Shard.result_class = Tensor
 register_class(Tensor)
-
-
-def _reduce(func: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
-    """None and () both mean all dimensions."""
-    kwargs = {name: value for name, value in kwargs.items() if value is not None}
-    if not isinstance(dim, int) and not dim:
-        dim = tuple(range(x.ndim))
-    return func(x, dim, keepdim, **kwargs)
-
-
-def _product(x: Tensor, dim: Any, keepdim: bool, **kwargs: Any) -> Any:
-    for each in sorted(
-        (d % x.ndim for d in ([dim] if isinstance(dim, int) else dim)), reverse=True
-    ):
-        x = torch.prod(x, each, keepdim, **kwargs)  # type: ignore[assignment]
-    return x
-
-
-def _extreme(with_indices: Any, values: Any, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-    indices = kwargs.pop("return_indices", False)
-    by_axis = not _NUMPY_KEYWORDS.keys().isdisjoint(kwargs)
-    if not indices and (by_axis or (args and isinstance(args[0], (tuple, list, type(None))))):
-        return _reduce(values, x, *args, **_torch_keywords(kwargs))
-    return with_indices(x, *args, **_torch_keywords(kwargs))
-
-
-def _spread(func: Any, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-    for_mindspore = not {"axis", "ddof", "keepdims"}.isdisjoint(kwargs)
-    for_torch = kwargs or any(isinstance(arg, bool) for arg in args[:2]) or _means_torch()
-    if for_torch and not for_mindspore:
-        return func(x, *args, **kwargs)
-    given = dict(zip(("axis", "ddof", "keepdims"), args), **kwargs)
-    dim = None if given.get("axis") == () else given.get("axis")
-    return func(x, dim, correction=int(given.get("ddof", 0)), keepdim=given.get("keepdims", False))

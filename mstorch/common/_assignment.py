@@ -1,0 +1,71 @@
+"""`x += y` and `x[...] = v`, which mean different things in torch and in MindSpore."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._runtime.dialect import MINDSPORE, dialect
+from .._runtime.dispatch import dispatch
+from .._runtime.rank import current
+from .._runtime.torch_private import dispatch_is_off
+from .._runtime.writes import Replaced, replace_with
+
+_SETITEM = torch.Tensor.__setitem__
+
+
+def _write(target: Any, write: Callable[[Any], Any]) -> Any:
+    """Write in place. A slice that came from other ranks is sent back to its base."""
+    if getattr(target, "_indexed", None) is None:
+        return write(target)
+    base, selection = target._indexed
+    value = torch.clone(target)
+    write(value)
+    _write(base, lambda part: selection.write(part, value))
+    replace_with(target, selection.read(base))
+    return target
+
+
+def augmented(name: str) -> Callable[..., Any]:
+    """`+=` or one of its kin. In MindSpore it makes a new tensor, and aliases keep the old one."""
+    fresh, in_place = (getattr(torch.Tensor, f"__{i}{name}__") for i in ("", "i"))
+
+    def operator(self: Any, other: Any) -> Any:
+        if dispatch_is_off():
+            return in_place(self, other)
+        if self._is_param or dialect(sys._getframe(1)) != MINDSPORE:
+            return _write(self, lambda target: dispatch(in_place, (target, other)))
+        result = dispatch(fresh, (self, other))
+        if current().shadows and not self.is_meta and _alike(self, result):
+            return self.copy_(result)  # It may be a Cell's attribute, which a dry run must keep.
+        return result
+
+    return operator
+
+
+def _alike(old: Any, new: Any) -> bool:
+    return (old.shape, old.dtype, old.requires_grad) == (new.shape, new.dtype, new.requires_grad)
+
+
+def setitem(self: Any, index: Any, value: Any) -> None:
+    """In MindSpore, writing to a tensor that backward needs is allowed. So we write to a copy."""
+    if dispatch_is_off():
+        return _SETITEM(self, index, value)
+    owed = self._pending
+    if isinstance(owed, Replaced) and not owed.read and self._indexed is None:
+        self = owed.result
+    elif _is_recorded(self) and dialect(sys._getframe(1)) == MINDSPORE:
+        copy = torch.clone(self)
+        replace_with(self, copy)
+        self = copy
+    _write(self, lambda target: dispatch(_SETITEM, (target, index, value)))
+
+
+def _is_recorded(tensor: Any) -> bool:
+    """Whether autograd may have saved a tensor. A write to a view must reach its base, though."""
+    if tensor._is_param or tensor._copy_of or not torch.is_grad_enabled():
+        return False
+    return tensor.requires_grad and not tensor._is_view()
