@@ -22,6 +22,7 @@ from .._sharding.layout import Layout, chunk_bounds, count_of
 from .._sharding.route import cost
 from .._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
 from .fetch import ROWS, Table, fetch, read_here
+from .projections import embed, is_vocabulary
 
 FIELDS = "field"
 
@@ -246,7 +247,10 @@ def _embedding(
         )
     if max_norm is not None or scale_grad_by_freq:
         return NotImplemented
-    out = dispatch(lookup, (weight, input, Form(sparse=sparse, outside="raise")))
+    if not sparse and is_vocabulary(weight, input):
+        out = dispatch(embed, (weight, input), name="embedding")
+    else:
+        out = dispatch(lookup, (weight, input, Form(sparse=sparse, outside="raise")))
     if padding_idx is None:
         return out
     padded = dispatch(torch.eq, (input, padding_idx % weight.shape[0]))

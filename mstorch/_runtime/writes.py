@@ -59,6 +59,8 @@ def before_write(rank: Rank, targets: Sequence[Tensor]) -> None:
     if rank.call:
         if rank.call.pending:
             settle_all(rank, Deferred)
+        if rank.call.fetcher:
+            rank.call.fetcher.forget(targets)
         rank.call.moves.clear()
 
 
