@@ -14,6 +14,7 @@ from .._runtime.errors import listing, user_line
 from .._runtime.rank import Rank
 from .._runtime.shard import held_layout, whole_shape
 from .._runtime.torch_private import no_dispatch
+from .._sharding.layout import Shape
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
 from ._live import assign, assign_shard, held_by, is_lazy, new_tensor, shape_when_whole, together
@@ -67,7 +68,11 @@ def _matches(targets: Mapping[str, Any], values: Mapping[str, Any], strict: bool
     return found
 
 
-def _same_kind(a: torch.dtype, b: torch.dtype) -> bool:
+def _unpadded(shape: Shape) -> Shape:
+    return _unpadded(shape[:-1]) if shape[-1:] == (1,) else shape
+
+
+def same_kind(a: torch.dtype, b: torch.dtype) -> bool:
     kinds = {(t.is_floating_point, t.is_complex, t == torch.bool) for t in (a, b)}
     return len(kinds) == 1
 
@@ -76,7 +81,7 @@ def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Sto
     """A value as it goes into a tensor: whole, or as this rank's slice."""
     stored, layout = held_by(rank, value), held_layout(rank, target)
     shape, refusal = whole_shape(target), f"{name} cannot be loaded at {user_line()}"
-    if stored.dtype != target.dtype and (strict or not _same_kind(stored.dtype, target.dtype)):
+    if stored.dtype != target.dtype and (strict or not same_kind(stored.dtype, target.dtype)):
         raise CheckpointError(f"{refusal}: it is {target.dtype} in the net, not {stored.dtype}.")
     if note := getattr(value, "_slice_of", None):
         if note.layout.world != rank.world or note.layout.box(rank.index) != note.layout.box(
@@ -91,7 +96,7 @@ def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Sto
     elif not stored.slice_of and stored.shape != shape:
         if stored.shape == layout.local_shape(rank.index):
             return replace(stored, slice_of=Slice(layout, rank.index))
-        if stored.shape == shape + (1,) * (len(stored.shape) - len(shape)):
+        if _unpadded(stored.shape) == _unpadded(shape):
             return held_by(rank, stored.read().reshape(shape))
     if shape_when_whole(stored) != shape:
         raise CheckpointError(

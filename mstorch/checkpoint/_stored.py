@@ -101,18 +101,16 @@ class Stored:
         for block in blocks(box, self.row_bytes):
             out[within(block, box)] = self.fetch(block)
 
-    def shard(self, layout: Layout, rank: int) -> Stored:
-        """What one rank holds of it."""
-        if not layout.axes:
-            return self
-        box = layout.box(rank)
+    def pieces(self) -> Iterator[tuple[Box, torch.Tensor]]:
+        """All of it, a block at a time."""
+        return ((box, self.read(box)) for box in blocks(whole_box(self.shape), self.row_bytes))
 
-        def fetch(part: Box) -> torch.Tensor:
-            return self.fetch(
-                box_at([a.start + b.start for a, b in zip(part, box)], shape_of(part))
-            )
+    def part(self, box: Box, slice_of: Slice | None = None) -> Stored:
+        def fetch(inner: Box) -> torch.Tensor:
+            start = [a.start + b.start for a, b in zip(inner, box)]
+            return self.fetch(box_at(start, shape_of(inner)))
 
-        return Stored(self.dtype, shape_of(box), fetch, Slice(layout, rank))
+        return Stored(self.dtype, shape_of(box), fetch, slice_of)
 
 
 def joined(

@@ -1,0 +1,237 @@
+"""Loading: everything is checked on every rank before anything is changed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from .._runtime.dtensor import adopt
+from .._runtime.errors import listing, user_line
+from .._runtime.lazy import lazy_tensor
+from .._runtime.placement import cut_in_place, is_unplaced, laid_out_like
+from .._runtime.rank import PER_RANK_MODES, Rank, current
+from .._runtime.shard import Shard, layout_of, whole_shape
+from .._runtime.torch_private import no_dispatch
+from .._sharding.layout import Shape
+from ._files import PathLike
+from ._folder import Saved
+from ._live import assign, new_tensor, together
+from ._named import names_by_path, same_kind
+from ._state import connected, generators, is_layerwise, optimizers, parameter_groups
+from ._stored import CheckpointError, Stored, box_at, stacked
+from ._tree import decode, entries, key_of, leaves
+
+# How a torch optimizer computes is the new job's choice.
+_NOT_RESTORED = ("params", "foreach", "fused", "capturable", "differentiable")
+
+
+class Progress(NamedTuple):
+    """What `save` was given."""
+
+    step: int | None
+    extra: Any
+
+
+def _recut(key: str, parts: list[Stored], shapes: list[Shape], index: int) -> Stored | None:
+    """Of parts that lie end to end, the piece that has place `index` among these shapes."""
+    every = [*(part.shape for part in parts), *shapes]
+    for dim in range(min(map(len, every))):
+        lengths = [shape[dim] for shape in shapes]
+        alike = len({shape[:dim] + shape[dim + 1 :] for shape in every}) == 1
+        if alike and sum(lengths) == sum(part.shape[dim] for part in parts):
+            start = [sum(lengths[:index]) * (d == dim) for d in range(len(every[0]))]
+            return stacked(key, parts, dim).part(box_at(start, shapes[index]))
+    return None
+
+
+class _Plan:
+    """The changes that loading will make on one rank."""
+
+    def __init__(self, rank: Rank, saved: Saved, shapes: dict[int, list[Shape]]) -> None:
+        self.rank, self.saved = rank, saved
+        self.shapes = shapes  # on every rank, by the id of a layerwise tensor
+        self.changes: list[Callable[[], Any]] = []
+        self.keys: dict[int, str] = {}  # by the id of the tensor that gets them
+        self.me = rank.index if saved.world == rank.world else 0  # among those who saved
+        modes = {saved.index["mode"], rank.mode}
+        self.own_values = saved.world == rank.world and (
+            modes <= set(PER_RANK_MODES) or modes == {"stand_alone"}
+        )
+
+    def refusal(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"{self.saved.folder} cannot be loaded at {user_line()}: {reason}.")
+
+    def plain(self, tree: Any, rank: int) -> Any:
+        return decode(tree, lambda key: self.saved.tensor(key, rank).read())
+
+    def value(self, key: str, like: Any) -> Stored:
+        """The saved tensor that stands for the whole of `like`."""
+        parts, own = self.saved.parts(key), self.own_values and layout_of(like) is None
+        shapes = self.shapes.get(id(like), [whole_shape(adopt(self.rank, like))])
+        index = self.rank.index if len(shapes) > 1 else 0
+        if len(parts) == 1:
+            parts = [self.saved.tensor(key, self.me if own else 0)]
+            if not own and like.requires_grad and self.saved.differs(key):
+                warnings.warn(f"The ranks saved different {key}; all get rank 0's.", stacklevel=2)
+            if parts[0].shape == shapes[index]:
+                return parts[0]
+        if [part.shape for part in parts] == shapes:
+            return parts[index]
+        if stored := _recut(key, parts, shapes, index):
+            return stored
+        found = listing([part.shape for part in parts])
+        raise self.refusal(f"{key} was saved with shape {found}, and has {shapes[index]} here")
+
+    def module(self, section: str, module: torch.nn.Module) -> list[str]:
+        """A tensor is found by its path, or else by its name. Returns the paths not found."""
+        state, missing = module.state_dict(keep_vars=True), []
+        tree, names = self.saved.tree(section, self.me), names_by_path(module, state)
+        saved = entries(tree) if tree else {}
+        for path, tensor in state.items():
+            owner, _, attribute = path.rpartition(".")
+            key = key_of(saved.get(path)) or self.saved.index["names"].get(names.get(path))
+            if attribute == "_extra_state" and path in saved:
+                setter = module.get_submodule(owner).set_extra_state
+                self.changes.append(partial(setter, self.plain(saved[path], self.me)))
+            elif key is None:
+                missing.append(path)
+            elif id(tensor) not in self.keys:
+                self.tensor(key, tensor)
+            elif self.keys[id(tensor)] != key:
+                raise self.refusal(f"{self.keys[id(tensor)]} and {key} are tied only here")
+        return [f"{section}.{path}" for path in missing if id(state[path]) not in self.keys]
+
+    def tensor(self, key: str, tensor: Any) -> None:
+        stored = self.value(key, tensor)
+        if not same_kind(stored.dtype, tensor.dtype):
+            raise self.refusal(f"{key} was saved as {stored.dtype}, and is {tensor.dtype} here")
+        if tensor.is_meta or tensor.is_sparse:
+            raise self.refusal(f"{key} is a meta or sparse tensor here, which cannot be filled")
+        self.keys[id(tensor)] = key
+        self.changes.append(partial(assign, self.rank, tensor, stored, True))
+
+    def unused(self) -> list[str]:
+        """The saved net's tensors that have no place in this one."""
+        spared = {*self.keys.values(), *self.saved.index["optimizer_keys"]}
+        saved = entries(self.saved.tree("model", self.me))
+        keys = (key_of(leaf) for path, leaf in saved.items() if not path.endswith("_extra_state"))
+        return [key for key in dict.fromkeys(keys) if key and key not in spared]
+
+    def torch_optimizer(self, section: str, net: Any, optimizer: Any) -> None:
+        saved = entries(self.saved.tree(section, self.me) or {"dict": []})
+        if saved.keys() != {"state", "param_groups"}:
+            raise self.refusal(f"it has no torch optimizer as its {section}")
+        groups, settings = parameter_groups(net, optimizer), self.plain(saved["param_groups"], 0)
+        if [set(group) for group in groups] != [set(group["params"]) for group in settings]:
+            raise self.refusal(f"its {section} has other parameters, or has them in other groups")
+        if foreign := set(optimizer.defaults) - set(settings[0]) - set(_NOT_RESTORED):
+            raise self.refusal(f"its {section} is of a kind without {listing(sorted(foreign))}")
+        slots, waiting = entries(saved["state"]), list[Any]()
+
+        def state(parameter: Any, group: dict[str, Any], key: str) -> Any:
+            stored = self.saved.tensor(key, self.me if self.own_values else 0)
+            saved_like = self.saved.tensors.get(self.keys.get(id(parameter), ""))
+            shape = saved_like.shape if saved_like else whole_shape(adopt(self.rank, parameter))
+            if key.endswith(".step") and not (group.get("fused") or group.get("capturable")):
+                return stored.read()
+            if not shape or self.saved.tensor(key).shape != shape:
+                return stored.read().to(parameter.device)
+            tensor = _state_like(self.rank, parameter, self.value(key, parameter))
+            if is_unplaced(parameter):
+                waiting.append((tensor, parameter))
+            return tensor
+
+        def restore() -> None:
+            optimizer.state.clear()
+            for group, live, values in zip(groups, optimizer.param_groups, settings):
+                live.update({k: v for k, v in values.items() if k not in _NOT_RESTORED})
+                for path, parameter in group.items():
+                    if path in slots:
+                        tensor = partial(state, parameter, live)
+                        optimizer.state[parameter] = decode(slots[path], tensor)
+            if waiting:
+                optimizer.register_step_pre_hook(partial(_follow_parameters, waiting))
+
+        self.changes.append(restore)
+
+    def random_state(self) -> None:
+        """A rank that did not exist gets a generator's state only if all ranks had the same."""
+        saved, index = self.saved, self.rank.index
+        for name, (_, setter) in generators(self.rank).items():
+            if by_rank := saved.index["state"].get(f"random.{name}"):
+                keys = filter(None, (key_of(leaf) for _, leaf in leaves(by_rank[0], ())))
+                if index < saved.world or not (any(by_rank[1:]) or any(map(saved.differs, keys))):
+                    value = self.plain(saved.tree(f"random.{name}", index), index)
+                    self.changes.append(partial(setter, value))
+
+
+def _state_like(rank: Rank, parameter: Any, value: Stored) -> Any:
+    """New state for a torch optimizer, cut like its parameter."""
+    if not isinstance(parameter, Shard):
+        tensor = torch.empty_like(parameter, dtype=value.dtype)
+        assign(rank, tensor, value, True)
+    elif layout := layout_of(parameter):
+        tensor = lazy_tensor(rank, value.shape, value.dtype, value.read_into, None)
+        cut_in_place(rank, tensor, layout)
+    else:
+        tensor = new_tensor(rank, value)
+        tensor._follows = True
+    return tensor
+
+
+def _follow_parameters(waiting: list[tuple[Any, Any]], *_: Any) -> None:
+    """By the first step the parameters are cut, and their state need not be read whole."""
+    with no_dispatch():
+        while waiting:
+            laid_out_like(current(), *waiting.pop())
+
+
+def load(
+    folder: PathLike,
+    net: torch.nn.Module,
+    optimizer: Any = None,
+    *,
+    strict: bool = True,
+    random_state: bool = True,
+) -> Progress:
+    """Restore what `save` wrote, on any number of ranks and under any strategy. All ranks call it.
+
+    A damaged file or a tensor that does not fit raises on all ranks, and changes nothing.
+    Unless `strict`, the net and the checkpoint may each have tensors that the other lacks.
+    """
+    rank, what = connected(), f"Loading {folder}"
+
+    def open_folder() -> tuple[Saved, dict[str, Any], list[Any]]:
+        owners, saved = {"model": net, **optimizers(net, optimizer)}, Saved(folder)
+        saved.verify(rank.index, rank.world)
+        modules = [owner for owner in owners.values() if isinstance(owner, torch.nn.Module)]
+        tensors = [t for module in modules for t in module.state_dict(keep_vars=True).values()]
+        return saved, owners, [t for t in tensors if is_layerwise(rank, t)]
+
+    def make_plan() -> tuple[_Plan, Progress]:
+        plan = _Plan(rank, saved, {id(t): list(s) for t, s in zip(layerwise, zip(*shapes))})
+        missing = []
+        for section, owner in owners.items():
+            if isinstance(owner, torch.nn.Module):
+                missing += plan.module(section, owner)
+            else:
+                plan.torch_optimizer(section, net, owner)
+        for keys, fault in ((missing, "it lacks"), (plan.unused(), "the net lacks")):
+            if strict and keys:
+                more = [f"{len(keys) - 8} more"] if keys[8:] else []
+                raise plan.refusal(f"{fault} {listing([*keys[:8], *more])}")
+        if random_state:
+            plan.random_state()
+        step, extra = (plan.plain(saved.tree(name, plan.me), plan.me) for name in Progress._fields)
+        return plan, Progress(step, extra)
+
+    with no_dispatch():
+        saved, owners, layerwise = together(rank, open_folder, what)
+        shapes = rank.transport.share([whole_shape(tensor) for tensor in layerwise])
+        plan, progress = together(rank, make_plan, what)
+        together(rank, lambda: [change() for change in plan.changes], what)
+    return progress
