@@ -11,9 +11,12 @@ from . import compat
 
 _USAGE = """usage: mstorch run [-n N] [torchrun's options] script.py [args ...]
        mstorch run [-n N] [torchrun's options] -m module [args ...]
+       mstorch checkpoint inspect PATH
+       mstorch checkpoint merge PATH OUTPUT
 
-Starts N ranks on this host under torchrun, with `import mindspore` resolving to mstorch.
+`run` starts N ranks on this host under torchrun, with `import mindspore` resolving to mstorch.
 N is 1 by default. Without options such as --nnodes or --rdzv-endpoint, the ranks meet on loopback.
+`checkpoint` checks and lists a checkpoint, or writes it as one .ckpt or .safetensors file.
 """
 _RENDEZVOUS = ("--nnodes", "--node", "--master", "--rdzv", "--standalone")
 
@@ -68,6 +71,10 @@ def main() -> None:
         from torch.distributed.run import main as torchrun
 
         torchrun(_torchrun_arguments(rest))
+    elif command == "checkpoint":
+        from .checkpoint import _command
+
+        _command.main(rest)
     else:
         asked = not {"-h", "--help"}.isdisjoint([command, *rest[:1]])
         print(_USAGE, end="", file=sys.stdout if asked else sys.stderr)

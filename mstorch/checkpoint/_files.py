@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 from .._runtime.errors import user_line
 from .._runtime.torch_private import no_dispatch
 from . import _ckpt, _safetensors
-from ._disk import Source, replacing
+from ._disk import Extent, Source, replacing
 from ._stored import CheckpointError, Stored
 
 FORMATS: dict[str, Any] = {"ckpt": _ckpt, "safetensors": _safetensors}
 PathLike = str | os.PathLike[str]
+_MODEL, _MODEL_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def _format(path: PathLike) -> Any:
@@ -24,8 +26,25 @@ def _format(path: PathLike) -> Any:
     return FORMATS[suffix]
 
 
+def is_model_folder(path: PathLike) -> bool:
+    """Whether it is a Hugging Face model's."""
+    return Path(path, _MODEL).is_file() or Path(path, _MODEL_INDEX).is_file()
+
+
+def _read_model_folder(folder: Path) -> dict[str, Stored | str]:
+    if (folder / _MODEL).is_file():
+        return read_file(folder / _MODEL)
+    index = Source(folder / _MODEL_INDEX)
+    with index.parsing():
+        places = json.loads(index.read(Extent(0, index.size)))["weight_map"]
+        files = {file: read_file(folder / Path(file).name) for file in set(places.values())}
+        return {name: files[file][name] for name, file in places.items()}
+
+
 def read_file(path: PathLike, crc: bool = False) -> dict[str, Stored | str]:
-    """What a file holds. Its structure is checked now, and its data read when asked for."""
+    """What a file or a model folder holds. Its structure is checked now, its data read later."""
+    if is_model_folder(path):
+        return _read_model_folder(Path(path))
     reader, source = _format(path).read, Source(path)
     with source.parsing(), no_dispatch():
         return reader(source, crc)

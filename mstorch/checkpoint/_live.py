@@ -10,7 +10,7 @@ import torch
 
 from .._runtime.dtensor import adopt
 from .._runtime.errors import user_line
-from .._runtime.lazy import Lazy, lazy_tensor
+from .._runtime.lazy import Lazy, allocate, lazy_tensor
 from .._runtime.moves import move_between
 from .._runtime.pending import settle
 from .._runtime.process import position
@@ -60,12 +60,18 @@ def new_tensor(rank: Rank, stored: Stored, dtype: torch.dtype | None = None) -> 
     return tensor
 
 
+def _with_room(rank: Rank, tensor: Any) -> Any:
+    if tensor.is_meta:
+        allocate(rank, tensor)
+    return adopt(rank, tensor)
+
+
 def assign(rank: Rank, tensor: Any, value: Stored, durable: bool) -> None:
     """Give a tensor a whole value, and read only this rank's shard of it.
 
     A large lazy tensor does not know its shard yet. If the value is `durable`, it waits.
     """
-    tensor = adopt(rank, tensor)
+    tensor = _with_room(rank, tensor)
     with torch.inference_mode(False), torch.no_grad():
         if is_lazy(tensor):
             tensor._pending = Lazy(value.read_into)
@@ -80,7 +86,7 @@ def assign(rank: Rank, tensor: Any, value: Stored, durable: bool) -> None:
 def assign_shard(rank: Rank, tensor: Any, shard: Stored) -> None:
     """Give a tensor a value that is spread over the ranks. With no layout, it takes that one."""
     assert shard.slice_of is not None
-    tensor, layout = adopt(rank, tensor), shard.slice_of.layout
+    tensor, layout = _with_room(rank, tensor), shard.slice_of.layout
     with torch.inference_mode(False), torch.no_grad():
         free = isinstance(tensor, Shard) and tensor._is_param and tensor._layout is None
         if free and (rank.spread or tensor._is_state):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -17,10 +18,10 @@ from .._runtime.rank import PER_RANK_MODES, Rank, current
 from .._runtime.shard import Shard, layout_of, whole_shape
 from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Shape
-from ._files import PathLike
-from ._folder import Saved
+from ._files import PathLike, is_model_folder, read_file
+from ._folder import Saved, exists
 from ._live import assign, new_tensor, together
-from ._named import names_by_path, same_kind
+from ._named import load_by_name, names_by_path, same_kind, some
 from ._state import connected, generators, is_layerwise, optimizers, parameter_groups
 from ._stored import CheckpointError, Stored, box_at, stacked
 from ._tree import decode, entries, key_of, leaves
@@ -109,8 +110,8 @@ class _Plan:
         stored = self.value(key, tensor)
         if not same_kind(stored.dtype, tensor.dtype):
             raise self.refusal(f"{key} was saved as {stored.dtype}, and is {tensor.dtype} here")
-        if tensor.is_meta or tensor.is_sparse:
-            raise self.refusal(f"{key} is a meta or sparse tensor here, which cannot be filled")
+        if tensor.is_sparse:
+            raise self.refusal(f"{key} is a sparse tensor here, which cannot be filled")
         self.keys[id(tensor)] = key
         self.changes.append(partial(assign, self.rank, tensor, stored, True))
 
@@ -202,8 +203,14 @@ def load(
 
     A damaged file or a tensor that does not fit raises on all ranks, and changes nothing.
     Unless `strict`, the net and the checkpoint may each have tensors that the other lacks.
+    `folder` may also be a file of weights or a Hugging Face model, which may have more tensors.
     """
     rank, what = connected(), f"Loading {folder}"
+    if os.path.isfile(folder) or (is_model_folder(folder) and not exists(folder)):
+        if optimizers(net, optimizer):
+            raise CheckpointError(f"{folder}, read at {user_line()}, has only a net's weights.")
+        load_by_name(rank, net, together(rank, partial(read_file, folder), what), False, strict)
+        return Progress(None, None)
 
     def open_folder() -> tuple[Saved, dict[str, Any], list[Any]]:
         owners, saved = {"model": net, **optimizers(net, optimizer)}, Saved(folder)
@@ -222,8 +229,7 @@ def load(
                 plan.torch_optimizer(section, net, owner)
         for keys, fault in ((missing, "it lacks"), (plan.unused(), "the net lacks")):
             if strict and keys:
-                more = [f"{len(keys) - 8} more"] if keys[8:] else []
-                raise plan.refusal(f"{fault} {listing([*keys[:8], *more])}")
+                raise plan.refusal(f"{fault} {some(keys)}")
         if random_state:
             plan.random_state()
         step, extra = (plan.plain(saved.tree(name, plan.me), plan.me) for name in Progress._fields)

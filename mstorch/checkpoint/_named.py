@@ -9,24 +9,17 @@ from typing import Any
 
 import torch
 
+from .._runtime.agreement import checksum
 from .._runtime.dtensor import adopt
 from .._runtime.errors import listing, user_line
 from .._runtime.rank import Rank
-from .._runtime.shard import held_layout, whole_shape
+from .._runtime.shard import held_layout, is_cut, whole_shape
 from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Shape
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
 from ._live import assign, assign_shard, held_by, is_lazy, new_tensor, shape_when_whole, together
 from ._stored import CheckpointError, Slice, Stored
-
-
-def refuse_encryption(key: bytes | None) -> None:
-    if key is not None:
-        raise NotImplementedError(
-            f"The call at {user_line()} gives a key, and mstorch has no encrypted checkpoints. "
-            "See docs/checkpoints.md."
-        )
 
 
 def names_by_path(net: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
@@ -53,13 +46,18 @@ def as_parameter(rank: Rank, name: str, stored: Stored) -> Parameter:
     return parameter
 
 
-def _matches(targets: Mapping[str, Any], values: Mapping[str, Any], strict: bool) -> dict[str, str]:
-    """For the names of the net, those of the values: the same, or else with a prefix."""
-    found = {name: name for name in targets if name in values}
-    spare = [key for key in values if key not in found]
+def _matches(
+    targets: Mapping[str, Any], values: Mapping[str, Any], strict: bool, base: str
+) -> dict[str, str]:
+    """For the names of the net, those of the values: the same, less `base`, or with a prefix."""
+    keys = {name: name if name in values else name.removeprefix(base) for name in targets}
+    found = {name: key for name, key in keys.items() if key in values}
+    used, loaded = set(found.values()), {id(targets[name]) for name in found}
+    spare = [key for key in values if key not in used]
     for name in [] if strict else targets:
-        key = None if name in found else next((k for k in spare if k.endswith(name)), None)
-        if key is not None:
+        if name in found or id(targets[name]) in loaded:
+            continue
+        if key := next((key for key in spare if key.endswith(f".{name}")), None):
             prefix = key.removesuffix(name)
             warnings.warn(f"Loading at {user_line()} drops the prefix {prefix!r}.", stacklevel=4)
             found |= {n: prefix + n for n in targets if n not in found and prefix + n in values}
@@ -79,17 +77,17 @@ def same_kind(a: torch.dtype, b: torch.dtype) -> bool:
 
 def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Stored:
     """A value as it goes into a tensor: whole, or as this rank's slice."""
-    stored, layout = held_by(rank, value), held_layout(rank, target)
-    shape, refusal = whole_shape(target), f"{name} cannot be loaded at {user_line()}"
+    stored = value if isinstance(value, Stored) else held_by(rank, value)
+    layout, shape = held_layout(rank, target), whole_shape(target)
+    refusal = f"{name} cannot be loaded at {user_line()}"
     if stored.dtype != target.dtype and (strict or not same_kind(stored.dtype, target.dtype)):
         raise CheckpointError(f"{refusal}: it is {target.dtype} in the net, not {stored.dtype}.")
-    if note := getattr(value, "_slice_of", None):
-        if note.layout.world != rank.world or note.layout.box(rank.index) != note.layout.box(
-            note.rank
-        ):
+    if note := _note(value):
+        saved, owner = note
+        if saved.world != rank.world or saved.box(rank.index) != saved.box(owner):
             raise CheckpointError(
                 f"{refusal}: rank {rank.index} of {rank.world} was given the slice of rank "
-                f"{note.rank} of {note.layout.world}. Give each rank its own file, or use "
+                f"{owner} of {saved.world}. Give each rank its own file, or use "
                 "load_distributed_checkpoint."
             )
         stored = replace(stored, slice_of=note)
@@ -105,33 +103,64 @@ def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Sto
     return stored
 
 
+def _note(value: Any) -> Slice | None:
+    return value.slice_of if isinstance(value, Stored) else getattr(value, "_slice_of", None)
+
+
+def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, Stored]) -> None:
+    """What has the shape of a slice, but is the same on all ranks, belongs to a smaller net."""
+    sums = {
+        name: checksum(data)
+        for name, stored in slices.items()
+        if (data := stored.read()).numel() and (data != data.reshape(-1)[0]).any()
+    }
+    answers = rank.transport.share(sums)
+    for name in answers[0]:
+        if all(answer.get(name) == sums.get(name) for answer in answers):
+            raise CheckpointError(
+                f"{name} cannot be loaded at {user_line()}: it has shape "
+                f"{shape_when_whole(slices[name])} in the net, and all ranks were given the same "
+                f"tensor of shape {slices[name].shape}."
+            )
+
+
 def load_by_name(
-    rank: Rank, net: torch.nn.Module, given: Mapping[str, Any], strict: bool
+    rank: Rank, net: torch.nn.Module, given: Mapping[str, Any], strict: bool, every: bool = False
 ) -> tuple[list[str], list[str]]:
+    """`given` holds tensors, strings, or what files hold. With `every`, none may be missing."""
     targets = named_tensors(net)
     values = {name: value for name, value in given.items() if not isinstance(value, str)}
-    found = _matches(targets, values, strict)
+    found = _matches(targets, values, strict, f"{getattr(net, 'base_model_prefix', '')}.")
+    once = {id(targets[name]): name for name in reversed(found)}  # A tied tensor has many names.
+    chosen = {name: values[found[name]] for name in reversed(once.values())}
+    missing = [name for name, tensor in targets.items() if id(tensor) not in once]
+    lack = f"At {user_line()}, there is no value to load for {some(missing)}."
+    if missing and every:
+        raise CheckpointError(lack)
 
     def fit() -> dict[str, Stored]:
-        return {
-            name: _fitted(rank, name, adopt(rank, targets[name]), values[key], strict)
-            for name, key in found.items()
-        }
+        return {n: _fitted(rank, n, adopt(rank, targets[n]), v, strict) for n, v in chosen.items()}
 
     with no_dispatch():
-        sliced = any(getattr(values[key], "_slice_of", None) for key in found.values())
-        fitted = together(rank, fit, "Loading slices") if sliced else fit()
+        fitted = together(rank, fit, "Loading") if any(map(_note, chosen.values())) else fit()
+        guessed = {
+            name: stored
+            for name, stored in fitted.items()
+            if stored.slice_of and not _note(chosen[name]) and not is_cut(chosen[name])
+            if stored.slice_of.layout.local_shape(0) == stored.slice_of.layout.local_shape(-1)
+        }
+        if guessed:
+            _refuse_smaller_tensors(rank, guessed)
         for name, stored in fitted.items():
             if stored.slice_of:
                 assign_shard(rank, targets[name], stored)
             else:
-                assign(rank, targets[name], stored, is_lazy(values[found[name]]))
-    loaded = {id(targets[name]) for name in found}
-    missing = [name for name, tensor in targets.items() if id(tensor) not in loaded]
+                durable = isinstance(chosen[name], Stored) or is_lazy(chosen[name])
+                assign(rank, targets[name], stored, durable)
     if missing:
-        warnings.warn(
-            f"At {user_line()}, {len(missing)} of the net's parameters have no value to load: "
-            f"{listing([*missing[:8]])}.",
-            stacklevel=3,
-        )
+        warnings.warn(lack, stacklevel=3)
     return missing, [name for name in given if name not in found]
+
+
+def some(names: list[str]) -> str:
+    return listing([*names[:8], f"{len(names) - 8} more"] if names[8:] else [*names])

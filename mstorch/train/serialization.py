@@ -10,36 +10,49 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._missing import NotOffered, explain_missing
 from .._runtime.errors import user_line
 from .._runtime.rank import Rank, current
 from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Box, Layout
-from ..checkpoint._files import FORMATS, PathLike, read_file, write_file
+from ..checkpoint._files import PathLike, read_file, write_file
 from ..checkpoint._live import held_by, moved, together
-from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
+from ..checkpoint._named import as_parameter, load_by_name, named_tensors
 from ..checkpoint._stored import CheckpointError, Stored
+from ._distributed_checkpoints import (
+    build_searched_strategy,
+    convert_checkpoint_by_rank,
+    convert_checkpoints,
+    load_distributed_checkpoint,
+    merge_sliced_parameter,
+    rank_list_for_convert,
+    rank_list_for_transform,
+    restore_group_info_list,
+    transform_checkpoint_by_rank,
+    transform_checkpoints,
+)
+from ._file_arguments import check_format, check_types, refuse_encryption
 
 __all__ = [
     "async_ckpt_thread_status",
+    "build_searched_strategy",
+    "convert_checkpoint_by_rank",
+    "convert_checkpoints",
     "load_checkpoint",
+    "load_distributed_checkpoint",
     "load_param_into_net",
+    "merge_sliced_parameter",
+    "rank_list_for_convert",
+    "rank_list_for_transform",
+    "restore_group_info_list",
     "save_checkpoint",
+    "transform_checkpoint_by_rank",
+    "transform_checkpoints",
 ]
 
+explain_missing(__name__)
+
 Choice = Callable[[str], bool]
-
-
-def _check_types(function: str, **arguments: tuple[Any, Any]) -> None:
-    for name, (value, kind) in arguments.items():
-        if not isinstance(value, kind):
-            raise TypeError(f"{function} at {user_line()} cannot take {value!r:.80} as {name}.")
-
-
-def _check_format(function: str, format: str) -> None:
-    if format not in FORMATS:
-        raise ValueError(
-            f"{function} at {user_line()} takes the format 'ckpt' or 'safetensors', not {format!r}."
-        )
 
 
 def _by_name(save_obj: Any) -> dict[str, Any]:
@@ -128,7 +141,7 @@ def save_checkpoint(
     Cut tensors are gathered, so then every rank must call it. Without `integrated_save`, a rank
     writes its own slices, and needs a file name of its own.
     """
-    _check_types(
+    check_types(
         "save_checkpoint",
         save_obj=(save_obj, (torch.nn.Module, Mapping, list, tuple)),
         ckpt_file_name=(ckpt_file_name, (str, os.PathLike)),
@@ -137,7 +150,7 @@ def save_checkpoint(
         append_dict=(append_dict, (Mapping, type(None))),
         crc_check=(crc_check, bool),
     )
-    _check_format("save_checkpoint", format)
+    check_format("save_checkpoint", format)
     refuse_encryption(enc_key)
     if async_save not in (False, True, "process", "thread"):
         raise ValueError(f"async_save at {user_line()} is a bool, 'process' or 'thread'.")
@@ -165,7 +178,7 @@ def _prefixes(given: str | Sequence[str] | None) -> tuple[str, ...]:
         return ()
     prefixes = tuple(given) if isinstance(given, (list, tuple)) else (given,)
     for prefix in prefixes:
-        _check_types("load_checkpoint", prefix=(prefix, str))
+        check_types("load_checkpoint", prefix=(prefix, str))
     if not prefixes or "" in prefixes:
         raise ValueError(f"load_checkpoint at {user_line()} takes no empty prefix.")
     return tuple(map(str, prefixes))
@@ -188,12 +201,12 @@ def load_checkpoint(
 
     Among several ranks, a large tensor is read at its first use, and only the shard in use.
     """
-    _check_types(
+    check_types(
         "load_checkpoint",
         ckpt_file_name=(ckpt_file_name, (str, os.PathLike)),
         crc_check=(crc_check, bool),
     )
-    _check_format("load_checkpoint", format)
+    check_format("load_checkpoint", format)
     refuse_encryption(dec_key)
     wanted, unwanted = _prefixes(specify_prefix) or ("",), _prefixes(filter_prefix)
     if specify_prefix or filter_prefix:
@@ -224,7 +237,7 @@ def load_param_into_net(
     A value is whole, or this rank's slice. Unless `strict_load`, the dict's names may have a
     prefix, and its types another width. If a value does not fit, the net stays as it was.
     """
-    _check_types(
+    check_types(
         "load_param_into_net",
         net=(net, torch.nn.Module),
         parameter_dict=(parameter_dict, Mapping),
@@ -232,5 +245,10 @@ def load_param_into_net(
         remove_redundancy=(remove_redundancy, bool),
     )
     for name, value in parameter_dict.items():
-        _check_types("load_param_into_net", name=(name, str), value=(value, (torch.Tensor, str)))
+        check_types("load_param_into_net", name=(name, str), value=(value, (torch.Tensor, str)))
+    if remove_redundancy and named_tensors(net).keys() - parameter_dict.keys():
+        raise NotOffered(
+            f"remove_redundancy at {user_line()} would need values from other ranks' files. "
+            "Give all the files to load_distributed_checkpoint."
+        )
     return load_by_name(current(), net, parameter_dict, strict_load)

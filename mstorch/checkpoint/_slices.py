@@ -1,0 +1,125 @@
+"""Whole tensors from MindSpore's per-rank files, and per-rank files from whole tensors."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from .._planning.strategy_file import Strategies
+from .._runtime.errors import listing, user_line
+from .._sharding.layout import Layout, block_of, first_of
+from ._files import FORMATS, PathLike, read_file
+from ._stored import CheckpointError, Slice, Stored, bytes_of, joined, whole_box
+
+Values = dict[str, Stored | str]
+_COUNTERS = ("global_step", "step_num", "epoch_num")
+
+
+def rank_files(folder: PathLike) -> dict[int, Path]:
+    """In each `rank_N` of a folder the last file by name, where 10 comes after 9."""
+
+    def natural(path: Path) -> list[int | str]:
+        return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", path.name))]
+
+    files = {}
+    for inner in Path(folder).glob("rank_*"):
+        found = [path for suffix in FORMATS for path in inner.glob(f"*.{suffix}")]
+        if found and inner.name[5:].isdecimal():
+            files[int(inner.name[5:])] = max(found, key=natural)
+    if not files:
+        raise CheckpointError(f"{folder}, read at {user_line()}, has no checkpoint in a rank_N.")
+    return dict(sorted(files.items()))
+
+
+def join_slices(name: str, slices: Mapping[int, Stored], layout: Layout) -> Stored:
+    """The whole tensor from some ranks' slices. Of several copies, the first is read."""
+    pieces, dtype = {}, next(iter(slices.values())).dtype
+    for rank, stored in slices.items():
+        if rank >= layout.world or (stored.shape, stored.dtype) != (layout.local_shape(rank), dtype):
+            raise CheckpointError(
+                f"At {user_line()}, rank {rank}'s slice of {name} is {stored.dtype} {stored.shape}, "
+                f"which does not fit {dtype} {layout} on {layout.world} ranks."
+            )
+        pieces.setdefault(block_of(layout.axes, rank), (layout.box(rank), stored))
+    what = f"{name}, cut as {layout} on {layout.world} ranks and found for {list(slices)},"
+    return joined(what, dtype, layout.shape, list(pieces.values()))
+
+
+def noted_layout(name: str, slices: list[Stored]) -> tuple[dict[int, Stored], Layout] | None:
+    """By their ranks, slices that say where they belong, and their layout."""
+    layouts = {stored.slice_of.layout if stored.slice_of else None for stored in slices}
+    if len(layouts) > 1:
+        raise CheckpointError(f"At {user_line()}, the slices of {name} come from different jobs.")
+    layout = layouts.pop()
+    return ({s.slice_of.rank: s for s in slices if s.slice_of}, layout) if layout else None
+
+
+def _sample(stored: Stored) -> tuple[tuple[int, ...], torch.dtype, bytes]:
+    """Enough to tell most tensors apart."""
+    box = whole_box((min(stored.shape[0], 2), *stored.shape[1:]) if stored.shape else ())
+    return stored.shape, stored.dtype, bytes(bytes_of(stored.read(box))[:4096])
+
+
+def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) -> Values:
+    """What per-rank files hold, whole. Only slices that MindSpore wrote need `strategies`."""
+    by_name: dict[str, dict[int, Stored]] = {}
+    values: Values = {}
+    for rank, path in sorted(files.items()):
+        for name, value in read_file(path).items():
+            values.setdefault(name, value)
+            if isinstance(value, Stored):
+                by_name.setdefault(name, {})[rank] = value
+    differing = []
+    for name, slices in by_name.items():
+        layout, shapes = strategies and strategies.layout_of(name), {s.shape for s in slices.values()}
+        if noted := noted_layout(name, list(slices.values())):
+            values[name] = join_slices(name, *noted)
+        elif layout and layout.axes and shapes != {layout.shape}:
+            values[name] = join_slices(name, slices, layout)
+        elif len(slices) > 1 and len(set(map(_sample, slices.values()))) > 1:
+            differing.append(name)
+    where = f"The files of ranks {list(files)}, read at {user_line()},"
+    if set(differing) & set(_COUNTERS):
+        raise CheckpointError(f"{where} are of different steps: {listing([*files.values()])}.")
+    if differing:
+        message = f"{where} differ in {listing([*differing[:5]])}. The first one's is taken."
+        warnings.warn(message, stacklevel=3)
+    return values
+
+
+def cut_for(values: Values, strategies: Strategies | None, rank: int) -> Values:
+    """What one rank holds under `strategies`."""
+    result = dict(values)
+    for name, value in values.items():
+        if isinstance(value, str) or not strategies:
+            continue
+        layout = strategies.layout_of(name, value.shape)
+        if layout and layout.shape != value.shape:
+            raise CheckpointError(
+                f"At {user_line()}, {name} has shape {value.shape} in the checkpoint, and "
+                f"{layout.shape} in the strategy file."
+            )
+        if layout and layout.axes:
+            result[name] = value.part(layout.box(rank), Slice(layout, rank))
+    return result
+
+
+def ranks_needed(rank: int, source: Strategies, target: Strategies | None) -> set[int]:
+    """Ranks of `source` whose files hold all that a rank of `target` does."""
+    base, everyone = rank % source.device_num, np.arange(source.device_num)
+    needed: set[int] = set()
+    for name, layout in sorted(source.parameters.items(), key=lambda p: -np.prod(p[1].counts)):
+        wanted = target.layout_of(name, layout.shape) if target else None
+        box, (starts, stops) = wanted.box(rank) if wanted else whole_box(layout.shape), layout.corners
+        lows, highs = [span.start for span in box], [span.stop for span in box]
+        overlaps = (np.minimum(stops, highs) > np.maximum(starts, lows)).all(1)
+        blocks = block_of(layout.axes, everyone)
+        one_copy = first_of(layout.axes, everyone) == first_of(layout.axes, base)
+        lacking = ~np.isin(blocks, blocks[list(needed)])
+        needed.update(everyone[overlaps & one_copy & lacking].tolist())
+    return needed or {base}

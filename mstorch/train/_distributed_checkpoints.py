@@ -1,0 +1,226 @@
+"""MindSpore's functions for per-rank checkpoint files and strategy files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._planning import group_file, strategy_file
+from .._runtime.errors import user_line
+from .._runtime.rank import current
+from .._runtime.torch_private import no_dispatch
+from .._sharding.layout import Cut, Layout, block_of, count_of, matrix_axes, merged
+from ..checkpoint._files import PathLike, write_file
+from ..checkpoint._live import held_by
+from ..checkpoint._named import as_parameter, load_by_name
+from ..checkpoint._slices import (
+    Values,
+    cut_for,
+    join_slices,
+    merge_files,
+    noted_layout,
+    rank_files,
+    ranks_needed,
+)
+from ..checkpoint._stored import CheckpointError, Stored, stacked
+from ..common.parameter import Parameter
+from ._file_arguments import check_format, check_types, refuse_encryption
+
+_PATH = (str, os.PathLike)
+
+
+def _strategies(path: PathLike | None) -> strategy_file.Strategies | None:
+    return None if path is None else strategy_file.read(path)
+
+
+def _check_rank(rank_id: int, strategies: strategy_file.Strategies | None) -> None:
+    if type(rank_id) is not int:
+        raise TypeError(f"The rank_id at {user_line()} must be an int, not {rank_id!r}.")
+    if rank_id < 0 or (strategies and rank_id >= strategies.device_num):
+        raise ValueError(f"The strategy at {user_line()} has no rank {rank_id}.")
+
+
+def build_searched_strategy(strategy_filename: PathLike) -> dict[str, Layout]:
+    """The layouts in a strategy file, by the names of parameters and optimizer state."""
+    check_types("build_searched_strategy", strategy_filename=(strategy_filename, _PATH))
+    try:
+        return strategy_file.read(strategy_filename).parameters
+    except FileNotFoundError as error:
+        raise ValueError(str(error)) from error
+
+
+def restore_group_info_list(group_info_file_name: PathLike) -> list[int]:
+    """The ranks whose checkpoint files can replace those of the rank that wrote this file."""
+    check_types("restore_group_info_list", group_info_file_name=(group_info_file_name, _PATH))
+    return group_file.read(group_info_file_name)
+
+
+def _layout_from(entry: Sequence[Any], slices: list[Stored]) -> Layout:
+    """From an entry of `parameter_layout_dict`, and the sizes of the slices."""
+    matrix, cuts = [*reversed(matrix_axes(entry[0])), ()], []
+    for dim, places in enumerate(entry[1]):
+        places = places if isinstance(places, (tuple, list)) else [places]
+        axes = merged(axis for place in places for axis in matrix[place])
+        sizes = {block_of(axes, rank): stored.shape[dim] for rank, stored in enumerate(slices)}
+        cuts.append(Cut(axes, (0, *accumulate(sizes.get(i, 0) for i in range(count_of(axes))))))
+    return Layout(count_of(sum(matrix, ())), cuts)
+
+
+def merge_sliced_parameter(
+    sliced_parameters: list[Parameter], strategy: Mapping[str, Any] | None = None
+) -> Parameter:
+    """The whole of a parameter, from every rank's slice in rank order.
+
+    Slices from mstorch's files know where they belong. Others are placed by `strategy`, from
+    `build_searched_strategy` or a `parameter_layout_dict`, or without one joined on axis 0.
+    """
+    check_types(
+        "merge_sliced_parameter",
+        sliced_parameters=(sliced_parameters, list),
+        strategy=(strategy, (Mapping, type(None))),
+    )
+    for item in sliced_parameters:
+        check_types("merge_sliced_parameter", slice=(item, Parameter))
+    if len({item.name for item in sliced_parameters}) != 1:
+        raise ValueError(f"merge_sliced_parameter at {user_line()} takes slices of one name.")
+    rank, first = current(), sliced_parameters[0]
+    name = first.name
+    if strategy and name not in strategy:
+        raise KeyError(f"The strategy given at {user_line()} has no parameter {name}.")
+    with no_dispatch():
+        slices = [
+            replace(held_by(rank, item), slice_of=getattr(item, "_slice_of", None))
+            for item in sliced_parameters
+        ]
+        if noted := noted_layout(name, slices):
+            whole = join_slices(name, *noted)
+        elif strategy:
+            entry = strategy[name]
+            layout = entry if isinstance(entry, Layout) else _layout_from(entry, slices)
+            if len(slices) != layout.world:
+                raise CheckpointError(
+                    f"At {user_line()}, {name} has {len(slices)} slices for {layout.world} ranks."
+                )
+            whole = join_slices(name, dict(enumerate(slices)), layout)
+        else:
+            whole = stacked(name, slices)
+        return Parameter(whole.read(), name, first.requires_grad, first.layerwise_parallel)
+
+
+def rank_list_for_transform(
+    rank_id: int,
+    src_strategy_file: PathLike | None = None,
+    dst_strategy_file: PathLike | None = None,
+) -> list[int]:
+    """The source ranks whose files a destination rank needs, highest first as in MindSpore."""
+    source, target = _strategies(src_strategy_file), _strategies(dst_strategy_file)
+    _check_rank(rank_id, target)
+    return sorted(ranks_needed(rank_id, source, target), reverse=True) if source else [0]
+
+
+def transform_checkpoint_by_rank(
+    rank_id: int,
+    checkpoint_files_map: Mapping[int, PathLike],
+    save_checkpoint_file_name: PathLike,
+    src_strategy_file: PathLike | None = None,
+    dst_strategy_file: PathLike | None = None,
+) -> None:
+    """Write one destination rank's file, from the files of the source ranks that it needs."""
+    check_types(
+        "transform_checkpoint_by_rank",
+        checkpoint_files_map=(checkpoint_files_map, Mapping),
+        save_checkpoint_file_name=(save_checkpoint_file_name, _PATH),
+    )
+    target = _strategies(dst_strategy_file)
+    _check_rank(rank_id, target)
+    values = merge_files(checkpoint_files_map, _strategies(src_strategy_file))
+    write_file(save_checkpoint_file_name, cut_for(values, target, rank_id))
+
+
+def transform_checkpoints(
+    src_checkpoints_dir: PathLike,
+    dst_checkpoints_dir: PathLike,
+    ckpt_prefix: str,
+    src_strategy_file: PathLike | None = None,
+    dst_strategy_file: PathLike | None = None,
+    process_num: int = 1,
+    output_format: str = "ckpt",
+) -> None:
+    """From the last file in each `rank_N`, write `rank_M/<ckpt_prefix>M.ckpt` for a new strategy.
+
+    Without `dst_strategy_file`, rank 0 gets the whole tensors.
+    """
+    check_types("transform_checkpoints", ckpt_prefix=(ckpt_prefix, str))
+    check_format("transform_checkpoints", output_format)
+    target = _strategies(dst_strategy_file)
+    values = merge_files(rank_files(src_checkpoints_dir), _strategies(src_strategy_file))
+    for rank in range(target.device_num if target else 1):
+        path = Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
+        write_file(path, cut_for(values, target, rank))
+
+
+rank_list_for_convert = rank_list_for_transform
+convert_checkpoint_by_rank = transform_checkpoint_by_rank
+convert_checkpoints = transform_checkpoints
+
+
+def _unified(folder: PathLike | None) -> Values:
+    files = sorted(Path(folder).glob("*.safetensors")) if folder else []
+    if not files:
+        raise CheckpointError(f"At {user_line()}, unified_safetensors_dir {folder} has no files.")
+    return merge_files(dict(enumerate(files)), None)
+
+
+def load_distributed_checkpoint(
+    network: torch.nn.Module | None,
+    checkpoint_filenames: Sequence[PathLike] | None = None,
+    predict_strategy: Any = None,
+    train_strategy_filename: PathLike | None = None,
+    strict_load: bool = False,
+    dec_key: bytes | None = None,
+    dec_mode: str = "AES-GCM",
+    format: str = "ckpt",
+    unified_safetensors_dir: PathLike | None = None,
+    dst_safetensors_dir: PathLike | None = None,
+    rank_id: int | None = None,
+    output_format: str = "safetensors",
+    name_map: Mapping[str, str] | None = None,
+    max_process_num: int = 64,
+    return_param_dict: bool = False,
+) -> Any:
+    """Load all ranks' files, in rank order, or a folder of whole `.safetensors`, into a net.
+
+    Each rank reads only what it holds, whatever the net's strategy is. With no net, it writes
+    `rank_N/net.safetensors` in `dst_safetensors_dir`, for the strategy file `predict_strategy`.
+    """
+    what, rank = "load_distributed_checkpoint", current()
+    check_format(what, format)
+    check_format(what, output_format)
+    refuse_encryption(dec_key)
+    if format == "safetensors" and not checkpoint_filenames:
+        values = _unified(unified_safetensors_dir)
+    elif isinstance(checkpoint_filenames, (list, tuple)) and checkpoint_filenames:
+        path = train_strategy_filename or strategy_file.path_for(rank.options, "load")
+        values = merge_files(dict(enumerate(checkpoint_filenames)), _strategies(path or None))
+    else:
+        raise ValueError(f"{what} at {user_line()} needs a list of files, one for each rank.")
+    values = {(name_map or {}).get(name, name): value for name, value in values.items()}
+    if network is None and dst_safetensors_dir is not None:
+        target = _strategies(predict_strategy)
+        _check_rank(rank_id or 0, target)
+        for index in range(target.device_num if target else 1) if rank_id is None else [rank_id]:
+            path = Path(dst_safetensors_dir, f"rank_{index}", f"net.{output_format}")
+            write_file(path, cut_for(values, target, index))
+        return True
+    check_types(what, network=(network, torch.nn.Module))
+    assert network is not None
+    if return_param_dict:
+        return {n: v if isinstance(v, str) else as_parameter(rank, n, v) for n, v in values.items()}
+    left_out = load_by_name(rank, network, values, strict_load)
+    return left_out if format == "safetensors" else True

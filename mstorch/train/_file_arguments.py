@@ -1,0 +1,27 @@
+"""Checks that the functions for checkpoint files share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._missing import NotOffered
+from .._runtime.errors import user_line
+from ..checkpoint._files import FORMATS
+
+
+def check_types(function: str, **arguments: tuple[Any, Any]) -> None:
+    for name, (value, kind) in arguments.items():
+        if not isinstance(value, kind):
+            raise TypeError(f"{function} at {user_line()} cannot take {value!r:.80} as {name}.")
+
+
+def check_format(function: str, format: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(
+            f"{function} at {user_line()} takes the format 'ckpt' or 'safetensors', not {format!r}."
+        )
+
+
+def refuse_encryption(key: bytes | None) -> None:
+    if key is not None:
+        raise NotOffered(f"The call at {user_line()} gives a key, but no file is ever encrypted.")
