@@ -9,13 +9,15 @@ from collections.abc import Sequence
 
 from . import compat
 
-_USAGE = """usage: mstorch run [-n N] [torchrun's options] script.py [args ...]
-       mstorch run [-n N] [torchrun's options] -m module [args ...]
+_USAGE = """usage: mstorch run [-n N] [--shared-memory] [torchrun's options] script.py [args ...]
+       mstorch run [-n N] [--shared-memory] [torchrun's options] -m module [args ...]
+
        mstorch checkpoint inspect PATH
        mstorch checkpoint merge PATH OUTPUT
 
 `run` starts N ranks on this host under torchrun, with `import mindspore` resolving to mstorch.
 N is 1 by default. Without options such as --nnodes or --rdzv-endpoint, the ranks meet on loopback.
+With --shared-memory, CPU ranks of one host exchange data through memory instead of gloo.
 `checkpoint` checks and lists a checkpoint, or writes it as one .ckpt or .safetensors file.
 """
 _RENDEZVOUS = ("--nnodes", "--node", "--master", "--rdzv", "--standalone")
@@ -27,15 +29,19 @@ def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
     parser = get_args_parser()
     parser.prog, parser.usage = "mstorch run", _USAGE.removeprefix("usage: ").split("\n\n")[0]
     parser.add_argument("-n", dest="ranks")
+    parser.add_argument("--shared-memory", action="store_true")
     parsed = parser.parse_args(argv)
     program = [parsed.training_script, *parsed.training_script_args]
     if parsed.ranks is not None and not (parsed.ranks.isdigit() and int(parsed.ranks) > 0):
         parser.error(f"-n takes a positive number of ranks, not {parsed.ranks!r}")
     if not parsed.module and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]!r}")
+    if parsed.shared_memory:
+        os.environ["MSTORCH_SHARED_MEMORY"] = "1"
     options, skip = [], False
     for word in argv[: len(argv) - len(program)]:
-        if not skip and word not in ("-m", "--module", "--") and not word.startswith("-n"):
+        ours = word in ("-m", "--module", "--") or word.startswith(("-n", "--sha"))
+        if not skip and not ours:
             options.append(word)
         skip = word == "-n"
     if parsed.ranks:
@@ -53,6 +59,22 @@ def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
     return [*options, "-m", "mstorch", "_rank", "module" if parsed.module else "script", *program]
 
 
+def _launch(arguments: list[str]) -> None:
+    """Run torchrun, without the traceback of its own that would bury the ranks' errors."""
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main as torchrun
+
+    try:
+        torchrun(arguments)
+    except SignalException as error:
+        sys.exit(128 + error.sigval)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        end = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
+        sys.exit(f"mstorch run: the job failed. Rank {rank} ended first, with {end}.")
+
+
 def _run_rank(kind: str, target: str, *args: str) -> None:
     compat.install()
     sys.argv = [target, *args]
@@ -68,9 +90,7 @@ def main() -> None:
     if command == "_rank":
         _run_rank(*rest)
     elif command == "run" and rest and rest[0] not in ("-h", "--help"):
-        from torch.distributed.run import main as torchrun
-
-        torchrun(_torchrun_arguments(rest))
+        _launch(_torchrun_arguments(rest))
     elif command == "checkpoint":
         from .checkpoint import _command
 
