@@ -36,6 +36,7 @@ def names_by_path(net: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, s
 
 def named_tensors(net: torch.nn.Module) -> dict[str, Any]:
     state = net.state_dict(keep_vars=True)
+    state |= net.named_parameters()  # SGD has some that only MindSpore's files hold.
     return {name: state[path] for path, name in names_by_path(net, state).items()}
 
 

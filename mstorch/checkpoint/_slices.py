@@ -40,7 +40,10 @@ def join_slices(name: str, slices: Mapping[int, Stored], layout: Layout) -> Stor
     """The whole tensor from some ranks' slices. Of several copies, the first is read."""
     pieces, dtype = {}, next(iter(slices.values())).dtype
     for rank, stored in slices.items():
-        if rank >= layout.world or (stored.shape, stored.dtype) != (layout.local_shape(rank), dtype):
+        if rank >= layout.world or (stored.shape, stored.dtype) != (
+            layout.local_shape(rank),
+            dtype,
+        ):
             raise CheckpointError(
                 f"At {user_line()}, rank {rank}'s slice of {name} is {stored.dtype} {stored.shape}, "
                 f"which does not fit {dtype} {layout} on {layout.world} ranks."
@@ -76,7 +79,10 @@ def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) ->
                 by_name.setdefault(name, {})[rank] = value
     differing = []
     for name, slices in by_name.items():
-        layout, shapes = strategies and strategies.layout_of(name), {s.shape for s in slices.values()}
+        layout, shapes = (
+            strategies and strategies.layout_of(name),
+            {s.shape for s in slices.values()},
+        )
         if noted := noted_layout(name, list(slices.values())):
             values[name] = join_slices(name, *noted)
         elif layout and layout.axes and shapes != {layout.shape}:
@@ -115,7 +121,10 @@ def ranks_needed(rank: int, source: Strategies, target: Strategies | None) -> se
     needed: set[int] = set()
     for name, layout in sorted(source.parameters.items(), key=lambda p: -np.prod(p[1].counts)):
         wanted = target.layout_of(name, layout.shape) if target else None
-        box, (starts, stops) = wanted.box(rank) if wanted else whole_box(layout.shape), layout.corners
+        box, (starts, stops) = (
+            wanted.box(rank) if wanted else whole_box(layout.shape),
+            layout.corners,
+        )
         lows, highs = [span.start for span in box], [span.stop for span in box]
         overlaps = (np.minimum(stops, highs) > np.maximum(starts, lows)).all(1)
         blocks = block_of(layout.axes, everyone)

@@ -46,6 +46,15 @@ def blocks(box: Box, row_bytes: int) -> Iterator[Box]:
             yield (slice(top, min(top + step, box[0].stop)), *box[1:])
 
 
+def _layout(world: int, dims: list[Any]) -> Layout:
+    cuts = [Cut(tuple(Axis(*axis) for axis in axes), tuple(bounds)) for axes, bounds in dims]
+    layout = Layout(world, cuts)
+    spanned = all(c.bounds[0] == 0 and len(c.bounds) == count_of(c.axes) + 1 for c in cuts)
+    if not spanned or not independent((*layout.axes, Axis(world, 1))):
+        raise ValueError(f"{dims} is no layout for {world} ranks")
+    return layout
+
+
 class Slice(NamedTuple):
     """Says that a stored tensor is one rank's shard of a larger one."""
 
@@ -53,23 +62,21 @@ class Slice(NamedTuple):
     rank: int
 
     def to_json(self) -> dict[str, Any]:
-        layout = self.layout
-        return {"version": 1, "rank": self.rank, "world": layout.world, "cuts": layout.cuts}
+        layouts = [self.layout.cuts, (self.layout.in_use or self.layout).cuts]
+        return {"version": 1, "rank": self.rank, "world": self.layout.world, "layouts": layouts}
 
     @staticmethod
     def from_json(note: dict[str, Any], shape: Shape) -> Slice:
         if note["version"] != 1:
             raise ValueError(f"its slices are of version {note['version']}, which is newer")
-        cuts = [Cut(tuple(Axis(*a) for a in axes), tuple(bounds)) for axes, bounds in note["cuts"]]
-        layout, rank = Layout(note["world"], cuts), note["rank"]
-        sound = (
-            0 <= rank < layout.world
-            and independent((*layout.axes, Axis(layout.world, 1)))
-            and all(c.bounds[0] == 0 and len(c.bounds) == count_of(c.axes) + 1 for c in cuts)
-        )
-        if not sound or layout.local_shape(rank) != shape:
-            raise ValueError(f"a tensor of shape {shape} is not rank {rank}'s slice of {layout}")
-        return Slice(layout, rank)
+        kept, used = (_layout(note["world"], cuts) for cuts in note["layouts"])
+        rank = note["rank"]
+        if not 0 <= rank < kept.world or (kept.local_shape(rank), kept.shape) != (
+            shape,
+            used.shape,
+        ):
+            raise ValueError(f"a tensor of shape {shape} is not rank {rank}'s slice of {kept}")
+        return Slice(kept.used_as(used), rank)
 
 
 @dataclass(frozen=True)

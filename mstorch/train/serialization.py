@@ -16,7 +16,7 @@ from .._runtime.rank import Rank, current
 from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Box, Layout
 from ..checkpoint._files import PathLike, read_file, write_file
-from ..checkpoint._live import held_by, moved, together
+from ..checkpoint._live import held_by, is_lazy, moved, together
 from ..checkpoint._named import as_parameter, load_by_name, named_tensors
 from ..checkpoint._stored import CheckpointError, Stored
 from ._distributed_checkpoints import (
@@ -123,6 +123,16 @@ def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) ->
     together(rank, write, "save_checkpoint")
 
 
+def _lazy_state_slices(tensors: dict[str, Any], values: dict[str, Any]) -> dict[str, Stored]:
+    """State that no step has made yet is cut like its parameter, and is not drawn whole."""
+    slices = {}
+    for name, tensor in tensors.items():
+        note = getattr(values.get(name.partition(".")[2]), "slice_of", None)
+        if note and is_lazy(tensor) and tensor._is_state and tensor.shape == note.layout.shape:
+            slices[name] = values[name].part(note.layout.box(note.rank), note)
+    return slices
+
+
 def save_checkpoint(
     save_obj: Any,
     ckpt_file_name: PathLike,
@@ -165,7 +175,7 @@ def save_checkpoint(
         if integrated_save and any(getattr(value, "slice_of", None) for value in values.values()):
             _write_gathered(rank, path, values, crc_check)
         else:
-            write_file(path, values, crc_check)
+            write_file(path, values | _lazy_state_slices(chosen, values), crc_check)
 
 
 def async_ckpt_thread_status() -> bool:
