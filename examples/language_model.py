@@ -1,9 +1,10 @@
 """Train a word-level language model with its tables and matrices cut over all ranks.
 
-    mstorch run -n 2 examples/language_model.py [--text FILE]
+    mstorch run -n 2 examples/language_model.py [--text FILE] [--checkpoint DIR]
 
 It predicts each word from the three before it. By default the text is the Python documentation
-that comes with the standard library.
+that comes with the standard library. With --checkpoint it goes on from its last save, so under
+`mstorch run --max-restarts 3` it outlives a failed rank.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ import numpy as np
 import torch
 
 import mstorch as ms
-from mstorch import Parameter, Tensor, nn, ops
+from mstorch import Parameter, Tensor, checkpoint, nn, ops
 from mstorch.common.initializer import Normal, initializer
 from mstorch.communication import get_group_size, get_rank, init
 
@@ -137,7 +138,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--text", type=Path, help="a text file to train on")
     parser.add_argument("--steps", type=int, help="default: four passes, or 1,000 steps if fewer")
+    parser.add_argument("--checkpoint", type=Path, help="a folder to save in and resume from")
+    parser.add_argument("--save-every", type=int, default=100, help="steps between saves")
     args = parser.parse_args()
+    if args.save_every < 1:
+        parser.error("--save-every takes a positive number of steps")
     try:
         corpus = make_corpus(read_text(args.text))
     except (OSError, ValueError) as error:
@@ -156,8 +161,13 @@ def main() -> None:
     )
     say(f"{ms.explain(step, *next(batches(corpus.train)))}\n")
 
-    losses, start = [], time.perf_counter()
-    for number, batch in enumerate(islice(batches(corpus.train), steps), 1):
+    done, losses = 0, []
+    if args.checkpoint and checkpoint.exists(args.checkpoint):
+        done, losses = checkpoint.load(args.checkpoint, step.network, step.optimizer)
+        say(f"Resuming after step {done}, from {args.checkpoint}.\n")
+
+    start = time.perf_counter()
+    for number, batch in enumerate(islice(batches(corpus.train), done, steps), done + 1):
         losses.append(float(step(*batch)))
         if number == CHECKED_STEPS:
             for name, values in (("these ranks", losses), ("one device", alone)):
@@ -168,6 +178,8 @@ def main() -> None:
         if number % 100 == 0 or number == steps:
             elapsed = time.perf_counter() - start
             say(f"step {number:>4}/{steps}  loss {np.mean(losses[-100:]):.3f}  {elapsed:.0f} s")
+        if args.checkpoint and (number % args.save_every == 0 or number == steps):
+            checkpoint.save(args.checkpoint, step.network, step.optimizer, extra=losses[-100:])
 
     unigram = math.exp(-corpus.log_frequencies[corpus.held_out[:, -1]].mean())
     model = perplexity(step.network, corpus.held_out)
