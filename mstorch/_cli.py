@@ -11,7 +11,6 @@ from . import compat
 
 _USAGE = """usage: mstorch run [-n N] [--shared-memory] [torchrun's options] script.py [args ...]
        mstorch run [-n N] [--shared-memory] [torchrun's options] -m module [args ...]
-
        mstorch checkpoint inspect PATH
        mstorch checkpoint merge PATH OUTPUT
 
@@ -27,7 +26,10 @@ def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
     from torch.distributed.run import get_args_parser
 
     parser = get_args_parser()
-    parser.prog, parser.usage = "mstorch run", _USAGE.removeprefix("usage: ").split("\n\n")[0]
+    parser.prog, parser.usage = (
+        "mstorch run",
+        "\n".join(_USAGE.splitlines()[:2]).removeprefix("usage: "),
+    )
     parser.add_argument("-n", dest="ranks")
     parser.add_argument("--shared-memory", action="store_true")
     parsed = parser.parse_args(argv)
