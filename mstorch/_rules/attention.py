@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Iterable
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ from .._runtime.operate import is_spread
 from .._runtime.rank import current
 from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite
 from .._sharding.signature import Dims, Mismatch, Signature, parse
+
+_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 
 def attention(
@@ -70,44 +75,81 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     inputs = query, key, value, attn_mask
-    if dropout_p:
-        return _with_dropout(*inputs, dropout_p, is_causal, scale, enable_gqa)
-    if not (current().spread or current().observer or any(map(is_spread, inputs))):
+    if (
+        dropout_p
+    ):  # Step by step, because the mask that a fused kernel draws would depend on the cut.
+        if enable_gqa and key.shape[-3] != query.shape[-3]:
+            key, value = (_repeated(t, query.shape[-3]) for t in (key, value))
+        return F.dropout(_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
+    if _is_alone(inputs):
         return NotImplemented
     return dispatch(attention, (*inputs, is_causal, scale, enable_gqa))
 
 
-def _with_dropout(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    rate: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
+def _is_alone(tensors: Iterable[Any]) -> bool:
+    return not (current().spread or current().observer or any(map(is_spread, tensors)))
+
+
+def _weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
-    """Step by step, because the mask that a fused kernel draws would depend on the cut."""
-    if grouped and key.shape[-3] != query.shape[-3]:
-        key, value = (_repeated(t, query.shape[-3]) for t in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = dispatch(torch.matmul, (query * scale, key.transpose(-2, -1)))
     if causal:
         seen = torch.ones(tuple(scores.shape[-2:]), dtype=torch.bool, device=query.device).tril()
         scores = scores.masked_fill(~seen, -torch.inf)
     if mask is None:
-        return F.dropout(torch.softmax(scores, -1), rate) @ value
+        return torch.softmax(scores, -1)
     hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
     scores = scores if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
     # As in torch, a query that may see no key gives zeros.
     blind = hidden.all(-1, True)
     weights = torch.softmax(scores.masked_fill(hidden, -torch.inf).masked_fill(blind, 0), -1)
-    return F.dropout(weights.masked_fill(blind, 0), rate) @ value
+    return weights.masked_fill(blind, 0)
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:
     *batch, groups, length, width = x.shape
     return x.unsqueeze(-3).expand(*batch, groups, heads // groups, length, width).flatten(-4, -3)
+
+
+@rewrite(F.multi_head_attention_forward, everywhere=True)
+def _multi_head(*args: Any, **kwargs: Any) -> Any:
+    """`torch.nn.MultiheadAttention`. Its rare forms run whole."""
+    bound = _MULTI_HEAD.bind(*args, **kwargs)
+    bound.apply_defaults()
+    call = SimpleNamespace(**bound.arguments)
+    rate = call.dropout_p if call.training else 0.0
+    rare = (call.bias_k, call.bias_v, call.static_k, call.static_v, call.q_proj_weight)
+    if any(t is not None for t in rare) or call.add_zero_attn or call.query.ndim != 3:
+        return NotImplemented
+    if (call.is_causal and call.attn_mask is None) or (not rate and _is_alone(args)):
+        return NotImplemented
+    if call.query is call.key is call.value:
+        parts = F.linear(call.query, call.in_proj_weight, call.in_proj_bias).chunk(3, -1)
+    else:
+        biases = [None] * 3 if call.in_proj_bias is None else call.in_proj_bias.chunk(3)
+        sources = call.query, call.key, call.value
+        parts = tuple(map(F.linear, sources, call.in_proj_weight.chunk(3), biases))
+    query, key, value = (t.unflatten(-1, (call.num_heads, -1)).permute(1, 2, 0, 3) for t in parts)
+    causal = call.is_causal and call.key_padding_mask is None and not call.need_weights
+    mask = None if causal else _joint_mask(call.attn_mask, call.key_padding_mask, query)
+    if call.need_weights:
+        weights = F.dropout(_weights(query, key, mask, False, None), rate)
+        out, shown = weights @ value, weights.mean(1) if call.average_attn_weights else weights
+    else:
+        out, shown = F.scaled_dot_product_attention(query, key, value, mask, rate, causal), None
+    out = out.permute(2, 0, 1, 3).flatten(2)
+    return F.linear(out, call.out_proj_weight, call.out_proj_bias), shown
+
+
+def _joint_mask(pairs: Tensor | None, padding: Tensor | None, query: Tensor) -> Tensor | None:
+    """One mask to add, from MultiheadAttention's two, in which True hides a key."""
+    masks = [] if padding is None else [padding[:, None, None]]
+    if pairs is not None:
+        masks.append(pairs.unflatten(0, tuple(query.shape[:2])) if pairs.ndim == 3 else pairs)
+    terms = [torch.where(m, -torch.inf, 0.0) if m.dtype == torch.bool else m for m in masks]
+    return sum(terms[1:], terms[0]).to(query.dtype) if terms else None
 
 
 _HEADS, _QUERIES, _KEYS = Sample("b h 3 4"), Sample("b 6 3 4"), Sample("b 3 5 4")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +10,60 @@ from torch import Tensor
 
 from .._runtime.backward import shard_like
 from .._runtime.dispatch import dispatch
+from .._runtime.dtensor import adopt
 from .._runtime.pending import finished
-from .._runtime.placement import laid_out_like
-from .._runtime.rank import current
+from .._runtime.placement import is_unplaced, laid_out_like
+from .._runtime.rank import Rank, current
 from .._runtime.rule import Rule, Sample, declare, example, rewrite
-from .._runtime.shard import held_layout, is_cut
+from .._runtime.shard import held_layout, is_cut, layout_of, tag
 from .._runtime.torch_private import check_and_unscale, list_kernels, no_dispatch
+from .._runtime.traits import traits_of
+from .._runtime.transport import accumulator
+from .._runtime.tree import tensors_in
 from .._runtime.writes import after_write, before_write
+from .._sharding.layout import Layout, block_of
 from .elementwise import broadcasting
 
 _FOREACH = list_kernels("_foreach_")
 _NOT_ELEMENTWISE = {"norm", "max", "powsum", "mm"}
 
 
-def _one_by_one(kernel: Any) -> Callable[..., Any]:
+def _are_ready(rank: Rank, tensors: list[Any]) -> bool:
+    """Whether a kernel may take these tensors' shards as they are, unseen by autograd."""
+    if any(adopt(rank, t) is not t or (rank.shadows and not t.is_meta) for t in tensors):
+        return False
+    tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    return not tracked and not any(
+        t.is_sparse or is_unplaced(t) or getattr(t, "_pending", None) for t in tensors
+    )
+
+
+def _at_once(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """One call on all the shards, if the tensors that meet are cut alike."""
+    rank = current()
+    lists = [a for a in args if isinstance(a, (tuple, list)) and a and isinstance(a[0], Tensor)]
+    others = tensors_in(([a for a in args if isinstance(a, Tensor)], kwargs))
+    if rank.observer or not lists or any(map(is_cut, others)):
+        return NotImplemented
+    if not _are_ready(rank, tensors_in((args, kwargs))):
+        return NotImplemented
+    if any(len({held_layout(rank, t) for t in row}) > 1 for row in zip(*lists)):
+        return NotImplemented
+    if traits_of(kernel).writes:
+        before_write(rank, lists[0])
+        result = kernel(*args, **kwargs)
+        after_write(rank, lists[0])
+        return result
+    layouts = (next(filter(None, map(layout_of, row)), None) for row in zip(*lists))
+    return tuple(map(tag, kernel(*args, **kwargs), layouts))
+
+
+def _elementwise(kernel: Any) -> Callable[..., Any]:
     def compose(*args: Any, **kwargs: Any) -> Any:
+        with no_dispatch():
+            result = _at_once(kernel, args, kwargs)
+        if result is not NotImplemented:
+            return result
         # A vector among the arguments holds one number for each tensor.
         items = [a.tolist() if isinstance(a, Tensor) and a.numel() > 1 else a for a in args]
         count = max(len(a) for a in items if isinstance(a, (tuple, list)))
@@ -42,12 +81,37 @@ def _one_by_one(kernel: Any) -> Callable[..., Any]:
 _kernels = [kernel for name, kernel in _FOREACH.items() if name not in _NOT_ELEMENTWISE]
 declare(_kernels, Rule(broadcasting, [example(_FOREACH["mul"], [Sample("a b")], [Sample("a b")])]))
 for _kernel in _kernels:
-    rewrite(_kernel)(_one_by_one(_kernel))
+    rewrite(_kernel)(_elementwise(_kernel))
 
 
 @rewrite(_FOREACH["norm"])
 def _norms(tensors: list[Tensor], ord: float = 2, dtype: Any = None) -> tuple[Any, ...]:
+    rank = current()
+    with no_dispatch():
+        alike = len({(t.dtype, t.device) for t in tensors}) == 1 and dtype is None
+        if alike and ord > 0 and any(map(is_cut, tensors)) and _are_ready(rank, tensors):
+            return _joint_norms(rank, tensors, ord)
     return tuple(dispatch(torch.linalg.vector_norm, (t, ord), {"dtype": dtype}) for t in tensors)
+
+
+def _joint_norms(rank: Rank, tensors: list[Tensor], order: float) -> tuple[Any, ...]:
+    """All the norms with one all-reduce. Of the ranks that hold a block, the first counts it."""
+
+    def counted(tensor: Tensor) -> Tensor:
+        layout = held_layout(rank, tensor)
+        copies = tuple(axis for axis in layout.mesh_axes if axis not in layout.axes)
+        return (
+            tensor if tensor.numel() and not block_of(copies, rank.index) else tensor.new_zeros(1)
+        )
+
+    dtype = tensors[0].real.dtype
+    wide = None if accumulator(dtype) == dtype else accumulator(dtype)
+    own = torch.stack(_FOREACH["norm"](list(map(counted, tensors)), order, dtype=wide))
+    if order == torch.inf:
+        norms = rank.transport.all_reduce(own, rank.everyone, "max")()
+    else:
+        norms = rank.transport.all_reduce(own**order, rank.everyone)() ** (1 / order)
+    return tuple(tag(norm, Layout.whole((), rank.world)) for norm in norms.to(dtype))
 
 
 def _on_shards(kernel: Any) -> Callable[..., None]:

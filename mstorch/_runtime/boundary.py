@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import agreement
-from .dispatch import Intercept
+from .dispatch import Intercept, dispatch
 from .dtensor import adopt
 from .errors import ParallelError, listing, user_line
 from .guide import Guide
@@ -25,7 +25,7 @@ from .random import set_state
 from .rank import Call, Rank, local
 from .shard import Shard, alias, held_layout, home, layout_of, replace_data, tag
 from .survey import Survey, survey
-from .torch_private import no_dispatch
+from .torch_private import hide_from_compiler, never_compile, no_dispatch
 from .tree import map_distinct, map_tensors, tensors_in
 
 
@@ -169,6 +169,7 @@ def _is_checked(tensor: Any) -> bool:
 
 def _run_spread(rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any, rows: bool) -> Any:
     first = not _has_run(rank, owner)
+    hide_from_compiler(_subclasses(Shard))
     with no_dispatch():
         has_strategy = _first_checks(rank, owner) if first else rank.boundaries[owner]
         inputs = map_distinct(lambda t: _entering(rank, t), inputs)
@@ -204,6 +205,12 @@ def _run_spread(rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any, row
     return result
 
 
+def _subclasses(kind: type) -> Iterator[type]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
 def _leaving(rank: Rank, tensor: Any) -> Any:
     """A result is finished, and known to be whole if it is passed to another call."""
     tensor = adopt(rank, tensor)
@@ -216,3 +223,6 @@ def _leaving(rank: Rank, tensor: Any) -> Any:
 def _is_cell(owner: Any, fn: Any) -> bool:
     """Whether the boundary is a module itself, and not a gradient function around one."""
     return isinstance(owner, torch.nn.Module) and getattr(fn, "__self__", fn) is owner
+
+
+never_compile(run, run_under, dispatch, Intercept.__torch_function__)

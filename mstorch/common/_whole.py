@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -32,7 +33,7 @@ from .._runtime.shard import (
     tag,
     whole_shape,
 )
-from .._runtime.torch_private import dispatch_is_off, no_dispatch
+from .._runtime.torch_private import dispatch_is_off, never_compile, no_dispatch
 from .._runtime.writes import before_write
 from .._sharding.layout import Layout
 
@@ -279,6 +280,11 @@ class Whole(Shard):
                 else None
             )
             return _rebuild, (type(self), shard, self.requires_grad, attributes, owner)
+
+
+for _member in vars(Whole).values():
+    _parts = (getattr(_member, name, None) for name in ("fget", "fset", "__func__"))
+    never_compile(*filter(inspect.isfunction, (_member, *_parts)))
 
 
 def _rebuild(

@@ -25,7 +25,7 @@ from .._runtime.rank import Rank, current
 from .._runtime.rule import Strategy
 from .._runtime.shard import Shard, held_layout, is_cut, layout_of, tag, whole_shape
 from .._runtime.survey import survey
-from .._runtime.torch_private import no_dispatch
+from .._runtime.torch_private import no_dispatch, offer_list_kernels
 from .._runtime.tree import map_distinct, map_tensors, tensors_in, with_tensors
 from .._sharding.layout import Axes, Axis, Cut, Layout, independent, merged
 from ..common._whole import Whole
@@ -89,6 +89,7 @@ def parallelize(module: M, plan: Mapping[str, Any] | str, tp_size: int | None = 
         with no_dispatch():
             forward.cut(rank)
     forward.install([parameter for parameter, _ in layouts])
+    offer_list_kernels(TorchParameter, Shard.result_class)
     return module
 
 
