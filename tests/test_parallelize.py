@@ -131,7 +131,7 @@ def test_styles_say_where_results_are():
     net[0].down.bias = net[1].down.bias = None
     seen = traffic(net, {**PLAN, "*.norm": "sequence_parallel"}, 2)
     assert Counter(kinds(seen))["forward", "reduce_scatter"] == 2
-    assert ("forward", "all_reduce") not in kinds(seen)
+    assert Counter(kinds(seen))["forward", "all_gather"] == 2
 
 
 @pytest.mark.parametrize(
@@ -167,10 +167,10 @@ def test_ranks_must_agree():
         net = ms.parallelize(blocks(), PLAN)
         with pytest.raises(ms.ParallelError, match="must be the same on ranks"):
             net(X + rank)
-        with pytest.raises(ms.ParallelError, match="0.up.weight already cut"):
+        with pytest.raises(ms.ParallelError, match=r"0\.up\.weight already cut"):
             ms.parallelize(net, {"*.up": "rowwise"})
         torch.manual_seed(rank)
-        with pytest.raises(ms.ParallelError, match="different values of 0.up.weight"):
+        with pytest.raises(ms.ParallelError, match=r"different values of 0\.up\.weight"):
             ms.parallelize(blocks(), PLAN)
 
     ms.simulate(run, 2)
@@ -370,8 +370,8 @@ def test_resnet():
 
     compare(program, net, plan, 3, atol=1e-4)
     compare(program, net, plan, 4, 2, atol=1e-4)
-    assert Counter(kinds(traffic(net, plan, 2, x=images)))["backward", "all_reduce"] == 2
-    print(kinds(traffic(net, plan, 2, x=images)))
+    seen = traffic(net, plan, 2, x=images)
+    assert kinds(seen) == [("forward", "all_reduce")] * 2 + [("backward", "all_reduce")] * 2
 
 
 @pytest.mark.parametrize("plan", [PLAN, "auto"])

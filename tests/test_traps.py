@@ -583,7 +583,7 @@ def test_a_dry_run_changes_nothing_and_reads_no_values():
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
     generator = torch.get_rng_state()
     plan = ms.explain(step, Tensor([0, 5, 2, 2]))
-    assert [op.name for op in plan.ops if op.fallback] == ["batch_norm"]
+    assert not any(op.fallback for op in plan.ops)
     assert net.norm.num_batches_tracked == net.steps == step.optimizer.global_step == 0
     assert net.last is None and not net.seen and not net.norm.running_mean.any()
     assert net.fc.weight.has_init and torch.equal(generator, torch.get_rng_state())

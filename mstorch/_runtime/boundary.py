@@ -14,10 +14,9 @@ from .dispatch import Intercept, dispatch
 from .dtensor import adopt
 from .errors import ParallelError, listing, user_line
 from .guide import Guide
+from .fetcher import fetching
 from .inputs import cut_batch, input_layouts, is_data, own_rows
-from .options import as_in_forward as as_in_forward
-from .options import options_of
-from .options import under as under
+from .options import options_of, under
 from .pending import settle, settle_all
 from .placement import is_unplaced
 from .process import require_world
@@ -31,10 +30,19 @@ from .tree import map_distinct, map_tensors, tensors_in
 
 @contextmanager
 def scope(rank: Rank, call: Call) -> Iterator[Call]:
+    if rank.unfinished:  # A failed step's collectives may still write to the kept buckets.
+        rank.transport.drain()
+        rank.unfinished = None
     outer, rank.call = rank.call, call
     try:
-        with Intercept() if call.spread or rank.shadows else nullcontext():
+        with (
+            fetching(rank, call) if call.spread else nullcontext(),
+            Intercept() if call.spread or rank.shadows else nullcontext(),
+        ):
             yield call
+    except BaseException:
+        rank.unfinished = True
+        raise
     finally:
         rank.call = outer
         call.moves.clear()

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .._sharding.layout import Axis, Cut, Layout, Shape, block_of, matrix_axes, members, merged
+from .._sharding.named import Mapped, as_counts
 from . import agreement
 from .errors import ParallelError, user_line
 from .moves import move_between
@@ -32,8 +33,9 @@ def dataset_counts(rank: Rank, shapes: list[Shape], world: int) -> list[tuple[in
         return None
     if option == "data_parallel":
         return [(world, *[1] * (len(shape) - 1)) if shape else () for shape in shapes]
+    option = tuple(map(as_counts, option))
     fits = [len(entry) for entry in option] == [len(shape) for shape in shapes]
-    if not fits or any(world % prod(entry) for entry in option):
+    if not fits or any(world % getattr(entry, "devices", prod(entry)) for entry in option):
         raise ParallelError(
             f"The call at {user_line()} cannot use dataset_strategy {option} for shapes {shapes}. "
             f"It needs a count for each dimension of each tensor, and products that divide {world}."
@@ -45,7 +47,8 @@ def dataset_counts(rank: Rank, shapes: list[Shape], world: int) -> list[tuple[in
 def _assembled(shapes: tuple[Shape, ...], counts: tuple[int, ...]) -> Layout | None:
     """The layout in which rank r's block has `shapes[r]`, if the blocks fit together."""
     cuts = []
-    for dim, axes in enumerate(matrix_axes(counts)):
+    matrix = counts.on(len(shapes)) if isinstance(counts, Mapped) else matrix_axes(counts)
+    for dim, axes in enumerate(matrix):
         lengths = (shapes[r][dim] if len(shapes[r]) > dim else 0 for r in members(axes, 0))
         cuts.append(Cut(axes, (0, *accumulate(lengths))))
     layout = Layout(len(shapes), cuts)

@@ -11,14 +11,13 @@ from torch import Tensor
 from .._sharding.layout import Layout, members
 from .._sharding.signature import Signature
 from .errors import ParallelError, user_line
-from .functions import is_function_input
 from .lazy import placeholder
 from .linear import charge, source_line
 from .moves import move_between
 from .placement import is_unplaced, place
 from .rank import Rank, current
 from .rule import rewrite
-from .shard import Pending, Shard, held_layout, layout_of, tag
+from .shard import Pending, Shard, layout_of, tag
 from .torch_private import forward_grad_enabled, no_dispatch
 from .transport import Wait
 
@@ -28,7 +27,7 @@ def settle(rank: Rank, tensor: Any, wanted: Layout | None = None) -> Any:
     if not isinstance(tensor, Shard):
         return tensor
     if wanted is not None and is_unplaced(tensor):
-        place(rank, tensor, held_layout(rank, tensor) if is_function_input(tensor) else wanted)
+        place(rank, tensor, wanted)
     return tensor if tensor._pending is None else tensor._pending.settle(rank, tensor, wanted)
 
 

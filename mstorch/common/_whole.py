@@ -37,7 +37,7 @@ from .._runtime.torch_private import dispatch_is_off, never_compile, no_dispatch
 from .._runtime.writes import before_write
 from .._sharding.layout import Layout
 
-_TRANSIENT = ("_stand_ins", "_copy_of")
+_TRANSIENT = ("_stand_ins", "_copy_of", "_indexed")
 
 
 class _Size(int):

@@ -74,17 +74,21 @@ def parallelize(module: M, plan: Mapping[str, Any] | str, tp_size: int | None = 
         forward = Forward(module)
     else:
         forward = Planned(module, resolve(module, plan), tp_size)
-    layouts = forward.layouts(world)
     # With another device_num the module is only to be explained or verified, which cut copies.
     real = world == position(rank)[1]
     if real:
         require_world(rank)
+        _state.compute_buffers(rank, module)
+    layouts = forward.layouts(world)
+    if real:
         _prepare(rank, module, layouts)
-    names = {id(p): name for name, p in module.named_parameters()}
-    for parameter, _ in layouts:
-        if not isinstance(parameter, Shard):
-            parameter.__class__ = TorchParameter
-            parameter.name, parameter._agreed = names[id(parameter)], True
+    names = _names(module)
+    for tensor, _ in layouts:
+        if not isinstance(tensor, torch.nn.Parameter):
+            tag(tensor, layout_of(tensor))._agreed = True
+        elif not isinstance(tensor, Shard):
+            tensor.__class__ = TorchParameter
+            tensor.name, tensor._agreed = names[id(tensor)], True
     if real:
         with no_dispatch():
             forward.cut(rank)
@@ -93,15 +97,18 @@ def parallelize(module: M, plan: Mapping[str, Any] | str, tp_size: int | None = 
     return module
 
 
+def _names(module: torch.nn.Module) -> dict[int, str]:
+    return {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
+
+
 def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:
     """Check all that can fail before anything is cut."""
     for parameter, layout in layouts:
         foreign = not isinstance(parameter, Shard) and hasattr(parameter, "placements")
         if foreign or (is_cut(parameter) and parameter._layout is not layout):
-            name = next(name for name, p in module.named_parameters() if p is parameter)
+            name = _names(module)[id(parameter)]
             raise ParallelError(f"parallelize at {user_line()} finds {name} already cut otherwise.")
     agreement.same_step(rank, f"cuts weights to {[layout for _, layout in layouts]}")
-    _state.compute_buffers(rank, module)
     with no_dispatch():
         boundary.check_values(rank, survey(module))
 

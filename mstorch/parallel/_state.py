@@ -9,8 +9,8 @@ import torch
 from .._runtime import dtensor
 from .._runtime.lazy import allocate
 from .._runtime.rank import Rank, current
-from .._runtime.shard import is_cut
-from .._runtime.torch_private import no_dispatch
+from .._runtime.shard import Shard, is_cut
+from .._runtime.torch_private import module_tables, no_dispatch
 
 
 def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[str, Any]:
@@ -34,12 +34,17 @@ def install(root: torch.nn.Module, parameters: list[Any]) -> None:
     ours = set(map(id, parameters))
     root.register_load_state_dict_pre_hook(_before_loading)
     for module in root.modules():
-        if any(id(p) in ours for p in module.parameters(recurse=False)):
+        if any(id(tensor) in ours for tensor in _own(module).values()):
             module.register_state_dict_post_hook(_after_saving)
 
 
+def _own(module: torch.nn.Module) -> dict[str, Any]:
+    parameters, buffers, _ = module_tables(module)
+    return {name: t for name, t in (parameters | buffers).items() if t is not None}
+
+
 def _after_saving(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+    for name, parameter in _own(module).items():
         if state.get(prefix + name, parameter) is not parameter:  # That would be `keep_vars`.
             state[prefix + name] = dtensor.saved(current(), state[prefix + name])
 
@@ -52,6 +57,8 @@ def _before_loading(
         value = state.get(name)
         if not isinstance(value, torch.Tensor) or value.is_meta or value.shape != tensor.shape:
             continue
+        if hasattr(value, "full_tensor") and not isinstance(tensor, Shard):
+            state[name] = value.full_tensor()
         if tensor.is_meta:
             allocate(current(), tensor)
         if metadata.get("assign_to_params_buffers") and is_cut(tensor):

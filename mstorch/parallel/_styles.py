@@ -185,7 +185,7 @@ def strategy_specs(target: Any, style: Style, size: int) -> tuple[list[Spec], Sp
 
 
 def weight_specs(name: str, target: Any, style: Style, size: int) -> list[tuple[Any, Spec]]:
-    """The parameters that a style cuts among `size` ranks, and how."""
+    """The parameters and buffers that a style cuts among `size` ranks, and how."""
     try:
         spec = strategy_specs(target, style, size)[1]
     except Malformed as why:
@@ -200,6 +200,9 @@ def weight_specs(name: str, target: Any, style: Style, size: int) -> list[tuple[
         if style.side == "in" and ndim == 1:
             return []
         spec = tuple(_matrix((size,), size)[0] * (d == sides[style.side]) for d in range(ndim))
-    width = weights[0].shape[sides["out"]]
-    biases = [(p, (spec[sides["out"]],)) for p in weights if p.ndim == 1 < ndim and len(p) == width]
-    return [(p, spec) for p in weights if p.ndim == ndim] + biases
+    # Biases and running statistics go with the outputs.
+    width, cut = weights[0].shape[sides["out"]], (spec[sides["out"]],)
+    others = [p for p in weights if p.ndim < ndim]
+    others += [] if isinstance(target, torch.Tensor) else target.buffers(recurse=False)
+    vectors = [(t, cut) for t in others if tuple(t.shape) == (width,)]
+    return [(p, spec) for p in weights if p.ndim == ndim] + vectors
