@@ -187,6 +187,8 @@ def is_vocabulary(table: Any, ids: Tensor) -> bool:
 
     Then one all-reduce serves the lookup, and the host need not read the ids.
     """
+    rank = current()
+    table = rank.shadows.known(table) if rank.shadows else table
     if not (is_cut(table) and table.ndim == 2 and table._layout.cuts[0].axes):
         return False
-    return independent(table._layout.axes + held_layout(current(), ids).axes)
+    return independent(table._layout.axes + held_layout(rank, ids).axes)

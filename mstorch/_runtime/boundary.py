@@ -13,8 +13,8 @@ from . import agreement
 from .dispatch import Intercept, dispatch
 from .dtensor import adopt
 from .errors import ParallelError, listing, user_line
-from .guide import Guide
 from .fetcher import fetching
+from .guide import Guide
 from .inputs import cut_batch, input_layouts, is_data, own_rows
 from .options import options_of, under
 from .pending import settle, settle_all
@@ -86,7 +86,8 @@ def _run(
             _bring_home(rank, survey(owner))
             _note_run(rank, owner, False)
         args, kwargs = map_distinct(lambda t: _entering(rank, t), (args, kwargs))
-    with scope(rank, Call(False, in_cell=_is_cell(owner, fn))):
+    steered = Guide.steer(rank, owner, fn, None) if rank.mode != "stand_alone" else nullcontext()
+    with steered, scope(rank, Call(False, in_cell=_is_cell(owner, fn))):
         return fn(*args, **kwargs)
 
 
