@@ -38,6 +38,7 @@ from .common.dtype import (
     uint32,
     uint64,
 )
+from .common.tensor import tensor
 from .context import (
     GRAPH_MODE,
     PYNATIVE_MODE,
@@ -117,6 +118,7 @@ __all__ = [
     "shard",
     "simulate",
     "single",
+    "tensor",
     "uint8",
     "uint16",
     "uint32",

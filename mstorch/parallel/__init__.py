@@ -1,5 +1,7 @@
 """Layouts, and wrappers that make a network parallel."""
 
+from typing import Any
+
 from .._missing import explain_missing
 from . import auto_parallel, nn
 from ._modules import parallelize
@@ -32,4 +34,12 @@ __all__ = [
     "shard",
 ]
 
-explain_missing(__name__)
+
+def _checkpoint_tool(name: str) -> Any:
+    """MindSpore 2 also offers these here."""
+    from ..train import serialization
+
+    return getattr(serialization, name) if name in serialization.__all__ else None
+
+
+explain_missing(__name__, _checkpoint_tool)
