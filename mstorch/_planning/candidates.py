@@ -13,11 +13,13 @@ import numpy as np
 
 from .._runtime.guide import Choice
 from .._runtime.plan import _arrangement
+from .._runtime.rank import Rank
 from .._runtime.rule import Request
+from .._runtime.storage import stored_layout
 from .._sharding.arrange import Arrangement, Malformed
 from .._sharding.layout import Axes, Cut, Layout, count_of, independent, matrix_axes, merged
 from .._sharding.signature import Signature, declaration, layout_of, names, parse
-from .costs import results
+from .costs import result
 from .graph import Graph, Node, Role, resting
 
 _SMALL = 64  # free operators; up to this many are searched one by one, repeated or not
@@ -92,13 +94,17 @@ def _seeds(graph: Graph) -> dict[Node, dict[str, Cut]]:
             continue
         for read, layout in zip(node.reads, wanted):
             if read.node.role is not Role.FIXED and layout.axes:
-                signature = _signature(read.node)
-                seeds[read.node] = {
-                    dim.factor: Cut.even(signature.sizes[dim.factor], cut.axes)
-                    for dim, cut in zip(signature.outputs[read.output], layout.cuts)
-                    if dim.factor and cut.axes
-                }
+                seeds[read.node] = factor_cuts_of(_signature(read.node), read.output, layout)
     return seeds
+
+
+def factor_cuts_of(signature: Signature, output: int, layout: Layout) -> dict[str, Cut]:
+    """The cuts under which an output comes closest to `layout`."""
+    return {
+        dim.factor: dim.factor_cut(cut, signature.sizes[dim.factor])
+        for dim, cut in zip(signature.outputs[output], layout.cuts)
+        if dim.factor and cut.axes
+    }
 
 
 def _signature(node: Node) -> Signature:
@@ -112,8 +118,9 @@ def _signature(node: Node) -> Signature:
 class Candidates:
     """A graph's nodes sorted into kinds, and the options of each kind on any mesh."""
 
-    def __init__(self, graph: Graph, all_devices: bool = False) -> None:
-        self.graph, self.all_devices, self.seeds = graph, all_devices, _seeds(graph)
+    def __init__(self, graph: Graph, rank: Rank) -> None:
+        self.graph, self.rank, self.seeds = graph, rank, _seeds(graph)
+        self.all_devices = rank.settings.get("cost_model", {}).get("fully_use_devices", False)
         known: dict[Any, int] = {}
         self.labels = {node: known.setdefault(_label(node), len(known)) for node in graph.nodes}
         self.made: dict[Any, Option | None] = {}
@@ -150,8 +157,8 @@ class Candidates:
                 options[kind] = [Option(node.traced)]
             elif node.role is Role.FOLLOWS:
                 source, output = self.kind_of[node.reads[0].node], node.reads[0].output
-                held = {results(o.layouts)[output].summed: None for o in options[source]}
-                if any(results(o.layouts)[output].partial for o in options[source]):
+                held = {result(o.layouts, output).summed: None for o in options[source]}
+                if any(result(o.layouts, output).partial for o in options[source]):
                     held |= dict.fromkeys(self._sums(node, mesh))
                 options[kind] = [self._following(node, layout) for layout in held]
             else:
@@ -191,7 +198,14 @@ class Candidates:
         for key, cuts in keys.items():
             if key not in self.made:
                 self.made[key] = self._option(node, signature, cuts)
-        return [option for key in keys if (option := self.made[key])]
+        options = [option for key in keys if (option := self.made[key])]
+        if node.parameter is None:
+            return options
+        # Optimizer sharding, if it is on, will cut each of these further.
+        kept = (stored_layout(self.rank, node.parameter, o.layouts.outputs[0]) for o in options)
+        return [
+            Option(resting([], [t])) for t in dict.fromkeys(Layout(t.world, t.cuts) for t in kept)
+        ]
 
     def _option(self, node: Node, signature: Signature, cuts: Mapping[str, Cut]) -> Option | None:
         world = self.graph.world

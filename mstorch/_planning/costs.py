@@ -100,8 +100,10 @@ def _steps(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
     return [(axes, part * whole) for axes, part in steps]
 
 
-def results(layouts: Arrangement) -> tuple[Layout, ...]:
-    return layouts.finals or layouts.outputs
+def result(layouts: Arrangement, output: int) -> Layout:
+    """Where an operator leaves an output, without the mark of a sharded parameter."""
+    layout = (layouts.finals or layouts.outputs)[output]
+    return Layout(layout.world, layout.cuts) if layout.in_use else layout
 
 
 class Prices:
@@ -137,15 +139,21 @@ class Prices:
         """Bringing an output to a reader, who may keep it, and its gradient back."""
         width, origin = node.widths[output], node.origin
         is_parameter, stays = origin.parameter is not None, held is need.layout
-        seconds = self.route(held, need.layout, width)
+        gathers = is_parameter and elements(need.layout) > elements(held)
+        tracked, graph = need.gradient is not None, self.graph
+        seconds = self.route(held, need.layout, width, gathers)
+        if gathers:
+            again = graph.regathers and saved and graph.backward
+            seconds *= 2 if again else 1
+            kept = graph.backward and (tracked or saved) and not graph.regathers
+        elif is_parameter:
+            kept = not stays or (saved and width != origin.widths[0])
+        else:
+            kept = saved and graph.backward and not (stays and any(origin.saved))
         if need.gradient and origin.sparse:  # Only rows travel, and they are few.
             seconds += self.machine.sending(0, need.gradient.partial)
         elif need.gradient:
-            seconds += self.route(need.gradient, held, width, is_parameter and stays)
-        if is_parameter:  # A gathered copy is remembered until the call ends.
-            kept = not stays or (saved and width != origin.widths[0])
-        else:
-            kept = saved and self.graph.backward and not (stays and any(origin.saved))
+            seconds += self.route(need.gradient, held, width, is_parameter and (stays or gathers))
         return Cost(seconds, elements(need.layout) * width * kept)
 
     def work(self, node: Node, layouts: Arrangement) -> Cost:
@@ -201,7 +209,7 @@ class Prices:
         """The cost of a whole plan."""
         costs = [self.work(node, chosen[node]) for node in self.graph.nodes]
         for (node, output), readers in self.graph.readers().items():
-            held = results(chosen[node])[output]
+            held = result(chosen[node], output)
             if held.partial:  # The first reader says where the sum goes.
                 total = chosen[readers[0][0]].stored[readers[0][1]] if readers else held.summed
                 costs.append(Cost(self.summing(node, output, held, total)))

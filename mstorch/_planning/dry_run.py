@@ -24,12 +24,13 @@ from .._runtime.survey import Survey, survey
 from .._runtime.torch_private import KernelsSeeShards, no_dispatch
 from .._runtime.transport import Recorder
 from .._runtime.tree import map_tensors
-from .._sharding.layout import Layout
+from .._sharding.layout import Layout, members
+from .._sharding.route import route
 from . import group_file, strategy_file
 from .costs import Prices, machine_of
 from .graph import GraphObserver
 from .observer import Observer, observing
-from .report import Plan
+from .report import Plan, Stored
 from .strategy_file import Operator, Strategies
 
 
@@ -101,16 +102,18 @@ def rehearse(
             args, kwargs = map_tensors(rank.shadows.renew, inputs)
         with observing(rank, observer) as plan, KernelsSeeShards():
             result = boundary.run(owner, fn, args, dict(kwargs))
-        observer.returned(result, getattr(owner, "training", True), [*found.tensors.values()])
-    plan.parameter_bytes_per_rank = parameter_bytes(rank, found)
+        training = any(module.training for module in found.modules) or not found.modules
+        observer.returned(result, training, [*found.tensors.values()])
+    _note_parameters(plan, rank, found)
     return Rehearsal(rank, observer, found)
 
 
-def _dry_run(net: Any, inputs: Any, kind: type[Observer]) -> Rehearsal:
+def _dry_run(net: Any, inputs: Any, kind: type[Observer], strict: bool = False) -> Rehearsal:
     parent = current()
     with under(parent, options_of(net)):
         index, world = planned_position(parent)
         options = {**parent.options, "device_num": world, "global_rank": index}
+    options["strict"] = strict or options.get("strict", False)
     return rehearse(net, net, inputs, options, kind)
 
 
@@ -124,21 +127,26 @@ def _layouts(rank: Rank, found: Survey) -> Iterator[tuple[str, Any, Layout]]:
     return ((t.name or path, t, layout) for (path, t), layout in zip(parameters.items(), layouts))
 
 
-def parameter_bytes(rank: Rank, found: Survey) -> int:
-    return sum(
-        prod(layout.local_shape(rank.index)) * tensor.element_size()
-        for _, tensor, layout in _layouts(rank, found)
-        if not getattr(tensor, "_is_state", False)
+def _note_parameters(plan: Plan, rank: Rank, found: Survey) -> None:
+    plan.parameters = [
+        Stored(name, layout, tensor.element_size(), getattr(tensor, "_is_state", False))
+        for name, tensor, layout in _layouts(rank, found)
+    ]
+    plan.parameter_bytes_per_rank = sum(
+        prod(layout.local_shape(rank.index)) * itemsize
+        for _, layout, itemsize, is_state in plan.parameters
+        if not is_state
     )
 
 
-def explain(net: Any, *inputs: Any, **keywords: Any) -> Plan:
+def explain(net: Any, *inputs: Any, strict: bool = False, **keywords: Any) -> Plan:
     """The plan of `net(*inputs)` under the context, from a dry run on shapes.
 
     It needs no process group and no parameter memory, and leaves the net as it was. The inputs
     are whole unless `dataset_strategy` was set. Backward is in the plan if the net runs it.
+    With `strict`, an operator that has no rule for its cut inputs is an error.
     """
-    rank, observer, _ = _dry_run(net, (inputs, keywords), GraphObserver)
+    rank, observer, _ = _dry_run(net, (inputs, keywords), GraphObserver, strict)
     plan, graph = observer.plan, observer.graph
     cost = Prices(graph, machine_of(rank.settings)).total({n: n.traced for n in graph.nodes})
     plan.seconds, plan.memory_per_rank = cost.seconds, round(cost.memory)
@@ -166,10 +174,14 @@ def _named_inputs(rank: Rank, net: Any, args: Sequence[Any]) -> dict[str, Layout
 
 
 def _described(layout: Layout, index: int) -> tuple[Any, ...]:
-    """An entry of `parameter_layout_dict`."""
+    """An entry of `parameter_layout_dict`. The last field names the group that shards it."""
+    group = ""
+    if layout.in_use:
+        peers = members(route(layout, layout.in_use)[0].axes, index)
+        layout, group = layout.in_use, f"{len(peers)}-{peers[0]}"
     uniform = all(len({b - a for a, b in zip(c.bounds, c.bounds[1:])}) == 1 for c in layout.cuts)
     shape = list(layout.local_shape(index))
-    return list(layout.device_matrix), list(layout.tensor_map), shape, 0, uniform, ""
+    return list(layout.device_matrix), list(layout.tensor_map), shape, 0, uniform, group
 
 
 def save_plan(rank: Rank, net: Any, plan: Plan) -> None:
@@ -218,5 +230,5 @@ def recorded(rank: Rank, net: Any) -> Iterator[None]:
     rank.recorded.add(net)
     with observing(rank) as plan:
         yield
-    plan.parameter_bytes_per_rank = parameter_bytes(rank, survey(net))
+    _note_parameters(plan, rank, survey(net))
     save_plan(rank, net, plan)

@@ -18,6 +18,7 @@ from .._runtime.plan import Plan
 from .._runtime.rank import Rank
 from .._runtime.rule import Function, Rule, Strategy
 from .._runtime.shard import held_layout, layout_of, whole_shape
+from .._runtime.storage import level
 from .._runtime.torch_private import in_checkpoint, no_dispatch
 from .._runtime.tree import map_tensors, tensors_in
 from .._sharding.arrange import Arrangement
@@ -73,6 +74,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)  # producers first
     backward: bool = False
     states: float = 2.0  # tensors of optimizer state for each trained one; Adam's if unknown
+    regathers: bool = False  # whether backward gathers sharded parameters again
     obstacle: str = ""  # why its layouts must stay as they are
 
     def readers(self) -> dict[tuple[Node, int], list[tuple[Node, int]]]:
@@ -98,12 +100,16 @@ def _memory(tensor: Any) -> Any:
 class GraphObserver(Observer):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self.graph = Graph(rank.world)
+        self.graph = Graph(rank.world, regathers=level(rank) == 3)
         self.values: dict[Any, tuple[Node, int]] = {}  # by id, and by memory and shape for aliases
         self.alive: list[Any] = []  # so that no id is used twice
         self.sums: list[Any] = []  # partial sums that are not yet taken
         self.saved: list[Any] = []  # by the running operator
         self.unread: set[Node] = set()  # parameters that no operator has placed yet
+
+    def saves(self, tensor: Any) -> None:
+        if not self.saw_backward:  # Later micro-batches take the room of the first.
+            self.saved.append(tensor)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -111,7 +117,7 @@ class GraphObserver(Observer):
 
         def pack(tensor: Any) -> int:
             kept.append(tensor)
-            self.saved.append(tensor)
+            self.saves(tensor)
             return len(kept) - 1
 
         try:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import linecache
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.errors import frames, user_line
 from .._runtime.guide import Turn
 from .._runtime.operate import follows_input
 from .._runtime.plan import Plan as OperatorPlan
@@ -17,6 +19,7 @@ from .._runtime.rank import Rank
 from .._runtime.rule import RULES, Function, Strategy
 from .._runtime.tree import tensors_in
 from .._sharding.layout import Layout
+from .._sharding.route import Step
 from .report import Collective, Op, Plan
 
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
@@ -26,6 +29,33 @@ def _shown(tensor: torch.Tensor, layout: Layout | None) -> str:
     name = str(tensor.dtype).removeprefix("torch.")
     kind = name.rstrip("0123456789")
     return f"{_SHORT.get(kind, kind)}{name[len(kind) :]}{layout or list(tensor.shape)}"
+
+
+# Why a collective runs, by the innermost of these modules on the stack. Moves speak for themselves.
+_CAUSES = {
+    "mirror": "sums the gradients of parameters that several ranks hold",
+    "reducer": "sums the gradients of parameters that several ranks hold",
+    "fetcher": "gathers sharded parameters for use",
+    "fetch": "exchanges the rows of a cut table",
+    "rows": "exchanges the rows of a sparse gradient",
+    "matmul": "sums the gradient of an input that several ranks used",
+    "collectives": "is called by the program",
+}
+
+
+def _cause(phase: str) -> str:
+    for frame in frames():
+        package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
+        if not package.startswith("mstorch._"):
+            continue
+        if isinstance(step := getattr(frame.f_locals.get("self"), "step", None), Step):
+            what = "a gradient " if phase == "backward" else ""
+            return f"moves {what}from {step.source} to {step.target}"
+        if module in _CAUSES:
+            return _CAUSES[module]
+        if package == "mstorch._rules" or module == "site":
+            break
+    return "combines what the ranks computed along a cut dimension"
 
 
 class Observer:
@@ -47,16 +77,27 @@ class Observer:
     def returned(self, result: Any, training: bool, tensors: Sequence[Any]) -> None:
         """A dry run has ended. `tensors` are all that the net reaches."""
 
+    def saves(self, tensor: Any) -> None:
+        """Autograd keeps a tensor for backward."""
+
     def watching(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def by_hand(self, name: str) -> None:
         """The program calls a collective itself."""
 
+    def _source(self) -> str:
+        source = user_line()
+        if source not in self.plan.code:
+            places = ((f.f_code.co_filename, f.f_lineno) for f in frames())
+            found = (p for p in places if f"{os.path.basename(p[0])}:{p[1]}" == source)
+            self.plan.code[source] = linecache.getline(*next(found, ("", 0))).strip()
+        return source
+
     def collective(self, kind: str, group_size: int, sent: int) -> None:
         phase = "backward" if self.rank.call and self.rank.call.backward else self.phase
-        source = self.line or user_line()
-        self.plan.steps.append(Collective(kind, phase, sent, source, group_size))
+        source = self.line or self._source()
+        self.plan.steps.append(Collective(kind, phase, sent, source, group_size, _cause(phase)))
 
     def computed(
         self,
@@ -83,7 +124,7 @@ class Observer:
             given = plan.stored
         op = Op(
             name or name_of(func, strategy),
-            user_line(),
+            self._source(),
             tuple(map(_shown, inputs, given)),
             tuple(map(_shown, outputs, made)),
             tuple(layout.counts for layout in given) if strategy and plan else None,

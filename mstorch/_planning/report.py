@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
 
 from .._runtime.guide import Turn
 from .._sharding.arrange import Arrangement
+from .._sharding.layout import Layout
 
 
 @dataclass
@@ -28,6 +33,14 @@ class Collective:
     bytes: int  # that this rank sends to others
     source: str  # file:line of the operator that needs it
     group_size: int
+    cause: str = ""
+
+
+class Stored(NamedTuple):
+    name: str
+    layout: Layout
+    itemsize: int
+    is_state: bool  # an optimizer's
 
 
 def amount(value: float, unit: str = "B", base: int = 1024) -> str:
@@ -48,6 +61,8 @@ class Plan:
     # The cost model's estimates, with backward and an update if the net is training.
     seconds: float = 0.0
     memory_per_rank: int = 0  # parameters, gradients, optimizer state and saved activations
+    parameters: list[Stored] = field(default_factory=list)
+    code: dict[str, str] = field(default_factory=dict)  # the text of each step's source line
 
     @property
     def ops(self) -> list[Op]:
@@ -66,20 +81,33 @@ class Plan:
     def flops_per_rank(self) -> int:
         return sum(op.flops for op in self.ops)
 
+    @property
+    def summary(self) -> str:
+        return (
+            f"Per rank: {len(self.collectives)} collectives send {amount(self.bytes_per_rank)}, "
+            f"{amount(self.flops_per_rank, 'FLOP', 1000)}, "
+            f"{amount(self.parameter_bytes_per_rank)} of parameters"
+        )
+
     def __repr__(self) -> str:
         rows = [("source", "step", ""), *map(_row, self.steps)]
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
         lines = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in rows]
-        return "\n".join(
-            [
-                f"Plan for rank {self.rank} of {self.device_num}",
-                *lines,
-                f"Per rank: {len(self.collectives)} collectives send "
-                f"{amount(self.bytes_per_rank)}, "
-                f"{amount(self.flops_per_rank, 'FLOP', 1000)}, "
-                f"{amount(self.parameter_bytes_per_rank)} of parameters",
-            ]
-        )
+        return "\n".join([f"Plan for rank {self.rank} of {self.device_num}", *lines, self.summary])
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page that shows the plan. It is also written to `path`, if given."""
+        from .page import render
+
+        text = render(self)
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8")
+        return text
+
+    def _repr_html_(self) -> str:
+        """For notebooks, in a frame that keeps the page's styles to itself."""
+        style = "width: 100%; height: 36em; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{escape(self.to_html())}"></iframe>'
 
 
 def _row(step: Op | Collective) -> tuple[str, str, str]:

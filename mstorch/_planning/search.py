@@ -6,12 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from .._runtime.errors import StrategyError, user_line
 from .._runtime.guide import Choice, Turn
+from .._runtime.rank import Rank
 from .._sharding.layout import Layout
-from .candidates import Candidates, Mesh, meshes
+from .._sharding.route import route
+from .._sharding.signature import layout_of
+from .candidates import Candidates, Mesh, Option, factor_cuts_of, meshes
 from .costs import Prices, machine_of
-from .graph import Graph, Role
+from .graph import Graph, Node, Role
 from .report import amount
 from .solver import Program, best_of
 
@@ -44,18 +49,39 @@ def _meshes(candidates: Candidates) -> list[Mesh]:
     return meshes(candidates.graph.world, 1)
 
 
-def search(
-    graph: Graph, settings: Mapping[str, Any], device_memory: float | None = None
-) -> tuple[dict[Turn, Choice], dict[str, Layout]]:
+def _device_memory(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    return 0.9 * torch.cuda.get_device_properties(device).total_memory
+
+
+def _stored(graph: Graph, best: Mapping[Node, Option]) -> dict[str, Layout]:
+    """Each free parameter's layout. One that is gathered for use is marked as sharded."""
+    stored: dict[str, Layout] = {}
+    for node in (node for node in graph.nodes if node.role is not Role.FOLLOWS):
+        for read, used in zip(node.reads, best[node].layouts.inputs):
+            source = read.node.origin
+            if source.parameter is None or source.role is not Role.FREE:
+                continue
+            while read.node is not source and (signature := read.node.signature):
+                cuts = factor_cuts_of(signature, read.output, used)
+                read, used = read.node.reads[0], layout_of(signature.inputs[0], cuts, graph.world)
+            layout = best[source].layouts.outputs[0]
+            gathered = [step.kind for step in route(layout, used)] == ["all_gather"]
+            stored.setdefault(source.parameter.name, layout.used_as(used) if gathered else layout)
+    return stored
+
+
+def search(graph: Graph, rank: Rank) -> tuple[dict[Turn, Choice], dict[str, Layout]]:
     """A choice for each free operator, and a layout for each free parameter.
 
-    With no limit in `settings`, the plan fits in `device_memory` or else is as small as can be.
+    If the user has set no limit, the plan fits in the GPU or else is as small as can be.
     """
-    prices, limit = Prices(graph, machine_of(settings)), memory_limit(settings)
-    candidates = Candidates(graph, settings.get("cost_model", {}).get("fully_use_devices", False))
+    prices, limit = Prices(graph, machine_of(rank.settings)), memory_limit(rank.settings)
+    candidates = Candidates(graph, rank)
     programs = [Program(candidates, candidates.on(mesh), prices) for mesh in _meshes(candidates)]
 
-    fitting = best_of(programs, limit or device_memory)
+    fitting = best_of(programs, limit or _device_memory(rank.device))
     plan = fitting or best_of(programs, None, smallest=True)
     if plan is None:
         return {}, {}
@@ -69,9 +95,4 @@ def search(
             "more devices or a smaller batch, or recompute."
         )
     choices = {node.turn: o.choice for node, o in best.items() if node.turn and o.choice}
-    stored = {
-        node.parameter.name: option.layouts.outputs[0]
-        for node, option in reversed(best.items())
-        if node.parameter is not None and node.role is Role.FREE
-    }
-    return choices, stored
+    return choices, _stored(graph, best)

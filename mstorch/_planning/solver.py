@@ -14,7 +14,7 @@ import numpy as np
 
 from .._sharding.layout import Layout
 from .candidates import Candidates, Kind, Option
-from .costs import Cost, Need, Prices, is_saved, results
+from .costs import Cost, Need, Prices, is_saved, result
 from .graph import Node
 
 _LIMITS = {"mip_rel_gap": 1e-6, "node_limit": 200, "time_limit": 120}
@@ -73,7 +73,7 @@ class Program:
         prices, saved = self.prices, is_saved(readers)
         held: Columns = defaultdict(list)
         for column, option in self._each(node):
-            layout = results(option.layouts)[output]
+            layout = result(option.layouts, output)
             held[layout].append(column)
             if not readers:
                 self.seconds[column] += times * prices.summing(node, output, layout, layout.summed)

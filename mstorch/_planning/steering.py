@@ -146,9 +146,7 @@ def _find(rank: Rank, owner: Any, fn: Any, inputs: Any) -> Found:
         return loaded
     if find_spec("scipy") is None:
         return without_search("the search needs SciPy. Install mstorch[search].")
-    on_gpu = rank.device.type == "cuda"
-    memory = 0.9 * torch.cuda.get_device_properties(rank.device).total_memory if on_gpu else None
-    choices, stored = search(graph, rank.settings, memory)
+    choices, stored = search(graph, rank)
     return Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
 
 
@@ -176,7 +174,9 @@ def _load(rank: Rank, owner: Any, path: str) -> Found:
 def _trace(rank: Rank, owner: Any, fn: Any, inputs: Any, loaded: Found) -> Graph:
     """A dry run of the call as rank 0, which the program must not notice."""
     options = {key: value for key, value in rank.options.items() if "strategy_ckpt" not in key}
-    options.update(parallel_mode="semi_auto_parallel", device_num=rank.world, global_rank=0)
+    options.update(
+        parallel_mode="semi_auto_parallel", device_num=rank.world, global_rank=0, strict=False
+    )
     if "dataset_strategy" not in options and dataset_counts(rank, [()], rank.world):
         options["dataset_strategy"] = "data_parallel"
     guide = Guide(loaded.choices, loaded.stored, cuts_inputs=True)

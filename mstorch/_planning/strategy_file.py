@@ -1,7 +1,8 @@
 """The strategy file: where each parameter is kept and how each operator is cut, as JSON.
 
 A dimension's `axes` are (stride, size) pairs, outermost first: a rank's position on one is
-`rank // stride % size`. The block at position `i` is `bounds[i]:bounds[i + 1]`.
+`rank // stride % size`. The block at position `i` is `bounds[i]:bounds[i + 1]`. A sharded
+parameter also has the layout into which it is gathered, as `in_use`.
 """
 
 from __future__ import annotations
@@ -51,6 +52,15 @@ def _counts(choice: Choice) -> list[list[int]]:
     return [[count_of(axes) for axes in dims] for dims in choice.axes]
 
 
+def _entry(layout: Layout) -> dict[str, Any]:
+    entry = {
+        "shape": layout.shape,
+        "axes": [cut.axes for cut in layout.cuts],
+        "bounds": [cut.bounds for cut in layout.cuts],
+    }
+    return {**entry, "in_use": _entry(layout.in_use)} if layout.in_use else entry
+
+
 def _section(entries: dict[str, Any]) -> str:
     """An entry to a line."""
     lines = [f"\n    {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
@@ -59,14 +69,7 @@ def _section(entries: dict[str, Any]) -> str:
 
 def write(path: str | os.PathLike[str], content: Strategies) -> None:
     """Replace the file in one step, so that ranks may share a path."""
-    parameters = {
-        name: {
-            "shape": layout.shape,
-            "axes": [cut.axes for cut in layout.cuts],
-            "bounds": [cut.bounds for cut in layout.cuts],
-        }
-        for name, layout in content.parameters.items()
-    }
+    parameters = {name: _entry(layout) for name, layout in content.parameters.items()}
     operators = {
         "/".join(map(str, turn)): {
             "name": op.name,
@@ -182,7 +185,11 @@ def _layout(entry: Any, world: int) -> Layout:
         spans = len(edges) == count_of(along) + 1 and (edges[0], edges[-1]) == (0, size)
         if not spans or list(edges) != sorted(edges):
             raise _Bad(f"the bounds {list(edges)} do not cut {size} into {count_of(along)} blocks")
-    return Layout(world, map(Cut, axes, bounds))
+    layout = Layout(world, map(Cut, axes, bounds))
+    in_use = _layout(entry["in_use"], world) if "in_use" in entry else layout
+    if in_use.shape != shape or in_use.in_use:
+        raise _Bad('"in_use" must be one layout of the same shape')
+    return layout.used_as(in_use)
 
 
 def _turn(key: str) -> Turn:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._sharding.layout import Layout
 from . import agreement
-from .errors import ParallelError, user_line
+from .errors import ParallelError, StrategyError, listing, user_line
 from .functions import refuse_functions
 from .guide import Choice
 from .moves import move_between
@@ -74,6 +74,12 @@ def operate(
     plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes, choice)
     if plan.meets_cut:
         refuse_functions()
+        if plan.site is None and rank.options.get("strict"):
+            raise StrategyError(
+                f"{name_of(func, strategy)} at {user_line()} has no rule for inputs cut as "
+                f"{listing(list(plan.held))}, and strict=True refuses to run it whole on every "
+                "rank. Use other operators, or gather its inputs first with a strategy."
+            )
     with _write_guard(writes, tensors):
         result = _run(rank, plan, func, args, kwargs, tensors, writes, strategy)
     if writes:
