@@ -19,7 +19,7 @@ from .elementwise import Carry
 Dims = int | Sequence[int] | None
 
 
-def _reduced(x: Operand, dim: Dims, keepdim: bool, role: str, results: int = 1) -> Signature | None:
+def reduced(x: Operand, dim: Dims, keepdim: bool, role: str, results: int = 1) -> Signature | None:
     """`role` says what a cut of a reduced dimension is: "summed", "coded" or "whole"."""
     if not x.ndim:
         return None
@@ -35,12 +35,12 @@ def _reduced(x: Operand, dim: Dims, keepdim: bool, role: str, results: int = 1) 
     return parse(declaration([factors], [out] * results), [x.shape], **roles)
 
 
-def _reduction(role: str, results: int = 1) -> Callable[..., Signature | None]:
+def reduction(role: str, results: int = 1) -> Callable[..., Signature | None]:
     def signature(
         input: Operand, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, **numpy: Any
     ) -> Signature | None:
         dim, keepdim = numpy.pop("axis", dim), numpy.pop("keepdims", keepdim)
-        return None if numpy else _reduced(input, dim, keepdim, role, results)
+        return None if numpy else reduced(input, dim, keepdim, role, results)
 
     return signature
 
@@ -113,7 +113,7 @@ def _product(site: Site, input: Tensor, *_: Any) -> Tensor:
 def _norm_signature(
     input: Operand, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Signature | None:
-    return _reduced(input, dim, keepdim, "coded")
+    return reduced(input, dim, keepdim, "coded")
 
 
 def _norm(
@@ -139,15 +139,30 @@ def _old_norm(
     return dispatch(torch.linalg.vector_norm, (input, order, dim, keepdim), kwargs)
 
 
-def _along(role: str) -> Callable[..., Signature | None]:
-    def signature(input: Operand, dim: int, *_: Any, **__: Any) -> Signature | None:
+def along(role: str, results: int = 1) -> Callable[..., Signature | None]:
+    """The signature of an operator that works along one dimension, and keeps the shape."""
+
+    def signature(input: Operand, dim: int = -1, *_: Any, **numpy: Any) -> Signature | None:
+        dim = numpy.get("axis", dim)
         if not input.ndim or dim is None or 0 in input.shape:
             return None
         factors = names(input.ndim)
         roles: Any = {role: factors[position(dim, input.ndim)]}
-        return parse(declaration([factors], [factors]), [input.shape], **roles)
+        return parse(declaration([factors], [factors] * results), [input.shape], **roles)
 
     return signature
+
+
+@rewrite(torch.linalg.norm)
+def _linalg_norm(
+    input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, **kwargs: Any
+) -> Any:
+    """Of the matrix norms only Frobenius's is a norm of the elements."""
+    count = input.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
+    if (ord is None and (dim is None or count <= 2)) or (ord == "fro" and count == 2):
+        return _old_norm(input, 2, dim, keepdim, **kwargs)
+    of_vectors = count == 1 and not isinstance(ord, str)
+    return _old_norm(input, ord, dim, keepdim, **kwargs) if of_vectors else NotImplemented
 
 
 def _softmax(log: bool) -> Callable[..., Tensor]:
@@ -171,11 +186,12 @@ def _forms(func: Any, kind: str = "real") -> list[Any]:
     ]
 
 
-_CODED = _reduction("coded")
+_CODED = reduction("coded")
 _X = Sample("a b")
 
 declare(
-    spellings("sum"), Rule(_reduction("summed"), [*_forms(torch.sum), *_forms(torch.sum, "bool")])
+    spellings("sum nansum"),
+    Rule(reduction("summed"), [*_forms(torch.sum), *_forms(torch.sum, "bool")]),
 )
 declare(spellings("mean"), Rule(_CODED, _forms(torch.mean), _mean))
 declare(
@@ -202,18 +218,12 @@ declare(
     ),
 )
 declare(
-    spellings("softmax"), Rule(_along("coded"), [example(torch.softmax, _X, 1)], _softmax(False))
+    spellings("softmax"), Rule(along("coded"), [example(torch.softmax, _X, 1)], _softmax(False))
 )
 declare(
     spellings("log_softmax"),
-    Rule(_along("coded"), [example(torch.log_softmax, _X, 0)], _softmax(True)),
+    Rule(along("coded"), [example(torch.log_softmax, _X, 0)], _softmax(True)),
 )
-declare(spellings("cumsum cumprod"), Rule(_along("whole"), [example(torch.cumsum, _X, 1)]))
-declare(
-    spellings("argmax argmin"),
-    Rule(_reduction("whole"), [example(torch.argmax, Sample("a b", "ties"), 1)]),
-)
-declare(spellings("max min"), Rule(_reduction("whole", 2), [example(torch.max, _X, 1, True)]))
 
 
 def _max_or_min(whole: Any, pairwise: Any) -> Callable[..., Any]:

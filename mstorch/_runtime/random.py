@@ -6,9 +6,10 @@ Each draw takes one token from torch's generator, so seeding and recomputation w
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from math import prod
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._sharding.layout import Box, Shape
-from .rank import Rank
+from .rank import Rank, current, remember
 from .torch_private import no_dispatch
 
 BITS = 24  # a draw is an integer in [-2**23, 2**23), which float32 holds exactly
@@ -29,6 +30,18 @@ _M1, _M2 = 0x7FEB352D, 0x846CA68B - 2**32  # Chris Wellons's "lowbias32" multipl
 def new_token() -> int:
     with no_dispatch():
         return torch.randint(2**62, (1,), device="cpu").tolist()[0]
+
+
+def seeded_token(stream: Hashable, seeds: tuple[int, ...]) -> int:
+    """The token of an operator that has seeds of its own, and whose calls `stream` counts."""
+    rank = current()
+    # Recomputation puts torch's generator back, so that its token tells which call this repeats.
+    call = stream, new_token()
+    if not (rank.call and rank.call.backward and call in rank.streams):
+        count = rank.streams.pop(stream, 0)
+        remember(rank.streams, stream, count + 1)
+        remember(rank.streams, call, count)
+    return Random(repr((rank.settings.get("seed"), seeds, rank.streams[call]))).getrandbits(62)
 
 
 def _get_state(device: torch.device) -> list[Tensor]:

@@ -18,6 +18,7 @@ def set_seed(seed: int) -> None:
     if seed < 0:
         raise ValueError(f"set_seed at {user_line()} takes no negative seed: {seed}.")
     current().settings["seed"] = int(seed)
+    current().streams.clear()
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
 from .. import operations as P
 from ..operations._table import defined_in, renamed
+from ..operations.reduce_ops import _type_of
 from ._table import functional
 
 add = tensor_add = functional(P.Add, "input other")
@@ -133,6 +135,8 @@ logaddexp2 = functional(renamed("Logaddexp2", torch.logaddexp2), "input other")
 float_power = functional(renamed("FloatPower", torch.float_power), "input exponent")
 
 matmul = functional(P.MatMul, "input other")
+outer = ger = functional(P.Ger, "input vec2")
+linspace = functional(P.LinSpace, "start end steps")
 mv = functional(P.MatMul, "mat vec")
 mm = functional(P.MatMul, "input mat2")
 bmm = functional(P.BatchMatMul, "input_x mat2")
@@ -194,6 +198,62 @@ def isclose(
     input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Any:
     return P.IsClose(rtol, atol, equal_nan)(input, other)
+
+
+def einsum(equation: str, *operands: Any) -> Any:
+    return dispatch(torch.einsum, (equation, *operands))
+
+
+def tensor_dot(x1: Any, x2: Any, axes: Any) -> Any:
+    return P.TensorDot(axes)(x1, x2)
+
+
+def dot(input: Any, other: Any) -> Any:
+    """As NumPy's: over the last axis of one and the last but one of the other."""
+    return tensor_dot(input, other, (-1, -2 if other.ndim > 1 else 0))
+
+
+def inner(input: Any, other: Any) -> Any:
+    return dispatch(torch.inner, (input, other))
+
+
+def cdist(x1: Any, x2: Any, p: float = 2.0) -> Any:
+    return P.Cdist(p)(x1, x2)
+
+
+def addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return dispatch(torch.addmm, (input, mat1, mat2), {"beta": beta, "alpha": alpha})
+
+
+def addmv(input: Any, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return dispatch(torch.addmv, (input, mat, vec), {"beta": beta, "alpha": alpha})
+
+
+def addr(x: Any, vec1: Any, vec2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return dispatch(torch.addr, (x, vec1, vec2), {"beta": beta, "alpha": alpha})
+
+
+def addbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return dispatch(torch.addbmm, (input, batch1, batch2), {"beta": beta, "alpha": alpha})
+
+
+def baddbmm(input: Any, batch1: Any, batch2: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    return dispatch(torch.baddbmm, (input, batch1, batch2), {"beta": beta, "alpha": alpha})
+
+
+def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None) -> Any:
+    start, end = (0, start) if end is None else (start, end)
+    return P.Range(math.inf)._range(start, end, step, dtype or _type_of(0, start, end, step))
+
+
+def range(start: Any, end: Any, step: Any, maxlen: int = 1000000) -> Any:
+    return P.Range(maxlen)(start, end, step)
+
+
+def logspace(
+    start: Any, end: Any, steps: int, base: Any = 10, *, dtype: Any = torch.float32
+) -> Any:
+    return (base ** linspace(start, end, steps).double()).to(dtype)
 
 
 __all__ = defined_in(globals())

@@ -1,3 +1,225 @@
-"""Random draws."""
+"""Random operators. An element's value depends on its position, and so on no strategy.
 
-__all__: list[str] = []
+With seeds of its own, an operator gives the same sequence of results in every run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from ..._rules import draws
+from ..._rules.ordering import top
+from ..._runtime.dispatch import dispatch
+from ..._runtime.errors import ShapeError, user_line
+from ...common.tensor import Tensor
+from ._made import Maker, sizes
+from ._table import defined_in
+
+
+def _tensor(value: Any) -> Any:
+    return value if isinstance(value, torch.Tensor) else Tensor(value)
+
+
+class _Random(Maker):
+    _stream: Hashable = None
+
+    def __init__(self, seed: int = 0, seed2: int = 0) -> None:
+        super().__init__()
+        if not all(isinstance(n, int) and n >= 0 for n in (seed, seed2)):
+            raise ValueError(
+                f"{self.name} at {user_line()} takes seeds of 0 or more: {seed!r}, {seed2!r}."
+            )
+        self.seed, self.seed2, self._stream = seed, seed2, object()
+
+    def _like(self, like: Any, distribution: Any, *parameters: Any) -> Any:
+        seeds = (self.seed, self.seed2) if self.seed or self.seed2 else None
+        recipe = draws.Recipe(distribution, seeds, self._stream)
+        return dispatch(draws.uniform_draws, (like, recipe, *parameters), name=self.name)
+
+    def _draw(self, shape: Any, dtype: Any, distribution: Any, *parameters: Any) -> Any:
+        """Of `shape`, broadcast with the distribution's parameters."""
+        tensors = [_tensor(parameter) for parameter in parameters]
+        shapes = [sizes(shape), *(tuple(tensor.shape) for tensor in tensors)]
+        try:
+            shape = torch.broadcast_shapes(*shapes) if tensors else shapes[0]
+        except RuntimeError:
+            raise ShapeError(f"{self.name} at {user_line()} cannot broadcast {shapes}.") from None
+        return self._like(self._blank(shape, dtype), distribution, *tensors)
+
+    def _like_input(self, x: Any, dtype: Any, distribution: Any, *parameters: Any) -> Any:
+        """One for each element of an input, which the strategy describes."""
+        like = self._run(torch.zeros_like, _tensor(x).detach()).to(dtype)
+        return self._like(like, distribution, *map(_tensor, parameters))
+
+
+class UniformReal(_Random):
+    def __call__(self, shape: Any) -> Any:
+        return self._draw(shape, torch.float32, draws.uniform)
+
+
+class StandardNormal(_Random):
+    def __call__(self, shape: Any) -> Any:
+        return self._draw(shape, torch.float32, draws.normal)
+
+
+class StandardLaplace(_Random):
+    def __call__(self, shape: Any) -> Any:
+        return self._draw(shape, torch.float32, draws.laplace)
+
+
+class TruncatedNormal(_Random):
+    """Within two standard deviations."""
+
+    def __init__(self, dtype: Any = torch.float32, seed: int = 0, seed2: int = 0) -> None:
+        super().__init__(seed, seed2)
+        self.dtype = dtype
+
+    def __call__(self, shape: Any) -> Any:
+        return self._draw(shape, self.dtype, draws.truncated_normal)
+
+
+class UniformInt(_Random):
+    """From `minval` up to, but without, `maxval`."""
+
+    _inputs = 3
+
+    def __call__(self, shape: Any, minval: Any, maxval: Any) -> Any:
+        return self._draw(shape, torch.int32, draws.integers, minval, maxval)
+
+
+class Gamma(_Random):
+    """`alpha` is the shape of the distribution and `beta` its scale."""
+
+    _inputs = 3
+
+    def __call__(self, shape: Any, alpha: Any, beta: Any) -> Any:
+        return self._draw(shape, torch.float32, draws.gamma, alpha, beta)
+
+
+class RandomGamma(_Random):
+    """`shape` draws for each element of `alpha`."""
+
+    _inputs = 2
+
+    def __call__(self, shape: Any, alpha: Any) -> Any:
+        return self._draw((*sizes(shape), *alpha.shape), alpha.dtype, draws.gamma, alpha)
+
+
+class Poisson(_Random):
+    _inputs = 2
+
+    def __call__(self, shape: Any, mean: Any) -> Any:
+        return self._draw(shape, torch.int32, draws.poisson, mean)
+
+
+class RandomPoisson(_Random):
+    """`shape` draws for each element of `rate`."""
+
+    _inputs = 2
+
+    def __init__(self, seed: int = 0, seed2: int = 0, dtype: Any = torch.int64) -> None:
+        super().__init__(seed, seed2)
+        self.dtype = dtype
+
+    def __call__(self, shape: Any, rate: Any) -> Any:
+        return self._draw((*sizes(shape), *rate.shape), self.dtype, draws.poisson, rate)
+
+
+class Bernoulli(_Random):
+    """1 with probability `p` and otherwise 0, in the shape and type of `x`."""
+
+    _inputs = 2
+
+    def __init__(self, seed: int = -1, offset: int = 0) -> None:
+        super().__init__(*((seed + 1, offset) if seed != -1 else ()))
+
+    def __call__(self, x: Any, p: Any) -> Any:
+        if not isinstance(p, torch.Tensor) and not 0 <= p <= 1:
+            raise ValueError(f"{self.name} at {user_line()} needs 0 <= p <= 1, not {p}.")
+        return self._like_input(x, x.dtype, draws.bernoulli, p)
+
+
+class Multinomial(_Random):
+    """For each row of weights, the indices of `num_samples` draws with replacement."""
+
+    def __init__(self, seed: int = 0, seed2: int = 0, dtype: Any = torch.int32) -> None:
+        super().__init__(seed, seed2)
+        self.dtype = dtype
+
+    def __call__(self, x: Any, num_samples: int) -> Any:
+        return self._sample(x, int(num_samples), replacement=True)
+
+    def _sample(self, x: Any, count: int, replacement: bool) -> Any:
+        if x.ndim not in (1, 2) or count < 1:
+            raise ShapeError(
+                f"{self.name} at {user_line()} cannot draw {count} times from shape {x.shape}. "
+                "It needs one or two dimensions, and at least one draw."
+            )
+        if not replacement:  # The order in which clocks with these rates ring.
+            waits = -self._like_input(x, torch.float64, draws.Source.fraction).log()
+            return dispatch(top, (x.detach() / waits, count, -1, True))[1].to(self.dtype)
+        edges = self._run(torch.detach, x).double().cumsum(-1)
+        totals = edges.amax(-1, keepdim=True)
+        like = totals + dispatch(torch.zeros, (count,), {"device": x.device})
+        levels = self._like(like, draws.Source.fraction) * totals
+        return dispatch(draws.count_below, (edges, levels)).to(self.dtype)
+
+
+class RandomCategorical(_Random):
+    def __init__(self, dtype: Any = torch.int64) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __call__(self, logits: Any, num_sample: int, seed: int = 0) -> Any:
+        sampler = Multinomial(int(seed), 0, self.dtype)
+        sampler._stream = self._stream
+        return sampler(self._run(torch.softmax, logits, -1), num_sample)
+
+
+class RandomChoiceWithMask(_Random):
+    """The coordinates of `count` of the true elements, and which of those rows are in use."""
+
+    def __init__(self, count: int = 256, seed: int = 0, seed2: int = 0) -> None:
+        super().__init__(seed, seed2)
+        if count < 1:
+            raise ValueError(f"{self.name} at {user_line()} needs count > 0, not {count}.")
+        self.count = count
+
+    def __call__(self, input_x: Any) -> tuple[Any, Any]:
+        keys = self._like_input(input_x, torch.float64, draws.Source.fraction)
+        keys = torch.where(input_x.bool(), keys, -1.0).reshape(-1)
+        found = min(self.count, len(keys))
+        keys, places = dispatch(top, (keys, found, 0, True))
+        unused = keys.new_zeros(self.count - found)
+        valid, places = torch.cat([keys, unused]) > 0, torch.cat([places, unused.long()])
+        columns = []
+        for size in reversed(input_x.shape):
+            columns.insert(0, places % size * valid)
+            places = places // size
+        return torch.stack(columns, 1).int(), valid
+
+
+class RandpermV2(_Random):
+    def __init__(self, seed: int = 0, offset: int = 0, dtype: Any = torch.int64) -> None:
+        super().__init__(max(seed, 0), offset)
+        self.dtype = dtype
+
+    def __call__(self, n: Any) -> Any:
+        keys = self._draw(n, torch.float64, draws.Source.fraction)
+        return torch.argsort(keys, stable=True).to(self.dtype)
+
+
+class RandomShuffle(_Random):
+    """The rows in a random order."""
+
+    def __call__(self, x: Any) -> Any:
+        order = RandpermV2(self.seed, self.seed2)
+        order._stream = self._stream
+        x = self._run(torch.clone, x)
+        return torch.index_select(x, 0, order(len(x))) if x.ndim else x
+
+
+__all__ = defined_in(globals())

@@ -1,3 +1,232 @@
-"""Reductions, scans and orderings."""
+"""Reductions, scans, orderings, contractions and ranges."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..._rules.contractions import dot_equation
+from ..._rules.draws import positions
+from ..._rules.ordering import stable_sort, top
+from ..._rules.scans import scan
+from ..._rules.statistics import square_sums
+from ..._runtime.dispatch import dispatch
+from ..._runtime.errors import user_line
+from ..primitive import Primitive
+from ._made import Maker, sizes
+from ._table import defined_in
+from .math_ops import _axes, _Reduce
+
+
+class SquareSumAll(Primitive):
+    def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
+        return self._run(square_sums, x, y)
+
+
+class EuclideanNorm(_Reduce):
+    def __call__(self, x: Any, axis: Any = ()) -> Any:
+        return self._run(torch.linalg.vector_norm, x, 2, _axes(axis) or None, self.keep_dims)
+
+
+class LpNorm(Primitive):
+    """The norm of order `p`, and at least `epsilon`."""
+
+    def __init__(
+        self, axis: Any, p: int = 2, keep_dims: bool = False, epsilon: float = 1e-12
+    ) -> None:
+        super().__init__()
+        self.axis, self.p, self.keep_dims, self.epsilon = axis, p, keep_dims, epsilon
+
+    def __call__(self, input: Any) -> Any:
+        dims = _axes(self.axis) or None
+        norm = self._run(torch.linalg.vector_norm, input, self.p, dims, self.keep_dims)
+        return norm.clamp(min=self.epsilon)
+
+
+class ReduceStd(Primitive):
+    """The standard deviation and the mean."""
+
+    def __init__(self, axis: Any = (), unbiased: bool = True, keep_dims: bool = False) -> None:
+        super().__init__()
+        self.axis, self.unbiased, self.keep_dims = axis, unbiased, keep_dims
+
+    def __call__(self, x: Any) -> tuple[Any, Any]:
+        dims = _axes(self.axis) or None
+        deviation = self._run(torch.std, x, dims, self.unbiased, self.keep_dims)
+        return deviation, self._run(torch.mean, x, dims, self.keep_dims)
+
+
+class CumSum(Primitive):
+    """With `exclusive` an element is left out of its own sum; `reverse` starts from the end."""
+
+    _product = False
+
+    def __init__(self, exclusive: bool = False, reverse: bool = False) -> None:
+        super().__init__()
+        self.exclusive, self.reverse = exclusive, reverse
+
+    def __call__(self, input: Any, axis: int) -> Any:
+        return self._run(scan, input, int(axis), self._product, self.exclusive, self.reverse)
+
+
+class CumProd(CumSum):
+    """As CumSum, with products."""
+
+    _product = True
+
+
+class Argmax(Primitive):
+    """The index of the first greatest element, or of the first NaN."""
+
+    _func: Any = staticmethod(torch.argmax)
+
+    def __init__(self, axis: int = -1, output_type: Any = torch.int32) -> None:
+        super().__init__()
+        self.axis, self.output_type = axis, output_type
+
+    def __call__(self, input_x: Any) -> Any:
+        return self._run(self._func, input_x, self.axis).to(self.output_type)
+
+
+class Argmin(Argmax):
+    """The index of the first least element, or of the first NaN."""
+
+    _func = staticmethod(torch.argmin)
+
+
+class ArgMaxWithValue(Primitive):
+    """The index of the first greatest element, and then its value."""
+
+    _func: Any = staticmethod(torch.max)
+
+    def __init__(self, axis: int = 0, keep_dims: bool = False) -> None:
+        super().__init__()
+        self.axis, self.keep_dims = axis, keep_dims
+
+    def __call__(self, input: Any) -> tuple[Any, Any]:
+        value, index = self._run(self._func, input, self.axis, self.keep_dims)
+        return index, value
+
+
+class ArgMinWithValue(ArgMaxWithValue):
+    """The index of the first least element, and then its value."""
+
+    _func = staticmethod(torch.min)
+
+
+class TopK(Primitive):
+    """The `k` greatest along the last axis and their indices, always sorted, ties by index."""
+
+    def __init__(self, sorted: bool = True) -> None:
+        super().__init__()
+        self.sorted = sorted
+
+    def __call__(self, input_x: Any, k: Any) -> tuple[Any, Any]:
+        values, indices = self._run(top, input_x, int(k), -1, True)
+        return values, indices.int()
+
+
+class Sort(Primitive):
+    """The sorted values and their indices, ties by index. A rank sorts whole rows."""
+
+    def __init__(self, axis: int = -1, descending: bool = False) -> None:
+        super().__init__()
+        self.axis, self.descending = axis, descending
+
+    def __call__(self, x: Any) -> tuple[Any, Any]:
+        values, indices = self._run(stable_sort, x, self.axis, self.descending)
+        return values, indices.int()
+
+
+class Einsum(Primitive):
+    def __init__(self, equation: str) -> None:
+        super().__init__()
+        self.equation = equation
+
+    def __call__(self, x: Sequence[Any]) -> Any:
+        return self._run(torch.einsum, self.equation, *x)
+
+
+class TensorDot(Primitive):
+    """The sum over paired axes, which a strategy must cut alike."""
+
+    def __init__(self, axes: Any) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def __call__(self, x1: Any, x2: Any) -> Any:
+        equation = dot_equation(tuple(x1.shape), tuple(x2.shape), self.axes)
+        return self._run(torch.einsum, equation, x1, x2)
+
+
+class Ger(Primitive):
+    """The outer product."""
+
+    def __call__(self, x1: Any, x2: Any) -> Any:
+        return self._run(torch.outer, x1, x2)
+
+
+class Cdist(Primitive):
+    """The distance of order `p` from each row of one input to each of the other."""
+
+    def __init__(self, p: float = 2.0) -> None:
+        super().__init__()
+        if not p >= 0:
+            raise ValueError(f"{self.name} at {user_line()} needs p >= 0, not {p}.")
+        self.p = p
+
+    def __call__(self, x1: Any, x2: Any) -> Any:
+        return self._run(torch.cdist, x1, x2, float(self.p), "donot_use_mm_for_euclid_dist")
+
+
+def _type_of(*values: Any) -> torch.dtype:
+    """That of the first tensor, unless only a later value has a fraction."""
+    types = [v.dtype if isinstance(v, torch.Tensor) else torch.tensor(v).dtype for v in values]
+    return next((dtype for dtype in types if dtype.is_floating_point), types[0])
+
+
+class Range(Maker):
+    """From `start` up to, but without, `end`. A strategy cuts the result."""
+
+    _inputs = 3
+
+    def __init__(self, maxlen: Any = 1000000) -> None:
+        super().__init__()
+        self.maxlen = maxlen
+
+    def __call__(self, start: Any, end: Any, step: Any) -> Any:
+        return self._range(start, end, step, _type_of(start, end, step))
+
+    def _range(self, start: Any, end: Any, step: Any, dtype: torch.dtype) -> Any:
+        start, end, step = (v.item() if hasattr(v, "item") else v for v in (start, end, step))
+        exact = all(isinstance(value, int) for value in (start, end, step))
+        if not step or (end - start) * step < 0:
+            raise ValueError(
+                f"At {user_line()}, steps of {step} do not lead from {start} to {end}."
+            )
+        length = len(range(start, end, step)) if exact else math.ceil((end - start) / step)
+        if length > self.maxlen:
+            raise ValueError(
+                f"The range at {user_line()} has {length} elements, and maxlen is {self.maxlen}."
+            )
+        steps = dispatch(
+            positions, (self._blank([length], torch.int64 if exact else torch.float64),)
+        )
+        return (steps * step + start).to(dtype)
+
+
+class LinSpace(Maker):
+    """`num` evenly spaced values from `start` to `stop`. A strategy cuts the result."""
+
+    _inputs = 3
+
+    def __call__(self, start: Any, stop: Any, num: Any) -> Any:
+        (length,), dtype = sizes(num), _type_of(start, stop, 0.0)
+        share = dispatch(positions, (self._blank([length], torch.float64),)) / max(length - 1, 1)
+        return ((1 - share) * start + share * stop).to(dtype)
+
+
+__all__ = defined_in(globals())
