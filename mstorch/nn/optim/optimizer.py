@@ -12,6 +12,7 @@ from ..._runtime.errors import user_line
 from ..._runtime.pending import finished
 from ..._runtime.rank import Rank, current
 from ..._runtime.rows import Rows, put_rows
+from ..._runtime.shares import own_shares, send_shares
 from ..._runtime.torch_private import foreach_op, no_dispatch
 from ..._runtime.writes import after_write, before_write
 from ...common.parameter import Parameter, ParameterTuple, like
@@ -92,15 +93,17 @@ class Optimizer(Hooks):
         step = self._step
         rates, decays = self._rates_at(step), self._decays_at(step)
         with no_dispatch(), torch.no_grad():
-            weights = [finished(rank, weight) for weight in self._weights]
+            wholes = [finished(rank, weight) for weight in self._weights]
+            weights = own_shares(rank, wholes, gradients)
             grads = [gradient_for(rank, grad, weight) for grad, weight in zip(gradients, weights)]
             slots = self._state(rank, weights)
-            before_write(rank, weights)
+            before_write(rank, wholes)
             self._update_all(step + 1, rates, decays, weights, grads, slots)
+            send_shares(rank, wholes, weights)
             if rank.shadows:
                 return True
-            torch.autograd.graph.increment_version(weights)  # The fused kernels do not.
-            after_write(rank, weights)
+            torch.autograd.graph.increment_version(wholes)  # The fused kernels do not.
+            after_write(rank, wholes)
             self.global_step.add_(1)
             self._stepped(step + 1)
         return True
