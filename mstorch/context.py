@@ -121,6 +121,7 @@ _PARALLEL = {
     ),
     "search_mode": _one_of("dynamic_programming", "recursive_programming", "sharding_propagation"),
     "sharding_propagation": _OFF,
+    "strict": _OFF,
     "parameter_broadcast": _OFF,
     "enable_parallel_optimizer": _OFF,
     "parallel_optimizer_config": _Option(

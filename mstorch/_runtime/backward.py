@@ -93,9 +93,6 @@ def _run(
         ):
             found = run_engine(roots, starts, retain_graph, create_graph, leaves, accumulate)
             sums = _mirrored(mirror, leaves, accumulate) if mirror.tickets or mirror.waiting else []
-    except BaseException:
-        rank.unfinished = mirror, roots  # The network may still write to their buffers.
-        raise
     finally:
         charge(rank, None)
     terms: Terms = {}

@@ -20,7 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from . import agreement
 from .errors import user_line
 from .mirror import Use, bucket_bytes, leaf_behind
-from .rank import Call, Rank
+from .rank import Call, Rank, current
 from .shard import layout_of
 from .storage import level
 from .together import ALONE_BYTES, start_gathers
@@ -251,6 +251,8 @@ _read = quick_apply(_Read)
 
 
 def _pack(saved: Tensor) -> Any:
+    if observer := current().observer:
+        observer.saves(saved)
     with no_dispatch():
         source = None if saved.is_sparse else getattr(saved.untyped_storage(), "_source", None)
         if source is None:
@@ -280,11 +282,6 @@ def fetching(rank: Rank, call: Call) -> Iterator[None]:
     """Give a call its fetcher. At level 3, autograd keeps no gathered weight meanwhile."""
     call.fetcher = Fetcher(rank)
     drops = not call.backward and level(rank) == 3
-    try:
-        with saved_tensors_hooks(_pack, _unpack) if drops else nullcontext():
-            yield
-    except BaseException:
-        if call.fetcher.flying:  # The network may still write to their buffers.
-            rank.unfinished = rank.unfinished, call.fetcher
-        raise
+    with saved_tensors_hooks(_pack, _unpack) if drops else nullcontext():
+        yield
     call.fetcher.forget()

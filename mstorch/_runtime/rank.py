@@ -71,7 +71,7 @@ class Rank:
         self.shortcuts: dict[Any, Any] = {}
         self.groups: dict[str, Group] = {}
         self.meshes: dict[Any, Any] = {}
-        self.unfinished: Any = None  # the sums of a backward pass that failed
+        self.unfinished: bool | None = None  # whether a failed call may have left collectives
         self.copied_views: list[Any] = []
         self.guide: Any = None  # set once a call has followed a searched or loaded plan
         self.guides: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # the plans of each net

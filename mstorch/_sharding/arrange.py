@@ -124,6 +124,8 @@ def by_inputs(signature: Signature, held: Sequence[Layout], pinned: bool = False
     offering = held[:1] if pinned else held
     leaders = [i for i in range(len(offering)) if _kept(signature, held, [i])]
     options = [_kept(signature, held, [i, *range(len(offering))]) for i in leaders]
+    if options and (first := arrange(signature, options[0], world)).inputs == tuple(held):
+        return first
     if not pinned:
         options += _handovers(signature, held, options[0] if options else {}) + [{}]
 
