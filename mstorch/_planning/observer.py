@@ -86,7 +86,7 @@ class Observer:
     def by_hand(self, name: str) -> None:
         """The program calls a collective itself."""
 
-    def _source(self) -> str:
+    def _line(self) -> str:
         source = user_line()
         if source not in self.plan.code:
             places = ((f.f_code.co_filename, f.f_lineno) for f in frames())
@@ -96,7 +96,7 @@ class Observer:
 
     def collective(self, kind: str, group_size: int, sent: int) -> None:
         phase = "backward" if self.rank.call and self.rank.call.backward else self.phase
-        source = self.line or self._source()
+        source = self.line or self._line()
         self.plan.steps.append(Collective(kind, phase, sent, source, group_size, _cause(phase)))
 
     def computed(
@@ -124,7 +124,7 @@ class Observer:
             given = plan.stored
         op = Op(
             name or name_of(func, strategy),
-            self._source(),
+            self._line(),
             tuple(map(_shown, inputs, given)),
             tuple(map(_shown, outputs, made)),
             tuple(layout.counts for layout in given) if strategy and plan else None,
