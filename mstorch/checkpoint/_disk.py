@@ -19,6 +19,7 @@ from .._sharding.layout import Box, Shape
 from ._stored import CheckpointError, Stored, bytes_of, shape_of
 
 _MOST_OPEN = 256
+_FROM_BAD_DATA = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
 _open: weakref.WeakSet[Source] = weakref.WeakSet()
 
 
@@ -90,7 +91,7 @@ class Source:
     def tensor(self, name: str, dtype: torch.dtype, shape: Shape, data: Sequence[Extent]) -> Stored:
         """The tensor whose row-major bytes lie in `data`."""
         held = sum(extent.size for extent in data)
-        counts = all(type(n) is int and 0 <= n < 2**63 for n in shape)
+        counts = all(type(n) is int and n >= 0 for n in shape) and prod(filter(None, shape)) < 2**60
         if not counts or prod(shape) * dtype.itemsize != held:
             raise ValueError(f"{name} has {held} bytes, which is not {dtype} of shape {shape}")
         for extent in data:
@@ -105,7 +106,7 @@ class Source:
                 out, skip = out[count:], max(0, skip - extent.size)
             return rows[(slice(None), *box[1:])] if box else rows
 
-        return Stored(dtype, shape, fetch)
+        return Stored(dtype, shape, fetch, origin=f"{name} in {self.path}, {self._stamp[:2]}")
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -114,7 +115,7 @@ class Source:
             yield
         except CheckpointError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        except _FROM_BAD_DATA as error:
             reason = error if isinstance(error, ValueError) else repr(error)
             raise CheckpointError(
                 f"{self.path}, read at {user_line()}, is cut short or corrupt: {reason}."

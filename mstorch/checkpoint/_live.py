@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,13 @@ T = TypeVar("T")
 _WORTH_DEFERRING = 2**20  # bytes
 
 
+@dataclass(frozen=True)
+class _Reading(Lazy):
+    """The ranks compare origins, as they would compare values."""
+
+    origin: str
+
+
 def is_lazy(tensor: Any) -> bool:
     return isinstance(getattr(tensor, "_pending", None), Lazy)
 
@@ -32,7 +40,8 @@ def held_by(rank: Rank, tensor: Any) -> Stored:
     """This rank's shard, with no copy. A lazy tensor is drawn as it is read, and stays lazy."""
     if is_lazy(tensor):
         twin, device = copy.deepcopy(tensor), home(rank, tensor)
-        return Stored(twin.dtype, tuple(twin.shape), lambda b: twin._pending.draw(twin, b, device))
+        draw, origin = twin._pending.draw, getattr(twin._pending, "origin", f"token {twin._token}")
+        return Stored(twin.dtype, tuple(twin.shape), lambda b: draw(twin, b, device), None, origin)
     tensor = settle(rank, adopt(rank, tensor))
     if tensor.is_meta:
         raise CheckpointError(f"A tensor at {user_line()} is on the meta device, and has no data.")
@@ -74,7 +83,7 @@ def assign(rank: Rank, tensor: Any, value: Stored, durable: bool) -> None:
     tensor = _with_room(rank, tensor)
     with torch.inference_mode(False), torch.no_grad():
         if is_lazy(tensor):
-            tensor._pending = Lazy(value.read_into)
+            tensor._pending = _Reading(value.read_into, value.origin)
             if not durable or value.nbytes < _WORTH_DEFERRING or position(rank)[1] == 1:
                 settle(rank, tensor)
             return

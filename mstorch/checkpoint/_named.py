@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._missing import NotOffered
 from .._runtime.agreement import checksum
 from .._runtime.dtensor import adopt
 from .._runtime.errors import listing, user_line
@@ -20,6 +21,11 @@ from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
 from ._live import assign, assign_shard, held_by, is_lazy, new_tensor, shape_when_whole, together
 from ._stored import CheckpointError, Slice, Stored
+
+
+def refuse_encryption(key: bytes | None) -> None:
+    if key is not None:
+        raise NotOffered(f"The call at {user_line()} gives a key, but no file is ever encrypted.")
 
 
 def names_by_path(net: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, str]:

@@ -181,6 +181,7 @@ def save(
     def finish() -> None:
         if first:
             commit(Path(folder), _index(mine.facts, written), written[0]["values"])
+            tidy(Path(folder))
 
     mine = together(rank, prepare, what)
     with no_dispatch():
@@ -188,6 +189,7 @@ def save(
         try:
             written = share(together(rank, lambda: mine.write(Path(folder), ids[0], [*held]), what))
             together(rank, finish, what)
-        finally:
-            if first:  # Only rank 0 knows whether the commit happened.
+        except Exception:
+            if first:  # Another rank could not know whether the commit is still to come.
                 tidy(Path(folder))
+            raise

@@ -40,13 +40,11 @@ def join_slices(name: str, slices: Mapping[int, Stored], layout: Layout) -> Stor
     """The whole tensor from some ranks' slices. Of several copies, the first is read."""
     pieces, dtype = {}, next(iter(slices.values())).dtype
     for rank, stored in slices.items():
-        if rank >= layout.world or (stored.shape, stored.dtype) != (
-            layout.local_shape(rank),
-            dtype,
-        ):
+        fits = rank < layout.world and stored.shape == layout.local_shape(rank)
+        if not fits or stored.dtype != dtype:
             raise CheckpointError(
-                f"At {user_line()}, rank {rank}'s slice of {name} is {stored.dtype} {stored.shape}, "
-                f"which does not fit {dtype} {layout} on {layout.world} ranks."
+                f"At {user_line()}, rank {rank}'s slice of {name}, {stored.dtype} {stored.shape}, "
+                f"does not fit {dtype} {layout} on {layout.world} ranks."
             )
         pieces.setdefault(block_of(layout.axes, rank), (layout.box(rank), stored))
     what = f"{name}, cut as {layout} on {layout.world} ranks and found for {list(slices)},"

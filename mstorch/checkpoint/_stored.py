@@ -87,6 +87,7 @@ class Stored:
     shape: Shape
     fetch: Callable[[Box], torch.Tensor]
     slice_of: Slice | None = None
+    origin: str = "parts"  # Ranks that read from one origin get one value.
 
     @property
     def nbytes(self) -> int:

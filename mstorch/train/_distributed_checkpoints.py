@@ -18,7 +18,7 @@ from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Cut, Layout, block_of, count_of, matrix_axes, merged
 from ..checkpoint._files import PathLike, write_file
 from ..checkpoint._live import held_by
-from ..checkpoint._named import as_parameter, load_by_name
+from ..checkpoint._named import as_parameter, load_by_name, refuse_encryption
 from ..checkpoint._slices import (
     Values,
     cut_for,
@@ -30,7 +30,7 @@ from ..checkpoint._slices import (
 )
 from ..checkpoint._stored import CheckpointError, Stored, stacked
 from ..common.parameter import Parameter
-from ._file_arguments import check_format, check_types, refuse_encryption
+from ._file_arguments import check_format, check_types
 
 _PATH = (str, os.PathLike)
 

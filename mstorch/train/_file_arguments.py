@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._missing import NotOffered
 from .._runtime.errors import user_line
 from ..checkpoint._files import FORMATS
 
@@ -20,8 +19,3 @@ def check_format(function: str, format: str) -> None:
         raise ValueError(
             f"{function} at {user_line()} takes the format 'ckpt' or 'safetensors', not {format!r}."
         )
-
-
-def refuse_encryption(key: bytes | None) -> None:
-    if key is not None:
-        raise NotOffered(f"The call at {user_line()} gives a key, but no file is ever encrypted.")

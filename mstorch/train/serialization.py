@@ -17,7 +17,7 @@ from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Box, Layout
 from ..checkpoint._files import PathLike, read_file, write_file
 from ..checkpoint._live import held_by, is_lazy, moved, together
-from ..checkpoint._named import as_parameter, load_by_name, named_tensors
+from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
 from ..checkpoint._stored import CheckpointError, Stored
 from ._distributed_checkpoints import (
     build_searched_strategy,
@@ -31,7 +31,7 @@ from ._distributed_checkpoints import (
     transform_checkpoint_by_rank,
     transform_checkpoints,
 )
-from ._file_arguments import check_format, check_types, refuse_encryption
+from ._file_arguments import check_format, check_types
 
 __all__ = [
     "async_ckpt_thread_status",
