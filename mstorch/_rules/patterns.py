@@ -266,3 +266,16 @@ declare(
         check=_check_classes,
     ),
 )
+
+
+def _isin_signature(elements: Any, test_elements: Any, **_: Any) -> Signature | None:
+    if not isinstance(elements, Operand) or not isinstance(test_elements, Operand):
+        return parse("... -> ...", [elements.shape]) if isinstance(elements, Operand) else None
+    tests = " ".join(names(test_elements.ndim, "t"))
+    return parse(f"..., {tests} -> ...", [elements.shape, test_elements.shape], whole=tests)
+
+
+declare(
+    [torch.isin],
+    Rule(_isin_signature, [example(torch.isin, Sample("a b", "int"), Sample("2", "int"))]),
+)

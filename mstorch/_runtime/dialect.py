@@ -5,17 +5,18 @@ from __future__ import annotations
 import linecache
 import os
 import re
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
-from .rank import local, remember
+from .rank import remember
 
 TORCH = "torch"  # within a plain torch Module, or in torch's own code
-MINDSPORE = "mindspore"  # within a Cell or a gradient function, or in a file that imports mindspore
-EITHER = "either"  # anywhere else: the arguments decide
+MINDSPORE = "mindspore"  # elsewhere in a file that imports mindspore
+EITHER = "either"  # anywhere else: the arguments decide, and torch's meaning if they cannot
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -35,18 +36,18 @@ class _Code:
             "recompute_fn",
             "backward",
         )
-        self.module = self.last = ""
-        self.imports: bool | None = None
+        self.last = ""  # the dialect of its latest call
+        self.in_plain_module: bool | None = None  # None unless it is a module's method
         # Cells inherit Module's own methods, so those tell nothing.
         if code.co_varnames[:1] == ("self",) and path != torch.nn.modules.module.__file__:
             owner = frame.f_locals.get("self")
             if isinstance(owner, torch.nn.Module):
-                self.module = MINDSPORE if hasattr(type(owner), "construct") else TORCH
+                self.in_plain_module = not hasattr(type(owner), "construct")
 
-    def imports_mindspore(self) -> bool:
-        if self.imports is None:
-            self.imports = any(map(_IMPORT.match, linecache.getlines(self.code.co_filename)))
-        return self.imports
+
+@lru_cache(maxsize=1024)
+def _file_dialect(path: str) -> str:
+    return MINDSPORE if any(map(_IMPORT.match, linecache.getlines(path))) else EITHER
 
 
 _known: dict[int, _Code] = {}
@@ -62,15 +63,9 @@ def dialect(frame: FrameType) -> str:
     if caller.library:
         return caller.library
     outer: Any = frame
-    while not facts.module:
+    while facts.in_plain_module is None and (outer := outer.f_back) is not None:
+        facts = _known.get(id(outer.f_code)) or _learn(outer)
         if facts.recomputes and caller.last:  # The module that called it in forward is gone.
             return caller.last
-        outer = outer.f_back
-        if outer is None:
-            call = local.rank.call
-            meant = (call and call.gradient_depth) or caller.imports_mindspore()
-            caller.last = MINDSPORE if meant else EITHER
-            return caller.last
-        facts = _known.get(id(outer.f_code)) or _learn(outer)
-    caller.last = facts.module
-    return facts.module
+    caller.last = TORCH if facts.in_plain_module else _file_dialect(caller.code.co_filename)
+    return caller.last

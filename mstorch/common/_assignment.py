@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._runtime.dialect import MINDSPORE, dialect
+from .._runtime.dialect import MINDSPORE, TORCH, dialect
 from .._runtime.dispatch import dispatch
 from .._runtime.rank import current
 from .._runtime.torch_private import dispatch_is_off
@@ -36,7 +36,8 @@ def augmented(name: str) -> Callable[..., Any]:
     def operator(self: Any, other: Any) -> Any:
         if dispatch_is_off():
             return in_place(self, other)
-        if self._is_param or dialect(sys._getframe(1)) != MINDSPORE:
+        meant = dialect(sys._getframe(1))
+        if self._is_param or meant == TORCH or (meant != MINDSPORE and _fits(self, other, name)):
             return _write(self, lambda target: dispatch(in_place, (target, other)))
         result = dispatch(fresh, (self, other))
         if current().shadows and not self.is_meta and _alike(self, result):
@@ -44,6 +45,18 @@ def augmented(name: str) -> Callable[..., Any]:
         return result
 
     return operator
+
+
+def _fits(target: Any, other: Any, name: str) -> bool:
+    """Whether the result's shape and type allow a write in place."""
+    if not isinstance(other, (torch.Tensor, int, float, complex)):
+        return True
+    shape, sizes = target.shape, getattr(other, "shape", ())
+    if len(sizes) > len(shape) or any(n == 1 != m for n, m in zip(shape[::-1], sizes[::-1])):
+        return False
+    if target.is_floating_point():
+        return True
+    return name != "truediv" and torch.can_cast(torch.result_type(target, other), target.dtype)
 
 
 def _alike(old: Any, new: Any) -> bool:
@@ -66,6 +79,6 @@ def setitem(self: Any, index: Any, value: Any) -> None:
 
 def _is_recorded(tensor: Any) -> bool:
     """Whether autograd may have saved a tensor. A write to a view must reach its base, though."""
-    if tensor._is_param or tensor._copy_of or not torch.is_grad_enabled():
+    if tensor._is_param or tensor._copy_of or tensor._indexed or not torch.is_grad_enabled():
         return False
-    return tensor.requires_grad and not tensor._is_view()
+    return not tensor.is_leaf and not tensor._is_view()

@@ -227,6 +227,9 @@ class _Unsized(Tensor):
     def shape(self) -> Any:  # type: ignore[override]
         return self._sizes
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self
+
 
 def _described(shape: Any, dtype: torch.dtype) -> Any:
     sizes = (-2,) if shape is None else tuple(n if isinstance(n, int) else -1 for n in shape)
