@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -9,10 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.dispatch import dispatch
+from .._runtime.errors import ShapeError, user_line
 from .._runtime.random import BITS, new_token, random_bits
 from .._runtime.rule import Rule, Sample, declare, example, rewrite
 from .._runtime.site import Site
 from .._sharding.layout import Box, Shape
+from .._sharding.signature import parse
+
+
+def _all_of(shape: Shape) -> Box:
+    return tuple(slice(0, n) for n in shape)
 
 
 def _drop(x: Tensor, keep: float, with_mask: bool, box: Box, shape: Shape) -> Any:
@@ -24,7 +32,7 @@ def _drop(x: Tensor, keep: float, with_mask: bool, box: Box, shape: Shape) -> An
 
 
 def dropout(x: Tensor, keep: float, with_mask: bool) -> Any:
-    return _drop(x, keep, with_mask, tuple(slice(0, n) for n in x.shape), tuple(x.shape))
+    return _drop(x, keep, with_mask, _all_of(x.shape), tuple(x.shape))
 
 
 def _local(site: Site, x: Tensor, keep: float, with_mask: bool) -> Any:
@@ -55,3 +63,83 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 @rewrite(torch.dropout, everywhere=True)
 def _aten_dropout(input: Tensor, p: float, train: bool) -> Any:
     return _dropout(input, p, train)
+
+
+def _drop_planes(site: Site | None, x: Tensor, keep: float, dims: int, with_mask: bool) -> Any:
+    shape, box = (site.held[0].shape, site.box()) if site else (x.shape, _all_of(x.shape))
+    scale, mask = _drop(x.new_ones(x.shape[:dims]), keep, True, box[:dims], tuple(shape[:dims]))
+    spread = (..., *[None] * (x.ndim - dims))
+    out = x * scale[spread].to(x.dtype)
+    return (out, mask[spread].expand(x.shape).bool()) if with_mask else out
+
+
+def plane_dropout(x: Tensor, keep: float, dims: int, with_mask: bool) -> Any:
+    """One draw for each position in the first `dims` dimensions."""
+    return _drop_planes(None, x, keep, dims, with_mask)
+
+
+declare(
+    [plane_dropout],
+    Rule(
+        lambda x, keep, dims, with_mask: "... -> ..., ..." if with_mask else "... -> ...",
+        [example(plane_dropout, Sample("a b c"), 0.6, 2, True)],
+        _drop_planes,
+        always_local=True,
+    ),
+)
+
+
+def _by_channel(batched: int, unbatched: bool) -> Callable[..., Any]:
+    """`unbatched`: whether an input of fewer dimensions than `batched` begins with channels."""
+
+    def compose(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        if not 0 <= p <= 1 or input.ndim not in (batched - 1, batched):
+            return NotImplemented
+        if not training or p == 0:
+            return input
+        dims = 1 if unbatched and input.ndim < batched else 2
+        out = dispatch(plane_dropout, (input, 1.0 - p, dims, False))
+        return dispatch(Tensor.copy_, (input, out)) if inplace else out
+
+    return compose
+
+
+rewrite(F.dropout1d, everywhere=True)(_by_channel(3, True))
+rewrite(F.dropout2d, everywhere=True)(_by_channel(4, False))
+rewrite(F.dropout3d, everywhere=True)(_by_channel(5, True))
+
+
+def dropout_mask(keep: Tensor, count: int) -> Tensor:
+    """At least `count` random bits, eight to a byte, of which the share `keep` is set."""
+    size = -(-count // 128) * 128
+    mask = keep.new_empty(size, dtype=torch.uint8)
+    limit = (keep.detach().float() * 2**BITS).round() - 2 ** (BITS - 1)
+    for piece, bits in random_bits(mask, _all_of((size,)), (size,), new_token()):
+        piece.copy_(bits < limit)
+    places = torch.arange(8, dtype=torch.uint8, device=mask.device)
+    return (mask.view(-1, 8) << places).sum(1, dtype=torch.uint8)
+
+
+def _masked(site: Site | None, x: Tensor, mask: Tensor, keep: Tensor) -> Tensor:
+    shape, box = (site.held[0].shape, site.box()) if site else (x.shape, _all_of(x.shape))
+    if mask.ndim != 1 or 8 * len(mask) < prod(shape):
+        raise ShapeError(f"The mask at {user_line()} has too few bits for shape {tuple(shape)}.")
+    at = torch.zeros((), dtype=torch.int64, device=x.device)
+    for span, length in zip(box, shape):
+        at = at[..., None] * length + torch.arange(span.start, span.stop, device=x.device)
+    return (x * (mask[at >> 3] >> (at & 7) & 1) / keep.detach()).to(x.dtype)
+
+
+def apply_mask(x: Tensor, mask: Tensor, keep: Tensor) -> Tensor:
+    return _masked(None, x, mask, keep)
+
+
+declare(
+    [apply_mask],
+    Rule(
+        lambda *tensors: parse("..., m, -> ...", [t.shape for t in tensors], whole="m"),
+        [example(apply_mask, Sample("a b"), Sample("16", "index 256"), Sample("", "weights"))],
+        _masked,
+        always_local=True,
+    ),
+)

@@ -1,12 +1,15 @@
-"""Operators of common layers: PReLU and biases."""
+"""Operators of common layers: biases, and activations that are not plain torch functions."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.rule import Operand, Rule, Sample, declare, example, spellings
-from .._sharding.signature import Signature, parse
+from .._sharding.signature import Mismatch, Signature, declaration, names, parse, position
 
 
 def _prelu_signature(input: Operand, weight: Operand) -> Signature | str:
@@ -44,4 +47,34 @@ declare(
 declare(
     [bias_add_last],
     Rule("n ... c, c -> n ... c", [example(bias_add_last, Sample("n c"), Sample("c"))]),
+)
+
+
+def relu_with_mask(x: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.relu(x), (x > 0).to(torch.uint8)
+
+
+def _glu_signature(input: Operand, dim: int = -1) -> Signature:
+    factors, axis = names(input.ndim), position(dim, input.ndim)
+    if input.shape[axis] % 2:
+        raise Mismatch(f"Dimension {axis} has no two equal halves.")
+    text = declaration([factors], [[*factors[:axis], "half", *factors[axis + 1 :]]])
+    return parse(text, [input.shape], whole=factors[axis], half=input.shape[axis] // 2)
+
+
+def response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
+    """Divides by a power of the sum of squares over the neighbouring channels."""
+    squares = F.pad(x.square().movedim(1, -1), (radius, radius))
+    return x / (bias + alpha * squares.unfold(-1, 2 * radius + 1, 1).sum(-1).movedim(-1, 1)) ** beta
+
+
+def _channels_whole(x: Operand, *_: Any) -> Signature:
+    return parse("n c ... -> n c ...", [x.shape], whole="c")
+
+
+declare([relu_with_mask], Rule("... -> ..., ...", [example(relu_with_mask, Sample("a"))]))
+declare([F.glu], Rule(_glu_signature, [example(F.glu, Sample("a 4 b"), 1)]))
+declare(
+    [response_norm],
+    Rule(_channels_whole, [example(response_norm, Sample("n 4 h"), 1, 1.0, 0.5, 0.75)]),
 )

@@ -1,21 +1,20 @@
-"""Losses. A mean carries sums and counts across the ranks, and divides once."""
+"""Losses over classes. A mean carries sums and counts across the ranks, and divides once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from math import prod
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.rule import Operand, Rule, Sample, declare, example
-from .._runtime.site import Site
+from .._runtime.dispatch import dispatch
+from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite
+from .._runtime.site import Site, require
 from .._runtime.torch_private import autocast_enabled
 from .._runtime.transport import accumulator
-from .._sharding.signature import Signature, declaration, names, parse
-from .elementwise import broadcasting
+from .._sharding.signature import Mismatch, Signature, declaration, names, parse
 
 
 def _shifted(site: Site | None, logits: Tensor) -> Tensor:
@@ -56,7 +55,7 @@ declare(
 )
 
 
-def _is_legacy(options: dict[str, Any]) -> bool:
+def is_legacy(options: dict[str, Any]) -> bool:
     unknown = options.get("reduction", "mean") not in ("none", "sum", "mean")
     return unknown or any(options.get(name) is not None for name in ("size_average", "reduce"))
 
@@ -64,7 +63,7 @@ def _is_legacy(options: dict[str, Any]) -> bool:
 def _class_signature(
     input: Operand, target: Operand, weight: Any = None, **options: Any
 ) -> Signature | None:
-    if input.ndim < 2 or target.ndim == input.ndim or _is_legacy(options):
+    if input.ndim < 2 or target.ndim == input.ndim or is_legacy(options):
         return None
     rows, each = ["n", *names(input.ndim - 2)], options.get("reduction") == "none"
     inputs = [["n", "c", *rows[1:]], rows, *([["c"]] if weight else [])]
@@ -73,33 +72,42 @@ def _class_signature(
     return parse(declaration(inputs, [rows if each else []]), shapes, coded=coded)
 
 
+def _require_classes(site: Site | None, input: Tensor, target: Tensor, ignored: int) -> None:
+    classes = site.signature.sizes["c"] if site else input.shape[1]
+    valid = (target >= 0) & (target < classes) | (target == ignored)
+    rank = site.rank if site and site.held[1].axes else None
+    require(rank, target, valid, f"is not one of the {classes} classes.", sync=False)
+
+
 def _check_classes(site: Site, input: Tensor, target: Tensor, *_: Any, **options: Any) -> None:
-    classes = site.signature.sizes["c"]
-    valid = (target >= 0) & (target < classes) | (target == options.get("ignore_index", -100))
-    site.require(1, target, valid, f"is not one of the {classes} classes.", sync=False)
+    _require_classes(site, input, target, options.get("ignore_index", -100))
 
 
-def _cut_classes(
-    site: Site, input: Tensor, target: Tensor, weight: Tensor | None, kept: Tensor, smoothing: float
+def _row_losses(
+    site: Site | None, z: Tensor, target: Tensor, weight: Any, kept: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its weight in a mean."""
-    z, width = _shifted(site, input), input.shape[1]
+    """Each row's loss, and its weight in a mean. `z` is log-probabilities, or shifted logits."""
+    (smoothing, logits), width = options, z.shape[1]
     weights = z.new_ones(width) if weight is None else weight.to(z.dtype)
-    index = target - site.box()[1].start
+    index = target.long() - (site.box()[1].start if site else 0)
     here = (index >= 0) & (index < width) & kept
     if width:
         index = index.clamp(0, width - 1)
         picked, scale = z.gather(1, index.unsqueeze(1)).squeeze(1), weights[index]
     else:
         picked = scale = z.sum(1)
-    terms = [z.exp().sum(1), torch.where(here, picked, 0), torch.where(here, scale, 0).detach()]
+    terms = [torch.where(here, picked, 0), torch.where(here, scale, 0).detach()]
     if smoothing:
         spread = z * weights[(..., *[None] * (z.ndim - 2))]
         terms += [spread.sum(1), weights.sum().expand(target.shape)]
-    total, picked, scale, *rest = site.sum(torch.stack(terms), ["c"])
-    loss = (1 - smoothing) * scale * (total.log() - picked)
+    if logits:
+        terms.append(z.exp().sum(1))
+    picked, scale, *rest = site.sum(torch.stack(terms), ["c"]) if site else terms
+    offset = rest.pop().log() if logits else 0
+    loss = (1 - smoothing) * scale * (offset - picked)
     if smoothing:
-        loss = loss + smoothing / site.signature.sizes["c"] * (rest[1] * total.log() - rest[0])
+        classes = site.signature.sizes["c"] if site else width
+        loss = loss + smoothing / classes * (rest[1] * offset - rest[0])
     return torch.where(kept, loss, 0), scale
 
 
@@ -110,9 +118,8 @@ def _class_loss(
     dtype = torch.float32 if autocast_enabled() else input.dtype
     wide = accumulator(dtype)
     if site.axes(["c"]):
-        losses, scales = _cut_classes(
-            site, input, target, weight, kept, options.get("label_smoothing", 0)
-        )
+        z, smoothing = _shifted(site, input), options.get("label_smoothing", 0)
+        losses, scales = _row_losses(site, z, target, weight, kept, smoothing, True)
         if reduction == "none":
             return losses.to(dtype)
         total = losses.sum()
@@ -151,43 +158,97 @@ declare(
 )
 
 
-def _elementwise_signature(input: Operand, target: Operand, **options: Any) -> Signature | None:
-    if _is_legacy(options) or (options.get("weight") and options.get("reduction") != "none"):
-        return None
-    shapes = [t.shape for t in (input, target, *options.values()) if isinstance(t, Operand)]
-    each = parse(broadcasting(input, target, **options), shapes)
-    if options.get("reduction") == "none":
-        return each
-    return Signature(each.inputs, ((),), each.sizes)
+@rewrite(F.cross_entropy)
+def _probabilities(input: Tensor, target: Tensor, weight: Any = None, **options: Any) -> Any:
+    """Targets that are probabilities, with the classes cut or not."""
+    if input.ndim < 2 or input.ndim != target.ndim or is_legacy(options):
+        return NotImplemented
+    if input.shape != target.shape or not target.dtype.is_floating_point:
+        return NotImplemented
+    smoothing, reduction = options.get("label_smoothing", 0), options.get("reduction", "mean")
+    if smoothing:
+        target = target * (1 - smoothing) + smoothing / input.shape[1]
+    if weight is not None:
+        target = target * weight[(..., *[None] * (input.ndim - 2))]
+    dtype = torch.float32 if autocast_enabled() else input.dtype
+    losses = -torch.sum(dispatch(torch.log_softmax, (input, 1, dtype)) * target, 1)
+    return losses if reduction == "none" else getattr(torch, reduction)(losses)
 
 
-def _elementwise_loss(func: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def local(site: Site, input: Tensor, target: Tensor, **options: Any) -> Tensor:
-        reduction, own = (
-            options.get("reduction", "mean"),
-            prod(map(site.length, site.signature.sizes)),
+def _nll_signature(x: Operand, target: Operand, weight: Any, *options: Any) -> Signature:
+    _, reduction, _, counted = options
+    signature = _class_signature(x, target, weight, reduction=reduction)
+    if signature is None:
+        raise Mismatch("The classes are dimension 1 of the input, and the labels lack it.")
+    return replace(signature, outputs=signature.outputs + ((),) * counted)
+
+
+def _nll(site: Site | None, x: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+    ignored, reduction, smoothing, counted = options
+    if not site:
+        _nll_signature(
+            *(t if t is None else Operand(t.shape) for t in (x, target, weight)), *options
         )
-        if reduction != "mean" or not site.layouts.cuts:
-            return func(input, target, **options)
-        # This rank's term of the mean. A mean of nothing would be NaN.
-        loss = func(input, target, **{**options, "reduction": "mean" if own else "sum"})
-        return loss * (own / max(prod(site.signature.sizes.values()), 1))
+        _require_classes(None, x, target, ignored)
+    z, kept = x.to(accumulator(x.dtype)), target != ignored
+    losses, scales = _row_losses(site, z, target, weight, kept, smoothing, False)
+    count = scales.detach().sum()
+    if reduction != "none":
+        sums = torch.stack([losses.sum(), count])
+        total, count = site.sum(sums, site.signature.coded - {"c"}) if site else sums
+        losses = total / count if reduction == "mean" else total.clone()
+    return (losses.to(x.dtype), count.detach().to(x.dtype)) if counted else losses.to(x.dtype)
 
-    return local
+
+def nll_loss(x: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+    """The options: the ignored label, reduction, smoothing, and whether to return the weight."""
+    return _nll(None, x, target, weight, *options)
 
 
-_PAIR = Sample("a b", "unit"), Sample("a b", "unit")
+declare(
+    [nll_loss],
+    Rule(
+        _nll_signature,
+        [
+            example(nll_loss, _LOGITS, _CLASSES, Sample("c", "weights"), 1, "mean", 0.2, False),
+            example(nll_loss, Sample("n c d"), Sample("n d", "index c"), None, 0, "none", 0, True),
+        ],
+        _nll,
+        check=lambda site, x, target, _, ignored, *__: _require_classes(site, x, target, ignored),
+        always_local=True,
+    ),
+)
 
-for _func in (
-    F.mse_loss,
-    F.l1_loss,
-    F.smooth_l1_loss,
-    F.huber_loss,
-    F.binary_cross_entropy,
-    F.binary_cross_entropy_with_logits,
-):
-    _examples = [example(_func, *_PAIR, reduction=r) for r in ("mean", "sum", "none")]
-    declare(
-        [_func],
-        Rule(_elementwise_signature, _examples, _elementwise_loss(_func), always_local=True),
-    )
+
+@rewrite(F.nll_loss)
+def _torch_nll(input: Tensor, target: Tensor, weight: Any = None, **options: Any) -> Any:
+    if input.ndim < 2 or is_legacy(options):
+        return NotImplemented
+    ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")
+    return dispatch(nll_loss, (input, target, weight, ignored, reduction, 0, False))
+
+
+def _slope(site: Site | None, logits: Tensor, labels: Tensor) -> Tensor:
+    powers, start = _shifted(site, logits).exp(), site.box()[1].start if site else 0
+    total = powers.sum(1, keepdim=True)
+    hits = labels[:, None] == torch.arange(logits.shape[1], device=logits.device) + start
+    slope = powers / (site.sum(total, reused=True) if site else total) - hits.to(powers.dtype)
+    return (slope / (site.signature.sizes["n"] if site else len(labels))).to(logits.dtype)
+
+
+def cross_entropy_slope(logits: Tensor, labels: Tensor) -> Tensor:
+    """The gradient of the mean cross entropy."""
+    _require_classes(None, logits, labels, 0)
+    return _slope(None, logits, labels)
+
+
+declare(
+    [cross_entropy_slope],
+    Rule(
+        lambda x, labels: parse("n c, n -> n c", [x.shape, labels.shape], coded="c"),
+        [example(cross_entropy_slope, _LOGITS, _CLASSES)],
+        _slope,
+        check=lambda site, x, labels: _require_classes(site, x, labels, 0),
+        always_local=True,
+    ),
+)

@@ -138,9 +138,14 @@ def _scatterer(rank: Rank, group: Group, op: str) -> Map:
     return lambda x: rank.transport.reduce_scatter(x.detach().tensor_split(len(group)), group, op)
 
 
+class _NoSuchDimension(ShapeError, IndexError):
+    pass
+
+
 def _check_split(what: str, x: Tensor, dim: int, count: int) -> None:
-    if not -x.ndim <= dim < x.ndim or x.shape[dim] % count:
-        raise ShapeError(
+    present = -x.ndim <= dim < x.ndim
+    if not present or x.shape[dim] % count:
+        raise (ShapeError if present else _NoSuchDimension)(
             f"{what} at {user_line()} cannot split dimension {dim} of shape {tuple(x.shape)} "
             f"into {count} equal parts."
         )

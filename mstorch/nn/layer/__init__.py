@@ -1,11 +1,12 @@
 """Layers and containers."""
 
-from . import activation, basic, container, conv, embedding, normalization, pooling
+from . import activation, basic, container, conv, embedding, image, normalization, pooling
 from .activation import *  # noqa: F403
 from .basic import *  # noqa: F403
 from .container import *  # noqa: F403
 from .conv import *  # noqa: F403
 from .embedding import *  # noqa: F403
+from .image import *  # noqa: F403
 from .normalization import *  # noqa: F403
 from .pooling import *  # noqa: F403
 
@@ -15,5 +16,6 @@ __all__ += basic.__all__
 __all__ += container.__all__
 __all__ += conv.__all__
 __all__ += embedding.__all__
+__all__ += image.__all__
 __all__ += normalization.__all__
 __all__ += pooling.__all__

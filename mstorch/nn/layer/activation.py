@@ -6,34 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ... import ops
 from ..._runtime.errors import user_line
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops import operations as P
+from ...ops._arguments import within
+from ...ops.operations._table import defined_in
 from ..cell import Cell
-
-__all__ = [
-    "ELU",
-    "GELU",
-    "FastGelu",
-    "HSigmoid",
-    "HSwish",
-    "LeakyReLU",
-    "LogSoftmax",
-    "Mish",
-    "PReLU",
-    "ReLU",
-    "ReLU6",
-    "SeLU",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softsign",
-    "Tanh",
-    "get_activation",
-]
 
 
 class _Activation(Cell):
@@ -104,21 +86,93 @@ class LogSoftmax(_Activation):
     _attribute, _primitive = "log_softmax", P.LogSoftmax
 
 
+class CELU(_Activation):
+    _attribute, _primitive = "celu", P.CeLU
+
+
+class HShrink(_Activation):
+    _attribute, _primitive = "hshrink", P.HShrink
+
+
+class SoftShrink(_Activation):
+    _attribute, _primitive = "softshrink", P.SoftShrink
+
+
+class LogSigmoid(_Activation):
+    _attribute, _primitive = "log_sigmoid", P.LogSigmoid
+
+
+class GLU(_Activation):
+    _attribute, _primitive = "glu", P.GLU
+
+
+class LRN(_Activation):
+    _attribute, _primitive = "lrn", P.LRN
+
+
+class Softmin(Softmax):
+    def construct(self, x: Any) -> Any:
+        return self.softmax(-x)
+
+
+class Softmax2d(Softmax):
+    """Over the channels of an image."""
+
+    def __init__(self) -> None:
+        super().__init__(-3)
+
+
+class Tanhshrink(Cell):
+    def construct(self, x: Any) -> Any:
+        return ops.tanhshrink(x)
+
+
+class Hardtanh(Cell):
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
+        super().__init__()
+        self.min_val, self.max_val = min_val, within(self, "max_val", max_val, min_val)
+
+    def construct(self, x: Any) -> Any:
+        return ops.hardtanh(x, self.min_val, self.max_val)
+
+
+class Threshold(Cell):
+    def __init__(self, threshold: float, value: float) -> None:
+        super().__init__()
+        self.threshold, self.value = threshold, value
+
+    def construct(self, input_x: Any) -> Any:
+        return ops.threshold(input_x, self.threshold, self.value)
+
+
+class RReLU(Cell):
+    """As in MindSpore, the slopes are random whether or not it is training."""
+
+    def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3) -> None:
+        super().__init__()
+        self.lower, self.upper = lower, within(self, "upper", upper, lower)
+
+    def construct(self, x: Any) -> Any:
+        return ops.rrelu(x, self.lower, self.upper)
+
+
 class GELU(Cell):
     def __init__(self, approximate: bool = True) -> None:
         super().__init__()
         self.approximate, self.gelu = approximate, P.GeLU()
 
     def construct(self, x: Any) -> Any:
-        return self.gelu(x) if self.approximate else ops.gelu(x)
+        return self.gelu(x) if self.approximate else self.gelu._run(F.gelu, x)
 
 
 class LeakyReLU(Cell):
     def __init__(self, alpha: float = 0.2) -> None:
         super().__init__()
-        self.alpha = alpha
+        self.alpha, self.select_op = alpha, P.Maximum()
 
     def construct(self, x: Any) -> Any:
+        if self.select_op.in_strategy:
+            x = P.Identity().shard(self.select_op.in_strategy[:1])(x)
         return ops.leaky_relu(x, self.alpha)
 
 
@@ -146,3 +200,6 @@ def get_activation(name: str | None, prim_name: str | None = None) -> Any:
             f"The activation {name!r} at {user_line()} is not one of {', '.join(kinds)}."
         )
     return kinds[name.lower().replace("_", "")]()
+
+
+__all__ = defined_in(globals())

@@ -1,4 +1,4 @@
-"""Dense layers and dropout."""
+"""Dense layers, dropout and other small layers."""
 
 from __future__ import annotations
 
@@ -9,19 +9,16 @@ import torch
 
 from ... import ops
 from ..._rules.dropout import dropout
+from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import ShapeError, user_line
 from ...common.initializer import HeUniform, Uniform, initializer
 from ...common.parameter import Parameter
+from ...common.tensor import Tensor
 from ...ops import operations as P
+from ...ops._arguments import within
+from ...ops.operations._table import defined_in
 from ..cell import Cell
 from .activation import get_activation
-
-__all__ = [
-    "Dense",
-    "Dropout",
-    "Flatten",
-    "Identity",
-]
 
 
 def check_positive(cell: Cell, **sizes: Any) -> None:
@@ -112,5 +109,92 @@ class Flatten(Cell):
 
 
 class Identity(Cell):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
     def construct(self, x: Any) -> Any:
         return x
+
+
+class Dropout1d(Cell):
+    """Drops a share `p` of the channels of each sample while training."""
+
+    _drop: Any = staticmethod(ops.dropout1d)
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = within(self, "p", p, 0, 1)
+
+    def construct(self, x: Any) -> Any:
+        return self._drop(x, self.p, self.training)
+
+
+class Dropout2d(Dropout1d):
+    """Give a strategy to its primitive `dropout2d`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__(p)
+        self.dropout2d = P.Dropout2D(1 - self.p)
+
+    def construct(self, x: Any) -> Any:
+        return self.dropout2d(x)[0] if self.training and self.p else x
+
+
+class Dropout3d(Dropout1d):
+    _drop = staticmethod(ops.dropout3d)
+
+
+class Unflatten(Cell):
+    def __init__(self, axis: int, unflattened_size: Any) -> None:
+        super().__init__()
+        self.axis, self.unflattened_size = axis, tuple(unflattened_size)
+
+    def construct(self, input_x: Any) -> Any:
+        return dispatch(torch.unflatten, (input_x, self.axis, self.unflattened_size))
+
+
+class OneHot(Cell):
+    """Give a strategy to its primitive `onehot`."""
+
+    def __init__(
+        self,
+        axis: int = -1,
+        depth: int = 1,
+        on_value: Any = 1.0,
+        off_value: Any = 0.0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self.onehot, self.depth, self.dtype = P.OneHot(axis), depth, dtype
+        self.on_value, self.off_value = on_value, off_value
+
+    def construct(self, indices: Any) -> Any:
+        values = (Tensor(value, self.dtype) for value in (self.on_value, self.off_value))
+        return self.onehot(indices, self.depth, *values)
+
+
+class Norm(Cell):
+    """The Euclidean norm over `axis`, by default over all."""
+
+    def __init__(self, axis: Any = (), keep_dims: bool = False) -> None:
+        super().__init__()
+        self.axis, self.keep_dims = axis, keep_dims
+
+    def construct(self, x: Any) -> Any:
+        axis = tuple(self.axis) or None if isinstance(self.axis, (tuple, list)) else self.axis
+        return dispatch(torch.linalg.vector_norm, (x, 2, axis, self.keep_dims))
+
+
+class ClipByNorm(Norm):
+    """Scales `x` down until its norm over `axis` is at most `clip_norm`. Gives float32 at least."""
+
+    def __init__(self, axis: Any = None) -> None:
+        super().__init__(axis, True)
+
+    def construct(self, x: Any, clip_norm: Any) -> Any:  # type: ignore[override]
+        x = ops.cast(x, torch.promote_types(x.dtype, torch.float32))
+        out = x * clip_norm / ops.maximum(super().construct(x), clip_norm)
+        return out if x.ndim else ops.reshape(out, ())
+
+
+__all__ = [name for name in defined_in(globals()) if name[0].isupper()]

@@ -13,7 +13,11 @@ from ..._rules.layers import bias_add
 from ..._rules.resampling import padded_with, pairs_from_the_end, resize
 from ..._rules.windows import both_sides, each, windows_for
 from ..._runtime.dispatch import dispatch
+from .. import operations as P
 from .._arguments import at, choice, ints, listed, shape_of
+from ..operations._table import defined_in
+from ._table import functional
+from .array_func import permute, reshape
 
 
 def _pads(name: str, padding: Any, dims: int) -> tuple[int, ...]:
@@ -150,22 +154,45 @@ def pad(input_x: Any, padding: Any, mode: str = "constant", value: Any = None) -
     return padded_with(input_x, pairs_from_the_end(padding, input_x.ndim), mode, listed(value) or 0)
 
 
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "interpolate",
-    "max_pool2d",
-    "max_pool3d",
-    "pad",
-    "upsample",
-]
+def crop_and_resize(
+    image: Any,
+    boxes: Any,
+    box_indices: Any,
+    crop_size: Any,
+    method: str = "bilinear",
+    extrapolation_value: float = 0.0,
+) -> Any:
+    return P.CropAndResize(method, extrapolation_value)(image, boxes, box_indices, crop_size)
+
+
+def iou(anchor_boxes: Any, gt_boxes: Any, mode: str = "iou") -> Any:
+    return P.IOU(mode)(anchor_boxes, gt_boxes)
+
+
+def bounding_box_encode(
+    anchor_box: Any, groundtruth_box: Any, means: Any = (0.0,) * 4, stds: Any = (1.0,) * 4
+) -> Any:
+    return P.BoundingBoxEncode(means, stds)(anchor_box, groundtruth_box)
+
+
+check_valid = functional(P.CheckValid, "bboxes img_metas")
+
+
+def pixel_shuffle(input: Any, upscale_factor: int) -> Any:
+    """Moves blocks of channels into space."""
+    *batch, channels, height, width = input.shape
+    (n,), c = ints("pixel_shuffle", "upscale_factor", upscale_factor, 1), len(batch)
+    blocks = reshape(input, (*batch, channels // n**2, n, n, height, width))
+    blocks = permute(blocks, (*range(c + 1), c + 3, c + 1, c + 4, c + 2))
+    return reshape(blocks, (*batch, channels // n**2, height * n, width * n))
+
+
+def pixel_unshuffle(input: Any, downscale_factor: int) -> Any:
+    *batch, channels, height, width = input.shape
+    (n,), c = ints("pixel_unshuffle", "downscale_factor", downscale_factor, 1), len(batch)
+    blocks = reshape(input, (*batch, channels, height // n, n, width // n, n))
+    blocks = permute(blocks, (*range(c + 1), c + 2, c + 4, c + 1, c + 3))
+    return reshape(blocks, (*batch, channels * n**2, height // n, width // n))
+
+
+__all__ = defined_in(globals())

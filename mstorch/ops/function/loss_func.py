@@ -7,7 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..._rules import losses
+from ..._rules import pointwise_losses as formulas
 from ..._runtime.dispatch import dispatch
+from .. import operations as P
+from .._arguments import choice, within
+from ..operations._table import defined_in
+from ..operations.loss_ops import REDUCTIONS
+from ._table import ours
 from .array_func import broadcast_to, cast
 
 
@@ -51,8 +58,140 @@ def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, pos_weight: Any = None, reduction: str = "mean"
 ) -> Any:
-    options = {"weight": weight, "pos_weight": pos_weight, "reduction": reduction}
-    return dispatch(F.binary_cross_entropy_with_logits, (input, cast(target, input.dtype)), options)
+    return P.BCEWithLogitsLoss(reduction)(input, target, weight, pos_weight)
 
 
-__all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "l1_loss", "mse_loss"]
+def binary_cross_entropy(
+    logits: Any, labels: Any, weight: Any = None, reduction: str = "mean"
+) -> Any:
+    return P.BinaryCrossEntropy(reduction)(logits, labels, weight)
+
+
+def kl_div(logits: Any, labels: Any, reduction: str = "mean") -> Any:
+    return P.KLDivLoss(reduction)(logits, labels)
+
+
+def smooth_l1_loss(input: Any, target: Any, beta: float = 1.0, reduction: str = "none") -> Any:
+    return P.SmoothL1Loss(beta, reduction)(input, target)
+
+
+def soft_margin_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+    return P.SoftMarginLoss(reduction)(input, target)
+
+
+def nll_loss(
+    inputs: Any,
+    target: Any,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """Takes log-probabilities. Rows and classes may be cut."""
+    reduction = choice("nll_loss", "reduction", reduction, REDUCTIONS)
+    if inputs.ndim == 1:
+        inputs, target = ours(inputs)[None], ours(target).reshape(1)
+        return nll_loss(inputs, target, weight, ignore_index, reduction, label_smoothing).sum()
+    options = ignore_index, reduction, label_smoothing, False
+    return dispatch(losses.nll_loss, (inputs, target, weight, *options))
+
+
+def _reduced(name: str, formula: Any, reduction: str, *args: Any) -> Any:
+    reduction = choice(name, "reduction", reduction, REDUCTIONS)
+    return dispatch(formulas.pointwise_loss, (formula, reduction, *args), name=name)
+
+
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:
+    delta = within("huber_loss", "delta", delta, 0)
+    return _reduced("huber_loss", formulas.huber, reduction, input, target, delta)
+
+
+def margin_ranking_loss(
+    input1: Any, input2: Any, target: Any, margin: float = 0.0, reduction: str = "mean"
+) -> Any:
+    args = input1, input2, target, margin
+    return _reduced("margin_ranking_loss", formulas.ranking_margin, reduction, *args)
+
+
+def hinge_embedding_loss(
+    inputs: Any, targets: Any, margin: float = 1.0, reduction: str = "mean"
+) -> Any:
+    return _reduced("hinge_embedding_loss", formulas.hinge, reduction, inputs, targets, margin)
+
+
+def gaussian_nll_loss(
+    x: Any, target: Any, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Any:
+    var = ours(var)[..., None] if tuple(var.shape) == tuple(x.shape[:-1]) else var
+    return _reduced("gaussian_nll_loss", formulas.gaussian, reduction, x, target, var, full, eps)
+
+
+def _length(x: Any, axis: int, order: float = 2) -> Any:
+    x = x if x.dtype.is_floating_point else cast(x, torch.float32)
+    return dispatch(torch.linalg.vector_norm, (x, order, axis))
+
+
+def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    whole = torch.broadcast_shapes(x1.shape, x2.shape)
+    x1, x2 = (ours(x) if tuple(x.shape) == whole else broadcast_to(x, whole) for x in (x1, x2))
+    return (x1 * x2).sum(dim) / torch.clamp_min(_length(x1, dim) * _length(x2, dim), eps)
+
+
+def cosine_embedding_loss(
+    input1: Any, input2: Any, target: Any, margin: float = 0.0, reduction: str = "mean"
+) -> Any:
+    name, cosine = "cosine_embedding_loss", cosine_similarity(input1, input2)
+    margin = within(name, "margin", margin, -1, 1)
+    return _reduced(name, formulas.cosine_margin, reduction, cosine, target, margin)
+
+
+def _triplet(distance: Any, triple: Any, margin: Any, swap: bool, reduction: str) -> Any:
+    anchor, positive, negative = map(ours, triple)
+    far = distance(anchor, negative)
+    far = torch.minimum(far, distance(positive, negative)) if swap else far
+    gap = distance(anchor, positive) - far + margin
+    return _reduced("triplet_margin_loss", torch.relu, reduction, gap)
+
+
+def triplet_margin_loss(
+    anchor: Any,
+    positive: Any,
+    negative: Any,
+    margin: Any = 1.0,
+    p: int = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Any:
+    triple = anchor, positive, negative
+    return _triplet(lambda a, b: _length(a - b + eps, 1, p), triple, margin, swap, reduction)
+
+
+def multilabel_soft_margin_loss(
+    input: Any, target: Any, weight: Any = None, reduction: str = "mean"
+) -> Any:
+    rows = binary_cross_entropy_with_logits(input, target, weight, None, "none").mean(-1)
+    return _reduced("multilabel_soft_margin_loss", torch.positive, reduction, rows)
+
+
+def multi_margin_loss(
+    input: Any,
+    target: Any,
+    p: int = 1,
+    margin: float = 1,
+    weight: Any = None,
+    reduction: str = "mean",
+) -> Any:
+    name, target = "multi_margin_loss", cast(target, torch.int64)
+    right = -nll_loss(input, target, reduction="none")[:, None]
+    others = target[:, None] != torch.arange(input.shape[1], device=right.device)
+    rows = (torch.relu(margin - right + input) ** choice(name, "p", p, (1, 2)) * others).mean(1)
+    return _reduced(name, torch.mul, reduction, rows, 1 if weight is None else ours(weight)[target])
+
+
+def multilabel_margin_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+    args = input, cast(target, torch.int64)
+    return dispatch(F.multilabel_margin_loss, args, {"reduction": reduction})
+
+
+__all__ = defined_in(globals())

@@ -1,3 +1,194 @@
-"""Resizing, regions and boxes."""
+"""Resizing, padding, crops and bounding boxes."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+from ..._missing import NotOffered
+from ..._rules.boxes import crop_and_resize, encode_boxes, overlaps, roi_align, valid_boxes
+from ..._rules.resampling import pad, pairs_from_the_end, resize
+from .._arguments import at, choice, ints, listed, shape_of, within
+from ..primitive import Primitive
+
+
+class ResizeBilinearV2(Primitive):
+    """By default, the input and the result share the centre of their first pixel."""
+
+    _method, _dims = "linear", 2
+
+    def __init__(self, align_corners: bool = False, half_pixel_centers: bool = False) -> None:
+        super().__init__()
+        if align_corners and half_pixel_centers:
+            raise ValueError(f"{at(self)} takes align_corners or half_pixel_centers, not both.")
+        self.align_corners, self.half_pixel_centers = align_corners, half_pixel_centers
+
+    def __call__(self, image: Any, size: Any) -> Any:
+        shape_of(self, image, self._dims + 2)
+        grid = "corners" if self.align_corners else "edges" if self.half_pixel_centers else "start"
+        method = "keys" if (self._method, grid) == ("cubic", "edges") else self._method
+        return self._run(resize, image, ints(self, "size", listed(size), self._dims), method, grid)
+
+
+class ResizeNearestNeighborV2(ResizeBilinearV2):
+    _method = "nearest"
+
+
+class ResizeBicubic(ResizeBilinearV2):
+    _method = "cubic"
+
+
+class ResizeLinear1D(ResizeBilinearV2):
+    _dims = 1
+
+    def __init__(self, coordinate_transformation_mode: str = "align_corners") -> None:
+        modes = "align_corners", "half_pixel", "asymmetric"
+        mode = choice(self, "coordinate_transformation_mode", coordinate_transformation_mode, modes)
+        super().__init__(mode == "align_corners", mode == "half_pixel")
+
+
+class ResizeBilinear(ResizeBilinearV2):
+    def __init__(
+        self, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
+    ) -> None:
+        super().__init__(align_corners, half_pixel_centers)
+        self.size = ints(self, "size", size, 2)
+
+    def __call__(self, input_x: Any) -> Any:  # type: ignore[override]
+        return super().__call__(input_x, self.size)
+
+
+class ResizeNearestNeighbor(ResizeBilinear):
+    _method = "nearest"
+
+
+def _pairs(owner: Any, paddings: Any) -> tuple[Any, ...]:
+    paddings = listed(paddings)
+    if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in paddings):
+        raise ValueError(f"{at(owner)} needs a pair for each dimension, not {paddings}.")
+    return tuple(ints(owner, "paddings", pair, 2, 0) for pair in paddings)
+
+
+class Pad(Primitive):
+    """Adds zeros: `paddings` says how many, before and after each dimension."""
+
+    def __init__(self, paddings: Any) -> None:
+        super().__init__()
+        self.paddings = _pairs(self, paddings)
+
+    def __call__(self, input_x: Any) -> Any:
+        return self._run(pad, input_x, self.paddings, "constant")
+
+
+class MirrorPad(Primitive):
+    """SYMMETRIC repeats the element at the border, and REFLECT does not."""
+
+    def __init__(self, mode: str = "REFLECT") -> None:
+        super().__init__()
+        self.mode = choice(self, "mode", mode, ("REFLECT", "SYMMETRIC"))
+
+    def __call__(self, input_x: Any, paddings: Any) -> Any:
+        return self._run(pad, input_x, _pairs(self, paddings), self.mode.lower())
+
+
+class PadV3(Primitive):
+    """Paddings begin at the last dimension: in pairs if contiguous, or else all fronts first."""
+
+    def __init__(self, mode: str = "constant", paddings_contiguous: bool = True) -> None:
+        super().__init__()
+        self.mode = choice(self, "mode", mode, ("constant", "reflect", "edge", "circular"))
+        self.paddings_contiguous = paddings_contiguous
+
+    def __call__(self, x: Any, paddings: Any, constant_value: Any = None) -> Any:
+        paddings = listed(paddings)
+        half, odd = divmod(len(paddings), 2)
+        if odd:
+            raise ValueError(f"{at(self)} needs two paddings for each dimension, not {paddings}.")
+        if not self.paddings_contiguous:
+            paddings = [n for pair in zip(paddings[:half], paddings[half:]) for n in pair]
+        mode, value = self.mode.replace("edge", "replicate"), listed(constant_value) or 0
+        return self._run(pad, x, pairs_from_the_end(paddings, x.ndim), mode, value)
+
+
+class ROIAlign(Primitive):
+    """Pools regions, each given as its image's number and x1, y1, x2, y2."""
+
+    def __init__(
+        self,
+        pooled_height: int,
+        pooled_width: int,
+        spatial_scale: float,
+        sample_num: int = 2,
+        roi_end_mode: int = 1,
+    ) -> None:
+        super().__init__()
+        self._size = ints(self, "the pooled size", (pooled_height, pooled_width), 2)
+        self.spatial_scale = within(self, "spatial_scale", spatial_scale, 0)
+        (self.sample_num,) = ints(self, "sample_num", sample_num, 1, -inf)
+        if sample_num < 1:
+            raise NotOffered(f"{at(self)} needs a fixed sample_num of at least 1.")
+        self.roi_end_mode = choice(self, "roi_end_mode", roi_end_mode, (0, 1))
+
+    def __call__(self, features: Any, rois: Any) -> Any:
+        options = self.spatial_scale, self.sample_num, self.roi_end_mode
+        return self._run(roi_align, features, rois, self._size, *options)
+
+
+class CropAndResize(Primitive):
+    """Crops images with channels last. A box is y1, x1, y2, x2, as shares of the image."""
+
+    def __init__(self, method: str = "bilinear", extrapolation_value: float = 0.0) -> None:
+        super().__init__()
+        self.method = choice(self, "method", method, ("bilinear", "nearest", "bilinear_v2"))
+        self.extrapolation_value = within(self, "extrapolation_value", extrapolation_value, -inf)
+
+    def __call__(self, x: Any, boxes: Any, box_index: Any, crop_size: Any) -> Any:
+        size, options = ints(self, "crop_size", listed(crop_size), 2), self.extrapolation_value
+        return self._run(crop_and_resize, x, boxes, box_index, size, self.method, options)
+
+
+class IOU(Primitive):
+    """A row for each of `gt_boxes`. A box includes the pixels at both of its ends."""
+
+    def __init__(self, mode: str = "iou") -> None:
+        super().__init__()
+        self.mode = choice(self, "mode", mode, ("iou", "iof"))
+
+    def __call__(self, anchor_boxes: Any, gt_boxes: Any) -> Any:
+        return self._run(overlaps, anchor_boxes, gt_boxes, self.mode == "iou")
+
+
+class BoundingBoxEncode(Primitive):
+    def __init__(self, means: Any = (0.0,) * 4, stds: Any = (1.0,) * 4) -> None:
+        super().__init__()
+        self.means, self.stds = tuple(map(float, means)), tuple(map(float, stds))
+        if len(means) != 4 or len(stds) != 4:
+            raise ValueError(f"{at(self)} needs four means and four stds.")
+
+    def __call__(self, anchor_box: Any, groundtruth_box: Any) -> Any:
+        return self._run(encode_boxes, anchor_box, groundtruth_box, self.means, self.stds)
+
+
+class CheckValid(Primitive):
+    """Whether each box lies in an image whose height, width and scale are `img_metas`."""
+
+    def __call__(self, bboxes: Any, img_metas: Any) -> Any:
+        return self._run(valid_boxes, bboxes, img_metas)
+
+
+__all__ = [
+    "IOU",
+    "BoundingBoxEncode",
+    "CheckValid",
+    "CropAndResize",
+    "MirrorPad",
+    "Pad",
+    "PadV3",
+    "ROIAlign",
+    "ResizeBicubic",
+    "ResizeBilinear",
+    "ResizeBilinearV2",
+    "ResizeLinear1D",
+    "ResizeNearestNeighbor",
+    "ResizeNearestNeighborV2",
+]

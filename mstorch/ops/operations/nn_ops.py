@@ -1,16 +1,18 @@
-"""Activations, dropout and losses."""
+"""Activations and dropout."""
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..._rules import elementwise, layers, losses
-from ..._rules.dropout import dropout
-from ..._runtime.errors import user_line
-from .._arguments import choice
+from ..._rules.dropout import apply_mask, dropout, dropout_mask, plane_dropout
+from ..._runtime.dispatch import dispatch
+from ...common.tensor import Tensor
+from .._arguments import at, choice, ints, listed, shape_of, within
 from ..primitive import Primitive
 from ._table import renamed
 
@@ -27,6 +29,74 @@ HSwish = renamed("HSwish", F.hardswish)
 HSigmoid = renamed("HSigmoid", F.hardsigmoid)
 GeLU = Gelu = renamed("GeLU", elementwise.tanh_gelu)
 FastGeLU = FastGelu = renamed("FastGeLU", elementwise.fast_gelu)
+ReLUV3 = renamed("ReLUV3", torch.relu)
+LogSigmoid = renamed("LogSigmoid", F.logsigmoid)
+
+
+class ReLUV2(Primitive):
+    """Returns the result, and a byte for each element: 1 where it is positive."""
+
+    def __call__(self, input_x: Any) -> Any:
+        return self._run(layers.relu_with_mask, input_x)
+
+
+class CeLU(Primitive):
+    def __init__(self, alpha: float = 1.0) -> None:
+        super().__init__()
+        if alpha == 0:
+            raise ValueError(f"{at(self)} needs an alpha other than 0.")
+        self.alpha = alpha
+
+    def __call__(self, x: Any) -> Any:
+        return self._run(torch.celu, x, self.alpha)
+
+
+class HShrink(Primitive):
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
+        self.lambd = max(lambd, 0.0)
+
+    def __call__(self, input: Any) -> Any:
+        return self._run(F.hardshrink, input, self.lambd)
+
+
+class SoftShrink(Primitive):
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
+        self.lambd = within(self, "lambd", lambd, 0)
+
+    def __call__(self, input: Any) -> Any:
+        return self._run(F.softshrink, input, self.lambd)
+
+
+class GLU(Primitive):
+    """The first half of an axis times the sigmoid of the second. That axis cannot be cut."""
+
+    def __init__(self, axis: int = -1) -> None:
+        super().__init__()
+        self.axis = axis
+
+    def __call__(self, x: Any) -> Any:
+        return self._run(F.glu, x, self.axis)
+
+
+class LRN(Primitive):
+    """Local response normalisation. The channels cannot be cut."""
+
+    def __init__(
+        self,
+        depth_radius: int = 5,
+        bias: float = 1.0,
+        alpha: float = 1.0,
+        beta: float = 0.5,
+        norm_region: str = "ACROSS_CHANNELS",
+    ) -> None:
+        super().__init__()
+        choice(self, "norm_region", norm_region, ["ACROSS_CHANNELS"])
+        self._options = *ints(self, "depth_radius", depth_radius, 1, 0), bias, alpha, beta
+
+    def __call__(self, x: Any) -> Any:
+        return self._run(layers.response_norm, x, *self._options)
 
 
 class Elu(Primitive):
@@ -78,11 +148,57 @@ class Dropout(Primitive):
     def __init__(self, keep_prob: float = 0.5, Seed0: int = 0, Seed1: int = 0) -> None:
         super().__init__()
         if not 0 < keep_prob <= 1:
-            raise ValueError(f"Dropout at {user_line()} needs 0 < keep_prob <= 1, not {keep_prob}.")
+            raise ValueError(f"{at(self)} needs 0 < keep_prob <= 1, not {keep_prob}.")
         self.keep_prob = float(keep_prob)
 
     def __call__(self, x: Any) -> tuple[Any, Any]:
         return self._run(dropout, x, self.keep_prob, True)
+
+
+class Dropout2D(Primitive):
+    """Drops whole channels of each sample. Returns the output and the mask."""
+
+    _rank = 4
+
+    def __init__(self, keep_prob: float = 0.5) -> None:
+        super().__init__()
+        self.keep_prob = within(self, "keep_prob", keep_prob, 0, 1)
+
+    def __call__(self, x: Any) -> tuple[Any, Any]:
+        shape_of(self, x, self._rank)
+        return self._run(plane_dropout, x, self.keep_prob, 2, True)
+
+
+class Dropout3D(Dropout2D):
+    _rank = 5
+
+
+def _probability(owner: Primitive, keep_prob: Any) -> Any:
+    if not isinstance(keep_prob, torch.Tensor):
+        return Tensor(within(owner, "keep_prob", keep_prob, 0, 1))
+    return keep_prob.reshape(()) if keep_prob.ndim else keep_prob
+
+
+class DropoutGenMask(Primitive):
+    """A bit for each element of a shape. Every rank draws them all, so a strategy has no effect."""
+
+    def __init__(self, Seed0: int = 0, Seed1: int = 0) -> None:
+        super().__init__()
+
+    def __call__(self, shape: Any, keep_prob: Any) -> Any:
+        args = _probability(self, keep_prob), prod(listed(shape))
+        return dispatch(dropout_mask, args, name=self.name)
+
+
+class DropoutDoMask(Primitive):
+    """Applies a mask from DropoutGenMask. A strategy needs only the tuple for `input_x`."""
+
+    def _shard(self, counts: Any, *args: Any, **kwargs: Any) -> Any:
+        short = isinstance(counts, tuple) and len(counts) == 1
+        return super()._shard((*counts, (1,), ()) if short else counts, *args, **kwargs)
+
+    def __call__(self, input_x: Any, mask: Any, keep_prob: Any) -> Any:
+        return self._run(apply_mask, input_x, mask, _probability(self, keep_prob))
 
 
 class SoftmaxCrossEntropyWithLogits(Primitive):
@@ -93,23 +209,35 @@ class SoftmaxCrossEntropyWithLogits(Primitive):
 
 
 __all__ = [
+    "GLU",
+    "LRN",
     "BiasAdd",
+    "CeLU",
     "Dropout",
+    "Dropout2D",
+    "Dropout3D",
+    "DropoutDoMask",
+    "DropoutGenMask",
     "Elu",
     "FastGeLU",
     "FastGelu",
     "GeLU",
     "Gelu",
+    "HShrink",
     "HSigmoid",
     "HSwish",
+    "LogSigmoid",
     "LogSoftmax",
     "Mish",
     "PReLU",
     "ReLU",
     "ReLU6",
+    "ReLUV2",
+    "ReLUV3",
     "SeLU",
     "SiLU",
     "Sigmoid",
+    "SoftShrink",
     "Softmax",
     "SoftmaxCrossEntropyWithLogits",
     "Softplus",
