@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 LIMIT = 2.0  # longer bars are cut off here; their labels keep the true ratio
-COLOURS = {"mstorch": "#d9531e", "mstorch_shm": "#f2a03d"}
+COLOURS = {"mstorch": "#d9531e", "mstorch_sharded": "#d9531e", "mstorch_shm": "#f2a03d"}
 
 
 def label(name: str, backend: str) -> str:
-    labels = {"mstorch": f"mstorch, {backend}", "mstorch_shm": "mstorch, shared memory"}
+    labels = {
+        "mstorch": f"mstorch, {backend}",
+        "mstorch_sharded": f"mstorch sharded, {backend}",
+        "mstorch_shm": "mstorch, shared memory",
+    }
     return labels.get(name, name)
 
 
@@ -19,7 +23,7 @@ def draw(results: Mapping[str, Mapping[str, Any]], path: Path, ranks: int, backe
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 2.1 * -(-len(results) // 3) + 0.5), layout="constrained")
+    figure = Figure(figsize=(12, 2.3 * -(-len(results) // 3) + 0.5), layout="constrained")
     panels = figure.subplots(-(-len(results) // 3), min(3, len(results)), squeeze=False).flatten()
     for panel in panels[len(results) :]:
         panel.remove()
@@ -37,7 +41,7 @@ def draw(results: Mapping[str, Mapping[str, Any]], path: Path, ranks: int, backe
             title=title,
             xlim=(0, LIMIT * 1.25),
             xticks=[0, 1, 2],
-            ylim=(len(names) - 6.5, len(names) - 0.5),
+            ylim=(len(names) - 7.5, len(names) - 0.5),
         )
         panel.spines[["top", "right"]].set_visible(False)
     figure.suptitle(

@@ -9,8 +9,9 @@ it does not cover. The mean over the ranks of the returned losses must be the gl
 loss, so a rank may return either that or the mean over its own equal share of the batch.
 ``--extra`` names a file whose ``CONTENDERS`` dict adds more contenders.
 
-``mstorch_shm`` is mstorch on its shared-memory transport. Every other contender, ``mstorch``
-included, uses gloo (NCCL with ``--device cuda``), whatever ``MSTORCH_SHARED_MEMORY`` says.
+``mstorch_sharded`` is mstorch with a sharded optimizer, and ``mstorch_shm`` is mstorch on its
+shared-memory transport. All contenders but that last one use gloo (NCCL with ``--device cuda``),
+whatever ``MSTORCH_SHARED_MEMORY`` says.
 
 Every contender must reproduce the losses of an unsharded model before it is timed.
 Timing is interleaved round by round; a round counts as long as its slowest rank, and the
@@ -58,8 +59,8 @@ CHECK_RTOL = 1e-4
 
 
 @cache
-def _rank(shared_memory: bool) -> Rank:
-    """A process normally has one transport. Here it has a connected rank for each."""
+def _rank(name: str, shared_memory: bool) -> Rank:
+    """Each contender has a connected rank of its own, and so its own transport and context."""
     with (
         patch.dict(os.environ, MSTORCH_SHARED_MEMORY=str(int(shared_memory))),
         acting_as(Rank()) as rank,
@@ -68,13 +69,19 @@ def _rank(shared_memory: bool) -> Rank:
     return rank
 
 
-def _mstorch(w: Workload, shared_memory: bool) -> Step | None:
-    rank = _rank(shared_memory)
+def _mstorch(name: str, w: Workload, shared_memory: bool = False, **options: Any) -> Step | None:
+    rank = _rank(name, shared_memory)
     if shared_memory and not isinstance(rank.transport, SharedMemory):
         return None
     with acting_as(rank):
-        step = with_mstorch.mstorch(w)
+        step = with_mstorch.mstorch(w, **options)
     return acting_as(rank)(step)
+
+
+def _mstorch_sharded(w: Workload) -> Step | None:
+    if w.kind != "data_parallel":
+        return None
+    return _mstorch("sharded", w, enable_parallel_optimizer=True)
 
 
 CONTENDERS: dict[str, Contender] = {
@@ -85,8 +92,9 @@ CONTENDERS: dict[str, Contender] = {
     "ddp": front_ends.ddp,
     "fsdp2": front_ends.fsdp2,
     "tensor_parallel": front_ends.tensor_parallel,
-    "mstorch": partial(_mstorch, shared_memory=False),
-    "mstorch_shm": partial(_mstorch, shared_memory=True),
+    "mstorch": partial(_mstorch, "plain"),
+    "mstorch_sharded": _mstorch_sharded,
+    "mstorch_shm": partial(_mstorch, "shm", shared_memory=True),
 }
 MAY_FAIL = {"dtensor_compile"}  # needs a compiler; an exception is reported, not fatal
 

@@ -147,7 +147,7 @@ def _disconnect(rank: Rank, state: State | None = None) -> None:
 def leave(rank: Rank, line: str | None) -> None:
     """Close the process group, so that no transport thread outlives the interpreter."""
     if rank.is_process:
-        _disconnect(rank, State("has called release()", line, final=True) if line else None)
+        _disconnect(rank, State("called release()", line, final=True) if line else None)
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -30,9 +30,9 @@ class State(NamedTuple):
     def at_exit(cls) -> State:
         error = getattr(sys, "last_value", None)
         if error is None:
-            return cls("has ended its program", final=True)
+            return cls("ended its program", final=True)
         stack = reversed(list(traceback.walk_tb(error.__traceback__)))
-        return cls(f"has raised {type(error).__name__}", _users_lines(stack), final=True)
+        return cls(f"raised {type(error).__name__}", _users_lines(stack), final=True)
 
     @property
     def has_left(self) -> bool:
@@ -72,6 +72,22 @@ def _described(state: State | None) -> str:
     return f"{state.doing} at {state.place}" if state.place else state.doing
 
 
+def _advice(missing: list[int], states: Mapping[int, State], world: int) -> str:
+    if any(state.doing.startswith("raised") for state in states.values()):
+        return "The cause is in the traceback of the rank that raised."
+    if len(states) < world:
+        return "Check the network, and whether a host has run out of memory."
+    if missing:
+        return (
+            "Every rank must take the same steps, and reading the whole value of a cut tensor is "
+            "such a step. If a rank is only slow, raise init(timeout=...)."
+        )
+    return (
+        "Its ranks are all at this line, so their tensors or earlier steps differ, or the network "
+        "has failed. MSTORCH_CHECK_COLLECTIVES=1 names the first step that differs."
+    )
+
+
 def report(rank: int, peers: Sequence[int], states: Mapping[int, State], world: int) -> str:
     """Why `rank` gave up on a collective with `peers`, and where every rank is."""
     own = states[rank]
@@ -85,16 +101,7 @@ def report(rank: int, peers: Sequence[int], states: Mapping[int, State], world: 
         alike.setdefault(_described(states.get(peer)), []).append(peer)
     lines = [f"  {_named(ranks)}: {text}" for text, ranks in alike.items()]
     if missing:
-        head += f" Missing: {_named(missing)}."
-        advice = (
-            "Every rank must take the same steps, and reading the whole value of a cut tensor is "
-            "such a step. If a rank is only slow, raise init(timeout=...)."
-        )
-    else:
-        advice = (
-            "Its ranks are all at this line, so their tensors or earlier steps differ, or the "
-            "network has failed. MSTORCH_CHECK_COLLECTIVES=1 names the first step that differs."
-        )
+        head += f" {_named(missing).capitalize()} {'are' if missing[1:] else 'is'} missing."
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} other places"]
-    return "\n".join([head, *lines, advice])
+    return "\n".join([head, *lines, _advice(missing, states, world)])

@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -141,15 +141,18 @@ class _ThreadsOnGloo(Gloo):
     def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait:
         done = super()._post(kind, sends, receives, channel)
         peers = sorted({peer for peer, _ in sends + receives})
+        sent, expected = (
+            dict.fromkeys(peers, _NOTHING) | {peer: _label(kind, x) for peer, x in messages}
+            for messages in (sends, receives)
+        )
         for peer in peers:
-            labels = [_label(kind, piece) for to, piece in sends if to == peer]
-            self.scheduler.send((self.rank, peer, channel), labels[0] if labels else _NOTHING)
+            self.scheduler.send((self.rank, peer, channel), (sent[peer], expected[peer]))
         posted = self.scheduler.receive([(peer, self.rank, channel) for peer in peers])
-        expected = {peer: _label(kind, buffer) for peer, buffer in receives}
 
         def wait() -> None:
-            for peer, label in zip(peers, posted(self.rank)):
-                _check_message(self.rank, peer, expected.get(peer, _NOTHING), label)
+            for peer, (theirs, wanted) in zip(peers, posted(self.rank)):
+                _check_message(self.rank, peer, expected[peer], theirs)
+                _check_message(peer, self.rank, wanted, sent[peer])
             done()
 
         return wait
@@ -168,6 +171,11 @@ class _ThreadsOnMemory(SharedMemory):
     def _sleep(self) -> list[tuple[int, int]]:
         self.scheduler.pause(self.rank, lambda: bool(self.poller.poll(0)))
         return self.poller.poll(0)
+
+    def _give_up(self, trouble: str, peers: list[int]) -> NoReturn:
+        raise ParallelError(
+            f"Rank {self.rank} at {user_line()} {trouble}. Every rank must take the same steps."
+        )
 
 
 def _label(kind: str, tensor: torch.Tensor) -> _Label:

@@ -94,7 +94,7 @@ class Watch:
 
     def failure(self, trouble: str, peers: Sequence[int]) -> ParallelError:
         """The error for a collective with `peers` that cannot finish, once all have been asked."""
-        self.last = self.last or State("waits", self._place(), trouble, final=True)
+        self.last = self.last or State("waiting", self._place(), trouble, final=True)
         deadline = time.monotonic() + PATIENCE
         self.answers = {peer: state for peer, state in dict(self.answers).items() if state.final}
         while (silent := self._others(self.answers)) and time.monotonic() < deadline:
@@ -117,7 +117,7 @@ class Watch:
 
     def _state(self) -> State:
         waits = self.awaited or self._running()
-        return self.last or State("waits" if waits else "is", self._place())
+        return self.last or State("waiting" if waits else "busy", self._place())
 
     def _others(self, but: Any = ()) -> list[int]:
         return [r for r in range(len(self.addresses)) if r != self.rank and r not in but]
