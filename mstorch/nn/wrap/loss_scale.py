@@ -116,10 +116,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         if isinstance(scale_sense, Cell):
             scale_sense = Tensor(float(scale_sense.get_loss_scale()))  # type: ignore[operator]
         self.scale_sense = Parameter(_checked(scale_sense).float(), "scale_sense", False)
-
-    @property
-    def hyper_map(self) -> Any:
-        return ops.HyperMap()
+        self.hyper_map = ops.HyperMap()  # for subclasses
 
     def set_sense_scale(self, sens: Any) -> None:
         self.scale_sense.set_data(_checked(sens))

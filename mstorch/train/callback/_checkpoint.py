@@ -6,7 +6,6 @@ import os
 import re
 import socket
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -30,42 +29,53 @@ _POLICY = (
 )
 
 
-@dataclass
 class CheckpointConfig:
     """When to save, and what to keep. Steps go before seconds, and a count before minutes."""
 
-    save_checkpoint_steps: int | None = 1
-    save_checkpoint_seconds: int | None = 0
-    keep_checkpoint_max: int | None = 5
-    keep_checkpoint_per_n_minutes: int | None = 0
-    integrated_save: bool = True
-    async_save: bool | str = False
-    saved_network: Any = None
-    append_info: list[Any] | None = None
-    enc_key: bytes | None = None
-    enc_mode: str = "AES-GCM"
-    exception_save: bool = False
-    crc_check: bool = False
-    remove_redundancy: bool = False
-    format: str = "ckpt"
-    incremental: bool = False
-    enable_redundance: bool = False
-
-    def __post_init__(self) -> None:
-        counts = [require_count(self, name, getattr(self, name) or 0) for name in _POLICY]
-        if not any(counts):
+    def __init__(
+        self,
+        save_checkpoint_steps: int | None = 1,
+        save_checkpoint_seconds: int | None = 0,
+        keep_checkpoint_max: int | None = 5,
+        keep_checkpoint_per_n_minutes: int | None = 0,
+        integrated_save: bool = True,
+        async_save: bool | str = False,
+        saved_network: Any = None,
+        append_info: list[Any] | None = None,
+        enc_key: bytes | None = None,
+        enc_mode: str = "AES-GCM",
+        exception_save: bool = False,
+        crc_check: bool = False,
+        remove_redundancy: bool = False,
+        format: str = "ckpt",
+        *,
+        incremental: bool = False,
+        enable_redundance: bool = False,
+    ) -> None:
+        given = (
+            save_checkpoint_steps,
+            save_checkpoint_seconds,
+            keep_checkpoint_max,
+            keep_checkpoint_per_n_minutes,
+        )
+        steps, seconds, most, minutes = (
+            require_count(self, name, value or 0) for name, value in zip(_POLICY, given)
+        )
+        if not any(given):
             raise ValueError(f"CheckpointConfig at {user_line()} needs one of {_POLICY} above 0.")
-        if self.format not in FORMATS:
-            raise ValueError(f"CheckpointConfig at {user_line()} takes a format of {FORMATS}.")
-        refuse_encryption(self.enc_key)
-        if self.save_checkpoint_steps:
-            self.save_checkpoint_seconds = None
-        if self.keep_checkpoint_max:
-            self.keep_checkpoint_per_n_minutes = None
-        elif not self.keep_checkpoint_per_n_minutes:
-            self.keep_checkpoint_max = 1
+        if format not in FORMATS:
+            raise ValueError(f"CheckpointConfig at {user_line()} takes a format of {[*FORMATS]}.")
+        refuse_encryption(enc_key)
+        self.save_checkpoint_steps = steps
+        self.save_checkpoint_seconds = None if steps else seconds
+        self.keep_checkpoint_max = most if most or minutes else 1
+        self.keep_checkpoint_per_n_minutes = None if most else minutes
+        self.integrated_save, self.async_save = integrated_save, async_save
+        self.saved_network, self.exception_save = saved_network, exception_save
+        self.enc_key, self.enc_mode, self.remove_redundancy = enc_key, enc_mode, remove_redundancy
+        self.crc_check, self.format = crc_check, format
         self.append_dict: dict[str, Any] = {}
-        for item in self.append_info or ():
+        for item in append_info or ():
             if isinstance(item, dict):
                 self.append_dict.update(item)
             elif item in _COUNTERS:
@@ -73,7 +83,7 @@ class CheckpointConfig:
             else:
                 raise ValueError(
                     f"CheckpointConfig at {user_line()} takes a list of 'epoch_num', 'step_num' "
-                    f"and a dict as append_info, not {self.append_info!r}."
+                    f"and a dict as append_info, not {append_info!r}."
                 )
 
     def get_checkpoint_policy(self) -> dict[str, Any]:
