@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Number
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,18 @@ from .tensor import Tensor
 
 __all__ = [
     "Constant",
+    "Dirac",
     "HeNormal",
     "HeUniform",
+    "Identity",
     "Initializer",
     "Normal",
     "One",
+    "Orthogonal",
+    "Sparse",
     "TruncatedNormal",
     "Uniform",
+    "VarianceScaling",
     "XavierNormal",
     "XavierUniform",
     "Zero",
@@ -39,6 +45,7 @@ class Initializer:
     """Base class. Your own subclass fills a NumPy array of the whole shape in `_initialize`."""
 
     _draws = True
+    _dimensions = range(65)  # how many a shape may have
 
     def __init__(self, **kwargs: Any) -> None:
         pass
@@ -65,11 +72,18 @@ class Initializer:
         out.copy_(torch.from_numpy(whole)[box])
 
     def _tensor(self, shape: Any, dtype: Any) -> Tensor:
-        shape = _checked_shape(shape)
+        shape, allowed = _checked_shape(shape), self._dimensions
+        wanted = f"{allowed[0]} or more" if allowed[-1] > 5 else " or ".join(map(str, allowed))
+        _require(self, len(shape) in allowed, f"{wanted} dimensions: {shape}")
         dtype = torch.float32 if dtype is None else pytype_to_dtype(dtype)
         with no_dispatch():
             token = new_token() if self._draws else None
             return lazy_tensor(current(), shape, dtype, self._fill, token)
+
+
+def _require(init: Initializer, holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"{type(init).__name__} at {user_line()} needs {what}.")
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -126,6 +140,7 @@ class Uniform(_Random):
 
 class Normal(_Random):
     def __init__(self, sigma: float = 0.01, mean: float = 0.0) -> None:
+        _require(self, sigma >= 0, f"sigma >= 0, not {sigma}")
         self.sigma, self.mean = sigma, mean
 
     def _shaped(self, uniform: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -149,16 +164,10 @@ class _Scaled(_Random):
     """A distribution whose deviation follows from the fan-in and fan-out of a weight."""
 
     _gaussian = False
+    _dimensions = range(2, 65)
 
     def _deviation(self, fan_in: int, fan_out: int) -> float:
         return 1.0
-
-    def _tensor(self, shape: Any, dtype: Any) -> Tensor:
-        if len(_checked_shape(shape)) < 2:
-            raise ValueError(
-                f"{type(self).__name__} at {user_line()} needs two or more dimensions: {shape}."
-            )
-        return super()._tensor(shape, dtype)
 
     def _shaped(self, uniform: torch.Tensor, shape: Shape) -> torch.Tensor:
         window = math.prod(shape[2:])
@@ -182,8 +191,8 @@ class HeUniform(_Scaled):
     def __init__(
         self, negative_slope: float = 0, mode: str = "fan_in", nonlinearity: Any = "leaky_relu"
     ) -> None:
-        if mode not in ("fan_in", "fan_out"):
-            raise ValueError(f"The mode at {user_line()} must be fan_in or fan_out, not {mode!r}.")
+        _require(self, mode in ("fan_in", "fan_out"), f"the mode fan_in or fan_out, not {mode!r}")
+        self.negative_slope, self.nonlinearity = negative_slope, nonlinearity
         self.mode, self.gain = mode, torch.nn.init.calculate_gain(nonlinearity, negative_slope)
 
     def _deviation(self, fan_in: int, fan_out: int) -> float:
@@ -194,16 +203,108 @@ class HeNormal(HeUniform):
     _gaussian = True
 
 
+class VarianceScaling(_Scaled):
+    """The variance is `scale` over the fan-in, the fan-out or their mean."""
+
+    def __init__(
+        self, scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
+    ) -> None:
+        _require(self, scale > 0, f"scale > 0, not {scale}")
+        for given, known in (
+            (mode, ("fan_in", "fan_out", "fan_avg")),
+            (distribution, ("uniform", "truncated_normal", "untruncated_normal")),
+        ):
+            _require(self, given in known, f"one of {', '.join(known)}, not {given!r}")
+        self.scale, self.mode, self.distribution = scale, mode, distribution
+        self._gaussian = distribution != "uniform"
+
+    def _deviation(self, fan_in: int, fan_out: int) -> float:
+        fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
+        return math.sqrt(self.scale / max(1, fans[self.mode]))
+
+    def _shaped(self, uniform: torch.Tensor, shape: Shape) -> torch.Tensor:
+        if self.distribution != "truncated_normal":
+            return super()._shaped(uniform, shape)
+        # A normal distribution that ends at two deviations keeps 0.8796 of its deviation.
+        return super()._shaped(uniform.mul_(math.erf(math.sqrt(2))), shape).div_(0.87962566)
+
+
+def _normal_box(box: Box, shape: Shape, token: int, device: torch.device) -> torch.Tensor:
+    out = torch.empty([span.stop - span.start for span in box], device=device)
+    Normal(1.0)._fill(out, box, shape, token)
+    return out
+
+
+class Orthogonal(Initializer):
+    """Orthonormal rows or columns, times `gain`. Every rank factorises the whole matrix."""
+
+    _dimensions = range(2, 65)
+
+    def __init__(self, gain: float = 1.0) -> None:
+        self.gain = gain
+
+    def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
+        rows, columns = shape[0], math.prod(shape[1:])
+        tall = max(rows, columns), min(rows, columns)
+        draws = _normal_box((slice(0, tall[0]), slice(0, tall[1])), tall, token, out.device)
+        q, r = torch.linalg.qr(draws.double())
+        q = q * r.diagonal().sign() * self.gain
+        out.copy_((q.T if rows < columns else q).reshape(shape)[box])
+
+
+class Sparse(Initializer):
+    """A normal matrix in which a share `sparsity` of each column is 0."""
+
+    _dimensions = range(2, 3)
+
+    def __init__(self, sparsity: float, sigma: float = 0.01) -> None:
+        _require(self, 0 <= sparsity <= 1, f"a sparsity between 0 and 1, not {sparsity}")
+        self.sparsity, self.sigma = sparsity, sigma
+
+    def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
+        Normal(self.sigma)._fill(out, box, shape, token)
+        (rows, columns), height = box, shape[0]
+        width, other = max(1, 2**20 // height), Random(token).getrandbits(62)
+        for left in range(columns.start, columns.stop, width):
+            strip = slice(0, height), slice(left, min(left + width, columns.stop))
+            places = _normal_box(strip, shape, other, out.device).argsort(dim=0, stable=True)
+            zeros = places[rows] < math.ceil(self.sparsity * height)
+            out[:, left - columns.start :][:, :width].masked_fill_(zeros, 0)
+
+
+class Dirac(Initializer):
+    """The weight of a convolution that passes the channels of each group on unchanged."""
+
+    _draws = False
+    _dimensions = range(3, 6)
+
+    def __init__(self, groups: int = 1) -> None:
+        self.groups = groups
+
+    def _tensor(self, shape: Any, dtype: Any) -> Tensor:
+        divides = self.groups > 0 and sum(_checked_shape(shape)[:1]) % self.groups == 0
+        _require(self, divides, f"groups that divide the first size of {shape}, not {self.groups}")
+        return super()._tensor(shape, dtype)
+
+    def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
+        steps = [torch.arange(span.start, span.stop, device=out.device) for span in box]
+        outputs, inputs, *window = torch.meshgrid(*steps, indexing="ij")
+        ones = outputs % (shape[0] // self.groups) == inputs
+        for places, size in zip(window, shape[2:]):
+            ones &= places == size // 2
+        out.copy_(ones)
+
+
+class Identity(Dirac):
+    _dimensions = range(2, 3)
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
 _KINDS = (
-    Zero,
-    One,
-    Uniform,
-    Normal,
-    TruncatedNormal,
-    XavierUniform,
-    XavierNormal,
-    HeUniform,
-    HeNormal,
+    *(Zero, One, Uniform, Normal, TruncatedNormal, XavierUniform, XavierNormal, HeUniform),
+    *(HeNormal, VarianceScaling, Orthogonal, Dirac, Identity),
 )
 _BY_NAME: dict[str, type[Initializer]] = {kind.__name__.lower(): kind for kind in _KINDS}
 _BY_NAME |= {"zeros": Zero, "ones": One}

@@ -11,7 +11,6 @@ from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
 from .. import operations as P
 from ..operations._table import defined_in, renamed
-from ..operations.reduce_ops import _type_of
 from ._table import functional
 
 add = tensor_add = functional(P.Add, "input other")
@@ -30,7 +29,7 @@ addn = accumulate_n = functional(P.AddN, "x")
 neg = negative = functional(P.Neg)
 abs = absolute = functional(P.Abs)
 square = functional(P.Square)
-sqrt = functional(P.Sqrt)
+sqrt = functional(P.Sqrt, "x|input")
 rsqrt = functional(P.Rsqrt)
 reciprocal = functional(P.Reciprocal)
 exp = tensor_exp = functional(P.Exp)
@@ -243,7 +242,7 @@ def baddbmm(input: Any, batch1: Any, batch2: Any, beta: Any = 1, alpha: Any = 1)
 
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None) -> Any:
     start, end = (0, start) if end is None else (start, end)
-    return P.Range(math.inf)._range(start, end, step, dtype or _type_of(0, start, end, step))
+    return P.Range(math.inf)._range(start, end, step, dtype)
 
 
 def range(start: Any, end: Any, step: Any, maxlen: int = 1000000) -> Any:

@@ -19,7 +19,6 @@ from .array_func import cast
 reduce_sum = functional(P.ReduceSum, "x axis")
 reduce_mean = functional(P.ReduceMean, "x axis")
 reduce_max = functional(P.ReduceMax, "x axis")
-reduce_prod = functional(P.ReduceProd, "x axis")
 reduce_min = functional(P.ReduceMin, "x axis")
 
 
@@ -32,7 +31,7 @@ def mean(x: Any, axis: Any = None, keep_dims: bool = False) -> Any:
 
 
 def prod(input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None) -> Any:
-    return P.ReduceProd(keep_dims)(input if dtype is None else cast(input, dtype), axis)
+    return ours(input).prod(axis, keep_dims, dtype=dtype)
 
 
 def _limited(x: Any, op: str, initial: Any, where: Any) -> Any:
@@ -169,7 +168,7 @@ def cumsum(x: Any, axis: int, dtype: Any = None) -> Any:
 
 
 def cumprod(input: Any, dim: int, dtype: Any = None) -> Any:
-    return P.CumProd()(input if dtype is None else cast(input, dtype), dim)
+    return dispatch(torch.cumprod, (input, dim), {"dtype": dtype})
 
 
 def cummax(input: Any, axis: int) -> tuple[Any, Any]:

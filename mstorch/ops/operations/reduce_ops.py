@@ -182,12 +182,6 @@ class Cdist(Primitive):
         return self._run(torch.cdist, x1, x2, float(self.p), "donot_use_mm_for_euclid_dist")
 
 
-def _type_of(*values: Any) -> torch.dtype:
-    """That of the first tensor, unless only a later value has a fraction."""
-    types = [v.dtype if isinstance(v, torch.Tensor) else torch.tensor(v).dtype for v in values]
-    return next((dtype for dtype in types if dtype.is_floating_point), types[0])
-
-
 class Range(Maker):
     """From `start` up to, but without, `end`. A strategy cuts the result."""
 
@@ -198,9 +192,9 @@ class Range(Maker):
         self.maxlen = maxlen
 
     def __call__(self, start: Any, end: Any, step: Any) -> Any:
-        return self._range(start, end, step, _type_of(start, end, step))
+        return self._range(start, end, step, None)
 
-    def _range(self, start: Any, end: Any, step: Any, dtype: torch.dtype) -> Any:
+    def _range(self, start: Any, end: Any, step: Any, dtype: torch.dtype | None) -> Any:
         start, end, step = (v.item() if hasattr(v, "item") else v for v in (start, end, step))
         exact = all(isinstance(value, int) for value in (start, end, step))
         if not step or (end - start) * step < 0:
@@ -215,7 +209,7 @@ class Range(Maker):
         steps = dispatch(
             positions, (self._blank([length], torch.int64 if exact else torch.float64),)
         )
-        return (steps * step + start).to(dtype)
+        return (steps * step + start).to(dtype or (torch.int64 if exact else torch.float32))
 
 
 class LinSpace(Maker):
@@ -224,9 +218,9 @@ class LinSpace(Maker):
     _inputs = 3
 
     def __call__(self, start: Any, stop: Any, num: Any) -> Any:
-        (length,), dtype = sizes(num), _type_of(start, stop, 0.0)
+        (length,), wide = sizes(num), getattr(start, "dtype", None) == torch.float64
         share = dispatch(positions, (self._blank([length], torch.float64),)) / max(length - 1, 1)
-        return ((1 - share) * start + share * stop).to(dtype)
+        return ((1 - share) * start + share * stop).to(torch.float64 if wide else torch.float32)
 
 
 __all__ = defined_in(globals())
