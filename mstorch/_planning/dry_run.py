@@ -153,7 +153,8 @@ def explain(net: Any, *inputs: Any, strict: bool = False, **keywords: Any) -> Pl
     return plan
 
 
-def compile_net(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def compile_net(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Returns each parameter that the call would cut, with its layout."""
     rank, observer, found = _dry_run(net, (tuple(args), dict(kwargs)), Observer)
     if rank.spread and hasattr(net, "construct"):
         layouts = {name: layout for name, _, layout in _layouts(rank, found)}
@@ -162,6 +163,7 @@ def compile_net(net: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
     save_plan(current(), net, observer.plan)
     save_strategies(current(), rank, found, observer.plan)
     save_group(rank, found)
+    return [(parameter, layout) for _, parameter, layout in _layouts(rank, found) if layout.axes]
 
 
 def _named_inputs(rank: Rank, net: Any, args: Sequence[Any]) -> dict[str, Layout]:
