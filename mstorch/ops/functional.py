@@ -1,5 +1,6 @@
 """The operators as functions. They take no strategy, and keep their inputs' layouts if they can."""
 
+import builtins
 from functools import partial
 
 from ._maps import HyperMap
@@ -21,7 +22,7 @@ from .function.nn_func import *  # noqa: F403
 from .function.random_func import *  # noqa: F403
 from .function.reduce_func import *  # noqa: F403
 
-hyper_map, tuple_len, make_range = HyperMap(), len, range
+hyper_map, tuple_len, make_range = HyperMap(), len, builtins.range
 
 __all__ = ["grad", "hyper_map", "make_range", "partial", "tuple_len", "value_and_grad"]
 __all__ += array_func.__all__

@@ -151,7 +151,8 @@ class TrainOneStepCell(Cell):
         with no_dispatch():
             return not any(map(has_hooks, self.weights))
 
-    def construct(self, *inputs: Any) -> Any:
+    def _gradients(self, inputs: Any, sens: Any) -> tuple[Any, Any]:
+        """The loss, and the reduced gradients. They may be views that the next step reuses."""
         rank, reducer, weights = current(), self.grad_reducer, self.weights
         overlap = isinstance(reducer, StepReducer) and reducer._active(rank)
         store = self._store if self._keeps_gradients_private(rank) else None
@@ -169,7 +170,6 @@ class TrainOneStepCell(Cell):
 
         if overlap:
             reducer._compare(rank)
-        sens = None if isinstance(self.sens, float) and self.sens == 1 else self.sens
         try:
             loss, _, grads = differentiate(
                 self.network, inputs, {}, (), weights, sens, False, before_backward, store
@@ -178,9 +178,14 @@ class TrainOneStepCell(Cell):
             for handle in handles:
                 handle.remove()
         grads = reducer._finish(rank, started[0], grads) if started else reducer(grads)
-        self.optimizer(grads)
         if store:
             store.end_step()
+        return loss, grads
+
+    def construct(self, *inputs: Any) -> Any:
+        sens = None if isinstance(self.sens, float) and self.sens == 1 else self.sens
+        loss, grads = self._gradients(inputs, sens)
+        self.optimizer(grads)
         if not self.return_grad:
             return loss
-        return loss, {weight.name: grad for weight, grad in zip(weights, grads)}
+        return loss, {weight.name: grad for weight, grad in zip(self.weights, grads)}
