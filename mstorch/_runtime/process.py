@@ -16,6 +16,7 @@ import torch.distributed as dist
 from .checked import Checked
 from .distributed import Gloo, Native, torch_limit
 from .errors import ParallelError, user_line
+from .fresh_store import fresh_store
 from .links import link_host
 from .rank import Rank
 from .roll_call import State
@@ -111,7 +112,8 @@ def join(
     if not dist.is_initialized():
         if not _launched():
             return
-        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=torch_limit(limit))
+        meeting = fresh_store(torch_limit(limit))
+        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=torch_limit(limit), **meeting)
         atexit.register(leave, rank, None)
     _connect(rank, on_gpu, limit, switched_on(CHECK_COLLECTIVES) if check is None else check)
 
