@@ -42,6 +42,12 @@ def _lazy(tensor: Any) -> Lazy | None:
     return pending if isinstance(pending, Lazy) else None
 
 
+def _origin(tensor: Any) -> str | None:
+    """Where a lazy tensor will get its value: a loaded one waits to read a file."""
+    lazy = _lazy(tensor)
+    return getattr(lazy, "origin", "an initializer") if lazy else None
+
+
 def _refuse_common_parameters(rank: Rank, tensors: Mapping[str, Any]) -> None:
     own = {id(t): name for name, t in tensors.items() if isinstance(t, torch.nn.Parameter)}
     first, second, *_ = rank.transport.share(own)
@@ -59,7 +65,7 @@ def same_values(rank: Rank, tensors: Mapping[str, Any], strict: bool = True) -> 
     share = rank.transport.share
     if not rank.is_process:
         _refuse_common_parameters(rank, tensors)
-    states = share({n: (bool(_lazy(t)), getattr(t, "_token", None)) for n, t in tensors.items()})
+    states = share({n: (_origin(t), getattr(t, "_token", None)) for n, t in tensors.items()})
     drawn = {}
     for name in states[0]:
         if not all(name in state for state in states):
@@ -67,7 +73,7 @@ def same_values(rank: Rank, tensors: Mapping[str, Any], strict: bool = True) -> 
         tensor, lazy = tensors[name], _lazy(tensors[name])
         if lazy and states[0][name][1] is not None:
             tensor._token = states[0][name][1]
-        if not all(state[name][0] for state in states):
+        if not lazy or any(state[name][0] != states[0][name][0] for state in states):
             drawn[name] = lazy.settle(rank, tensor, None) if lazy else tensor
     sums = share({name: checksum(t) for name, t in drawn.items()}) if drawn else []
     differing = [name for name in drawn if any(s[name] != sums[0][name] for s in sums)]
