@@ -1,9 +1,10 @@
-"""`x[...]`, `x[...] = v` and torch's gathers and scatters, built from slices and entries."""
+"""`x[...]` and `x[...] = v`, built from slices and entries."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from .._runtime.dispatch import dispatch
 from .._runtime.errors import IndexRangeError, user_line
 from .._runtime.operate import is_spread
 from .._runtime.rank import current
-from .._runtime.rule import rewrite, spellings
+from .._runtime.rule import rewrite
+from .._runtime.torch_private import dispatch_is_off
 from .._runtime.tree import tensors_in
-from .entries import Address, pick, put, put_
+from .entries import Address, pick, put_
 from .lookup import Form, lookup
 from .slices import assign_, subscript
 
+_PLAIN = {int, type(None), type(...)}
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -103,7 +106,11 @@ class Selection:
         """What the slices and ints select. `run` applies them under a primitive's strategy."""
         items = tuple(self.items)
         part = run(subscript, x, items) if run else dispatch(subscript, (x, items), name="getitem")
-        return dispatch(torch.flip, (part, tuple(self.backwards))) if self.backwards else part
+        if self.backwards:
+            return dispatch(torch.flip, (part, tuple(self.backwards)))
+        if part._copy_of:  # So that `x[i] += y` can find its way back.
+            part._indexed = x, self
+        return part
 
     def write(self, x: Tensor, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -125,7 +132,7 @@ class Selection:
         return stacked, Address(tuple(columns), stacked=True)
 
 
-def _selection(x: Tensor, index: Any, *others: Any) -> Selection | None:
+def selection_of(x: Tensor, index: Any, *others: Any) -> Selection | None:
     """None where torch itself will do, or must."""
     given = index if isinstance(index, tuple) else (index,)
     rank = current()
@@ -141,14 +148,11 @@ def _selection(x: Tensor, index: Any, *others: Any) -> Selection | None:
 
 @rewrite(Tensor.__getitem__, everywhere=True)
 def _getitem(x: Tensor, index: Any) -> Any:
-    selection = _selection(x, index)
+    selection = selection_of(x, index)
     if selection is None:
         return NotImplemented
     if not selection.tensors:
-        part = selection.read(x)
-        if getattr(part, "_copy_of", None):  # So that `x[i] += y` can find its way back.
-            part._indexed = x, selection
-        return part
+        return selection.read(x)
     part = x if selection.takes_all else selection.read(x)
     ids, address = selection.points()
     if address.stacked:
@@ -156,7 +160,25 @@ def _getitem(x: Tensor, index: Any) -> Any:
     return dispatch(lookup, (part, ids, Form(address.axes[0])))
 
 
-def _fitted(value: Any, x: Tensor, ndim: int) -> Tensor:
+@lru_cache(maxsize=4096)
+def _plain_selection(shape: tuple[int, ...], key: tuple[Any, ...]) -> Selection:
+    return Selection(shape, [slice(*item) if type(item) is tuple else item for item in key])
+
+
+def getitem(x: Any, index: Any) -> Any:
+    """`x[index]`. One of plain ints and slices is read only once, since models are full of them."""
+    if dispatch_is_off():
+        return Tensor.__getitem__(x, index)
+    key = []
+    for item in index if type(index) is tuple else (index,):
+        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+        if not _PLAIN.issuperset(map(type, parts)):
+            return dispatch(Tensor.__getitem__, (x, index))
+        key.append(parts if type(item) is slice else item)
+    return _plain_selection(x.shape, tuple(key)).read(x)
+
+
+def fitted(value: Any, x: Tensor, ndim: int) -> Tensor:
     """A value to assign as a tensor, without the leading dimensions of size 1 that are spare."""
     if not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=x.dtype, device=x.device)
@@ -164,7 +186,7 @@ def _fitted(value: Any, x: Tensor, ndim: int) -> Tensor:
     return value.reshape(value.shape[spare:]) if set(value.shape[:spare]) == {1} else value
 
 
-def _put_points(x: Tensor, selection: Selection, value: Any, op: str) -> None:
+def put_points(x: Tensor, selection: Selection, value: Any, op: str) -> None:
     first, *others = selection.tensors.items()
     single = value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, (int, float))
     if op == "update" and single and not others and _is_mask(mask := first[1]):
@@ -173,143 +195,25 @@ def _put_points(x: Tensor, selection: Selection, value: Any, op: str) -> None:
         return
     ids, address = selection.points()
     shape = address.entry_shape(x.shape, ids.shape)
-    values = _fitted(value, x, len(shape)).expand(shape)
+    values = fitted(value, x, len(shape)).expand(shape)
     dispatch(put_, (x, ids, values, address, op), name="setitem")
 
 
 @rewrite(Tensor.__setitem__, everywhere=True)
 def _setitem(x: Tensor, index: Any, value: Any) -> Any:
     if isinstance(value, (list, tuple, np.ndarray)):  # As in MindSpore.
-        x[index] = _fitted(value, x, np.ndim(value))
+        x[index] = fitted(value, x, np.ndim(value))
         return None
-    selection = _selection(x, index, value)
+    selection = selection_of(x, index, value)
     if selection is None:
         return NotImplemented
     if not selection.tensors:
         is_tensor = isinstance(value, Tensor)
-        selection.write(x, _fitted(value, x, len(selection.shape)) if is_tensor else value)
+        selection.write(x, fitted(value, x, len(selection.shape)) if is_tensor else value)
     elif selection.takes_all:
-        _put_points(x, selection, value, "update")
+        put_points(x, selection, value, "update")
     else:
         part = torch.clone(selection.read(x))
-        _put_points(part, selection, value, "update")
+        put_points(part, selection, value, "update")
         selection.write(x, part)
     return None
-
-
-def _both_ways(names: str) -> Callable[[Callable[..., Any]], None]:
-    """Rewrite an operator and its in-place form. `compose` first gets `put` or `put_`."""
-
-    def register(compose: Callable[..., Any]) -> None:
-        for func, spelt in ((put, names), (put_, f"{names}_")):
-
-            def composed(*args: Any, _put: Any = func, **kwargs: Any) -> Any:
-                return NotImplemented if "out" in kwargs else compose(_put, *args, **kwargs)
-
-            rewrite(*spellings(spelt))(composed)
-
-    return register
-
-
-@_both_ways("index_put")
-def _index_put(
-    func: Any, input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
-) -> Any:
-    selection = _selection(input, tuple(indices), values)
-    if selection is None or not selection.tensors or not selection.takes_all:
-        return NotImplemented
-    target = input if func is put_ else torch.clone(input)
-    _put_points(target, selection, values, "add" if accumulate else "update")
-    return target
-
-
-def _scatter_elements(func: Any, x: Tensor, dim: int, index: Tensor, src: Any, op: str) -> Any:
-    if not -x.ndim <= dim < x.ndim or index.ndim != x.ndim:
-        return NotImplemented
-    if not isinstance(src, Tensor):
-        src = _fitted(src, x, 0).expand(index.shape)
-    elif src.dtype != x.dtype:
-        return NotImplemented
-    elif src.shape != index.shape:
-        src = src[tuple(map(slice, index.shape))]
-    address = Address((dim % x.ndim,), elements=True, wraps=False)
-    return dispatch(func, (x, index, src, address, op), name="scatter")
-
-
-@_both_ways("scatter")
-def _scatter(
-    func: Any, input: Tensor, dim: int, index: Tensor, src: Any = None, **kwargs: Any
-) -> Any:
-    op = {None: "update", "add": "add", "multiply": "mul"}[kwargs.get("reduce")]
-    return _scatter_elements(func, input, dim, index, kwargs.get("value", src), op)
-
-
-@_both_ways("scatter_add")
-def _scatter_add(func: Any, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
-    return _scatter_elements(func, input, dim, index, src, "add")
-
-
-@_both_ways("scatter_reduce")
-def _scatter_reduce(
-    func: Any, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **kwargs: Any
-) -> Any:
-    op = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(reduce)
-    if op is None or not kwargs.get("include_self", True):
-        return NotImplemented
-    return _scatter_elements(func, input, dim, index, src, op)
-
-
-def _scatter_slabs(func: Any, x: Tensor, dim: int, index: Tensor, source: Any, op: str) -> Any:
-    if not -x.ndim <= dim < x.ndim or index.ndim != 1 or source.dtype != x.dtype:
-        return NotImplemented
-    address = Address((dim % x.ndim,), wraps=False)
-    return dispatch(func, (x, index, source, address, op), name=f"index_{op}")
-
-
-@_both_ways("index_add")
-def _index_add(
-    func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
-) -> Any:
-    return _scatter_slabs(func, input, dim, index, source if alpha == 1 else source * alpha, "add")
-
-
-@_both_ways("index_copy")
-def _index_copy(func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-    return _scatter_slabs(func, input, dim, index, source, "update")
-
-
-@_both_ways("index_fill")
-def _index_fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    chosen = torch.zeros(input.shape[dim], dtype=torch.bool, device=index.device)
-    mask = dispatch(put, (chosen, index, chosen.new_ones(index.shape), Address(), "update"))
-    mask = mask.view(-1, *[1] * (input.ndim - dim % input.ndim - 1))
-    return dispatch(
-        Tensor.masked_fill_ if func is put_ else torch.masked_fill, (input, mask, value)
-    )
-
-
-@rewrite(*spellings("gather"))
-def _gather(input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
-    if any(value is not None and value is not False for value in kwargs.values()):
-        return NotImplemented
-    if not -input.ndim <= dim < input.ndim or index.ndim != input.ndim:
-        return NotImplemented
-    address = Address((dim % input.ndim,), elements=True, wraps=False)
-    return dispatch(pick, (input, index, address), name="gather")
-
-
-@rewrite(*spellings("take_along_dim"))
-def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **kwargs: Any) -> Any:
-    if kwargs or dim is None or not -input.ndim <= dim < input.ndim or indices.ndim != input.ndim:
-        return NotImplemented
-    dim %= input.ndim
-    sizes = [b if a == 1 else a for a, b in zip(input.shape, indices.shape)]
-    wide = [t.expand(*sizes[:dim], -1, *sizes[dim + 1 :]) for t in (input, indices)]
-    return dispatch(pick, (*wide, Address((dim,), elements=True)), name="take_along_dim")
-
-
-@rewrite(*spellings("masked_select"))
-def _masked_select(input: Tensor, mask: Tensor, **kwargs: Any) -> Any:
-    if kwargs or mask.dtype != torch.bool or not (input.ndim or mask.ndim):
-        return NotImplemented
-    return _getitem(*torch.broadcast_tensors(input, mask))

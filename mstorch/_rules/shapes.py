@@ -175,14 +175,31 @@ declare(
 declare([torch.stack], Rule(_stack_signature, [example(torch.stack, [Sample("a b")] * 2, 1)]))
 
 
-@rewrite(*spellings("cat concat concatenate"))
-def _without_blanks(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    """torch passes over an empty vector among tensors of any shape. Caches start as one."""
-    if all(t.ndim == 1 for t in tensors) or all(t.ndim != 1 or t.numel() for t in tensors):
+def join(dim: int, *tensors: Tensor) -> Tensor:
+    """`cat` with each tensor as an argument of its own, so that a call can have a shortcut."""
+    return torch.cat(tensors, dim)
+
+
+declare(
+    [join],
+    Rule(
+        lambda dim, *tensors: _concat_signature(tensors, dim),
+        [example(join, 1, Sample("a b"), Sample("a 2"))],
+    ),
+)
+
+
+@rewrite(*spellings("cat concat concatenate"), everywhere=True)
+def _cat(tensors: Sequence[Any], dim: int = 0, **kwargs: Any) -> Any:
+    dim = kwargs.pop("axis", dim)
+    if kwargs or not tensors or not all(isinstance(t, Tensor) for t in tensors):
         return NotImplemented
-    dtype = reduce(torch.promote_types, (t.dtype for t in tensors))
-    kept = [t.to(dtype) for t in tensors if t.ndim != 1 or t.numel()]
-    return dispatch(torch.cat, (kept, *args), kwargs)
+    # torch passes over an empty vector among tensors of any shape. Caches start as one.
+    kept = [t for t in tensors if t.shape != (0,)]
+    if len(kept) < len(tensors) and any(t.ndim > 1 for t in kept):
+        dtype = reduce(torch.promote_types, (t.dtype for t in tensors))
+        tensors = [t.to(dtype) for t in kept]
+    return dispatch(join, (dim, *tensors), name="cat")
 
 
 @rewrite(torch.broadcast_tensors)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -47,6 +48,7 @@ def _sizes(dims: Dims) -> dict[str, int]:
     return {dim.factor: dim.size for dim in dims if dim.factor}
 
 
+@lru_cache(maxsize=4096)
 def _as_index(items: Items) -> tuple[Any, ...]:
     def plain(item: Any) -> Any:
         if type(item) is range:

@@ -7,13 +7,14 @@ meanings, the keywords or the types of the arguments decide.
 from __future__ import annotations
 
 import builtins
+import inspect
 import sys
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._rules import segments
+from .._rules import indexing, segments
 from .._rules.entries import pick, put_rows
 from .._runtime.dialect import MINDSPORE, TORCH, dialect
 from .._runtime.dispatch import dispatch, register_class
@@ -23,8 +24,8 @@ from .._runtime.lazy import Lazy, placeholder
 from .._runtime.pending import finished
 from .._runtime.rank import current
 from .._runtime.shard import Pending, Shard, lasting, layout_of, raw_shape, tag, whole_shape
-from .._runtime.torch_private import dispatch_is_off, no_dispatch
-from . import _assignment, _methods
+from .._runtime.torch_private import dispatch_is_off, never_compile, no_dispatch
+from . import _assignment, _methods, _reducing
 from ._whole import Whole
 from .dtype import pytype_to_dtype
 
@@ -162,11 +163,14 @@ class Tensor(Whole):
     def invert(self) -> Any:
         return torch.bitwise_not(self)
 
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Any:
+        return torch.searchsorted(self, _methods.tensor_of(v, self), side=side, sorter=sorter)
+
     def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Any:
         return self.amax(axis, keepdims) - self.amin(axis, keepdims)  # type: ignore[call-overload]
 
     def top_k(self, k: int, sorted: builtins.bool = True) -> Any:
-        return tuple(_methods.CLASHING["topk"](self, k))
+        return tuple(_reducing.CLASHING["topk"](self, k))
 
     def argmax_with_value(self, axis: int = 0, keep_dims: builtins.bool = False) -> Any:
         return tuple(torch.max(self, axis, keep_dims))
@@ -196,6 +200,7 @@ class Tensor(Whole):
     def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Any:
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "prod"))
 
+    __getitem__ = indexing.getitem
     __setitem__ = _assignment.setitem
 
 
@@ -243,16 +248,16 @@ def _described(shape: Any, dtype: torch.dtype) -> Any:
 
 def _method(name: str) -> Any:
     """The method that torch has under this name, or MindSpore's, as the calling code expects."""
-    torch_own = getattr(torch.Tensor, name, None)
+    torch_own = getattr(torch.Tensor, name)
     wider = _methods.WIDER.get(name, torch_own)
     mindspore = _methods.CLASHING.get(name, wider)
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         meant = TORCH if dispatch_is_off() else dialect(sys._getframe(1))
-        if meant == TORCH and torch_own:
+        if meant == TORCH:
             try:
                 return torch_own(self, *args, **kwargs)
-            except TypeError:
+            except TypeError:  # torch has no such form, and MindSpore may.
                 if wider is torch_own:
                     raise
         return (mindspore if meant == MINDSPORE else wider)(self, *args, **kwargs)
@@ -279,6 +284,8 @@ for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "
     setattr(Tensor, f"__i{_name}__", _assignment.augmented(_name))
 for _name in ["matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(Tensor, f"__{_name}__", _operator(_name))
+
+never_compile(Tensor.shape.fget, *filter(inspect.isfunction, vars(Tensor).values()))  # type: ignore[attr-defined]
 
 Shard.result_class = Tensor
 register_class(Tensor)
