@@ -1,22 +1,23 @@
 """What `parallelize` promises that needs real processes. test_transformers.py starts this."""
 
 import copy
+import sys
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import mstorch as ms
-from support import close, whole
+from support import ROOT, close, whole
 from test_parallelize import PLAN, X, Y, blocks
-from tiny_models import IDS, MASK, fine_tuned, llama
+
+sys.path.insert(0, str(ROOT / "examples"))
+import fine_tune
 
 
-def a_language_model():
-    plain = llama(9, 3)
-    model = ms.parallelize(copy.deepcopy(plain), plain.tp_plan)
-    close(*(m.generate(IDS, attention_mask=MASK, max_new_tokens=2) for m in (model, plain)))
-    close(fine_tuned(model, 2), fine_tuned(plain, 2), atol=1e-4)
+def the_example(folder):
+    """It compares logits, greedy tokens and five steps with one device's."""
+    fine_tune.main(["--model", folder, "--check", "--save", f"{folder}/tuned"])
 
 
 def dtensors_in_and_out():
@@ -60,6 +61,6 @@ def compiled():
 
 
 torch.manual_seed(0)
-a_language_model()
+the_example(sys.argv[1])
 dtensors_in_and_out()
 compiled()

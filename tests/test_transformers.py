@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mstorch as ms
-from support import close, cut, kinds, launch, normal, on_ranks, recording, whole
+from support import ROOT, close, cut, kinds, launch, normal, on_ranks, recording, whole
 from test_parallelize import X, compare, gradients, traffic
 from tiny_models import GPT2_PLAN, IDS, MASK, fine_tuned, gpt2, llama
 
@@ -190,5 +190,16 @@ def test_multihead_attention(options):
     compare(program, net, {"": "colwise", "out_proj": "rowwise"}, 4, 2, atol=1e-4)
 
 
-def test_in_real_processes():
-    launch(2, __file__.replace("test_transformers", "in_torch_projects"))
+def test_in_real_processes(tmp_path):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    model = llama(9, 3)
+    letters = {letter: i + 3 for i, letter in enumerate("abcdefghijklmnopqrstuvwxyz ,.")}
+    tokenizer = Tokenizer(models.BPE({"<a>": 0, "<b>": 1, "<c>": 2, **letters}, []))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    printed = launch(2, ROOT / "tests" / "in_torch_projects.py", tmp_path).stdout
+    assert "those of one device" in printed
+    tuned = type(model).from_pretrained(tmp_path / "tuned")
+    assert 0 < (tuned.lm_head.weight - model.lm_head.weight).abs().max() < 1e-3

@@ -232,7 +232,7 @@ def test_plain_parameters_and_buffers_are_compared():
         )
         if spoil and get_rank() == 2:
             net.norm.running_mean += 1
-        net(Tensor(X)).square().sum().backward()
+        net(Tensor(X)).exp().sum().backward()
         return net.fc.weight.grad, net.norm.running_var
 
     same_as_one_device(lambda: run(False), 3)

@@ -48,13 +48,16 @@ class TorchParameter(Parameter):
 register_class(TorchParameter)
 
 
-def parallelize(module: M, plan: Mapping[str, Any] | str, tp_size: int | None = None) -> M:
+def parallelize(
+    module: M, plan: Mapping[str, Any] | str, tp_size: int | None = None, *, strict: bool = False
+) -> M:
     """Cut `module`'s weights as `plan` says, in place, and return it. Every rank must call this.
 
     `plan` maps `fnmatch` patterns of submodule names to "colwise", "rowwise", another spelling of
     Hugging Face's `tp_plan`, or a strategy. Each run of `tp_size` ranks, by default all, shares
     one copy of the weights, and the copies share the batch. The module then takes whole inputs,
-    unless `dataset_strategy` is set, and gives the results of one device.
+    unless `dataset_strategy` is set, and gives the results of one device. With `strict`, an
+    operator that would have to gather its inputs and run whole raises instead.
     """
     if not isinstance(module, torch.nn.Module) or not (isinstance(plan, Mapping) or plan == "auto"):
         raise TypeError(
@@ -74,6 +77,8 @@ def parallelize(module: M, plan: Mapping[str, Any] | str, tp_size: int | None = 
         forward = Forward(module)
     else:
         forward = Planned(module, resolve(module, plan), tp_size)
+    if strict:
+        forward.options["strict"] = True
     # With another device_num the module is only to be explained or verified, which cut copies.
     real = world == position(rank)[1]
     if real:
@@ -120,7 +125,7 @@ class Forward:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.options = {"parallel_mode": self.mode, "whole_by_default": True}
+        self.options: dict[str, Any] = {"parallel_mode": self.mode, "whole_by_default": True}
         self.__wrapped__ = module.forward  # Hugging Face reads its signature.
         self.gathers = False  # whether results are gathered
 
