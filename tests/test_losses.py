@@ -65,6 +65,20 @@ CASES = [
         Z,
     ),
     (nn.TripletMarginWithDistanceLoss(), F.triplet_margin_loss, Y, Z),
+    (
+        nn.MultiClassDiceLoss(None, 2, "sigmoid"),
+        lambda x, y: (
+            (1 - 2 * (x.sigmoid() * y).sum(0) / (x.sigmoid() ** 2 + y * y).sum(0))[:2].sum() / 3
+        ),
+        UNIT,
+    ),
+    (
+        lambda x, y: nn.CTCLoss()(x.log_softmax(1)[:, None], y, (5,), (2,)),
+        lambda x, y: F.ctc_loss(x.log_softmax(1)[:, None], y, (5,), (2,)),
+        torch.tensor([[2, 1]]),
+    ),
+    (nn.LPPool1d(2, 2, 1), torch.nn.LPPool1d(2, 2, 1)),
+    (lambda x: ops.swiglu(x[:, 1:]), lambda x: F.silu(x[:, 1:2]) * x[:, 2:]),
     (P.L2Loss(), lambda x: x.square().sum() / 2),
     (nn.CELU(0.5), torch.nn.CELU(0.5)),
     (nn.Softmin(0), torch.nn.Softmin(0)),

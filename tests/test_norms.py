@@ -148,3 +148,21 @@ def test_half_precision_keeps_single_precision_statistics():
 
     for got in on_ranks(run, 2):
         close(got, F.batch_norm(torch.tensor(x), None, None, training=True), 1e-2, 1e-2)
+
+
+def test_second_derivatives_cross_halos_and_statistics():
+    x, w = (normal(*shape, dtype=np.float64) for shape in (IMAGE, (2, 4, 3, 3)))
+
+    def curvature(place):
+        leaves = [ms.Tensor(a).requires_grad_() for a in (x, w)]
+        y = F.batch_norm(F.conv2d(place(leaves[0]), leaves[1]), None, None, training=True)
+        loss = F.layer_norm(y.sin(), y.shape[2:]).sin().sum()
+        (slope,) = torch.autograd.grad(loss, leaves[0], create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), leaves)
+
+    matches(lambda: curvature(lambda x: cut(x, 2, 1, 2, 1)), curvature(lambda x: x), 4)
+
+
+def test_group_size_warns_that_it_has_no_effect():
+    with pytest.warns(UserWarning, match="whole batch"):
+        nn.BatchNorm2d(2).bn_train.add_prim_attr("group_size", 2)

@@ -14,17 +14,36 @@ from .._runtime.dispatch import dispatch
 from .._runtime.linear import linear, unchanged
 from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite
 from .._runtime.site import Site
+from .._runtime.torch_private import no_dispatch
 from .._runtime.transport import accumulator
 from .._sharding.layout import unordered
 from .._sharding.signature import Mismatch, Signature, declaration, names, parse
 
 
+class _Deviations(torch.autograd.Function):
+    """The sums of `x - centre` and of its squares. Backward needs only `x`, not a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, centre: Tensor, dims: tuple[int, ...]) -> Tensor:
+        ctx.save_for_backward(x, centre)
+        gaps = x - centre
+        total = gaps.sum(dims, keepdim=True)
+        return torch.stack([total, gaps.square_().sum(dims, keepdim=True)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, centre = ctx.saved_tensors
+        with no_dispatch():
+            return (x - centre).mul_(2 * grad[1]).add_(grad[0]).to(x.dtype), None, None
+
+
 def own_moments(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The count, mean and sum of squared deviations over `dims`, along a new first dimension."""
     dims, count = tuple(dims), prod(x.shape[d] for d in dims)
-    mean = x.sum(dims, keepdim=True) / max(count, 1)
-    squares = (x - mean).square().sum(dims, keepdim=True)
-    return torch.stack([torch.full_like(mean, count), mean, squares])
+    centre = x.detach().sum(dims, keepdim=True, dtype=accumulator(x.dtype)) / max(count, 1)
+    total, squares = _Deviations.apply(x, centre, dims)
+    shift = total / max(count, 1)
+    return torch.stack([torch.full_like(centre, count), centre + shift, squares - total * shift])
 
 
 def joint_moments(parts: Tensor) -> Tensor:
@@ -36,25 +55,40 @@ def joint_moments(parts: Tensor) -> Tensor:
     return torch.stack([mean, (squares + counts * (means - mean).square()).sum(0) / total])
 
 
+def _moments(site: Site | None, x: Tensor, dims: Sequence[int]) -> Tensor:
+    own = own_moments(x, dims)
+    if not (site and site.axes()):
+        return joint_moments(own[None])
+    group, transport = site.group(unordered(site.axes()), "normalises"), site.rank.transport
+    # Each rank applies the moments to its own shard, so their gradients add up.
+    return linear(
+        site.rank,
+        joint_moments(site.stack(own)),
+        unchanged,
+        lambda grad: transport.all_reduce(torch.detach(grad), group)(),
+    )
+
+
 def standardised(
     site: Site | None, x: Tensor, dims: Sequence[int], eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `dims`; and what those were, with no gradient."""
-    x = x.to(accumulator(x.dtype))
-    own = own_moments(x, dims)
-    if site and site.axes():
-        group, transport = site.group(unordered(site.axes()), "normalises"), site.rank.transport
-        # Each rank applies the moments to its own shard, so their gradients add up.
-        moments = linear(
-            site.rank,
-            joint_moments(site.stack(own)),
-            unchanged,
-            lambda grad: transport.all_reduce(torch.detach(grad), group)(),
-        )
-    else:
-        moments = joint_moments(own[None])
-    mean, variance = moments
+    mean, variance = _moments(site, x, dims)
     return (x - mean) * (variance + eps).rsqrt(), mean.detach().clone(), variance.detach().clone()
+
+
+def normalised_by(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
+    """Batch normalisation with given statistics, which may have gradients."""
+    fixed = mean.detach(), variance.detach()
+    if mean.requires_grad:
+        # torch's kernel takes them as constants. A factor of 1 and a term of 0 carry the gradients.
+        scale = affine((variance + eps).rsqrt(), weight, None)
+        weight, bias = scale * (fixed[1] + eps).sqrt(), affine(fixed[0] - mean, scale, bias)
+    if not x.numel():
+        return affine(x.clone(), weight, bias, x.ndim - 2).to(x.dtype)
+    return torch.batch_norm(x, weight, bias, *fixed, False, 0.0, eps, torch.backends.cudnn.enabled)
 
 
 def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -87,21 +121,20 @@ def _channel_norm(site: Site | None, x: Tensor, *args: Any) -> Any:
     weight, bias = (None if v is None else v.to(wide) for v in (weight, bias))
     count, cudnn = prod(x.shape[:1] + x.shape[2:]), torch.backends.cudnn.enabled
     if over == "stored":
-        mean, variance = mean.detach().to(wide), variance.detach().to(wide)
-        if x.numel():
-            y = torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, cudnn)
-        else:
-            y = affine(x.clone(), weight, bias, x.ndim - 2).to(x.dtype)
+        y = normalised_by(x, weight, bias, mean.detach().to(wide), variance.detach().to(wide), eps)
         return y.movedim(1, -1) if last else y
-    if over == "batch" and is_local(site, x) and count > 1:
+    if over == "instance":
+        y, mean, variance = standardised(site, x, range(2, x.ndim), eps)
+        y = affine(y, weight, bias, x.ndim - 2).to(x.dtype)
+        mean, variance = mean.flatten(1), variance.flatten(1)
+    elif is_local(site, x) and count > 1:
         mean, variance = (x.new_zeros(x.shape[1], dtype=wide) for _ in range(2))
         y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, cudnn)
         mean, variance = mean.clone(), variance * ((count - 1) / count)
     else:
-        dims = [0] * (over == "batch") + list(range(2, x.ndim))
-        y, mean, variance = standardised(site, x, dims, eps)
-        y = affine(y, weight, bias, x.ndim - 2).to(x.dtype)
-        mean, variance = mean.squeeze(dims), variance.squeeze(dims)
+        mean, variance = _moments(site, x, [0, *range(2, x.ndim)]).flatten(1)
+        y = normalised_by(x, weight, bias, mean, variance, eps)
+        mean, variance = mean.detach().clone(), variance.detach().clone()
     return y.movedim(1, -1) if last else y, mean, variance
 
 
@@ -133,12 +166,24 @@ declare(
 
 def update_statistics(running: Sequence[Any], new: Sequence[Any], count: Any, share: float) -> None:
     """Move the running mean and variance towards those of `count` elements."""
+    unbiased = count / (count - 1 + (count == 1))
     with torch.no_grad():
-        for old, value, scale in zip(running, new, (1, count / (count - 1 + (count == 1)))):
+        for old, value, scale in zip(running, new, (None, unbiased)):
             if old is not None:
                 value = dispatch(torch.mean, (value, 0)) if value.ndim > 1 else value
-                value = dispatch(Tensor.to, (dispatch(torch.mul, (value, scale)), old.dtype))
-                dispatch(Tensor.lerp_, (old, value, share))
+                value = value if scale is None else dispatch(torch.mul, (value, scale))
+                dispatch(Tensor.lerp_, (old, dispatch(Tensor.to, (value, old.dtype)), share))
+
+
+def synchronised(
+    gather: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For a per-rank program: the result, and the mean, variance and count of the joint batch."""
+    parts = gather(dispatch(own_moments, (x, (0, *range(2, x.ndim))))[None])
+    mean, variance = joint_moments(parts).reshape(2, -1)
+    weight, bias = weight.to(mean.dtype), bias.to(mean.dtype)
+    y = dispatch(normalised_by, (x, weight, bias, mean, variance, eps))
+    return y, mean, variance, parts[:, 0].detach().sum(0).reshape(-1)
 
 
 def _tracked(

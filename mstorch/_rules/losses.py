@@ -159,9 +159,11 @@ declare(
 
 
 @rewrite(F.cross_entropy)
-def _probabilities(input: Tensor, target: Tensor, weight: Any = None, **options: Any) -> Any:
+def _probabilities(
+    input: Tensor, target: Tensor, weight: Any = None, *more: Any, **options: Any
+) -> Any:
     """Targets that are probabilities, with the classes cut or not."""
-    if input.ndim < 2 or input.ndim != target.ndim or is_legacy(options):
+    if more or input.ndim != target.ndim or input.ndim < 2 or is_legacy(options):
         return NotImplemented
     if input.shape != target.shape or not target.dtype.is_floating_point:
         return NotImplemented
@@ -221,8 +223,10 @@ declare(
 
 
 @rewrite(F.nll_loss)
-def _torch_nll(input: Tensor, target: Tensor, weight: Any = None, **options: Any) -> Any:
-    if input.ndim < 2 or is_legacy(options):
+def _torch_nll(
+    input: Tensor, target: Tensor, weight: Any = None, *more: Any, **options: Any
+) -> Any:
+    if more or input.ndim < 2 or is_legacy(options):
         return NotImplemented
     ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")
     return dispatch(nll_loss, (input, target, weight, ignored, reduction, 0, False))

@@ -30,7 +30,12 @@ def _trailing(x: Operand, begin: int, vectors: Sequence[Any], statistics: int = 
 
 
 def _shaped_signature(
-    input: Operand, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 0
+    input: Operand,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 0,
+    *_: Any,
 ) -> Signature:
     shape = tuple(normalized_shape)
     vectors = [v for v in (weight, bias) if isinstance(v, Operand)]
@@ -51,6 +56,7 @@ def _torch_layer_norm(
     weight: Any = None,
     bias: Any = None,
     eps: float = 1e-5,
+    *_: Any,
 ) -> Tensor:
     y = standardised(site, input, range(-len(normalized_shape), 0), eps)[0]
     return _result(affine(y, weight, bias), input)
@@ -153,7 +159,7 @@ def _group_norm(
 _ROWS, _WEIGHT = Sample("a 3 5"), Sample("3 5")
 
 declare(
-    [F.layer_norm],
+    [F.layer_norm, torch.layer_norm],
     Rule(
         _shaped_signature,
         [example(F.layer_norm, _ROWS, (3, 5), weight=_WEIGHT, bias=_WEIGHT)],

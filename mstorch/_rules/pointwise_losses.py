@@ -69,8 +69,10 @@ def binary_entropy(p: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def logit_entropy(x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None) -> Tensor:
-    target = target.to(x.dtype)
-    losses = -_weighted(target, pos_weight) * F.logsigmoid(x) - (1 - target) * F.logsigmoid(-x)
+    x, target = torch.broadcast_tensors(x, target.to(x.dtype))
+    losses = F.binary_cross_entropy_with_logits(x, target, reduction="none")
+    if pos_weight is not None:
+        losses = losses - (pos_weight - 1) * target * F.logsigmoid(x)
     return _weighted(losses, weight)
 
 
@@ -161,7 +163,7 @@ for _func in (F.kl_div, F.soft_margin_loss, F.hinge_embedding_loss, F.poisson_nl
 
 
 @rewrite(F.kl_div)
-def _batch_mean(input: Tensor, target: Tensor, **options: Any) -> Any:
+def _batch_mean(input: Tensor, target: Tensor, *_: Any, **options: Any) -> Any:
     if options.get("reduction") != "batchmean" or not input.ndim:
         return NotImplemented
     total = dispatch(F.kl_div, (input, target), {**options, "reduction": "sum"})

@@ -257,7 +257,7 @@ def _pad_signature(x: Operand, pads: Pads, mode: str, value: Any = 0) -> Signatu
         factor = f"s{padded}" if before or after else f"d{dim}"
         padded += bool(before or after)
         # The ranks at the two ends get the padding.
-        edges = (0, *range(before + 1, before + length), total)
+        edges = (0, *range(before + 1, before + length), total) if before or after else None
         inputs.append(Dim(factor if length else None, length))
         outputs.append(Dim(factor if length else None, total, edges=edges))
     return signature_of([tuple(inputs)], [tuple(outputs)])

@@ -93,9 +93,9 @@ def spatial(lengths: Shape, counts: Iterable[int]) -> tuple[Dims, Dims]:
     for factor, length, count in zip(names(len(lengths), "s"), lengths, counts):
         if not length:
             raise Mismatch("A spatial dimension is empty.")
-        edges = tuple((2 * i * count + length) // (2 * length) for i in range(length + 1))
+        nearest = ((2 * i * count + length) // (2 * length) for i in range(length + 1))
         inputs.append(Dim(factor, length))
-        outputs.append(Dim(factor, count, edges=edges))
+        outputs.append(Dim(factor, count, edges=None if count == length else tuple(nearest)))
     return tuple(inputs), tuple(outputs)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from ... import communication
-from ..._rules.batch_norms import affine, joint_moments, own_moments
+from ..._rules.batch_norms import synchronised
 from ..._runtime.rank import current
-from ..._runtime.transport import accumulator
 from ...common.initializer import initializer
 from ...common.parameter import Parameter
 from ...ops import operations as P
@@ -213,14 +212,10 @@ class SyncBatchNorm(BatchNorm2d):
             )
         if rank.spread or rank.world == 1 or not (self._gather and self._uses_batch()):
             return super().construct(x)
-        ndim = len(shape_of(self, x, *self._ranks))
-        wide = x.to(accumulator(x.dtype))
-        parts = self._gather(own_moments(wide, [0, *range(2, ndim)])[None])
-        mean, variance = joint_moments(parts)
-        new, count = (mean.reshape(-1), variance.reshape(-1)), parts[:, 0].detach().sum(0)
-        _track((self.moving_mean, self.moving_variance), new, count.reshape(-1), 1 - self.momentum)
-        y = (wide - mean) * (variance + self.eps).rsqrt()
-        return affine(y, self.gamma, self.beta, ndim - 2).to(x.dtype)
+        shape_of(self, x, *self._ranks)
+        y, *new, count = synchronised(self._gather, x, self.gamma, self.beta, self.eps)
+        _track((self.moving_mean, self.moving_variance), new, count, 1 - self.momentum)
+        return y
 
 
 class InstanceNorm2d(_ByChannel):

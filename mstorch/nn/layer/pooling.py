@@ -22,6 +22,8 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "LPPool1d",
+    "LPPool2d",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
@@ -124,6 +126,24 @@ class AvgPool1d(AvgPool2d):
 
 class AvgPool3d(AvgPool2d):
     _dims = 3
+
+
+class LPPool2d(Cell):
+    _pool: Any = staticmethod(ops.lp_pool2d)
+
+    def __init__(
+        self, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
+    ) -> None:
+        super().__init__()
+        self.norm_type, self.kernel_size = norm_type, kernel_size
+        self.stride, self.ceil_mode = stride, ceil_mode
+
+    def construct(self, x: Any) -> Any:
+        return self._pool(x, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
+
+
+class LPPool1d(LPPool2d):
+    _pool = staticmethod(ops.lp_pool1d)
 
 
 class AdaptiveAvgPool2d(Cell):

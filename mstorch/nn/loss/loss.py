@@ -5,16 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ... import ops
 from ..._rules.pointwise_losses import poisson
+from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import ShapeError
 from ...ops import operations as P
 from ...ops._arguments import at, choice, within
-from ...ops.function.loss_func import _length, _reduced, _triplet
+from ...ops.function.loss_func import _reduced
 from ...ops.operations._table import defined_in
 from ...ops.operations.loss_ops import REDUCTIONS
 from ..cell import Cell
+from ..layer.activation import get_activation
 
 
 class LossBase(Cell):
@@ -195,6 +198,26 @@ class DiceLoss(LossBase):
         return 1 - 2 * ops.mul(logits, label).sum() / (union + self.smooth)
 
 
+class MultiClassDiceLoss(LossBase):
+    """The mean of the classes' Dice losses. `weights` has a row for each class."""
+
+    def __init__(
+        self, weights: Any = None, ignore_indiex: int | None = None, activation: Any = "softmax"
+    ) -> None:
+        super().__init__()
+        self.weights, self.ignore_indiex, self.binarydiceloss = weights, ignore_indiex, DiceLoss()
+        self.activation = get_activation(activation) if isinstance(activation, str) else activation
+
+    def construct(self, logits: Any, label: Any) -> Any:
+        logits = logits if self.activation is None else self.activation(logits)
+        total, classes = 0, label.shape[1]
+        for i in range(classes):
+            if i != self.ignore_indiex:
+                loss = self.binarydiceloss(logits[:, i], label[:, i])
+                total = total + (loss if self.weights is None else loss * self.weights[i])
+        return total / classes
+
+
 class FocalLoss(LossBase):
     """`labels` has the shape of `logits`, or holds class indices along an axis 1 of size 1."""
 
@@ -213,95 +236,20 @@ class FocalLoss(LossBase):
         return self.get_loss(losses.mean(-1))
 
 
-class SoftMarginLoss(LossBase):
-    def construct(self, logits: Any, labels: Any) -> Any:
-        return ops.soft_margin_loss(logits, labels, self.reduction)
+class CTCLoss(LossBase):
+    """Takes log-probabilities by time, sample and class. Cut inputs are gathered."""
 
-
-class MarginRankingLoss(LossBase):
-    def __init__(self, margin: float = 0.0, reduction: str = "mean") -> None:
-        super().__init__(reduction)
-        self.margin = margin
-
-    def construct(self, input1: Any, input2: Any, target: Any) -> Any:
-        return ops.margin_ranking_loss(input1, input2, target, self.margin, self.reduction)
-
-
-class HingeEmbeddingLoss(LossBase):
-    def __init__(self, margin: float = 1.0, reduction: str = "mean") -> None:
-        super().__init__(reduction)
-        self.margin = margin
-
-    def construct(self, logits: Any, labels: Any) -> Any:
-        return ops.hinge_embedding_loss(logits, labels, self.margin, self.reduction)
-
-
-class CosineEmbeddingLoss(LossBase):
-    def __init__(self, margin: float = 0.0, reduction: str = "mean") -> None:
-        super().__init__(reduction)
-        self.margin = margin
-
-    def construct(self, logits_x1: Any, logits_x2: Any, labels: Any) -> Any:
-        return ops.cosine_embedding_loss(logits_x1, logits_x2, labels, self.margin, self.reduction)
-
-
-class MultiLabelSoftMarginLoss(LossBase):
-    def __init__(self, weight: Any = None, reduction: str = "mean") -> None:
-        super().__init__(reduction)
-        self.weight = weight
-
-    def construct(self, x: Any, target: Any) -> Any:
-        return ops.multilabel_soft_margin_loss(x, target, self.weight, self.reduction)
-
-
-class MultilabelMarginLoss(LossBase):
-    def construct(self, x: Any, target: Any) -> Any:
-        return ops.multilabel_margin_loss(x, target, self.reduction)
-
-
-class MultiMarginLoss(LossBase):
     def __init__(
-        self, p: int = 1, margin: float = 1.0, reduction: str = "mean", weight: Any = None
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
     ) -> None:
         super().__init__(reduction)
-        self.p, self.margin, self.weight = p, margin, weight
+        self.blank, self.zero_infinity = blank, zero_infinity
 
-    def construct(self, x: Any, target: Any, weight: Any = None) -> Any:
-        weight = self.weight if weight is None else weight
-        return ops.multi_margin_loss(x, target, self.p, self.margin, weight, self.reduction)
-
-
-class TripletMarginLoss(LossBase):
-    def __init__(
-        self,
-        p: int = 2,
-        swap: bool = False,
-        eps: float = 1e-6,
-        reduction: str = "mean",
-        margin: Any = 1.0,
-    ) -> None:
-        super().__init__(reduction)
-        self.p, self.swap, self.eps, self.margin = p, swap, eps, margin
-
-    def construct(self, x: Any, positive: Any, negative: Any, margin: Any = None) -> Any:
-        options = self.margin if margin is None else margin, self.p, self.eps, self.swap
-        return ops.triplet_margin_loss(x, positive, negative, *options, self.reduction)
-
-
-class TripletMarginWithDistanceLoss(LossBase):
-    def __init__(
-        self,
-        distance_function: Any = None,
-        swap: bool = False,
-        reduction: str = "mean",
-        margin: float = 1.0,
-    ) -> None:
-        super().__init__(reduction)
-        self.distance_function, self.swap, self.margin = distance_function, swap, margin
-
-    def construct(self, x: Any, positive: Any, negative: Any) -> Any:
-        distance = self.distance_function or (lambda a, b: _length(a - b, 1))
-        return _triplet(distance, (x, positive, negative), self.margin, self.swap, self.reduction)
+    def construct(
+        self, log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any
+    ) -> Any:
+        args = log_probs, ops.cast(targets, torch.int64), input_lengths, target_lengths
+        return dispatch(F.ctc_loss, (*args, self.blank, self.reduction, self.zero_infinity))
 
 
 __all__ = defined_in(globals())

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from ..._rules.convolution import convolution
@@ -120,6 +122,23 @@ def max_pool3d(
 ) -> Any:
     options = {"ceil_mode": ceil_mode, "return_indices": return_indices}
     return dispatch(F.max_pool3d, (x, kernel_size, stride, padding, dilation), options)
+
+
+def _power_pool(dims: int) -> Callable[..., Any]:
+    def pool(
+        x: Any, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
+    ) -> Any:
+        if not norm_type:
+            raise ValueError(f"{at(f'lp_pool{dims}d')} needs a norm_type other than 0.")
+        powers = dispatch(torch.pow, (x, norm_type))
+        average = F.avg_pool1d if dims == 1 else F.avg_pool2d
+        means = dispatch(average, (powers, kernel_size, stride or kernel_size, 0, ceil_mode))
+        return (means * prod(each(kernel_size, dims))) ** (1 / norm_type)
+
+    return pool
+
+
+lp_pool1d, lp_pool2d = map(_power_pool, (1, 2))
 
 
 def interpolate(

@@ -103,6 +103,12 @@ def glu(x: Any, axis: int = -1) -> Any:
     return P.GLU(axis)(x)
 
 
+def swiglu(input: Any, dim: int = -1) -> Any:
+    """The SiLU of the first half of an axis, times the second half."""
+    gate, value = dispatch(torch.unflatten, (input, dim, (2, -1))).unbind(dim - (dim < 0))
+    return silu(gate) * value
+
+
 def rrelu(input: Any, lower: float = 1 / 8, upper: float = 1 / 3) -> Any:
     """Each negative element gets a random slope between the two."""
     within("rrelu", "upper", upper, lower)

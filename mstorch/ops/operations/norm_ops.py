@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from math import prod
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from ..._rules import norms
 from ..._rules.batch_norms import channel_norm, update_statistics
 from ..._runtime.rank import current
-from .._arguments import choice, ints, within
+from .._arguments import at, choice, ints, within
 from ..primitive import Primitive
 
 
@@ -38,6 +39,14 @@ class BatchNorm(Primitive):
         self.is_training, self.epsilon = is_training, within(self, "epsilon", epsilon, 0)
         self.momentum = within(self, "momentum", momentum, 0, 1)
         self.data_format = choice(self, "data_format", data_format, ("NCHW", "NHWC"))
+
+    def add_prim_attr(self, name: str, value: Any) -> Any:
+        if name == "group_size":
+            warnings.warn(
+                f"{at(self)}: group_size has no effect. The statistics are the whole batch's.",
+                stacklevel=2,
+            )
+        return super().add_prim_attr(name, value)
 
     def __call__(self, input_x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
         over, last = "batch" if self.is_training else "stored", self.data_format == "NHWC"
