@@ -122,3 +122,12 @@ def test_activations(name):
     func = getattr(F, name.replace("hs", "hards"))
     want = func(torch.tensor(X * 4), **({"approximate": "tanh"} if name == "gelu" else {}))
     matches(lambda: nn.get_activation(name)(cut(X * 4, 2, 2)), want, 4)
+
+
+def test_to_float_casts_a_frozen_weight_too():
+    net, x = nn.Dense(3, 2), normal(4, 3)
+    want = net(Tensor(x))
+    net.weight.requires_grad = False
+    got = net.to_float(ms.float16)(Tensor(x))
+    assert (got.dtype, net.weight.dtype) == (ms.float16, ms.float32)
+    close(got, want, atol=5e-3)

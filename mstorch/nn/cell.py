@@ -22,6 +22,7 @@ from ..ops._sharded import Sharded
 
 __all__ = ["Cell"]
 
+_WEIGHT_NAMES = ("weight", "bias", "gamma", "beta", "embedding_table")
 _FLOAT_FLAGS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _RECOMPUTE_HINTS = {
     "early_stop",
@@ -127,9 +128,10 @@ class Cell(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if self._casting and isinstance(value, torch.nn.Parameter) and value.requires_grad:
-            return self._cast(value)
-        return value
+        if not (self._casting and isinstance(value, torch.nn.Parameter)):
+            return value
+        # Any other parameter without a gradient may be a statistic, which is written to.
+        return self._cast(value) if value.requires_grad or name in _WEIGHT_NAMES else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         parameters = vars(self).get("_parameters", {})
