@@ -38,7 +38,12 @@ def recomputed(module: Any, fn: Callable[..., Any], args: Sequence[Any], kwargs:
         return nullcontext(), _WoundBack(rank, statistics, before)
 
     return checkpoint(
-        lambda *inputs: fn(*inputs, **kwargs), *args, use_reentrant=False, context_fn=contexts
+        lambda *inputs: fn(*inputs, **kwargs),
+        *args,
+        use_reentrant=False,
+        context_fn=contexts,
+        # Its check reads the shape of a saved tensor once as a shard, and once as the whole.
+        determinism_check="none",
     )
 
 
