@@ -55,7 +55,10 @@ class Choice:
         return tuple(layout_of(dims, cuts, held[0].world) for dims in signature.inputs)
 
 
-interned = lru_cache(maxsize=4096)(Choice)  # Equal choices share their plans and shortcuts.
+@lru_cache(maxsize=4096)
+def interned(axes: tuple[tuple[Axes, ...], ...]) -> Choice:
+    """Equal choices are one object, and so share their plans and shortcuts."""
+    return Choice(axes)
 
 
 @lru_cache(maxsize=4096)
