@@ -34,7 +34,7 @@ _TORCHS = """abs acos acosh add addbmm addcdiv addcmul addmm addmv all allclose 
 globals().update({name: getattr(torch, name) for name in _TORCHS.split()})
 
 
-def _factory(func: Callable[..., Any]) -> Callable[..., Any]:
+def _factory(func: Any) -> Callable[..., Any]:
     def make(*args: Any, **kwargs: Any) -> Any:
         """torch's factory of this name, on the rank's device."""
         return dispatch(func, args, {**kwargs, "device": current().device})

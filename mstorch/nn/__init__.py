@@ -1,5 +1,7 @@
 """Cells: layers, losses, optimizers and training wrappers."""
 
+from typing import TYPE_CHECKING, Any
+
 from .._missing import explain_missing
 from . import cell, dynamic_lr, layer, learning_rate_schedule, loss, metrics, optim, utils, wrap
 from .cell import *  # noqa: F403
@@ -22,3 +24,7 @@ __all__ += optim.__all__
 __all__ += wrap.__all__
 
 explain_missing(__name__)
+
+if TYPE_CHECKING:  # It cannot read an `__all__` that `defined_in` computes.
+
+    def __getattr__(name: str) -> Any: ...

@@ -32,5 +32,5 @@ class Adadelta(Optimizer):
         self.accum, self.accum_update = self._slot("accum"), self._slot("accum_update")
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
-        for shards in zip(weights, *state, grads):
-            _formulas.adadelta(*shards, lr, self.rho, self.epsilon)
+        for weight, squares, moves, grad in zip(weights, *state, grads):
+            _formulas.adadelta(weight, squares, moves, grad, lr, self.rho, self.epsilon)

@@ -53,7 +53,7 @@ class Adam(Optimizer):
         self.beta2_power.fill_(self.beta2**step)
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
-        first, second, *largest = state
+        first, second = state[:2]
         lr *= math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
         if self.use_nesterov:
             foreach_op("lerp_")(first, grads, 1 - self.beta1)
@@ -62,7 +62,7 @@ class Adam(Optimizer):
             roots = foreach_op("add")(foreach_op("sqrt")(second), self.eps)
             foreach_op("addcdiv_")(weights, ahead, roots, -lr)
             return
-        _uncorrected(self, lr, weights, grads, first, second, largest[0] if largest else [])
+        _uncorrected(self, lr, weights, grads, *state)
 
 
 class AdamWeightDecay(Optimizer):
@@ -88,7 +88,7 @@ class AdamWeightDecay(Optimizer):
         return grads
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
-        _uncorrected(self, lr, weights, grads, *state, [])
+        _uncorrected(self, lr, weights, grads, *state)
 
 
 def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tuple[float, ...]:
@@ -97,17 +97,24 @@ def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tu
     return beta1, beta2, eps
 
 
-def _uncorrected(adam: Adam | AdamWeightDecay, lr: float, *lists: Any) -> None:
+def _uncorrected(
+    adam: Adam | AdamWeightDecay, lr: float, weights: Shards, grads: Shards, *state: Shards
+) -> None:
     """At so late a step torch's kernel corrects no bias, which leaves that to `lr`."""
-    late = [torch.full((), 1e30, device=lists[0][0].device)] * len(lists[0])
+    first, second, *largest = state
+    late = [torch.full((), 1e30, device=weights[0].device)] * len(weights)
     fused_adam(
-        *lists,
+        weights,
+        grads,
+        first,
+        second,
+        largest[0] if largest else [],
         late,
         lr=lr,
         beta1=adam.beta1,
         beta2=adam.beta2,
         weight_decay=0.0,
         eps=adam.eps,
-        amsgrad=bool(lists[-1]),
+        amsgrad=bool(largest),
         maximize=False,
     )

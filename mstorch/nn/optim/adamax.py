@@ -36,5 +36,6 @@ class AdaMax(Optimizer):
         self.beta1_power.fill_(self.beta1**step)
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
-        for shards in zip(weights, *state, grads):
-            _formulas.ada_max(*shards, self.beta1**step, lr, self.beta1, self.beta2, self.eps)
+        power = self.beta1**step
+        for weight, m, v, grad in zip(weights, *state, grads):
+            _formulas.ada_max(weight, m, v, grad, power, lr, self.beta1, self.beta2, self.eps)

@@ -40,7 +40,7 @@ class ASGD(Optimizer):
         """How much the next weights count in the mean, after so many steps."""
         return 1 / max(1, step - self.t0)
 
-    def _update_all(self, step: int, rates: list[float], *rest: Any) -> None:  # type: ignore[override]
+    def _update_all(self, step: int, rates: list[float], *rest: Any) -> None:
         self._latest_rates = rates
         super()._update_all(step, rates if step == 1 else list(map(read, self.eta)), *rest)
 

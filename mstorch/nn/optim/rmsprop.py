@@ -40,6 +40,6 @@ class RMSProp(Optimizer):
         self.ms, self.moment = self._slot("mean_square", 1.0), self._slot("moment")
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
-        formula = _formulas.centered_rms_prop if self.centered else _formulas.rms_prop
+        formula: Any = _formulas.centered_rms_prop if self.centered else _formulas.rms_prop
         for shards in zip(weights, *state, grads):
             formula(*shards, lr, self.decay, self.momentum, self.epsilon)

@@ -118,7 +118,7 @@ class _Bessel(Primitive):
     """The name says which: BesselK1e is the scaled function K of order 1."""
 
     def __call__(self, x: Any) -> Any:
-        kind, order, *scaled = self.name.removeprefix("Bessel").lower()
+        kind, order, *scaled = list(type(self).__name__.removeprefix("Bessel").lower())
         return self._run(elementwise.bessel, x, "ke" if scaled else kind, int(order))
 
 

@@ -195,7 +195,7 @@ class RandomChoiceWithMask(_Random):
         keys, places = dispatch(top, (keys, found, 0, True))
         unused = keys.new_zeros(self.count - found)
         valid, places = torch.cat([keys, unused]) > 0, torch.cat([places, unused.long()])
-        columns = []
+        columns: list[Any] = []
         for size in reversed(input_x.shape):
             columns.insert(0, places % size * valid)
             places = places // size
