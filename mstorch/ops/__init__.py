@@ -1,5 +1,7 @@
 """Operators: primitives, which take strategies, their functional forms, and gradient functions."""
 
+from typing import TYPE_CHECKING, Any
+
 from .._missing import explain_missing
 from . import composite, functional, operations, primitive
 from .composite import (
@@ -35,3 +37,7 @@ __all__ += operations.__all__
 for _module in (composite, functional, operations):
     explain_missing(_module.__name__)
 explain_missing(__name__)
+
+if TYPE_CHECKING:  # It cannot read an `__all__` that `defined_in` computes.
+
+    def __getattr__(name: str) -> Any: ...

@@ -2,6 +2,7 @@
 
 import builtins
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ._maps import HyperMap
 from .composite import grad, value_and_grad
@@ -32,3 +33,7 @@ __all__ += math_func.__all__
 __all__ += nn_func.__all__
 __all__ += random_func.__all__
 __all__ += reduce_func.__all__
+
+if TYPE_CHECKING:  # It cannot read an `__all__` that `defined_in` computes.
+
+    def __getattr__(name: str) -> Any: ...

@@ -1,5 +1,7 @@
 """The primitives: operators that take a strategy."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import (
     array_ops,
     comm_ops,
@@ -43,3 +45,7 @@ __all__ += optimizer_ops.__all__
 __all__ += random_ops.__all__
 __all__ += reduce_ops.__all__
 __all__ += scatter_ops.__all__
+
+if TYPE_CHECKING:  # It cannot read an `__all__` that `defined_in` computes.
+
+    def __getattr__(name: str) -> Any: ...
