@@ -318,6 +318,9 @@ def in_processes(folder):
         weight = ms.load_checkpoint(saver.latest_ckpt_file_name)["w1"].asnumpy()
         results.append([weight, np.array(history.history["acc"])])
         close(results[-1], results[0])
+    if get_rank() == 0:
+        with pytest.warns(UserWarning, match="evaluates its own rows alone"):
+            assert model.eval(rows(8))["acc"] == results[0][1][-1]
 
 
 def test_in_real_processes(tmp_path):

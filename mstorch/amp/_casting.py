@@ -61,24 +61,24 @@ def _halved(kind: type, dtype: torch.dtype) -> type:
     return type(kind.__name__, (kind,), {"__call__": __call__})
 
 
-def _halve_only(cell: torch.nn.Module, kinds: tuple[type, ...], dtype: torch.dtype) -> None:
+def _halve_only(cell: Any, kinds: tuple[type, ...], dtype: torch.dtype) -> None:
     if getattr(cell, "_compute_dtype", None):  # The user has chosen.
         return
-    if isinstance(cell, kinds):
-        _returns(cell.to_float(dtype), torch.float32)  # type: ignore[attr-defined]
+    if issubclass(type(cell), kinds):
+        _returns(cell.to_float(dtype), torch.float32)
         return
     for member in vars(cell).values():
         if isinstance(member, ops.Primitive) and isinstance(member, kinds):
-            member.__class__ = _halved(type(member), dtype)
+            member.__class__ = _halved(member.__class__, dtype)  # type: ignore[arg-type]
     for child in cell.children():
         _halve_only(child, kinds, dtype)
 
 
 def halve_except(network: nn.Cell, kinds: Sequence[type], dtype: torch.dtype) -> None:
-    def spare(cell: torch.nn.Module) -> None:
+    def spare(cell: Any) -> None:
         for child in cell.children():
-            if isinstance(child, tuple(kinds)):
-                _returns(child.to_float(torch.float32), dtype)  # type: ignore[attr-defined]
+            if issubclass(type(child), tuple(kinds)):
+                _returns(child.to_float(torch.float32), dtype)
             else:
                 spare(child)
 

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
-from .. import nn
 from .._runtime.errors import user_line
 from ..common.parameter import Parameter
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
-from ..nn.wrap.loss_scale import _assign, _overflows
+from ..nn.wrap.loss_scale import (
+    DynamicLossScaleUpdateCell,
+    FixedLossScaleUpdateCell,
+    _assign,
+    _overflows,
+)
 
 _MOST_OVERFLOWS = 1000  # in a row
 
@@ -110,7 +114,7 @@ class FixedLossScaleManager(LossScaleManager):
         return self._drops
 
     def get_update_cell(self) -> Any:
-        return nn.FixedLossScaleUpdateCell(self._loss_scale) if self._drops else None
+        return FixedLossScaleUpdateCell(self._loss_scale) if self._drops else None
 
 
 class DynamicLossScaleManager(LossScaleManager):
@@ -132,7 +136,7 @@ class DynamicLossScaleManager(LossScaleManager):
         return True
 
     def get_update_cell(self) -> Any:
-        return nn.DynamicLossScaleUpdateCell(self.loss_scale, self.scale_factor, self.scale_window)
+        return DynamicLossScaleUpdateCell(self.loss_scale, self.scale_factor, self.scale_window)
 
     def update_loss_scale(self, overflow: bool) -> None:
         self._good, self._bad = (0, self._bad + 1) if overflow else (self._good + 1, 0)

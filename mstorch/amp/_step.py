@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from .. import nn
 from .._missing import NotOffered
 from .._runtime.errors import user_line
+from ..nn.cell import Cell
+from ..nn.wrap.cell_wrapper import TrainOneStepCell, WithLossCell
+from ..nn.wrap.loss_scale import TrainOneStepWithLossScaleCell
 from ._casting import auto_mixed_precision, cast, get_black_list, halve_except
 from ._scaling import DynamicLossScaleManager, LossScaleManager
 
 
-class _WithFloatLoss(nn.WithLossCell):
+class _WithFloatLoss(WithLossCell):
     def construct(self, data: Any, label: Any) -> Any:
         return self._loss_fn(*cast((self._backbone(data), label), torch.float32))
 
@@ -42,19 +44,19 @@ def build_train_network(
         )
     if not (manager is None or isinstance(manager, LossScaleManager)):
         raise TypeError(f"The loss_scale_manager at {user_line()} is no LossScaleManager.")
-    if not isinstance(optimizer, nn.Cell):
+    if not isinstance(optimizer, Cell):
         raise TypeError(
             f"The optimizer at {user_line()} must be one of mstorch.nn, not a {type(optimizer)}."
         )
     if dtype != torch.float32:
-        if not isinstance(network, nn.Cell):
+        if not isinstance(network, Cell):
             raise TypeError(f"At {user_line()}, only the level 'auto' takes a plain torch Module.")
         halve_except(network, get_black_list() if spares_norms else (), dtype)
     elif not halved:
         network = auto_mixed_precision(network, level)
     if loss_fn is not None:
         mixed = dtype != torch.float32 or level == "auto"
-        network = (_WithFloatLoss if mixed else nn.WithLossCell)(network, loss_fn)
+        network = (_WithFloatLoss if mixed else WithLossCell)(network, loss_fn)
     if manager and (update := manager.get_update_cell()) is not None:
-        return nn.TrainOneStepWithLossScaleCell(network, optimizer, update).set_train()
-    return nn.TrainOneStepCell(network, optimizer, manager and manager.get_loss_scale()).set_train()
+        return TrainOneStepWithLossScaleCell(network, optimizer, update).set_train()
+    return TrainOneStepCell(network, optimizer, manager and manager.get_loss_scale()).set_train()

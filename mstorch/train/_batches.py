@@ -56,10 +56,10 @@ class Reader:
         self.epoch = data._epoch if isinstance(data, Dataset) else getattr(sampler, "epoch", 0)
         self.seed = config.get_seed()
 
-    def agree(self, first_epoch: int = 0) -> None:
+    def agree(self, epoch: int | None = None) -> None:
         """Where the ranks must shuffle alike, take rank 0's seed and epoch."""
         ours = isinstance(self.data, Dataset)
-        own = self.seed, max(self.epoch, first_epoch)
+        own = self.seed, self.epoch if epoch is None else epoch
         first = self.team.gather(Point.START, own)[0]
         shared = self.alike or self.sampler is not None or (ours and self.data.is_sharded())
         self.seed, self.epoch = first if shared else own

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.errors import ParallelError, user_line
+from .._runtime.rank import Rank
 from .._runtime.shard import is_cut
 from .._runtime.tree import map_tensors, tensors_in
 from ..common.tensor import Tensor
@@ -25,6 +27,23 @@ def by_name(metrics: Any) -> dict[str, Metric]:
             f"Model at {user_line()} takes a set of names or a dict of Metrics, not {metrics!r}."
         )
     return dict(metrics)
+
+
+def evaluators(rank: Rank) -> Team:
+    """The ranks that evaluate. In MindSpore's per-rank programs, rank 0 often does so alone."""
+    try:
+        team = Team(rank, tuple(Team(rank).meet(Point.EVAL)))
+    except ParallelError as error:
+        if rank.spread:
+            raise
+        warnings.warn(f"Rank {rank.index} evaluates its own rows alone. {error}", stacklevel=3)
+        return Team(rank, (rank.index,))
+    if rank.spread and len(team.members) < rank.world:
+        raise ParallelError(
+            f"Only the ranks {list(team.members)} call Model.eval at {user_line()}. In "
+            f"{rank.mode} mode every rank must."
+        )
+    return team
 
 
 def uncut(outputs: Any) -> Any:

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
 
-from .. import amp, nn
-from .._planning.dry_run import compile_net, planned_position
-from .._runtime import options
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.pending import settle
-from .._runtime.process import position, require_world
-from .._runtime.rank import Rank, current
-from .._runtime.torch_private import no_dispatch
+from .. import amp
+from .._runtime.errors import user_line
+from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
 from ..ops._gradients import at_boundary
-from ._batches import Batch, Reader, as_batch, input_strategy
-from ._evaluation import by_name, joined, uncut, update
+from ._batches import Batch, Reader, as_batch
+from ._evaluation import by_name, evaluators, joined, uncut, update
+from ._plans import context_of, first_batch, only_plans, place, plan
 from ._team import Point, Team
 from .callback._base import Hooks, RunContext, _InternalCallbackParam, require_count
 from .metrics import Loss
@@ -62,9 +56,7 @@ class Model:
         if self._evaluates_loss_fn:
             if loss_fn is None:
                 raise ValueError(f"The metrics at {user_line()} need a loss_fn or an eval_network.")
-            self._eval_network = nn.WithEvalCell(
-                network, loss_fn, amp_level in ("O2", "O3", "auto")
-            )
+            self._eval_network = WithEvalCell(network, loss_fn, amp_level in ("O2", "O3", "auto"))
             self._eval_indexes = 0, 1, 2
         kwargs.pop("boost_config_dict", None)
         if optimizer is not None:
@@ -75,7 +67,7 @@ class Model:
             given = [*kwargs, f"amp_level={amp_level!r}"][0]
             raise ValueError(f"Model at {user_line()} cannot use {given} without an optimizer.")
         else:
-            step = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
+            step = network if loss_fn is None else WithLossCell(network, loss_fn)
         self._train_network = step
 
     @property
@@ -133,8 +125,8 @@ class Model:
         if checked:
             self._require_metrics()
         hooks, steps = Hooks(callbacks), sink_size if dataset_sink_mode and sink_size > 0 else None
-        with _context_of(self._train_network) as rank:
-            if _only_plans(rank, "trains nothing"):
+        with context_of(self._train_network) as rank:
+            if only_plans(rank, "trains nothing"):
                 self.build(train_dataset, valid_dataset)
                 return
             team = Team(rank)
@@ -143,7 +135,7 @@ class Model:
             passes, skip = (
                 divmod(initial_epoch * steps, size) if steps and size else (initial_epoch, 0)
             )
-            reader.agree(passes)
+            reader.agree(passes if initial_epoch else None)
             stream = reader.for_ever(skip)
             run = self._run_context(
                 team,
@@ -176,7 +168,7 @@ class Model:
         params = _InternalCallbackParam(
             network=self._network,
             loss_fn=self._loss_fn,
-            optimizer=self._optimizer,
+            optimizer=self._optimizer or getattr(self._network, "optimizer", None),
             parallel_mode=team.rank.mode,
             device_number=len(team.members),
             list_callback=hooks.callbacks,
@@ -226,17 +218,11 @@ class Model:
         """The metrics over the rows of all ranks, by name. Every rank gets the same."""
         self._require_metrics()
         hooks = Hooks(callbacks)
-        with _context_of(self._eval_network) as rank:
-            if _only_plans(rank, "evaluates nothing"):
+        with context_of(self._eval_network) as rank:
+            if only_plans(rank, "evaluates nothing"):
                 self.build(None, valid_dataset)
                 return {}
-            team = Team(rank, tuple(Team(rank).meet(Point.EVAL)))
-            if rank.spread and len(team.members) < rank.world:
-                raise ParallelError(
-                    f"Only the ranks {list(team.members)} call Model.eval at {user_line()}. In "
-                    f"{rank.mode} mode every rank must."
-                )
-            run = self._run_context(team, hooks, dataset_sink_mode=dataset_sink_mode)
+            run = self._run_context(evaluators(rank), hooks, dataset_sink_mode=dataset_sink_mode)
             return self._evaluate(valid_dataset, hooks, run)
 
     def _validate(self, data: Any, hooks: Hooks, training: RunContext) -> None:
@@ -294,9 +280,9 @@ class Model:
         if backend not in (None, "lite"):
             raise ValueError(f"Model.predict at {user_line()} has no backend {backend!r}.")
         self._network.train(False)
-        with _context_of(self._network) as rank, torch.no_grad():
-            if _only_plans(rank, "returns None"):
-                _plan(self._network, as_batch(predict_data))
+        with context_of(self._network) as rank, torch.no_grad():
+            if only_plans(rank, "returns None"):
+                plan(self._network, as_batch(predict_data))
                 return None
             return self._network(*as_batch(predict_data))
 
@@ -313,70 +299,18 @@ class Model:
             raise ValueError(f"Model.build at {user_line()} needs a data set.")
         if valid_dataset is not None:
             self._require_metrics()
-            _plan(self._eval_network.train(False), _first_batch(valid_dataset))
+            plan(self._eval_network.train(False), first_batch(valid_dataset))
         if train_dataset is not None:
-            _plan(self._train_network.train(), self._checked(_first_batch(train_dataset)))
+            plan(self._train_network.train(), self._checked(first_batch(train_dataset)))
 
     def infer_train_layout(
         self, train_dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1
     ) -> dict[str, Any]:
         """Cut the parameters as a step would, without taking one. Returns their layouts."""
-        return _place(self._train_network.train(), self._checked(_first_batch(train_dataset)))
+        return place(self._train_network.train(), self._checked(first_batch(train_dataset)))
 
     def infer_predict_layout(
         self, *predict_data: Any, skip_backend_compile: bool = False
     ) -> dict[str, Any]:
         """Cut the parameters as `predict` would. Returns their layouts."""
-        return _place(self._network.train(False), as_batch(predict_data))
-
-
-@contextmanager
-def _context_of(net: Any) -> Iterator[Rank]:
-    """The options that a wrapper in the net brings hold for its data and callbacks too."""
-    rank = current()
-    with options.under(rank, options.options_of(net)):
-        yield rank
-
-
-def _lacks_launcher(rank: Rank) -> bool:
-    return planned_position(rank)[1] > position(rank)[1] == 1
-
-
-def _only_plans(rank: Rank, outcome: str) -> bool:
-    if not _lacks_launcher(rank):
-        if rank.mode != "stand_alone":
-            require_world(rank)
-        return False
-    world = planned_position(rank)[1]
-    warnings.warn(
-        f"Model at {user_line()} only plans and {outcome}, because device_num is {world} and this "
-        f"is a single process. Start the script with `mstorch run -n {world}`.",
-        stacklevel=3,
-    )
-    return True
-
-
-def _first_batch(data: Any) -> Batch:
-    return Reader(data, Team(current())).first()
-
-
-def _plan(net: Any, batch: Batch) -> Any:
-    """`compile` takes whole inputs unless told otherwise, and a Model takes slices."""
-    with _context_of(net) as rank, options.under(rank, {"dataset_strategy": input_strategy(rank)}):
-        return compile_net(net, batch, {})
-
-
-def _place(net: Any, batch: Batch) -> dict[str, Any]:
-    with _context_of(net) as rank:
-        if not rank.spread:
-            raise ParallelError(
-                f"At {user_line()}, parameters have no layouts in {rank.mode} mode. "
-                "Use semi_auto_parallel or auto_parallel."
-            )
-        placed = _plan(net, batch)
-        if not _lacks_launcher(rank):
-            require_world(rank)
-            with no_dispatch():
-                for parameter, layout in placed or ():
-                    settle(rank, parameter, layout)
-    return getattr(net, "parameter_layout_dict", {})
+        return place(self._network.train(False), as_batch(predict_data))

@@ -67,7 +67,7 @@ def _padded(image: np.ndarray, widths: Any, fill: Any = 0, mode: Any = "constant
     """`widths` is ((top, bottom), (left, right))."""
     if mode != Border.CONSTANT:
         return np.pad(image, [*widths, (0, 0)][: image.ndim], Border(mode).value)
-    (top, bottom), (left, right), (height, width) = *widths, image.shape[:2]
+    ((top, bottom), (left, right)), (height, width) = widths, image.shape[:2]
     shape = (top + height + bottom, left + width + right, *image.shape[2:])
     result = np.full(shape, fill, image.dtype)
     result[top : top + height, left : left + width] = image
@@ -179,7 +179,7 @@ class RandomResizedCrop(ImageTransform):
     def _part_size(self, height: int, width: int) -> tuple[int, int]:
         for _ in range(self.max_attempts):
             area = height * width * draws().uniform(*self.scale)
-            ratio = exp(draws().uniform(*map(log, self.ratio)))
+            ratio = exp(draws().uniform(log(self.ratio[0]), log(self.ratio[1])))
             size = round(sqrt(area / ratio)), round(sqrt(area * ratio))
             if 0 < size[0] <= height and 0 < size[1] <= width:
                 return size

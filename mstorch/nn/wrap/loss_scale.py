@@ -16,7 +16,6 @@ from ..._runtime.torch_private import no_dispatch
 from ...common.parameter import Parameter
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
-from ...ops._gradients import differentiate
 from ..cell import Cell
 from .cell_wrapper import TrainOneStepCell
 
@@ -114,7 +113,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         super().__init__(network, optimizer)
         self.loss_scaling_manager = scale_sense if isinstance(scale_sense, Cell) else None
         if isinstance(scale_sense, Cell):
-            scale_sense = Tensor(float(scale_sense.get_loss_scale()))  # type: ignore[operator]
+            scale_sense = Tensor(float(scale_sense.get_loss_scale()))
         self.scale_sense = Parameter(_checked(scale_sense).float(), "scale_sense", False)
         self.hyper_map = ops.HyperMap()  # for subclasses
 
@@ -136,11 +135,9 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
 
     def construct(self, *inputs: Any) -> Any:
         scale = torch.clone(self.scale_sense)
-        loss, _, grads = differentiate(
-            self.network, inputs, {}, (), self.weights, scale, False, lambda: None
-        )
+        loss, grads = self._gradients(inputs, scale)
         inverse = torch.reciprocal(scale).reshape(())
-        grads = self.grad_reducer(tuple(grad * inverse for grad in grads))
+        grads = tuple(grad * inverse for grad in grads)
         overflow = self.get_overflow_status(None, grads)
         if not self.process_loss_scale(overflow):
             self.optimizer(grads)
