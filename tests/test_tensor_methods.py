@@ -56,6 +56,7 @@ def torch_calls(x):
         x.transpose(0, 1).flatten(),
         x.squeeze(()),
         x.repeat(2, 1),
+        x.view(2, 2, 6)[1, :, [5, 0, 2]],
         x.median(),
         x.norm(1),
         x.diag(),
@@ -107,6 +108,7 @@ MINDSPORE_CALLS = [
     (lambda x: x.gather_nd(Tensor([[3, 5]])), X[3, 5:]),
     (lambda x: x.scatter_max(Tensor([[3, 5]]), Tensor([9.0]))[3, 5], np.float32(9)),
     (lambda x: x.scatter_add(Tensor([[3, 5]]), Tensor([9.0]))[3, 5], X[3, 5] + np.float32(9)),
+    (lambda x: x.view(2, 2, 6)[1, :, [5, 0, 2]], X.reshape(2, 2, 6)[1, :, [5, 0, 2]]),
     (lambda x: x.fill(2), np.full_like(X, 2)),
 ]
 

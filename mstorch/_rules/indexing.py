@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import EllipsisType, FrameType, NoneType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._runtime.dialect import MINDSPORE, dialect
 from .._runtime.dispatch import dispatch
 from .._runtime.errors import IndexRangeError, user_line
 from .._runtime.operate import is_spread
@@ -22,7 +25,7 @@ from .entries import Address, pick, put_
 from .lookup import Form, lookup
 from .slices import assign_, subscript
 
-_PLAIN = {int, type(None), type(...)}
+_PLAIN = {int, NoneType, EllipsisType}
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -165,6 +168,20 @@ def _plain_selection(shape: tuple[int, ...], key: tuple[Any, ...]) -> Selection:
     return Selection(shape, [slice(*item) if type(item) is tuple else item for item in key])
 
 
+def as_meant(index: Any, caller: FrameType) -> Any:
+    """In MindSpore, as in NumPy and unlike in torch, an int beside index arrays counts as one.
+
+    That changes the result only if they stand apart, as in `x[0, :, ids]`.
+    """
+    if type(index) is not tuple:
+        return index
+    places = [i for i, item in enumerate(index) if type(item) not in (slice, NoneType, EllipsisType)]
+    has_array = any(isinstance(item, list) or getattr(item, "ndim", 0) for item in index)
+    if has_array and places[-1] - places[0] >= len(places) and dialect(caller) == MINDSPORE:
+        return tuple([item] if type(item) is int else item for item in index)
+    return index
+
+
 def getitem(x: Any, index: Any) -> Any:
     """`x[index]`. One of plain ints and slices is read only once, since models are full of them."""
     if dispatch_is_off():
@@ -173,7 +190,7 @@ def getitem(x: Any, index: Any) -> Any:
     for item in index if type(index) is tuple else (index,):
         parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
         if not _PLAIN.issuperset(map(type, parts)):
-            return dispatch(Tensor.__getitem__, (x, index))
+            return dispatch(Tensor.__getitem__, (x, as_meant(index, sys._getframe(1))))
         key.append(parts if type(item) is slice else item)
     return _plain_selection(x.shape, tuple(key)).read(x)
 
@@ -201,9 +218,10 @@ def put_points(x: Tensor, selection: Selection, value: Any, op: str) -> None:
 
 @rewrite(Tensor.__setitem__, everywhere=True)
 def _setitem(x: Tensor, index: Any, value: Any) -> Any:
-    if isinstance(value, (list, tuple, np.ndarray)):  # As in MindSpore.
-        x[index] = fitted(value, x, np.ndim(value))
-        return None
+    if isinstance(value, (list, tuple, np.ndarray)):  # MindSpore takes these, and any type.
+        return dispatch(Tensor.__setitem__, (x, index, fitted(value, x, np.ndim(value))))
+    if isinstance(value, Tensor) and value.dtype != x.dtype:
+        return dispatch(Tensor.__setitem__, (x, index, value.to(x.dtype)))
     selection = selection_of(x, index, value)
     if selection is None:
         return NotImplemented

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._rules.indexing import as_meant
 from .._runtime.dialect import MINDSPORE, TORCH, dialect
 from .._runtime.dispatch import dispatch
 from .._runtime.rank import current
@@ -67,7 +68,7 @@ def setitem(self: Any, index: Any, value: Any) -> None:
     """In MindSpore, writing to a tensor that backward needs is allowed. So we write to a copy."""
     if dispatch_is_off():
         return _SETITEM(self, index, value)
-    owed = self._pending
+    owed, index = self._pending, as_meant(index, sys._getframe(1))
     if isinstance(owed, Replaced) and not owed.read and self._indexed is None:
         self = owed.result
     elif _is_recorded(self) and dialect(sys._getframe(1)) == MINDSPORE:

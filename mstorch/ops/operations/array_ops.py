@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..._rules import elementwise
+from ..._rules.shapes import join
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
 from ..._runtime.rank import current
@@ -166,25 +167,24 @@ class Transpose(Primitive):
         return self._run(torch.permute, x, ints(perm))
 
 
-class _Join(Primitive):
-    _func: Any
+class Concat(Primitive):
+    """A strategy has an entry for each tensor, all equal. The joined axis may be cut."""
 
     def __init__(self, axis: int = 0) -> None:
         super().__init__()
         self.axis = axis
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
-        return self._run(self._func, tuple(tensors), self.axis)
+        return self._run(join, self.axis, *tensors)
 
 
-class Concat(_Join):
-    """A strategy has an entry for each tensor, all equal. The joined axis may be cut."""
+class Stack(Primitive):
+    def __init__(self, axis: int = 0) -> None:
+        super().__init__()
+        self.axis = axis
 
-    _func = staticmethod(torch.cat)
-
-
-class Stack(_Join):
-    _func = staticmethod(torch.stack)
+    def __call__(self, tensors: Sequence[Any]) -> Any:
+        return self._run(torch.stack, tuple(tensors), self.axis)
 
 
 class Pack(Stack):
