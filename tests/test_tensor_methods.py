@@ -206,3 +206,8 @@ def test_a_tensor_with_unknown_sizes_only_describes_an_input():
     assert "[-1, 3]" in repr(described)
     with pytest.raises(ValueError, match=r"test_tensor_methods\.py.*set_inputs"):
         described + 1
+
+
+def test_scalars_are_not_taken_for_sequences():
+    x = Tensor(X)
+    close([torch.tensor([x[0, 0], x[0, 1]]), np.array([x[0, 0], x[0, 1]])], [X[0, :2]] * 2)

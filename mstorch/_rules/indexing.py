@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from types import EllipsisType, FrameType, NoneType
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,17 @@ from torch import Tensor
 
 from .._runtime.dialect import MINDSPORE, dialect
 from .._runtime.dispatch import dispatch
-from .._runtime.errors import IndexRangeError, user_line
+from .._runtime.errors import IndexRangeError, frames, user_line
 from .._runtime.operate import is_spread
 from .._runtime.rank import current
 from .._runtime.rule import rewrite
-from .._runtime.torch_private import dispatch_is_off
 from .._runtime.tree import tensors_in
 from .entries import Address, pick, put_
 from .lookup import Form, lookup
 from .slices import assign_, subscript
 
 _PLAIN = {int, NoneType, EllipsisType}
+_GAPS = (slice, NoneType, EllipsisType)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -149,8 +149,48 @@ def selection_of(x: Tensor, index: Any, *others: Any) -> Selection | None:
     return None if any(item is NotImplemented for item in items) else Selection(x.shape, items)
 
 
+def as_meant(index: Any, caller: Callable[[], Any]) -> Any:
+    """In MindSpore, as in NumPy and unlike in torch, an int beside index arrays counts as one.
+
+    That changes the result only if they stand apart, as in `x[0, :, ids]`.
+    """
+    if type(index) is not tuple or int not in map(type, index):
+        return index
+    places = [i for i, item in enumerate(index) if type(item) not in _GAPS]
+    has_array = any(isinstance(item, list) or getattr(item, "ndim", 0) for item in index)
+    if has_array and places[-1] - places[0] >= len(places) and dialect(caller()) == MINDSPORE:
+        return tuple([item] if type(item) is int else item for item in index)
+    return index
+
+
+def _indexing_frame() -> Any:
+    entries = (f.f_back for f in frames() if f.f_code.co_name == "__torch_function__")
+    return next(entries, sys._getframe())
+
+
+def _plain_key(index: Any) -> tuple[Any, ...] | None:
+    """An index of plain ints and slices in a form that can be hashed."""
+    key = []
+    for item in index if type(index) is tuple else (index,):
+        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+        if not _PLAIN.issuperset(map(type, parts)):
+            return None
+        key.append(parts if type(item) is slice else item)
+    return tuple(key)
+
+
+@lru_cache(maxsize=4096)
+def _plain_selection(shape: tuple[int, ...], key: tuple[Any, ...]) -> Selection:
+    return Selection(shape, [slice(*item) if type(item) is tuple else item for item in key])
+
+
+# It is no method of our Tensor, since `torch.tensor` would then take a scalar for a sequence.
 @rewrite(Tensor.__getitem__, everywhere=True)
 def _getitem(x: Tensor, index: Any) -> Any:
+    if (key := _plain_key(index)) is not None:
+        return _plain_selection(x.shape, key).read(x)
+    if (meant := as_meant(index, _indexing_frame)) is not index:
+        return x[meant]
     selection = selection_of(x, index)
     if selection is None:
         return NotImplemented
@@ -161,38 +201,6 @@ def _getitem(x: Tensor, index: Any) -> Any:
     if address.stacked:
         return dispatch(pick, (part, ids, address), name="getitem")
     return dispatch(lookup, (part, ids, Form(address.axes[0])))
-
-
-@lru_cache(maxsize=4096)
-def _plain_selection(shape: tuple[int, ...], key: tuple[Any, ...]) -> Selection:
-    return Selection(shape, [slice(*item) if type(item) is tuple else item for item in key])
-
-
-def as_meant(index: Any, caller: FrameType) -> Any:
-    """In MindSpore, as in NumPy and unlike in torch, an int beside index arrays counts as one.
-
-    That changes the result only if they stand apart, as in `x[0, :, ids]`.
-    """
-    if type(index) is not tuple:
-        return index
-    places = [i for i, item in enumerate(index) if type(item) not in (slice, NoneType, EllipsisType)]
-    has_array = any(isinstance(item, list) or getattr(item, "ndim", 0) for item in index)
-    if has_array and places[-1] - places[0] >= len(places) and dialect(caller) == MINDSPORE:
-        return tuple([item] if type(item) is int else item for item in index)
-    return index
-
-
-def getitem(x: Any, index: Any) -> Any:
-    """`x[index]`. One of plain ints and slices is read only once, since models are full of them."""
-    if dispatch_is_off():
-        return Tensor.__getitem__(x, index)
-    key = []
-    for item in index if type(index) is tuple else (index,):
-        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
-        if not _PLAIN.issuperset(map(type, parts)):
-            return dispatch(Tensor.__getitem__, (x, as_meant(index, sys._getframe(1))))
-        key.append(parts if type(item) is slice else item)
-    return _plain_selection(x.shape, tuple(key)).read(x)
 
 
 def fitted(value: Any, x: Tensor, ndim: int) -> Tensor:

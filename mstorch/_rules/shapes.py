@@ -139,6 +139,8 @@ def _concat_signature(
     tensors: Sequence[Operand], dim: int = 0, *, axis: Any = None
 ) -> Signature | None:
     """Each input moves so that its part of a rank's block of the result lies on that rank."""
+    if not tensors:
+        raise Mismatch("It needs at least one tensor.")
     if len({t.ndim for t in tensors}) > 1 and any(t.shape == (0,) for t in tensors):
         return None
     factors = names(tensors[0].ndim)
@@ -175,16 +177,16 @@ declare(
 declare([torch.stack], Rule(_stack_signature, [example(torch.stack, [Sample("a b")] * 2, 1)]))
 
 
-def join(dim: int, *tensors: Tensor) -> Tensor:
+def concat(dim: int, *tensors: Tensor) -> Tensor:
     """`cat` with each tensor as an argument of its own, so that a call can have a shortcut."""
     return torch.cat(tensors, dim)
 
 
 declare(
-    [join],
+    [concat],
     Rule(
         lambda dim, *tensors: _concat_signature(tensors, dim),
-        [example(join, 1, Sample("a b"), Sample("a 2"))],
+        [example(concat, 1, Sample("a b"), Sample("a 2"))],
     ),
 )
 
@@ -199,7 +201,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0, **kwargs: Any) -> Any:
     if len(kept) < len(tensors) and any(t.ndim > 1 for t in kept):
         dtype = reduce(torch.promote_types, (t.dtype for t in tensors))
         tensors = [t.to(dtype) for t in kept]
-    return dispatch(join, (dim, *tensors), name="cat")
+    return dispatch(concat, (dim, *tensors), name="cat")
 
 
 @rewrite(torch.broadcast_tensors)

@@ -97,7 +97,8 @@ def _own_part(site: Site, x: Tensor, items: Items) -> tuple[Tensor, list[int]]:
 
     Those stay, with length 1 on the rank that has the position and 0 on the others.
     """
-    spans, own, dropped = iter(site.box()), [], []
+    spans, dropped = iter(site.box()), []
+    own: list[Any] = []
     for item in items:
         span = slice(0, 0) if item is None else next(spans)
         if type(item) is int:

@@ -68,10 +68,11 @@ def setitem(self: Any, index: Any, value: Any) -> None:
     """In MindSpore, writing to a tensor that backward needs is allowed. So we write to a copy."""
     if dispatch_is_off():
         return _SETITEM(self, index, value)
-    owed, index = self._pending, as_meant(index, sys._getframe(1))
+    caller = sys._getframe(1)
+    owed, index = self._pending, as_meant(index, lambda: caller)
     if isinstance(owed, Replaced) and not owed.read and self._indexed is None:
         self = owed.result
-    elif _is_recorded(self) and dialect(sys._getframe(1)) == MINDSPORE:
+    elif _is_recorded(self) and dialect(caller) == MINDSPORE:
         copy = torch.clone(self)
         replace_with(self, copy)
         self = copy

@@ -161,7 +161,7 @@ def _either_take(bare_mode: str) -> Method:
     def take(x: Any, *args: Any, **kwargs: Any) -> Any:
         args = (kwargs.pop("index"),) if "index" in kwargs else args
         bare = len(args) == 1 and not kwargs
-        return _take(x, *args, mode=bare_mode) if bare else _take(x, *args, **kwargs)
+        return _take(x, args[0], None, bare_mode) if bare else _take(x, *args, **kwargs)
 
     return take
 
@@ -215,7 +215,7 @@ def slabs(x: Any, axis: int, **form: bool) -> Address:
     """How indices name entries along one axis."""
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"At {user_line()}, a tensor of shape {x.shape} has no axis {axis}.")
-    return Address((axis % x.ndim,), **{"wraps": False, **form})  # type: ignore[arg-type]
+    return Address((axis % x.ndim,), **{"wraps": False, **form})
 
 
 @meaning(WIDER)

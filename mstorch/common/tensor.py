@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._rules import indexing, segments
+from .._rules import segments
 from .._rules.entries import pick, put_rows
 from .._runtime.dialect import MINDSPORE, TORCH, dialect
 from .._runtime.dispatch import dispatch, register_class
@@ -167,7 +167,7 @@ class Tensor(Whole):
         return torch.searchsorted(self, _methods.tensor_of(v, self), side=side, sorter=sorter)
 
     def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Any:
-        return self.amax(axis, keepdims) - self.amin(axis, keepdims)  # type: ignore[call-overload]
+        return self.amax(axis, keepdims) - self.amin(axis, keepdims)
 
     def top_k(self, k: int, sorted: builtins.bool = True) -> Any:
         return tuple(_reducing.CLASHING["topk"](self, k))
@@ -200,7 +200,6 @@ class Tensor(Whole):
     def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Any:
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "prod"))
 
-    __getitem__ = indexing.getitem
     __setitem__ = _assignment.setitem
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._rules import elementwise
-from ..._rules.shapes import join
+from ..._rules.shapes import concat
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
 from ..._runtime.rank import current
@@ -175,7 +175,7 @@ class Concat(Primitive):
         self.axis = axis
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
-        return self._run(join, self.axis, *tensors)
+        return self._run(concat, self.axis, *tensors)
 
 
 class Stack(Primitive):

@@ -14,7 +14,7 @@ from ..._rules.indexing import Selection
 from ..._rules.lookup import Form, lookup
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import ShapeError, StrategyError, user_line
-from ..._runtime.random import new_token, shared_generator
+from ..._runtime.random import new_token, seeded_token, shared_generator
 from ..._runtime.rank import current
 from ...common._methods import gather_call, points, slabs
 from ...common.tensor import Tensor
@@ -217,7 +217,7 @@ class UniformCandidateSampler(Primitive):
                 f"{'distinct ' * unique}classes of {range_max}, for {num_true} true ones."
             )
         self.num_true, self.num_sampled, self.unique = num_true, num_sampled, unique
-        self.range_max, self.seed = range_max, seed
+        self.range_max, self.seed, self._stream = range_max, seed, object()
         self.remove_accidental_hits = remove_accidental_hits
 
     def _draw(self, true_classes: Any) -> np.ndarray:
@@ -233,8 +233,10 @@ class UniformCandidateSampler(Primitive):
                 f"{self.num_sampled} from, once the true ones are removed."
             )
         with shared_generator(rank, rank.spread):
-            generator = np.random.default_rng([new_token(), self.seed])
-        drawn = generator.choice(count, self.num_sampled, replace=not self.unique)
+            token = seeded_token(self._stream, (self.seed,)) if self.seed else new_token()
+        drawn = np.random.default_rng(token).choice(
+            count, self.num_sampled, replace=not self.unique
+        )
         # The n-th class that is left lies past all the true ones with at most n others before them.
         return drawn + np.searchsorted(hits - np.arange(len(hits)), drawn, "right")
 
