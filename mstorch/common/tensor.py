@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 
 from .._rules import segments
 from .._rules.entries import pick, put_rows
@@ -108,14 +109,16 @@ class Tensor(Whole):
     @property
     def shape(self) -> Any:  # type: ignore[override]
         """The whole shape: a tuple, or within a plain torch Module a torch.Size."""
-        if dispatch_is_off():
+        caller = sys._getframe(1)
+        # A checkpoint compares the shapes of saved shards, once with dispatch off and once on.
+        if dispatch_is_off() or caller.f_code.co_filename == torch.utils.checkpoint.__file__:
             return raw_shape(self)
         if self._layout is not None:
             shape = self._layout.shape
         else:
             with no_dispatch():
                 shape = whole_shape(self)
-        return torch.Size(shape) if dialect(sys._getframe(1)) == TORCH else shape
+        return torch.Size(shape) if dialect(caller) == TORCH else shape
 
     @property
     def strides(self) -> tuple[int, ...]:
