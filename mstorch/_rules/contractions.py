@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from string import ascii_letters
 from typing import Any
 
@@ -16,6 +16,7 @@ from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite, sp
 from .._runtime.site import Site
 from .._sharding.layout import Shape
 from .._sharding.signature import Signature, declaration, parse
+from .elementwise import Carry
 
 
 def _letters(term: str) -> list[str]:
@@ -128,7 +129,11 @@ def _distance(
     site: Site, x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any
 ) -> Tensor:
     """The norm of the norms of the parts. Order 0 counts, and counts add up."""
-    return torch.linalg.vector_norm(site.stack(torch.cdist(x1, x2, p, *args, **kwargs)), p or 1, 0)
+    parts = site.stack(torch.cdist(x1, x2, p, *args, **kwargs))
+    distances = torch.linalg.vector_norm(parts, p or 1, 0)
+    if p == inf:  # torch gives each of several greatest differences the whole gradient.
+        return Carry.apply(distances, torch.where(parts == distances, parts, 0).sum(0))
+    return distances
 
 
 declare(
@@ -153,6 +158,7 @@ declare(
         [
             example(torch.cdist, Sample("p m"), Sample("r m")),
             example(torch.cdist, Sample("b p m"), Sample("r m"), 1.5),
+            example(torch.cdist, Sample("p m", "ties"), Sample("r m", "ties"), inf),
         ],
         _distance,
     ),
