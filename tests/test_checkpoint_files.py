@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -186,6 +187,24 @@ def test_a_rank_reads_only_its_shard_even_if_the_file_is_replaced(tmp_path, monk
     for got in on_ranks(run, 4):
         close(got, table, 0, 0)
     assert sum(read) < 1.01 * table.nbytes
+
+
+@pytest.mark.parametrize("mode", ["semi_auto_parallel", "data_parallel"])
+def test_what_only_rank_0_loads_is_compared_like_any_value(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(_live, "_WORTH_DEFERRING", 0)
+    save_checkpoint(built(), tmp_path / "a.ckpt")
+
+    def run():
+        net = built(seed=1, run=False)
+        if get_rank() == 0:
+            load_checkpoint(tmp_path / "a.ckpt", net)
+        nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.0))(ms.Tensor(normal(4, 5)))
+        return values(net)
+
+    options = {"parameter_broadcast": True, "dataset_strategy": "data_parallel"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*full_batch")
+        close(on_ranks(run, 2, mode, **options), [values(built())] * 2, 0, 0)
 
 
 def test_one_rank_may_save_what_is_not_cut(tmp_path):

@@ -130,6 +130,40 @@ def test_an_empty_shard(tmp_path):  # U03
     close(loaded(tmp_path, negating(lazy(3, 2))), weight, 0, 0)
 
 
+@pytest.mark.parametrize("mode", ["semi_auto_parallel", "data_parallel"])
+def test_a_weight_or_state_that_is_cut_twice(tmp_path, mode):  # U21
+    def build(counts):
+        ms.set_seed(0)
+        square, dropout = ops.Square().shard((counts,)), nn.Dropout(p=0.5)
+        weight = np.arange(64, dtype=np.float32).reshape(8, 8)
+        net = Fn(lambda self: self.dropout(square(self.w)).mean(), w=weight, dropout=dropout)
+        return net, nn.TrainOneStepCell(net, nn.Adam(net.trainable_params(), 0.1))
+
+    def save():
+        net, step = build((2, 1))
+        step(), step()
+        assert step.optimizer.moment1[0].sharding.counts == (4, 1)
+        checkpoint.save(tmp_path, net, step.optimizer)
+        saved = whole(list(step.parameters()))
+        return saved, step(), list(step.parameters())
+
+    def resume():
+        net, step = build((1, get_group_size()))
+        step()
+        checkpoint.load(tmp_path, net, step.optimizer)
+        saved = whole(list(step.parameters()))
+        return saved, step(), list(step.parameters())
+
+    config = {"parallel_optimizer_threshold": 0}
+    options = {"enable_parallel_optimizer": True, "parallel_optimizer_config": config}
+    options["gradients_mean"] = True
+    want = on_ranks(save, 4, mode, **options)[0]
+    for world in (1, 2, 8):
+        for got in on_ranks(resume, world, mode, **options):
+            close(got[0], want[0], 0, 0)
+            close(got, want)
+
+
 def test_manual_split(tmp_path):
     def lookup(rows):
         layer = nn.EmbeddingLookup(8, 3, slice_mode="field_slice", manual_shapes=rows)
