@@ -236,3 +236,22 @@ def test_wrong_shapes_name_the_line_and_the_cause(world):
                 call()
 
     on_ranks(run, world, "semi_auto_parallel" if world > 1 else "stand_alone")
+
+
+def test_nearest_pixels_are_torchs_even_where_rounding_decides():
+    x = torch.tensor(normal(1, 1, 14, dtype=np.float64))
+
+    def resized(x):
+        return F.interpolate(x, 23, mode="nearest-exact"), F.interpolate(x[..., :2], 82)
+
+    for got in on_ranks(lambda: resized(cut(x, 1, 1, 2)), 2):
+        close(got, resized(x))
+
+
+def test_mixed_types_raise_on_ranks_with_empty_shards_too():
+    def run():
+        conv = P.Conv2D(1, 1).shard(((1, 1, 2, 1), (1, 1, 1, 1)))
+        with pytest.raises(RuntimeError, match=r"mixes torch\.float16 and torch\.float32"):
+            conv(ms.Tensor(normal(1, 1, 1, 3), ms.float16), ms.Tensor(normal(1, 1, 1, 1)))
+
+    on_ranks(run, 2)

@@ -17,7 +17,7 @@ from .windows import hollow
 Taps = tuple[Tensor, Tensor]  # positions and weights, by box, result and tap
 
 
-def _signature(text: str, tensors: tuple[Operand, ...], fixed: str, **new: int) -> Signature:
+def _signature(text: str, tensors: tuple[Operand, ...], fixed: str, **new: Any) -> Signature:
     """The digits in `fixed` are factors that are never cut, and have that size."""
     signature = parse(text, [t.shape for t in tensors], whole=fixed, **new)
     for i, (part, tensor) in enumerate(zip(text.split("->")[0].split(","), tensors)):

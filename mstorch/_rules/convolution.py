@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.dispatch import dispatch
+from .._runtime.errors import user_line
+from .._runtime.rank import current
 from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite
 from .._runtime.site import Site
 from .._runtime.torch_private import autocast_enabled
@@ -113,8 +115,8 @@ def _transposed_halos(site: Site, x: Tensor, windows: Windows) -> tuple[Tensor, 
 
 
 def _result_type(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    casts = autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(device)
+    device = current().device.type
+    casts = autocast_enabled() and device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts and x.dtype != torch.float64 else x.dtype
 
 
@@ -127,6 +129,8 @@ def _local(
     groups: int,
     last: bool = False,
 ) -> Tensor:
+    if _result_type(x) != _result_type(w):  # torch would not tell a rank whose shards are empty.
+        raise RuntimeError(f"The convolution at {user_line()} mixes {x.dtype} and {w.dtype}.")
     if last:
         x, w = x.movedim(-1, 1), w.movedim(-1, 1)
     x, windows = (_transposed_halos if transposed else with_halos)(site, x, windows)[:2]

@@ -14,6 +14,7 @@ from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite
 from .._runtime.site import Site, require
 from .._runtime.torch_private import autocast_enabled
 from .._runtime.transport import accumulator
+from .._runtime.tree import map_tensors
 from .._sharding.signature import Mismatch, Signature, declaration, names, parse
 
 
@@ -188,9 +189,7 @@ def _nll_signature(x: Operand, target: Operand, weight: Any, *options: Any) -> S
 def _nll(site: Site | None, x: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
     ignored, reduction, smoothing, counted = options
     if not site:
-        _nll_signature(
-            *(t if t is None else Operand(t.shape) for t in (x, target, weight)), *options
-        )
+        _nll_signature(*map_tensors(lambda t: Operand(t.shape), (x, target, weight, *options)))
         _require_classes(None, x, target, ignored)
     z, kept = x.to(accumulator(x.dtype)), target != ignored
     losses, scales = _row_losses(site, z, target, weight, kept, smoothing, False)

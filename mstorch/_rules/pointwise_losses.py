@@ -153,6 +153,7 @@ def _declare_torch_loss(func: Any, signature: Any, reductions: str, **options: A
     declare([func], Rule(signature, examples, _torch_loss(func), always_local=True))
 
 
+_func: Any
 _declare_torch_loss(F.mse_loss, _unweighted_signature, "mean sum none")
 for _func in (F.l1_loss, F.smooth_l1_loss, F.huber_loss):
     _declare_torch_loss(_func, _unweighted_signature, "mean")

@@ -1,8 +1,8 @@
-"""Resizing, adaptive pooling and padding: along each dimension, a result reads a few taps."""
+"""Resizing and adaptive pooling: along each dimension, a result reads a few taps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from math import floor
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from .._runtime.dispatch import dispatch
 from .._runtime.rule import Operand, Rule, Sample, declare, example, rewrite, spellings
 from .._runtime.site import Site
+from .._runtime.torch_private import no_dispatch
 from .._runtime.transport import accumulator
 from .._sharding.layout import Shape
 from .._sharding.signature import Dim, Mismatch, Signature, names
@@ -23,6 +24,7 @@ from .windows import Span, Window, each, fetch, hollow, image_signature, signatu
 
 Taps = tuple[Any, Any]  # positions and weights, a row for each result; no weights for one tap
 
+_NEAREST = {"start": "nearest", "edges": "nearest-exact"}
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -58,11 +60,26 @@ def _taps(method: str, grid: str, length: int, count: int, step: float | None) -
     return inside, 1 - distance if method == "linear" else _cubic(distance, -0.75)
 
 
+@lru_cache(maxsize=256)
+def _rounds_alike(grid: str, length: int, count: int, scale: float | None, wide: bool) -> bool:
+    """Whether all of torch's kernels pick our nearest pixels. Exactly between two, they differ."""
+    with no_dispatch():
+        line = torch.arange(length, dtype=torch.float64 if wide else torch.float32, device="cpu")
+        picked = F.interpolate(line[None, None], None if scale else count, scale, _NEAREST[grid])
+        ours = _taps("nearest", grid, length, count, scale and 1 / scale)[0]
+        return picked.flatten().tolist() == ours.flatten().tolist()
+
+
+def _picks_alike(x: Tensor, size: Shape, grid: str, scales: Any = None) -> bool:
+    sides = zip(x.shape[2:], size, scales or [None] * len(size))
+    return all(_rounds_alike(grid, *side, x.dtype == torch.float64) for side in sides)
+
+
 def _reach(index: Any, start: int, stop: int) -> Span:
     return int(index[start:stop].min()), int(index[start:stop].max()) + 1
 
 
-def _read(site: Site | None, x: Tensor, taps: dict[int, Taps], largest: bool = False) -> Tensor:
+def read_taps(site: Site | None, x: Tensor, taps: dict[int, Taps], largest: bool = False) -> Tensor:
     """Apply the taps of the factors `s0`, `s1`, ..., whose dimensions are the keys."""
     parts = {}
     for i, (dim, (index, weights)) in enumerate(taps.items()):
@@ -93,8 +110,8 @@ def _torch_resize(x: Tensor, size: Shape, method: str, grid: str) -> Tensor | No
         return getattr(F, f"adaptive_{'max' if method == 'max' else 'avg'}_pool{dims}d")(x, size)
     if not x.is_floating_point():
         return None
-    if method == "nearest" and grid != "corners":
-        return F.interpolate(x, size, mode="nearest" if grid == "start" else "nearest-exact")
+    if method == "nearest" and grid in _NEAREST and _picks_alike(x, size, grid):
+        return F.interpolate(x, size, mode=_NEAREST[grid])
     if method in ("linear", "cubic") and grid != "start":
         mode = _LINEAR[dims] if method == "linear" else "bicubic"
         return F.interpolate(x, size, mode=mode, align_corners=grid == "corners")
@@ -113,7 +130,7 @@ def _resize(
         first + i: _taps(method, grid, shape[first + i], count, steps[i] if steps else None)
         for i, count in enumerate(size)
     }
-    return _read(site, x, taps, method == "max")
+    return read_taps(site, x, taps, method == "max")
 
 
 def resize(x: Tensor, size: Shape, method: str, grid: str, steps: Any = None) -> Tensor:
@@ -201,122 +218,32 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    dims, steps = input.ndim - 2, None
+    dims, scales = input.ndim - 2, None
     if dims not in _LINEAR or antialias or (size is None) == (scale_factor is None):
         return NotImplemented
-    given = each(scale_factor if size is None else size, dims)
-    if len(given) != dims or min(given) <= 0 or not input.dtype.is_floating_point:
+    given, lengths = each(scale_factor if size is None else size, dims), input.shape[2:]
+    if len(given) != dims or not input.dtype.is_floating_point:
         return NotImplemented
     if size is None:
-        exact = [length * float(scale) for length, scale in zip(input.shape[2:], given)]
+        exact = [length * float(scale) for length, scale in zip(lengths, given)]
         if not recompute_scale_factor and any(n % 1 for n in exact):
-            steps = tuple(1 / float(scale) for scale in given)
+            scales = tuple(map(float, given))
         given = tuple(map(floor, exact))
-    size = tuple(map(int, given))
+    size, steps = tuple(map(int, given)), scales and tuple(1 / scale for scale in scales)
+    # Some of torch's kernels ignore a scale that leaves a length as it is, or doubles it.
+    if min(*size, *lengths) < 1 or (scales and any(n in (m, 2 * m) for n, m in zip(size, lengths))):
+        return NotImplemented
     if mode == _LINEAR[dims] or (mode == "bicubic" and dims == 2):
-        method = "cubic" if mode == "bicubic" else "linear"
-        return dispatch(
-            resize, (input, size, method, "corners" if align_corners else "edges", steps)
+        method, grid = (
+            "cubic" if mode == "bicubic" else "linear",
+            "corners" if align_corners else "edges",
         )
-    if align_corners is not None or mode not in ("area", "nearest", "nearest-exact"):
+        return dispatch(resize, (input, size, method, grid, steps))
+    if align_corners is not None or mode not in ("area", *_NEAREST.values()):
         return NotImplemented
     if mode == "area":
         return _adaptive(dims, "mean")(input, size)
-    if steps and any(n in (m, 2 * m) for n, m in zip(size, input.shape[2:])):
-        return NotImplemented  # Some of torch's kernels then ignore the scale.
-    return dispatch(
-        resize, (input, size, "nearest", "start" if mode == "nearest" else "edges", steps)
-    )
-
-
-Pads = tuple[Span, ...]  # before and after, for every dimension; a negative number crops
-
-_PAD_MODES = {
-    "reflect": "reflect",
-    "symmetric": "symmetric",
-    "replicate": "edge",
-    "circular": "wrap",
-}
-
-
-@lru_cache(maxsize=256)
-def _pad_taps(mode: Any, length: int, before: int, after: int) -> Taps:
-    index = np.pad(np.arange(length), (max(before, 0), max(after, 0)), _PAD_MODES[mode])
-    return index[max(-before, 0) : len(index) - max(-after, 0), None], None
-
-
-def _pad_signature(x: Operand, pads: Pads, mode: str, value: Any = 0) -> Signature:
-    if len(pads) != x.ndim:
-        raise Mismatch(f"There are paddings for {len(pads)} dimensions, not {x.ndim}.")
-    inputs, outputs, padded = [], [], 0
-    for dim, (length, (before, after)) in enumerate(zip(x.shape, pads)):
-        total = length + before + after
-        most = {"reflect": length - 1, "symmetric": length, "circular": length}.get(mode, total)
-        if total < 0 or (mode != "constant" and max(before, after) > max(most, 0)):
-            raise Mismatch(f"Dimension {dim} is too short for a {mode} padding of {pads[dim]}.")
-        factor = f"s{padded}" if before or after else f"d{dim}"
-        padded += bool(before or after)
-        # The ranks at the two ends get the padding.
-        edges = (0, *range(before + 1, before + length), total) if before or after else None
-        inputs.append(Dim(factor if length else None, length))
-        outputs.append(Dim(factor if length else None, total, edges=edges))
-    return signature_of([tuple(inputs)], [tuple(outputs)])
-
-
-def _pad(site: Site | None, x: Tensor, pads: Pads, mode: str, value: Any = 0) -> Tensor:
-    shape = site.held[0].shape if site else x.shape
-    if mode != "constant":
-        if not site:
-            _pad_signature(Operand(tuple(shape)), pads, mode)
-        taps = {d: _pad_taps(mode, shape[d], *pair) for d, pair in enumerate(pads) if any(pair)}
-        return _read(site, x, taps) if taps else x.clone()
-    if site:
-        if 0 in site.output_shape():
-            return hollow(site.output_shape(), x.dtype, x)
-        shares = site.layouts.outputs[0].box(site.rank.index)
-        pads = tuple(
-            (held.start + before - share.start, share.stop - before - held.stop)
-            for held, share, (before, _) in zip(site.box(), shares, pads)
-        )
-    if len(pads) != x.ndim:
-        raise RuntimeError("every dimension needs its padding")
-    return F.pad(x, [n for pair in pads[::-1] for n in pair], value=value)
-
-
-def pad(x: Tensor, pads: Pads, mode: str, value: Any = 0) -> Tensor:
-    """`mode` is constant, reflect, symmetric, replicate or circular."""
-    return _pad(None, x, pads, mode, value)
-
-
-declare(
-    [pad],
-    Rule(
-        _pad_signature,
-        [
-            example(pad, Sample("a b c"), ((2, 1), (0, 0), (-1, 3)), "constant", 0.5),
-            example(pad, Sample("a 5 7"), ((0, 0), (4, 1), (-2, 3)), "reflect"),
-            example(pad, Sample("a b"), ((1, 1), (0, 1)), "circular"),
-        ],
-        _pad,
-        always_local=True,
-    ),
-)
-
-
-def pairs_from_the_end(padding: Sequence[int], ndim: int) -> Pads:
-    """Paddings that are listed from the last dimension, as a pair for each from the first."""
-    pairs = list(zip(map(int, padding[::2]), map(int, padding[1::2])))
-    return ((0, 0),) * (ndim - len(pairs)) + tuple(pairs[::-1])
-
-
-@rewrite(F.pad)
-def _torch_pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    if len(pad) % 2 or mode not in ("constant", "reflect", "replicate", "circular"):
+    grid = "start" if mode == "nearest" else "edges"
+    if not _picks_alike(input, size, grid, scales):
         return NotImplemented
-    if mode != "constant" and (value or (mode == "circular" and min(pad, default=0) < 0)):
-        return NotImplemented
-    return padded_with(input, pairs_from_the_end(pad, input.ndim), mode, value or 0)
-
-
-def padded_with(x: Any, pads: Pads, mode: str, value: Any = 0) -> Any:
-    return dispatch(pad, (x, pads, mode, value))
+    return dispatch(resize, (input, size, "nearest", grid, steps))

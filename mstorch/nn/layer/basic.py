@@ -15,7 +15,7 @@ from ...common.initializer import HeUniform, Uniform, initializer
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops import operations as P
-from ...ops._arguments import within
+from ...ops._arguments import choice, within
 from ...ops.operations._table import defined_in
 from ..cell import Cell
 from .activation import get_activation
@@ -171,6 +171,39 @@ class OneHot(Cell):
     def construct(self, indices: Any) -> Any:
         values = (Tensor(value, self.dtype) for value in (self.on_value, self.off_value))
         return self.onehot(indices, self.depth, *values)
+
+
+class Pad(Cell):
+    """`paddings` has a pair for each dimension. Give a strategy to its primitive `pad`."""
+
+    def __init__(self, paddings: Any, mode: str = "CONSTANT") -> None:
+        super().__init__()
+        self.mode = choice(self, "mode", mode, ("CONSTANT", "REFLECT", "SYMMETRIC"))
+        self.pad: Any = P.Pad(paddings)
+        self.paddings = self.pad.paddings
+        if self.mode != "CONSTANT":
+            self.pad = P.MirrorPad(self.mode)
+
+    def construct(self, x: Any) -> Any:
+        return self.pad(x) if self.mode == "CONSTANT" else self.pad(x, self.paddings)
+
+
+class Upsample(Cell):
+    def __init__(
+        self,
+        size: Any = None,
+        scale_factor: Any = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def construct(self, x: Any) -> Any:
+        options = self.mode, self.align_corners, self.recompute_scale_factor
+        return ops.interpolate(x, self.size, self.scale_factor, *options)
 
 
 class Norm(Cell):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._rules.resampling import padded_with
+from ..._rules.padding import padded_with
 from ...common.initializer import HeUniform, Uniform, initializer
 from ...common.parameter import Parameter
 from ...ops import operations as P
@@ -245,7 +245,7 @@ class Conv3dTranspose(_Conv):
         super().__init__()
         channels, inits = (in_channels, out_channels), (weight_init, bias_init)
         options = pad_mode, padding, stride, dilation, group, output_padding, data_format
-        conv = P.Conv3DTranspose(*channels, kernel_size, 1, *options)
+        conv = P.Conv3DTranspose(in_channels, out_channels, kernel_size, 1, *options)
         self.conv3d_transpose = self._build(conv, channels, has_bias, inits, dtype)
 
     def construct(self, x: Any) -> Any:

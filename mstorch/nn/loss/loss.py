@@ -12,36 +12,13 @@ from ..._rules.pointwise_losses import poisson
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import ShapeError
 from ...ops import operations as P
-from ...ops._arguments import at, choice, within
+from ...ops._arguments import at, within
 from ...ops.function.loss_func import _reduced
 from ...ops.operations._table import defined_in
-from ...ops.operations.loss_ops import REDUCTIONS
-from ..cell import Cell
 from ..layer.activation import get_activation
-
-
-class LossBase(Cell):
-    """A loss's base class. Give strategies to its primitives `reduce_mean` and `reduce_sum`."""
-
-    def __init__(self, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = choice(self, "reduction", reduction, REDUCTIONS)
-        self.reduce, self.average = self.reduction != "none", self.reduction != "sum"
-        self.reduce_mean, self.reduce_sum = P.ReduceMean(), P.ReduceSum()
-        self.mul, self.cast = P.Mul(), P.Cast()
-
-    def get_axis(self, x: Any) -> tuple[int, ...]:
-        return tuple(range(x.ndim))
-
-    def get_loss(self, x: Any, weights: Any = 1.0) -> Any:
-        """Weigh and reduce the losses of single elements, in single precision at least."""
-        dtype = x.dtype
-        x = x if dtype in (torch.float32, torch.float64) else self.cast(x, torch.float32)
-        x = x if isinstance(weights, float) and weights == 1 else self.mul(weights, x)
-        if self.reduce:
-            x = (self.reduce_mean if self.average else self.reduce_sum)(x, self.get_axis(x))
-        return x if x.dtype == dtype else self.cast(x, dtype)
-
+from . import _margin
+from ._base import LossBase
+from ._margin import *  # noqa: F403
 
 _Loss = LossBase  # its name before MindSpore 1.3
 
@@ -252,4 +229,4 @@ class CTCLoss(LossBase):
         return dispatch(F.ctc_loss, (*args, self.blank, self.reduction, self.zero_infinity))
 
 
-__all__ = defined_in(globals())
+__all__ = ["LossBase", *defined_in(globals()), *_margin.__all__]

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from ..._rules.convolution import convolution
 from ..._rules.image_pooling import avg_pool
 from ..._rules.layers import bias_add
-from ..._rules.resampling import padded_with, pairs_from_the_end, resize
+from ..._rules.padding import padded_with, pairs_from_the_end
+from ..._rules.resampling import resize
 from ..._rules.windows import both_sides, each, windows_for
 from ..._runtime.dispatch import dispatch
 from .. import operations as P

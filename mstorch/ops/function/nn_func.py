@@ -15,6 +15,7 @@ from . import image_func
 from ._table import functional
 from .array_func import cast
 from .image_func import *  # noqa: F403
+from .loss_func import *  # noqa: F403
 
 _relu = functional(P.ReLU)
 logsigmoid = functional(P.LogSigmoid, "x")

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..._missing import NotOffered
 from ..._rules.boxes import crop_and_resize, encode_boxes, overlaps, roi_align, valid_boxes
-from ..._rules.resampling import pad, pairs_from_the_end, resize
+from ..._rules.padding import pad, pairs_from_the_end
+from ..._rules.resampling import resize
 from .._arguments import at, choice, ints, listed, shape_of, within
 from ..primitive import Primitive
 

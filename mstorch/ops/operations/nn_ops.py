@@ -16,6 +16,12 @@ from .._arguments import at, choice, ints, listed, shape_of, within
 from ..primitive import Primitive
 from ._table import renamed
 
+# MindSpore keeps these families in this module too.
+from .conv_ops import *  # noqa: F403
+from .image_ops import *  # noqa: F403
+from .loss_ops import *  # noqa: F403
+from .norm_ops import *  # noqa: F403
+
 ReLU = renamed("ReLU", torch.relu)
 ReLU6 = renamed("ReLU6", F.relu6)
 Sigmoid = renamed("Sigmoid", torch.sigmoid)

@@ -7,7 +7,7 @@ from typing import Any
 from ... import ops
 from ...ops.function.loss_func import _length, _triplet
 from ...ops.operations._table import defined_in
-from .loss import LossBase
+from ._base import LossBase
 
 
 class SoftMarginLoss(LossBase):
