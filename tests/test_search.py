@@ -257,9 +257,9 @@ def test_ranks_may_pass_rows_of_different_lengths():
 def test_a_memory_limit_shards_parameters_that_are_used_whole():
     def run():
         if current().world > 1:
-            set_cost_model_context(**SLOW, device_memory_capacity=23_000)
+            set_cost_model_context(**SLOW, device_memory_capacity=75_000)
         net = Fn(lambda self, x: torch.tanh(x @ self.w).mean(), w=normal(32, 32))
-        result = trained(net, [normal(128, 32)] * 3, own)
+        result = trained(net, [normal(1024, 32)] * 3, own)
         assert current().world == 1 or net.w.sharding.in_use
         return result
 

@@ -17,6 +17,7 @@ from .._sharding.route import LATENCY, route
 from .graph import Graph, Node, Role
 
 _BUCKET = 2**23  # bytes of gradients that the mirror sums at a time, roughly
+_COPIES = 4  # passes over a sharded parameter to get it into a bucket and out again
 _UNFUSED = 3  # how much slower a rule's local code is than the kernel that it replaces
 
 
@@ -37,7 +38,7 @@ class Machine:
 
 
 MACHINES = {
-    "cpu": Machine(8e10, 8e10, 1e10, 1.5e9, 1e9, 64, 2e-4),  # a core, with gloo
+    "cpu": Machine(8e10, 8e10, 1e10, 1.5e9, 1e9, 64, 1e-3),  # a core, with gloo
     "gpu": Machine(5e13, 5e14, 2.5e12, 3e11, 4e10, 8, 2e-5),
 }
 
@@ -144,7 +145,8 @@ class Prices:
         seconds = self.route(held, need.layout, width, gathers)
         if gathers:
             again = graph.regathers and saved and graph.backward
-            seconds *= 2 if again else 1
+            copying = _COPIES * elements(need.layout) * width / self.machine.memory_bandwidth
+            seconds = (seconds + copying) * (1 + again) + copying * tracked
             kept = graph.backward and (tracked or saved) and not graph.regathers
         elif is_parameter:
             kept = not stays or (saved and width != origin.widths[0])

@@ -65,11 +65,12 @@ class Observer:
         self.line: str | None = None  # of an earlier operator, whose collectives are running now
         self.phase = "forward"
         self.running: tuple[Any, str | None, Turn | None] = None, None, None
+        self.gathering: Function | None = None  # an operator that is about to run whole
         self.saw_backward = False
 
     def calls(self, func: Function, name: str | None, turn: Turn | None) -> None:
         """An operator is dispatched: `name` is its primitive's."""
-        self.running = func, name, turn
+        self.running, self.gathering = (func, name, turn), None
 
     def moved(self, tensor: Any, result: Any) -> None:
         """A tensor is put into a given layout."""
@@ -128,8 +129,9 @@ class Observer:
             tuple(map(_shown, inputs, given)),
             tuple(map(_shown, outputs, made)),
             tuple(layout.counts for layout in given) if strategy and plan else None,
-            fallback=bool(plan and not plan.site and any(layout.axes for layout in plan.held)),
         )
+        if self.gathering is func:
+            op.fallback, self.gathering = True, None
         rule = RULES.get(func)
         if plan and plan.site:
             op.layouts = plan.site.layouts

@@ -24,6 +24,7 @@ td, th { padding: 4px 14px 4px 6px; border-bottom: 1px solid #e2e6ec; white-spac
 small { display: block; color: #525c6b; max-width: 24em; overflow: hidden; text-overflow: ellipsis }
 figure { display: inline-block; margin: 0 10px 0 0; vertical-align: top }
 figure svg { display: block }
+td:last-child { white-space: normal }
 figcaption { font: 11px ui-monospace, monospace }
 text { font: 10px system-ui, sans-serif; text-anchor: middle; dominant-baseline: central }
 .collective { background: #eef4fd } .fallback { background: #fdeceb } .fallback b { color: #b3261e }

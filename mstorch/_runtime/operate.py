@@ -60,6 +60,9 @@ def operate(
         choice = None
     if rank.guide and rank.guide.stored and not strategy and not (rule and rule.defers):
         _place_as_planned(rank, tensors)
+    if rank.observer or rank.options.get("strict"):
+        plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes, choice)
+        _note_fallback(rank, func, plan)
     if writes:
         tensors = [_writable(rank, tensors), *tensors[1:]]
     if any(
@@ -74,17 +77,24 @@ def operate(
     plan = plan_for(rank, func, args, kwargs, tensors, strategy, writes, choice)
     if plan.meets_cut:
         refuse_functions()
-        if plan.site is None and rank.options.get("strict"):
-            raise StrategyError(
-                f"{name_of(func, strategy)} at {user_line()} has no rule for inputs cut as "
-                f"{listing(list(plan.held))}, and strict=True refuses to run it whole on every "
-                "rank. Use other operators, or gather its inputs first with a strategy."
-            )
     with _write_guard(writes, tensors):
         result = _run(rank, plan, func, args, kwargs, tensors, writes, strategy)
     if writes:
         after_write(rank, tensors[:1])
     return map_tensors(lambda t: _as_given(t, given, tensors), result)
+
+
+def _note_fallback(rank: Rank, func: Function, plan: Plan) -> None:
+    """Mark or refuse an operator that will gather its inputs, before a partial sum hides that."""
+    if plan.site or not plan.meets_cut:
+        return
+    if rank.options.get("strict"):
+        raise StrategyError(
+            f"{name_of(func)} at {user_line()} has no rule for inputs cut as "
+            f"{listing(list(plan.held))}, and strict=True refuses to run it whole on every rank. "
+            "Use other operators, or gather its inputs first with a strategy."
+        )
+    rank.observer.gathering = func
 
 
 def follows_input(rule: Rule | None) -> bool:
