@@ -53,7 +53,6 @@ class Lane:
         ctypes.memmove(link.address + slot, address, size)
         self.free, self.sent = self.free - 1, self.sent + 1
         link.notes += _NOTE.pack(self.channel, stamp)
-        link.flush()
 
     @property
     def offset(self) -> int:
@@ -64,8 +63,6 @@ class Lane:
         self.stamps.popleft()
         self.taken += 1
         self.link.notes += _NOTE.pack(self.channel, _FREED)
-        if len(self.link.notes) >= _NOTE.size * SLOTS // 2:  # Fewer can wait for the next chunk.
-            self.link.flush()
 
 
 class Link:
@@ -82,7 +79,10 @@ class Link:
             for channel in range(SIDE + 1)
         ]
 
-    def flush(self) -> None:
+    def flush(self, urgent: bool = True) -> None:
+        """Send the notes. If they only free a few slots, they can wait for the next chunk."""
+        if not urgent and len(self.notes) < _NOTE.size * SLOTS // 2:
+            return
         notes, self.notes = self.notes, b""
         with suppress(ConnectionError):  # A peer may leave as soon as it needs nothing more.
             self.socket.send(notes, socket.MSG_NOSIGNAL)

@@ -35,7 +35,7 @@ class _Transfer:
         self.size, self.done = tensor.nbytes, 0
 
     def advance(self) -> bool:
-        """Move the next chunk, if that can be done now."""
+        """Move the chunks that can be moved now, and say whether there were any."""
         raise NotImplementedError
 
     def _next_size(self) -> int:
@@ -48,11 +48,13 @@ class _Send(_Transfer):
         lane.sends.append(self)
 
     def advance(self) -> bool:
-        lane, size = self.lanes[0], self._next_size()
+        (lane,) = self.lanes
         if not lane.free or lane.sends[0] is not self:
             return False
-        lane.put(self.address + self.done, size, self.stamp)
-        self.done += size
+        while lane.free and (size := self._next_size()):
+            lane.put(self.address + self.done, size, self.stamp)
+            self.done += size
+        lane.link.flush()
         if self.done == self.size:
             lane.sends.popleft()
         return True
@@ -69,18 +71,25 @@ class _Receive(_Transfer):
             lane.receives.append(self)
 
     def advance(self) -> bool:
+        if not self._is_ready():
+            return False
+        while (size := self._next_size()) and self._is_ready():
+            self._take(size)
+            self.done += size
+            for lane in self.lanes:
+                lane.release()
+        for lane in self.lanes:
+            lane.link.flush(urgent=False)
+            if self.done == self.size:
+                lane.receives.popleft()
+        return True
+
+    def _is_ready(self) -> bool:
         for lane in self.lanes:
             if not lane.stamps or lane.receives[0] is not self:
                 return False
             if lane.stamps[0] != self.stamp:
                 raise _Mismatch(lane.link.peer)
-        size = self._next_size()
-        self._take(size)
-        self.done += size
-        for lane in self.lanes:
-            lane.release()
-            if self.done == self.size:
-                lane.receives.popleft()
         return True
 
     def _take(self, size: int) -> None:
@@ -98,8 +107,8 @@ class _Reduce(_Receive):
         self.op, self.own, self.position = op, own, position
         self.readers: list[_Send] = []  # They must have passed a chunk before it is overwritten.
 
-    def advance(self) -> bool:
-        return all(send.done > self.done for send in self.readers) and super().advance()
+    def _is_ready(self) -> bool:
+        return super()._is_ready() and all(send.done > self.done for send in self.readers)
 
     def _take(self, size: int) -> None:
         with no_dispatch():
