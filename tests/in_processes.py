@@ -1,8 +1,10 @@
 """Every feature once, in real processes. `test_processes.py` starts this under torchrun.
 
 With `strict`, the transport is the one that GPUs use, on gloo, behind NCCL's restrictions.
+With `adopted`, the process group exists before init(), and every collective is checked.
 """
 
+import os
 import sys
 
 import numpy as np
@@ -20,6 +22,7 @@ import test_training
 from mstorch import Tensor, nn, ops
 from mstorch._runtime.distributed import Native
 from mstorch._runtime.rank import current
+from mstorch._runtime.shared_memory import SharedMemory
 from mstorch.communication import create_group, get_group_size, get_rank, init
 from mstorch.ops import operations as P
 from support import Fn, close, cut, leaf, normal, refuse_what_nccl_refuses
@@ -212,10 +215,31 @@ def errors_and_plans(rank, world):
         net(x)
 
 
+def many_parameters():
+    """Twenty sizes, each in a bucket of its own, so that any other order would be noticed."""
+    init()
+    arrays, x = {f"p{i}": normal(3, i + 1) for i in range(20)}, normal(4, 3)
+
+    def loss(x, weights):
+        return sum((x @ w).tanh().sum() for w in weights)
+
+    leaves = [leaf(a) for a in arrays.values()]
+    want = torch.autograd.grad(loss(torch.tensor(x), leaves), leaves)
+    for name in ("semi_auto_parallel", "data_parallel"):
+        mode(name, comm_fusion={"openstate": False})
+        net = Fn(lambda self, x: loss(x, self.trainable_params()), **arrays)
+        weights = net.trainable_params()
+        grads = ms.grad(net, None, weights)(Tensor(np.split(x, 2)[get_rank()]))
+        close(nn.DistributedGradReducer(weights)(grads), want)
+    sys.stdout.write(f"{set(arrays)}\n")
+
+
 def main(variant):
     if variant == "adopted":
         dist.init_process_group("gloo")
-    init()
+    os.environ["MSTORCH_SHARED_MEMORY"] = str(int(variant == "shared_memory"))
+    init(check_collectives=variant == "adopted")
+    assert isinstance(current().transport, SharedMemory) == (variant == "shared_memory")
     rank, world = get_rank(), get_group_size()
     draws = [None] * world
     dist.all_gather_object(draws, torch.rand(3))

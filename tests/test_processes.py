@@ -11,10 +11,23 @@ import pytest
 from support import ROOT, launch
 
 
-@pytest.mark.parametrize(("ranks", "variant"), [(2, "adopted"), (4, "gloo"), (4, "strict")])
+@pytest.mark.parametrize(
+    ("ranks", "variant"), [(2, "adopted"), (4, "gloo"), (4, "shared_memory"), (4, "strict")]
+)
 def test_features(ranks, variant):
     done = launch(ranks, ROOT / "tests" / "in_processes.py", variant)
     assert done.stdout.count("passed") == ranks
+
+
+def test_reductions_keep_one_order_under_different_hash_seeds(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, sys\n"
+        "os.environ['PYTHONHASHSEED'] = str(1 + int(os.environ['RANK']))\n"
+        "code = 'import in_processes; in_processes.many_parameters()'\n"
+        "os.execv(sys.executable, [sys.executable, '-c', code])\n"
+    )
+    orders = launch(2, tmp_path / "job.py").stdout.splitlines()
+    assert len(set(orders)) == 2  # A set of the parameters' names has another order on each rank.
 
 
 def test_a_mindspore_script_runs_with_its_arguments(tmp_path):
