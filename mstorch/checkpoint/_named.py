@@ -16,7 +16,7 @@ from .._runtime.errors import listing, user_line
 from .._runtime.rank import Rank
 from .._runtime.shard import held_layout, is_cut, whole_shape
 from .._runtime.torch_private import no_dispatch
-from .._sharding.layout import Shape
+from .._sharding.layout import Layout, Shape
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
 from ._live import assign, assign_shard, held_by, is_lazy, new_tensor, shape_when_whole, together
@@ -114,6 +114,11 @@ def _note(value: Any) -> Slice | None:
     return value.slice_of if isinstance(value, Stored) else getattr(value, "_slice_of", None)
 
 
+def _is_even(layout: Layout) -> bool:
+    starts, stops = layout.corners
+    return bool((stops - starts == stops[0] - starts[0]).all())
+
+
 def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, Stored]) -> None:
     """What has the shape of a slice, but is the same on all ranks, belongs to a smaller net."""
     sums = {
@@ -154,7 +159,7 @@ def load_by_name(
             name: stored
             for name, stored in fitted.items()
             if stored.slice_of and not _note(chosen[name]) and not is_cut(chosen[name])
-            if stored.slice_of.layout.local_shape(0) == stored.slice_of.layout.local_shape(-1)
+            if _is_even(stored.slice_of.layout)  # Only then do all ranks come to the same guess.
         }
         if guessed:
             _refuse_smaller_tensors(rank, guessed)

@@ -143,9 +143,10 @@ def _step(tensors: dict[str, Any]) -> int | None:
 
 
 def _index(facts: dict[str, Any], written: list[dict[str, Any]]) -> dict[str, Any]:
-    files, tensors, state = {}, dict[str, Any](), {}
+    files = {name: check for part in written for name, check in part["files"].items()}
+    tensors: dict[str, Any] = {}
+    state = {}
     for part in written:
-        files |= part["files"]
         for key, tensor in part["tensors"].items():
             tensors.setdefault(key, {**tensor, "records": []})["records"] += tensor["records"]
     for section, first in written[0]["trees"].items():

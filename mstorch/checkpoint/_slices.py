@@ -12,7 +12,7 @@ import torch
 
 from .._planning.strategy_file import Strategies
 from .._runtime.errors import listing, user_line
-from .._sharding.layout import Layout, block_of, first_of
+from .._sharding.layout import Box, Layout, block_of, first_of
 from ._files import FORMATS, PathLike, read_file
 from ._stored import CheckpointError, Slice, Stored, bytes_of, joined, whole_box
 
@@ -38,7 +38,8 @@ def rank_files(folder: PathLike) -> dict[int, Path]:
 
 def join_slices(name: str, slices: Mapping[int, Stored], layout: Layout) -> Stored:
     """The whole tensor from some ranks' slices. Of several copies, the first is read."""
-    pieces, dtype = {}, next(iter(slices.values())).dtype
+    pieces: dict[int, tuple[Box, Stored]] = {}
+    dtype = next(iter(slices.values())).dtype
     for rank, stored in slices.items():
         fits = rank < layout.world and stored.shape == layout.local_shape(rank)
         if not fits or stored.dtype != dtype:

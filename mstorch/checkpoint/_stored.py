@@ -135,7 +135,7 @@ def joined(
         if sizes.prod(1).sum() != prod(shape_of(box)):
             raise CheckpointError(f"Some slices of {what} are missing.")
         out = torch.empty(shape_of(box), dtype=dtype, device="cpu")
-        for i in np.flatnonzero(sizes.all(1)):
+        for i in np.flatnonzero(sizes.all(1)).tolist():
             common, (place, piece) = box_at(starts[i].tolist(), sizes[i].tolist()), pieces[i]
             piece.read_into(out[within(common, box)], within(common, place))
         return out

@@ -73,7 +73,7 @@ def _layout_from(entry: Sequence[Any], slices: list[Stored]) -> Layout:
 
 
 def merge_sliced_parameter(
-    sliced_parameters: list[Parameter], strategy: Mapping[str, Any] | None = None
+    sliced_parameters: list[Any], strategy: Mapping[str, Any] | None = None
 ) -> Parameter:
     """The whole of a parameter, from every rank's slice in rank order.
 

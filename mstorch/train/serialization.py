@@ -19,6 +19,7 @@ from ..checkpoint._files import PathLike, read_file, write_file
 from ..checkpoint._live import held_by, is_lazy, moved, together
 from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
 from ..checkpoint._stored import CheckpointError, Stored
+from ..common.parameter import Parameter
 from ._distributed_checkpoints import (
     build_searched_strategy,
     convert_checkpoint_by_rank,
@@ -64,7 +65,7 @@ def _by_name(save_obj: Any) -> dict[str, Any]:
     for item in save_obj:
         if isinstance(item, Mapping) and {"name", "data"} <= item.keys():
             name, value = item["name"], item["data"]
-        elif isinstance(item, torch.Tensor) and item.name:
+        elif isinstance(item, Parameter):
             name, value = item.name, item
         else:
             raise TypeError(
