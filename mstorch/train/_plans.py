@@ -65,6 +65,6 @@ def place(net: Any, batch: Batch) -> dict[str, Any]:
         if not _lacks_launcher(rank):
             require_world(rank)
             with no_dispatch():
-                for parameter, layout in placed or ():
+                for parameter, layout in placed:
                     settle(rank, parameter, layout)
     return getattr(net, "parameter_layout_dict", {})
