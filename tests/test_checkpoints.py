@@ -68,7 +68,7 @@ class Job:
 
 @pytest.mark.parametrize("kind", ["mstorch", "torch", "fused"])
 def test_three_steps_and_three_more_end_where_six_do(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(_stored, "BLOCK", 40)
+    monkeypatch.setattr(_stored, "BLOCK", 12)
     monkeypatch.setattr(_live, "_WORTH_DEFERRING", 0)
     ((losses, *want),) = on_ranks(lambda: Job(kind).run(6), 1, "stand_alone")
     on_ranks(lambda: Job(kind).save(tmp_path, 3), 4)

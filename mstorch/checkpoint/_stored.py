@@ -12,7 +12,7 @@ import torch
 
 from .._sharding.layout import Axis, Box, Cut, Layout, Shape, count_of, independent
 
-BLOCK = 2**24  # bytes that are held at a time on their way to or from a file
+BLOCK = 2**22  # bytes that are read at a time; larger buffers fragment the heap
 
 
 class CheckpointError(RuntimeError, ValueError):
@@ -36,12 +36,12 @@ def within(box: Box, outer: Box) -> Box:
     return box_at([a.start - b.start for a, b in zip(box, outer)], shape_of(box))
 
 
-def blocks(box: Box, row_bytes: int) -> Iterator[Box]:
-    """A box as runs of rows that take about `BLOCK` bytes. An empty box has none."""
+def blocks(box: Box, row_bytes: int, size: int) -> Iterator[Box]:
+    """A box as runs of rows that take about `size` bytes. An empty box has none."""
     if not box:
         yield box
     elif 0 not in shape_of(box):
-        step = max(1, BLOCK // row_bytes)
+        step = max(1, size // row_bytes)
         for top in range(box[0].start, box[0].stop, step):
             yield (slice(top, min(top + step, box[0].stop)), *box[1:])
 
@@ -106,12 +106,13 @@ class Stored:
 
     def read_into(self, out: torch.Tensor, box: Box, *_: Any) -> None:
         """Fill `out`, of any type and device, with a box. It also serves as a `Lazy`'s fill."""
-        for block in blocks(box, self.row_bytes):
+        for block in blocks(box, self.row_bytes, BLOCK):
             out[within(block, box)] = self.fetch(block)
 
     def pieces(self) -> Iterator[tuple[Box, torch.Tensor]]:
-        """All of it, a block at a time."""
-        return ((box, self.read(box)) for box in blocks(whole_box(self.shape), self.row_bytes))
+        """All of it, a few blocks at a time."""
+        boxes = blocks(whole_box(self.shape), self.row_bytes, 4 * BLOCK)
+        return ((box, self.read(box)) for box in boxes)
 
     def part(self, box: Box, slice_of: Slice | None = None) -> Stored:
         def fetch(inner: Box) -> torch.Tensor:
