@@ -4,6 +4,7 @@ import re
 import sys
 import warnings
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -323,16 +324,18 @@ def test_a_function_that_is_made_anew_for_each_step_is_searched_once(monkeypatch
 
 def test_the_program_does_not_notice_the_trace(capsys):
     def run():
-        seen = []
+        seen, calls, own, cache = [], 0, np.random.default_rng(1), SimpleNamespace(length=0)
 
-        def body(self, x):
+        def body(self, x, cache):
+            nonlocal calls
             print("called")
-            seen.append(np.random.rand())
+            calls, cache.length = calls + 1, cache.length + 1
+            seen.extend([np.random.rand(), own.random()])
             return x @ self.w
 
         np.random.seed(0)
-        Fn(body, w=normal(8, 8))(ms.Tensor(normal(4, 8)))
-        return seen
+        Fn(body, w=normal(8, 8))(ms.Tensor(normal(4, 8)), cache)
+        return [*seen, calls, cache.length]
 
     searched_like_one_device(run, 2)
     assert capsys.readouterr().out == "called\n" * 3

@@ -32,6 +32,7 @@ from .graph import GraphObserver
 from .observer import Observer, observing
 from .report import Plan, Stored
 from .strategy_file import Operator, Strategies
+from .untouched import left_as_it_was
 
 
 def planned_position(parent: Rank) -> tuple[int, int]:
@@ -51,29 +52,6 @@ def planned_position(parent: Rank) -> tuple[int, int]:
             "rank's own. Use semi_auto_parallel, or give each rank its rows."
         )
     return index, world
-
-
-@contextmanager
-def _left_as_it_was(found: Survey) -> Iterator[None]:
-    """Undo what `construct` assigns to its cell, or appends to the lists and dicts in its reach."""
-    tables: list[Any] = [vars(module) for module in found.modules]
-    tables += [v for table in tables for v in table.values() if isinstance(v, (dict, list))]
-    tables += found.containers
-    copies = [_items(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, saved in zip(tables, copies):
-            now = _items(table)
-            if len(now) != len(saved) or any(a[1] is not b[1] for a, b in zip(now, saved)):
-                table.clear()
-                table.extend(v for _, v in saved) if isinstance(table, list) else table.update(
-                    saved
-                )
-
-
-def _items(table: Any) -> list[tuple[Any, Any]]:
-    return list(enumerate(table) if isinstance(table, list) else table.items())
 
 
 class Rehearsal(NamedTuple):
@@ -97,7 +75,7 @@ def rehearse(
     )
     rank.groups, rank.rehearsal, rank.shadows = dict(parent.groups), True, Shadows(rank)
     rank.guide, observer = guide, kind(rank)
-    with acting_as(rank), torch.random.fork_rng(devices=[]), _left_as_it_was(found):
+    with acting_as(rank), left_as_it_was(found):
         with no_dispatch():
             args, kwargs = map_tensors(rank.shadows.renew, inputs)
         with observing(rank, observer) as plan, KernelsSeeShards():

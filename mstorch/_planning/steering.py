@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import io
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-import numpy as np
 import torch
 
 from .._runtime.dtensor import adopt
@@ -97,19 +96,24 @@ def _guided(rank: Rank, owner: Any, fn: Any, inputs: Any, variant: Any) -> Itera
             warnings.warn(found.warning, stacklevel=2)
 
 
+def _decides(rank: Rank) -> bool:
+    return rank.index == 0 or bool(rank.shadows)
+
+
 def _agreed(rank: Rank, owner: Any, fn: Any, inputs: Any, variant: Any) -> Found:
     """Rank 0's plan, or its error, on every rank."""
     with no_dispatch():
         inputs = map_tensors(lambda t: adopt(rank, t), inputs)
     answer: Any = None
-    if rank.index == 0 or rank.shadows:
+    # All ranks trace, so that a side effect which cannot be undone at least keeps them alike.
+    if _decides(rank) or not rank.rehearsal:
         try:
             answer = _remembered(rank, owner, fn, inputs, variant)
         except Exception as error:
             answer = error
     shared = rank.transport.share(answer)[0]
     if isinstance(shared, Exception):
-        raise answer or shared
+        raise answer if _decides(rank) else shared
     return shared
 
 
@@ -142,7 +146,7 @@ def _find(rank: Rank, owner: Any, fn: Any, inputs: Any) -> Found:
         return without_search(f"it cannot be traced on shapes alone. {error}")
     if graph.obstacle:
         return without_search(graph.obstacle)
-    if not any(node.role is Role.FREE for node in graph.nodes):
+    if not _decides(rank) or not any(node.role is Role.FREE for node in graph.nodes):
         return loaded
     if find_spec("scipy") is None:
         return without_search("the search needs SciPy. Install mstorch[search].")
@@ -180,11 +184,10 @@ def _trace(rank: Rank, owner: Any, fn: Any, inputs: Any, loaded: Found) -> Graph
     if "dataset_strategy" not in options and dataset_counts(rank, [()], rank.world):
         options["dataset_strategy"] = "data_parallel"
     guide = Guide(loaded.choices, loaded.stored, cuts_inputs=True)
-    generators = random.getstate(), np.random.get_state()
-    try:
-        with redirect_stdout(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return rehearse(owner, fn, inputs, options, GraphObserver, guide).observer.graph
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
+    # The net may change what it is passed, such as a cache of keys and values.
+    reached = survey((owner, inputs))
+    shared = [*tensors_in(inputs), *reached.tensors.values(), *reached.modules]
+    inputs = copy.deepcopy(inputs, {id(item): item for item in shared})
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return rehearse(owner, fn, inputs, options, GraphObserver, guide).observer.graph

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dis
 import inspect
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
 
 from .rule import Strategy
 from .torch_private import module_tables
 
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _SETS_STRATEGY = {"shard", "set_strategy"}
 
 
@@ -24,6 +27,7 @@ class Survey:
     modules: list[torch.nn.Module] = field(default_factory=list)
     functions: list[Any] = field(default_factory=list)
     containers: list[Any] = field(default_factory=list)  # lists and dicts that a call may change
+    generators: list[Any] = field(default_factory=list)  # of random numbers
     has_strategy: bool = False
 
 
@@ -43,6 +47,8 @@ def survey(root: object) -> Survey:
             found.modules.append(item)
         elif isinstance(item, (list, dict)):
             found.containers.append(item)
+        elif isinstance(item, _GENERATORS):
+            found.generators.append(item)
         elif isinstance(item, torch.optim.Optimizer):
             found.containers += [item.state, *item.state.values(), *item.param_groups]
         elif inspect.isfunction(item):
