@@ -267,6 +267,27 @@ def test_checkpointing(reentrant, outside):
     compare(program, blocks(), PLAN, 4, 2)
 
 
+def test_checkpointing_with_frozen_weights():
+    def program(net):
+        for block in net:
+            block.reentrant = False
+            block.up.requires_grad_(False)
+        return gradients(net)
+
+    compare(program, blocks(), PLAN, 4, 2)
+
+
+def test_strict_refuses_an_operator_without_a_rule():
+    def run():
+        net = ms.parallelize(blocks(), PLAN, strict=True)
+        net(X)
+        net[0].up.register_forward_hook(lambda _, __, out: torch.linalg.pinv(out).mT)
+        with pytest.raises(ms.StrategyError, match="strict=True"):
+            net(X)
+
+    ms.simulate(run, 2)
+
+
 def test_modes_copies_casts_and_hooks():
     def program(net):
         seen = []

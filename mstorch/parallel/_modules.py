@@ -1,24 +1,20 @@
 """`parallelize`: tensor and data parallelism for a torch Module that knows nothing of them.
 
-The plan cuts the weights, and the operators follow their inputs. Hooks move a module's input or
-output only where a style asks for more than that.
+The plan cuts the weights, and the operators follow their inputs.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from .._runtime import agreement, boundary, options
 from .._runtime.dispatch import register_class
-from .._runtime.dtensor import adopt
-from .._runtime.errors import ParallelError, StrategyError, user_line
-from .._runtime.moves import move_between
+from .._runtime.errors import ParallelError, user_line
 from .._runtime.operate import moved
-from .._runtime.pending import settle
 from .._runtime.placement import place
 from .._runtime.process import position, require_world
 from .._runtime.rank import Rank, current
@@ -26,12 +22,19 @@ from .._runtime.rule import Strategy
 from .._runtime.shard import Shard, held_layout, is_cut, layout_of, tag, whole_shape
 from .._runtime.survey import survey
 from .._runtime.torch_private import no_dispatch, offer_list_kernels
-from .._runtime.tree import map_distinct, map_tensors, tensors_in, with_tensors
-from .._sharding.layout import Axes, Axis, Cut, Layout, independent, merged
+from .._runtime.tree import map_distinct, map_tensors, tensors_in
+from .._sharding.layout import Cut, Layout
 from ..common._whole import Whole
 from ..common.parameter import Parameter
-from . import _state
-from ._styles import Spec, Style, is_table, resolve, strategy_specs, target_of, weight_specs
+from . import _hooks, _state
+from ._styles import (
+    Style,
+    copy_axes,
+    group_size,
+    resolve,
+    target_of,
+    weight_specs,
+)
 
 M = TypeVar("M", bound=torch.nn.Module)
 Layouts = list[tuple[Any, Layout | None]]  # parameters, each with its layout if that is known
@@ -139,7 +142,7 @@ class Forward:
         _state.install(self.module, parameters)
         options.bring(self.module, self.options)
         vars(self.module)["forward"] = self
-        if callable(getattr(self.module, "generate", None)):
+        if inspect.ismethod(getattr(self.module, "generate", None)):
             vars(self.module)["generate"] = Generate(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -191,20 +194,14 @@ class Planned(Forward):
         if tp_size is None and all(style == Style() for style in styles.values()):
             self.tp_size = 1
 
-    def size(self, world: int) -> int:
-        """How many ranks share one copy of the weights."""
-        return self.tp_size if self.tp_size and world > 1 else world
-
-    def copies(self, world: int) -> Axes:
-        """The axis of data parallelism."""
-        return merged([Axis(self.size(world), world // self.size(world))])
-
     def layouts(self, world: int) -> list[tuple[Any, Any]]:
         """The parameters that the plan cuts. A tied one goes by the first module that cuts it."""
         found: dict[int, tuple[Any, Layout]] = {}
         for name, style in self.styles.items():
             target = target_of(self.module, name)
-            for parameter, spec in weight_specs(name, target, style, self.size(world)):
+            for parameter, spec in weight_specs(
+                name, target, style, group_size(self.tp_size, world)
+            ):
                 layout = Layout(world, map(Cut.even, parameter.shape, spec))
                 if layout.axes or world == 1:
                     found.setdefault(id(parameter), (parameter, layout))
@@ -224,17 +221,7 @@ class Planned(Forward):
                 place(rank, parameter, layout)
 
     def install(self, parameters: list[Any]) -> None:
-        module, styles = self.module, self.styles
-        by_sequence = any(style.sequence for style in styles.values())
-        for name, child in module.named_modules():
-            style = styles.get(name, Style())
-            hooks = _Moves(self, name, style)
-            if style.inputs or style.sequence:
-                child.register_forward_pre_hook(hooks.inputs)
-            if by_sequence and style.side == "in":
-                child.register_forward_hook(hooks.scatter)
-            elif style.gathers or (style.side == "out" and is_table(child)):
-                child.register_forward_hook(hooks.gather)
+        _hooks.install(self.module, self.styles, self.tp_size)
         super().install(parameters)
 
     def inside(self, *args: Any, **kwargs: Any) -> Any:
@@ -249,9 +236,9 @@ class Planned(Forward):
 
     def _share_batch(self, rank: Rank, inputs: Any) -> Any:
         """Give each copy of the weights its rows of the inputs that are as long as the first."""
-        axes = self.copies(rank.world)
+        axes = copy_axes(self.tp_size, rank.world)
         length = next((shape[0] for t in tensors_in(inputs) if (shape := whole_shape(t))), 0)
-        enough = length * self.size(rank.world) >= rank.world
+        enough = length * group_size(self.tp_size, rank.world) >= rank.world
         rows = Cut.even(length, axes if enough else ())
 
         def share(tensor: Any) -> Any:
@@ -263,72 +250,3 @@ class Planned(Forward):
             return moved(rank, tensor, held.with_cut(0, rows))
 
         return map_distinct(share, inputs)
-
-
-@dataclass
-class _Moves:
-    """The hooks of one submodule."""
-
-    forward: Planned
-    name: str
-    style: Style
-
-    def inputs(self, module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
-        rank = current()
-        if rank.world == 1:
-            return None
-        with no_dispatch():
-            tensors = [adopt(rank, tensor) for tensor in tensors_in(args)]
-            if self.style.sequence:
-                layouts = [self._layout(rank, tensor, True) for tensor in tensors[:1]]
-            else:
-                specs = strategy_specs(module, self.style, self.forward.size(rank.world))[0]
-                shapes = [whole_shape(tensor) for tensor in tensors]
-                layouts = self._by_strategy(rank.world, shapes, specs)
-            for i, layout in enumerate(layouts):
-                if held_layout(rank, tensors[i]) is not layout:
-                    tensors[i] = moved(rank, tensors[i], layout)
-            return with_tensors(args, tensors)
-
-    def _by_strategy(self, world: int, shapes: list[Any], specs: list[Spec]) -> list[Layout]:
-        """Two counts also serve a longer shape, as those of its first and last dimensions."""
-        specs = [
-            (spec[0], *[()] * (len(shape) - 2), spec[1]) if len(spec) == 2 else spec
-            for spec, shape in zip(specs, shapes)
-        ] + specs[len(shapes) :]
-        if [len(spec) for spec in specs] != [len(shape) for shape in shapes[: len(specs)]]:
-            raise StrategyError(
-                f"{self.name} at {user_line()} cannot use {self.style.inputs} for positional "
-                f"inputs of shapes {shapes}. It needs a count for each dimension of each input."
-            )
-        copies = self.forward.copies(world)
-        specs = [(merged(copies + spec[0]), *spec[1:]) if spec else () for spec in specs]
-        return [Layout(world, map(Cut.even, *pair)) for pair in zip(shapes, specs)]
-
-    def _layout(self, rank: Rank, tensor: Any, by_sequence: bool) -> Layout:
-        """The tensor as it is cut among the copies; within one, whole or cut by sequence."""
-        held, group = held_layout(rank, tensor), merged([Axis(1, self.forward.size(rank.world))])
-        cuts = [c if independent(c.axes + group) else Cut.even(c.bounds[-1]) for c in held.cuts]
-        if by_sequence and len(cuts) > 2 and not cuts[1].axes:
-            cuts[1] = Cut.even(held.shape[1], group)
-        return Layout(rank.world, cuts)
-
-    def _outputs(self, result: Any, by_sequence: bool) -> Any:
-        rank = current()
-
-        def move(tensor: Any) -> Any:
-            layout = self._layout(rank, tensor, by_sequence)
-            tensor = settle(rank, tensor, layout)
-            held = held_layout(rank, tensor)
-            if held is layout:
-                return tensor
-            return tag(move_between(rank, held, layout).apply(tensor), layout)
-
-        with no_dispatch():
-            return map_tensors(move, result)
-
-    def gather(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
-        return self._outputs(result, False)
-
-    def scatter(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
-        return self._outputs(result, True)

@@ -15,7 +15,7 @@ import torch
 
 from .._runtime.errors import StrategyError, user_line
 from .._sharding.arrange import Counts, Malformed, check_counts
-from .._sharding.layout import Axes, matrix_axes
+from .._sharding.layout import Axes, Axis, matrix_axes, merged
 
 Spec = tuple[Axes, ...]  # the axes that cut each dimension of a tensor
 
@@ -149,6 +149,17 @@ def _sides(target: Any, ndim: int) -> dict[str, int]:
     else:
         out, into = ndim - 2, ndim - 1
     return {"out": out, "in": into, "first": 0}
+
+
+def group_size(tp_size: int | None, world: int) -> int:
+    """How many ranks share one copy of the weights."""
+    return tp_size if tp_size and world > 1 else world
+
+
+def copy_axes(tp_size: int | None, world: int) -> Axes:
+    """The axis of data parallelism."""
+    size = group_size(tp_size, world)
+    return merged([Axis(size, world // size)])
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,105 @@
+"""The hooks that move a submodule's inputs or outputs, where its style asks for that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._runtime.dtensor import adopt
+from .._runtime.errors import StrategyError, user_line
+from .._runtime.moves import move_between
+from .._runtime.operate import moved
+from .._runtime.pending import settle
+from .._runtime.rank import Rank, current
+from .._runtime.shard import held_layout, tag, whole_shape
+from .._runtime.torch_private import no_dispatch
+from .._runtime.tree import map_tensors, tensors_in, with_tensors
+from .._sharding.layout import Axis, Cut, Layout, independent, merged
+from ._styles import Spec, Style, copy_axes, group_size, is_table, strategy_specs
+
+
+def install(root: torch.nn.Module, styles: dict[str, Style], tp_size: int | None) -> None:
+    by_sequence = any(style.sequence for style in styles.values())
+    for name, module in root.named_modules():
+        style = styles.get(name, Style())
+        hooks = Hooks(tp_size, name, style)
+        if style.inputs or style.sequence:
+            module.register_forward_pre_hook(hooks.inputs)
+        if by_sequence and style.side == "in":
+            module.register_forward_hook(hooks.scatter)
+        elif style.gathers or (style.side == "out" and is_table(module)):
+            module.register_forward_hook(hooks.gather)
+
+
+@dataclass
+class Hooks:
+    """The hooks of one submodule."""
+
+    tp_size: int | None
+    name: str
+    style: Style
+
+    def inputs(self, module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
+        rank = current()
+        if rank.world == 1:
+            return None
+        with no_dispatch():
+            tensors = [adopt(rank, tensor) for tensor in tensors_in(args)]
+            if self.style.sequence:
+                layouts = [self._layout(rank, tensor, True) for tensor in tensors[:1]]
+            else:
+                specs = strategy_specs(module, self.style, group_size(self.tp_size, rank.world))[0]
+                shapes = [whole_shape(tensor) for tensor in tensors]
+                layouts = self._by_strategy(rank.world, shapes, specs)
+            for i, layout in enumerate(layouts):
+                if held_layout(rank, tensors[i]) is not layout:
+                    tensors[i] = moved(rank, tensors[i], layout)
+            return with_tensors(args, tensors)
+
+    def _by_strategy(self, world: int, shapes: list[Any], specs: list[Spec]) -> list[Layout]:
+        """Two counts also serve a longer shape, as those of its first and last dimensions."""
+        specs = [
+            (spec[0], *[()] * (len(shape) - 2), spec[1]) if len(spec) == 2 else spec
+            for spec, shape in zip(specs, shapes)
+        ] + specs[len(shapes) :]
+        if [len(spec) for spec in specs] != [len(shape) for shape in shapes[: len(specs)]]:
+            raise StrategyError(
+                f"{self.name} at {user_line()} cannot use {self.style.inputs} for positional "
+                f"inputs of shapes {shapes}. It needs a count for each dimension of each input."
+            )
+        copies = copy_axes(self.tp_size, world)
+        specs = [(merged(copies + spec[0]), *spec[1:]) if spec else () for spec in specs]
+        return [Layout(world, map(Cut.even, *pair)) for pair in zip(shapes, specs)]
+
+    def _layout(self, rank: Rank, tensor: Any, by_sequence: bool) -> Layout:
+        """The tensor as it is cut among the copies; within one, whole or cut by sequence."""
+        held, group = (
+            held_layout(rank, tensor),
+            merged([Axis(1, group_size(self.tp_size, rank.world))]),
+        )
+        cuts = [c if independent(c.axes + group) else Cut.even(c.bounds[-1]) for c in held.cuts]
+        if by_sequence and len(cuts) > 2 and not cuts[1].axes:
+            cuts[1] = Cut.even(held.shape[1], group)
+        return Layout(rank.world, cuts)
+
+    def _outputs(self, result: Any, by_sequence: bool) -> Any:
+        rank = current()
+
+        def move(tensor: Any) -> Any:
+            layout = self._layout(rank, tensor, by_sequence)
+            tensor = settle(rank, tensor, layout)
+            held = held_layout(rank, tensor)
+            if held is layout:
+                return tensor
+            return tag(move_between(rank, held, layout).apply(tensor), layout)
+
+        with no_dispatch():
+            return map_tensors(move, result)
+
+    def gather(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
+        return self._outputs(result, False)
+
+    def scatter(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
+        return self._outputs(result, True)
