@@ -162,8 +162,8 @@ def _first_checks(rank: Rank, owner: Any) -> bool:
     if not rank.shadows:
         if empty := [name for name, tensor in found.tensors.items() if tensor.is_meta]:
             raise ParallelError(
-                f"The call at {user_line()} needs the values of {listing(empty[:3])}, on the meta "
-                "device. Load them first, with mstorch.checkpoint.load or load_state_dict."
+                f"The call at {user_line()} needs the values of {listing([*empty[:3]])}, on the "
+                "meta device. Load them first, with mstorch.checkpoint.load or load_state_dict."
             )
         check_values(rank, found)
     return any(rank.transport.share(found.has_strategy))
@@ -214,7 +214,7 @@ def _run_spread(rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any, row
     return result
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)

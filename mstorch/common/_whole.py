@@ -28,7 +28,6 @@ from .._runtime.shard import (
     is_cut,
     raw_data,
     raw_grad,
-    raw_shape,
     replace_data,
     tag,
     whole_shape,
@@ -53,21 +52,13 @@ class Whole(Shard):
     """With dispatch off, as in the engine, the sizes and values here are those of the shard."""
 
     _saves_plain = False
+    shape: Any  # `Tensor` gives it the type that the calling code expects
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return dispatch(func, args, kwargs)
-
-    @property
-    def shape(self) -> Any:  # type: ignore[override]
-        if dispatch_is_off():
-            return raw_shape(self)
-        if self._layout is not None:
-            return self._layout.shape
-        with no_dispatch():
-            return whole_shape(self)
 
     @property
     def size(self) -> Any:

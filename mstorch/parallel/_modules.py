@@ -45,7 +45,7 @@ class TorchParameter(Parameter):
 
     layerwise_parallel, parallel_optimizer = False, True
     data = Whole.data
-    clone = torch.Tensor.clone
+    clone: Any = torch.Tensor.clone
 
 
 register_class(TorchParameter)
@@ -92,11 +92,7 @@ def parallelize(
         _prepare(rank, module, layouts)
     names = _names(module)
     for tensor, _ in layouts:
-        if not isinstance(tensor, torch.nn.Parameter):
-            tag(tensor, layout_of(tensor))._agreed = True
-        elif not isinstance(tensor, Shard):
-            tensor.__class__ = TorchParameter
-            tensor.name, tensor._agreed = names[id(tensor)], True
+        _make_ours(tensor, names[id(tensor)])
     if real:
         with no_dispatch():
             forward.cut(rank)
@@ -107,6 +103,16 @@ def parallelize(
 
 def _names(module: torch.nn.Module) -> dict[int, str]:
     return {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
+
+
+def _make_ours(tensor: Any, name: str) -> None:
+    """Change a parameter's or buffer's class in place, so that optimizers and ties keep it."""
+    if not isinstance(tensor, Shard):
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        tensor.__class__ = TorchParameter if is_parameter else Shard.result_class
+        tensor._agreed = True
+        if is_parameter:
+            tensor.name = name
 
 
 def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:

@@ -90,7 +90,7 @@ def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
     parameters = dict(root.named_parameters(remove_duplicate=False))
     # A Hugging Face model's own plan also covers its variants, and may be about its base model.
     own, base = getattr(root, "tp_plan", None) or {}, getattr(root, "base_model_prefix", "")
-    found = {}
+    found: dict[str, Style] = {}
     for pattern, value in plan.items():
         if not isinstance(pattern, str):
             raise _refusal(pattern, "The keys of a plan are patterns of submodule names.")
