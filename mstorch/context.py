@@ -238,7 +238,7 @@ def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> d
         if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
             names = " or ".join(kind.__name__ for kind in kinds)
             raise TypeError(f"{caller} at {user_line()}: {key} must be {names}, not {value!r}.")
-        if key in _ONLY_ONE and value > 1:
+        if key in _ONLY_ONE and values[key] > 1:
             raise NotOffered(
                 f"{caller} at {user_line()}: {key} cannot be {value}. {_ONLY_ONE[key]}"
             )

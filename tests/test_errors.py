@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections import UserDict
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import mstorch as ms
 from mstorch import Tensor, nn, ops
 from mstorch.communication import get_rank
 from mstorch.ops import operations as P
-from support import Fn, close, cut, normal, on_ranks
+from support import Fn, close, cut, matches, normal, on_ranks
 
 X, W = normal(64, 32), normal(32, 64)
 
@@ -259,3 +261,14 @@ def test_simulated_ranks_cannot_share_a_net_or_leak_a_cut_tensor():
     close(leaked.to_local(), X[32:])
     with pytest.raises(ms.ParallelError, match="cut for 2 ranks"):
         leaked.asnumpy()
+
+
+@pytest.mark.parametrize("wrap", [make_dataclass("Batch", ["x"]), UserDict], ids=["fields", "keys"])
+def test_rows_inside_an_object_are_refused(wrap):
+    def run(same):
+        x = Tensor(normal(2, 3, seed=0 if same else ms.communication.get_rank()))
+        return Fn(lambda _, b: (b["x"] if wrap is UserDict else b.x).sum())(wrap(x=x))
+
+    matches(lambda: run(True), normal(2, 3).sum(), 2, dataset_strategy="data_parallel")
+    with pytest.raises(ms.ParallelError, match="'x' inside an object"):
+        on_ranks(lambda: run(False), 2, dataset_strategy="data_parallel")

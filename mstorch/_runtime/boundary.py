@@ -15,7 +15,7 @@ from .dtensor import adopt
 from .errors import ParallelError, listing, user_line
 from .fetcher import fetching
 from .guide import Guide
-from .inputs import cut_batch, input_layouts, is_data, own_rows
+from .inputs import check_wrapped, cut_batch, input_layouts, is_data, own_rows
 from .options import options_of, under
 from .pending import settle, settle_all
 from .placement import is_unplaced
@@ -182,6 +182,8 @@ def _run_spread(rank: Rank, owner: Any, fn: Callable[..., Any], inputs: Any, row
     with no_dispatch():
         has_strategy = _first_checks(rank, owner) if first else rank.boundaries[owner]
         inputs = map_distinct(lambda t: _entering(rank, t), inputs)
+        if first and not rank.rehearsal:
+            check_wrapped(rank, inputs)
         data = [t for t in tensors_in(inputs) if is_data(t)]
         layouts = input_layouts(rank, data, first) if data or first else []
         wholes = [tag(alias(t), layout) for t, layout in zip(data, layouts)]

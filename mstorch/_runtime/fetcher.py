@@ -71,7 +71,8 @@ class Order:
     def __init__(self, limit: float | None = None) -> None:
         self.buckets: list[list[Need]] = []
         self.open: dict[Any, tuple[int, set[Any], int]] = {}  # index, keys and bytes, by kind
-        self.limit, self.alone = (_BUCKET_BYTES, ALONE_BYTES) if limit is None else (limit, limit)
+        self.limit: float = _BUCKET_BYTES if limit is None else limit
+        self.alone: float = ALONE_BYTES if limit is None else limit
 
     def add(self, need: Need) -> int:
         """The index of the bucket that takes it."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import warnings
+from collections import UserDict
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from .._sharding.layout import Axis, Cut, Layout, Shape, block_of, matrix_axes, members, merged
 from .._sharding.named import Mapped, as_counts
@@ -18,6 +21,7 @@ from .moves import move_between
 from .operate import moved
 from .rank import Rank
 from .shard import Shard, alias, held_layout, tag, whole_shape
+from .tree import tensors_in
 
 
 def is_data(tensor: Tensor) -> bool:
@@ -97,6 +101,25 @@ def _compare(rank: Rank, tensors: list[Any], layouts: list[Layout]) -> None:
             f"Every rank passes the same inputs at {user_line()}, and they are taken as slices of "
             f"a batch {rank.world} times as large. If they are whole, set full_batch=True.",
             stacklevel=2,
+        )
+
+
+def check_wrapped(rank: Rank, inputs: Any) -> None:
+    """Tensors in a dataclass or a mapping of the user's are not taken apart, and so are whole."""
+    args, kwargs = inputs
+    found: dict[str, Any] = {}
+    for arg in (*args, *kwargs.values()):
+        if is_dataclass(arg) and not isinstance(arg, (type, dict, Module)):
+            found |= {field.name: getattr(arg, field.name, None) for field in fields(arg)}
+        elif isinstance(arg, UserDict):
+            found |= arg.data
+    data = {name: filter(is_data, tensors_in(value)) for name, value in found.items()}
+    sums = {name: list(map(agreement.checksum, tensors)) for name, tensors in data.items()}
+    first, *others = rank.transport.share(sums)
+    if differing := [name for name in first if any(o.get(name) != first[name] for o in others)]:
+        raise ParallelError(
+            f"The call at {user_line()} gets {differing[0]!r} inside an object, where it counts as "
+            "whole, but the ranks' values differ. Pass rows as arguments, or in a tuple or dict."
         )
 
 

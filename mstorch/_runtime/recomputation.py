@@ -42,8 +42,6 @@ def recomputed(module: Any, fn: Callable[..., Any], args: Sequence[Any], kwargs:
         *args,
         use_reentrant=False,
         context_fn=contexts,
-        # Its check reads the shape of a saved tensor once as a shard, and once as the whole.
-        determinism_check="none",
     )
 
 

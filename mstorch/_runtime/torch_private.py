@@ -51,7 +51,8 @@ def offer_list_kernels(*kinds: type) -> None:
     from torch.optim.optimizer import _foreach_supported_types as optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as clipping
 
-    for listed in (optimizers, clipping):
+    lists: list[Any] = [optimizers, clipping]
+    for listed in lists:
         listed += [kind for kind in kinds if kind not in listed]
 
 
@@ -146,7 +147,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 
 # Autograd numbers its nodes as it makes them, which tells whether a cast is older than a write.
-next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_node_number = torch.autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:
