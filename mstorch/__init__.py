@@ -6,140 +6,31 @@ Everything else may change in any release.
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import common, communication, compat, context, nn, ops, parallel, runtime
 from ._missing import explain_missing
-from ._planning.dry_run import explain
-from ._planning.verification import verify
-from ._runtime.errors import ParallelError, StrategyError
-from ._runtime.simulation import simulate
-from .common import Parameter, ParameterTuple, RowTensor, Tensor, dtype, get_seed, set_seed
-from .common._decorators import JitConfig, jit, jit_class, lazy_inline, recompute
-from .common.dtype import (
-    bfloat16,
-    bool_,
-    complex64,
-    complex128,
-    double,
-    dtype_to_nptype,
-    float16,
-    float32,
-    float64,
-    half,
-    int8,
-    int16,
-    int32,
-    int64,
-    pytype_to_dtype,
-    single,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from .common.tensor import tensor
-from .context import (
-    GRAPH_MODE,
-    PYNATIVE_MODE,
-    ParallelMode,
-    get_auto_parallel_context,
-    get_context,
-    reset_auto_parallel_context,
-    set_auto_parallel_context,
-    set_context,
-    set_deterministic,
-    set_device,
-)
-from .ops.composite import grad, value_and_grad
-from .ops.primitive import constexpr
-from .parallel import Layout, parallelize, reshard, shard
 
-ms_function, ms_class = jit, jit_class
+if TYPE_CHECKING:
+    from ._names import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "GRAPH_MODE",
-    "PYNATIVE_MODE",
-    "JitConfig",
-    "Layout",
-    "ParallelError",
-    "ParallelMode",
-    "Parameter",
-    "ParameterTuple",
-    "RowTensor",
-    "StrategyError",
-    "Tensor",
-    "bfloat16",
-    "bool_",
-    "common",
-    "communication",
-    "compat",
-    "complex64",
-    "complex128",
-    "constexpr",
-    "context",
-    "double",
-    "dtype",
-    "dtype_to_nptype",
-    "explain",
-    "float16",
-    "float32",
-    "float64",
-    "get_auto_parallel_context",
-    "get_context",
-    "get_seed",
-    "grad",
-    "half",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "jit",
-    "jit_class",
-    "lazy_inline",
-    "ms_class",
-    "ms_function",
-    "nn",
-    "ops",
-    "parallel",
-    "parallelize",
-    "pytype_to_dtype",
-    "recompute",
-    "reset_auto_parallel_context",
-    "reshard",
-    "runtime",
-    "set_auto_parallel_context",
-    "set_context",
-    "set_deterministic",
-    "set_device",
-    "set_seed",
-    "shard",
-    "simulate",
-    "single",
-    "tensor",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "value_and_grad",
-    "verify",
-]
+# MindSpore repeats the names of these modules at its top.
+_REPEATED = ("_names", "common", "common.dtype", "parallel", "train", "amp")
 
 
 def _on_first_use(name: str) -> Any:
-    """A subpackage that not every program needs, or a name that MindSpore repeats from one."""
-    if name in ("amp", "checkpoint", "dataset", "mint", "train") and find_spec(
-        f".{name}", __name__
-    ):
+    """Nothing is loaded before it is needed, which spares the launcher the whole engine."""
+    if name == "__all__":
+        return import_module("._names", __name__).__all__
+    if name.isidentifier() and find_spec(f".{name}", __name__):
         return import_module(f".{name}", __name__)
-    for package in ("common", "common.dtype", "parallel", "train", "amp"):
-        if find_spec(f".{package}", __name__):
-            module = import_module(f".{package}", __name__)
-            if name in module.__all__:
-                return getattr(module, name)
-    return None
+    modules = (import_module(f".{path}", __name__) for path in _REPEATED)
+    return next((getattr(module, name) for module in modules if name in module.__all__), None)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_on_first_use("__all__")})
 
 
 explain_missing(__name__, _on_first_use)

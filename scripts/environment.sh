@@ -11,5 +11,7 @@ use_venv() {
     "$venv/bin/pip" install --quiet "torch==2.13.0" --editable "$wanted" >&2
     touch "$stamp"
   fi
+  # Every rank would compile the package anew where PYTHONDONTWRITEBYTECODE is set.
+  "$venv/bin/python" -m compileall -q "$root/mstorch" >&2
   export VIRTUAL_ENV=$venv PATH="$venv/bin:$PATH"
 }
