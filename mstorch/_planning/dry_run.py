@@ -37,7 +37,7 @@ from .untouched import left_as_it_was
 
 def planned_position(parent: Rank) -> tuple[int, int]:
     """The rank and the number of devices that the context asks a plan for."""
-    if parent.mode == "stand_alone":
+    if parent.mode == "stand_alone" and "device_num" not in parent.options:
         return 0, 1
     index, world = position(parent)
     world = parent.options.get("device_num", world)
