@@ -26,6 +26,7 @@ setup(
             "transformers==5.27.1",
         ],
         "search": ["scipy>=1.9"],
+        "vision": ["pillow"],
         "bench": ["matplotlib"],
     },
     entry_points={"console_scripts": ["mstorch = mstorch._cli:main"]},

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import inspect
+import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -64,19 +67,44 @@ def code(words: Iterable[str]) -> str:
     return ", ".join(f"`{word}`" for word in words)
 
 
+def operators_in(method: Any) -> Iterator[Any]:
+    """The functions that a method's source gives to `_run`, or takes from a family of rules."""
+    for run, path in re.findall(r"(_run\(\s*)?\b([a-zA-Z][\w.]*)", inspect.getsource(method)):
+        first, *rest = path.split(".")
+        found = reduce(lambda a, b: getattr(a, b, None), rest, method.__globals__.get(first))
+        if callable(found) and (run or "._rules." in str(getattr(found, "__module__", ""))):
+            yield found
+
+
+def primitives() -> dict[Rule, list[str]]:
+    """The primitives that run each rule: those whose class names one of its functions."""
+    found = defaultdict(list)
+    for name in sorted(set(ops.operations.__all__)):
+        kind = getattr(ops, name)
+        if not (isinstance(kind, type) and issubclass(kind, ops.Primitive)):
+            continue
+        members = [m for base in kind.__mro__ for m in vars(base).values()]
+        functions = [m.__func__ for m in members if isinstance(m, staticmethod)]
+        for method in filter(inspect.isfunction, members):
+            functions += operators_in(method)
+        for rule in {RULES[function] for function in functions if function in RULES}:
+            found[rule].append(name)
+    return found
+
+
 def families() -> dict[str, list[str]]:
     """The rows of the table, by the module that declares their rules."""
     functions = defaultdict(list)
     for function, rule in RULES.items():
-        functions[rule].append(function)
-    rows = defaultdict(list)
+        if rule.examples:  # Without any, it is another spelling of one that has.
+            functions[rule].append(function)
+    rows, users = defaultdict(list), primitives()
     for rule, declared in functions.items():
         forms = (described(rule, example) for example in rule.examples)
-        signature, coded = max(
-            forms, key=lambda form: (bool(form[1]), len(form[0])), default=("", "")
-        )
+        signature, coded = max(forms, key=lambda form: (bool(form[1]), len(form[0])))
         shown = f"`{signature}`" if signature else ""
-        rows[rule.family].append(f"| {code(names(declared))} | {shown} | {coded} |")
+        cells = code(users[rule]), code(names(declared)), shown, coded
+        rows[rule.family].append(f"| {' | '.join(cells)} |")
     return rows
 
 
@@ -85,12 +113,12 @@ def page() -> str:
     for family, rows in sorted(families().items()):
         summary = (importlib.import_module(family).__doc__ or "").splitlines()[0]
         title = family.rpartition(".")[2].replace("_", " ").capitalize()
-        header = "| Functions | Signature | Exchanges on |\n| --- | --- | --- |"
+        header = "| Primitives | Functions | Signature | Exchanges on |\n| --- | --- | --- | --- |"
         parts.append("\n".join([f"## {title}\n\n{summary}\n\n{header}", *sorted(rows), ""]))
     lists = {
         "Composed from the rules above": names(REWRITES),
-        "Primitives in `ops`": sorted(ops.operations.__all__),
-        "Functions in `ops`": sorted(ops.functional.__all__),
+        "Primitives in `ops`": sorted(set(ops.operations.__all__)),
+        "Functions in `ops`": sorted(set(ops.functional.__all__)),
         "Names in `nn`": sorted(nn.__all__),
     }
     for title, words in lists.items():

@@ -1,6 +1,7 @@
 """How the examples read users' files, and that the code in the docs runs."""
 
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -97,3 +98,9 @@ def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path):
         ).stdout
         for _, shown in blocks:
             assert shown in printed
+
+
+def test_the_operator_table_is_what_the_rules_give():
+    script = [sys.executable, ROOT / "scripts" / "operator_table.py"]
+    printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout
+    assert printed == (ROOT / "docs" / "operators.md").read_text()

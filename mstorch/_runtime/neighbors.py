@@ -50,8 +50,6 @@ def exchange(
     """Send tensors to members of the named group and receive shapes. None is this rank itself."""
     rank = current()
     group = enter(rank, what, name, any(is_cut(x) for _, x in sends))
-    if rank.shadows and rank.mode == "stand_alone":  # Such a dry run does not know the world.
-        group = tuple(range(1 + max((peer or 0 for peer, _ in (*sends, *receives)), default=0)))
     own = group.index(rank.index)
     with no_dispatch():
         tensors = [finished(rank, x) for _, x in sends]
