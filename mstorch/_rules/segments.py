@@ -41,7 +41,8 @@ def _reduce(site: Site | None, data: Tensor, ids: Tensor, count: int, op: str) -
         return add_rows(count + 1, ids, values)[:count].clone()
     if op == "prod":
         index = ids.view(-1, *[1] * (values.ndim - 1)).expand(values.shape)
-        own = values.new_ones(count + 1, *values.shape[1:]).scatter_reduce(0, index, values, "prod")
+        how = "sum" if values.is_meta else op  # The product's backward reads values.
+        own = values.new_ones(count + 1, *values.shape[1:]).scatter_reduce(0, index, values, how)
         return site.stack(own[:count]).prod(0, dtype=own.dtype) if site else own[:count]
     best = segment_extreme(site, values, ids, count + 1, op)[:count]
     if not best.is_floating_point():
