@@ -30,7 +30,7 @@ def contender(mode: str, w: Workload) -> Step:
     return partial(parallel, ms.Tensor(w.x), ms.Tensor(w.y))
 
 
-def main(keys: str = "W1,W2,W3,W5", rounds: str = "15") -> None:
+def main(keys: str = "W1,W2,W3,W5", rounds: str = "31") -> None:
     torch.set_num_threads(1)
     init()
     contenders = {
