@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
-from mstorch._runtime import mirror, moves, plan
+from mstorch._runtime import buckets, moves, plan
 from mstorch._runtime.rank import CACHE_LIMIT, current
 from mstorch._runtime.transport import Transport
 from mstorch.communication import get_rank
@@ -172,7 +172,7 @@ def test_a_weight_with_several_readers_is_mirrored_once(width):
 
 
 def test_gradients_land_in_kept_buckets_with_no_copy(monkeypatch):
-    landed, start = [], mirror.Bucket.start
+    landed, start = [], buckets.Bucket.start
 
     def watched(bucket):
         places = [gradient.data_ptr() for gradient in bucket.gradients]
@@ -191,7 +191,7 @@ def test_gradients_land_in_kept_buckets_with_no_copy(monkeypatch):
         return [step(Tensor(normal(4, 512, seed=i))) for i in range(3)], net.weights
 
     (want,) = on_ranks(run, 1, "stand_alone")
-    monkeypatch.setattr(mirror.Bucket, "start", watched)
+    monkeypatch.setattr(buckets.Bucket, "start", watched)
     matches(run, want, 2)
     (_, first, _), *later = (entry for entry in landed if entry[0] == 0)
     assert later == [(0, first, True)] * 2

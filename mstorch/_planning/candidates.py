@@ -188,7 +188,9 @@ class Candidates:
     def _free(self, kind: Kind, mesh: Mesh) -> list[Option]:
         node, signature = kind.nodes[0], _signature(kind.nodes[0])
         used = {dim.factor for dims in signature.inputs for dim in dims}
-        spreads = list(_spreads({f: n for f, n in signature.sizes.items() if f in used}, mesh))
+        spreads: list[Any] = list(
+            _spreads({f: n for f, n in signature.sizes.items() if f in used}, mesh)
+        )
         spreads += [self.seeds[n] for n in kind.nodes if n in self.seeds]
         spreads += [_traced_cuts(n, signature) for n in kind.nodes]
         if self.all_devices and node.reads:

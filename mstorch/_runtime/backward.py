@@ -12,10 +12,11 @@ from torch import Tensor
 from .._sharding.layout import Layout
 from . import agreement
 from .boundary import scope
+from .buckets import Store
 from .dtensor import adopt
 from .errors import ShapeError, user_line
 from .linear import charge
-from .mirror import Carry, Mirror, Store
+from .mirror import Carry, Mirror
 from .moves import move_between
 from .options import as_in_forward
 from .pending import Partial, finished, settle

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from . import agreement
+from .buckets import bucket_bytes
 from .errors import user_line
-from .mirror import Use, bucket_bytes, leaf_behind
+from .mirror import Use, leaf_behind
 from .rank import Call, Rank, current
 from .shard import layout_of
 from .storage import level

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._sharding.layout import Axis, merged
+from .buckets import Bucket, BucketLimits, Store
 from .linear import source_line
-from .mirror import Bucket, BucketLimits, Store
 from .rank import Rank
 from .rows import Rows, gather_rows
 from .torch_private import no_dispatch

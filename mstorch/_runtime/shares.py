@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .buckets import bucket_bytes
 from .fetcher import Need, Order
-from .mirror import bucket_bytes
 from .moves import move_between
 from .rank import PER_RANK_MODES, Rank
 from .shard import held_layout, layout_of, tag

@@ -11,9 +11,10 @@ import torch
 
 from .._runtime import boundary
 from .._runtime.backward import gradients, tagged_like, total_of
+from .._runtime.buckets import Store
 from .._runtime.errors import ShapeError, user_line
 from .._runtime.micro import added
-from .._runtime.mirror import Carry, Store
+from .._runtime.mirror import Carry
 from .._runtime.pending import finished
 from .._runtime.placement import is_unplaced, stand_in
 from .._runtime.rank import Call, Rank, current

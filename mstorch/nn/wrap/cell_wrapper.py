@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._runtime.mirror import Store
+from ..._runtime.buckets import Store
 from ..._runtime.pending import finished
 from ..._runtime.rank import Rank, current
 from ..._runtime.reducer import Reduction

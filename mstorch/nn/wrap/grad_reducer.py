@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..._runtime import agreement, collectives
+from ..._runtime.buckets import Store
 from ..._runtime.errors import user_line
 from ..._runtime.linear import charge
-from ..._runtime.mirror import Store
 from ..._runtime.pending import finished
 from ..._runtime.process import require_world
 from ..._runtime.rank import PER_RANK_MODES, Rank, current
