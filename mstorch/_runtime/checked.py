@@ -28,7 +28,7 @@ def _shapes(tensors: Sequence[Tensor]) -> _Shapes:
 
 
 def _fits(sent: tuple[int, ...], expected: tuple[int, ...]) -> bool:
-    if len(sent) == len(expected) and prod(sent):
+    if len(sent) == len(expected) and 0 not in sent:
         return sent == expected
     return prod(sent) == prod(expected)
 

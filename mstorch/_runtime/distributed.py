@@ -13,7 +13,7 @@ from torch import Tensor
 from .._sharding.layout import Axes, count_of, members
 from .roll_call import LOST
 from .transport import MAIN, MIRROR, Group, Messages, Pairwise, Transport, Wait, accumulator, stamp
-from .watch import Queued, Watch
+from .watch import Watch
 
 _RING_BYTES = 2**20
 
@@ -46,7 +46,7 @@ class _ProcessGroups:
         self, peers: Sequence[int], make: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Call one of torch's functions that open groups, under the watch."""
-        self.watch.queued[self] = opening = Queued(peers)
+        opening = self.watch.queue(self, peers)
         try:
             return make(*args, timeout=torch_limit(self.watch.limit), **kwargs)
         finally:
@@ -172,7 +172,7 @@ class Native(Transport):
     def _start(self, collective: Any, group: Group, channel: int, *args: Any) -> Wait:
         """Queue a collective. A wait for NCCL returns at once, so the watch keeps the time."""
         handle = self.groups.known[tuple(sorted(group)), channel]
-        self.watch.queued[handle] = queued = Queued(group)
+        queued = self.watch.queue(handle, group)
         try:
             queued.work = work = collective(*args, group=handle, async_op=True)
         except BaseException:

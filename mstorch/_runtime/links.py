@@ -124,7 +124,8 @@ def _is_ours(end: socket.socket) -> bool:
 
 def link_host(network: Transport) -> dict[int, Link]:
     """Link this rank to the others of its host. If any rank cannot, all raise OSError."""
-    rank, links = network.rank, {}
+    rank = network.rank
+    links: dict[int, Link] = {}
 
     def together(step: Callable[[], Any]) -> list[Any]:
         try:

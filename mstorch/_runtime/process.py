@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import warnings
 from contextlib import suppress
 from datetime import timedelta
@@ -123,7 +124,7 @@ def _connect(rank: Rank, on_gpu: bool, limit: float, check: bool) -> None:
     watch, seed = side.watch, torch.initial_seed()
     own = watch.listen(), os.urandom(16), seed, switched_on(SHARED_MEMORY), check
     addresses, passwords, seeds, in_memory, checks = zip(*side.share(own))
-    watch.start(addresses, passwords[0])
+    watch.start(addresses, passwords[0], rank.device)
     transport: Transport = side
     if on_gpu:
         transport = Native(side)
@@ -150,7 +151,9 @@ def leave(rank: Rank, line: str | None) -> None:
     """Close the process group, so that no transport thread outlives the interpreter."""
     if rank.is_process:
         _disconnect(rank, State("called release()", line, final=True) if line else None)
-        if dist.is_initialized():
+        # Closing NCCL waits for the other ranks, which may be waiting for this one.
+        crashed = line is None and rank.device.type == "cuda" and hasattr(sys, "last_value")
+        if dist.is_initialized() and not crashed:
             dist.destroy_process_group()
 
 

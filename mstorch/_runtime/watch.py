@@ -17,16 +17,19 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
+
 from .errors import ParallelError
-from .roll_call import State, place, report
+from .roll_call import LOST, State, place, report
 
 DEFAULT_LIMIT = 1800.0
 PATIENCE = 5.0  # seconds in which a rank must answer
 _TICK = 0.5
 _GRACE = 2.0  # seconds after Ctrl-C in which a wait may still end by itself
+_LAST_CHANCE = 60.0  # seconds in which a queued step may still end after a member has left
 
 Address = tuple[str, int]
 
@@ -36,9 +39,9 @@ class Queued:
     """A step that raises nothing when it is stuck: a GPU's collective, or opening a group."""
 
     peers: Sequence[int]
+    deadline: float
     work: Any = None
     done: bool = False
-    since: float = field(default_factory=time.monotonic)
 
     def is_running(self) -> bool:
         if (work := self.work) is not None and work.is_completed():
@@ -67,8 +70,8 @@ class Watch:
         self.socket.bind(("127.0.0.1" if one_host else "", 0))
         return "127.0.0.1" if one_host else _own_host(), self.socket.getsockname()[1]
 
-    def start(self, addresses: Sequence[Address], password: bytes) -> None:
-        self.addresses, self.password = list(addresses), password
+    def start(self, addresses: Sequence[Address], password: bytes, device: torch.device) -> None:
+        self.addresses, self.password, self.device = list(addresses), password, device
         self.pid, self.parent = os.getpid(), os.getppid()
         self.signals, self.alarm = socket.socketpair()
         self.alarm.setblocking(False)
@@ -92,11 +95,17 @@ class Watch:
             end.close()
         atexit.unregister(self.close)
 
+    def queue(self, key: Any, peers: Sequence[int]) -> Queued:
+        self.queued[key] = step = Queued(peers, time.monotonic() + self.limit)
+        return step
+
     def failure(self, trouble: str, peers: Sequence[int]) -> ParallelError:
         """The error for a collective with `peers` that cannot finish, once all have been asked."""
         self.last = self.last or State("waiting", self._place(), trouble, final=True)
         deadline = time.monotonic() + PATIENCE
-        self.answers = {peer: state for peer, state in dict(self.answers).items() if state.final}
+        for peer, state in list(self.answers.items()):
+            if not state.final:
+                del self.answers[peer]
         while (silent := self._others(self.answers)) and time.monotonic() < deadline:
             self._send(silent, None)
             if threading.current_thread() is self.thread:
@@ -122,11 +131,15 @@ class Watch:
     def _others(self, but: Any = ()) -> list[int]:
         return [r for r in range(len(self.addresses)) if r != self.rank and r not in but]
 
+    def _has_left(self, peer: int) -> bool:
+        state = self.answers.get(peer)
+        return state is not None and state.has_left
+
     def _send(self, peers: Sequence[int], state: State | None) -> None:
         """Send this rank's state, or with None a question, to the ranks that may still listen."""
         data = self.password + json.dumps([self.rank, state]).encode()
         for peer in peers:
-            if not (peer in self.answers and self.answers[peer].has_left):
+            if not self._has_left(peer):
                 with suppress(OSError):
                     self.socket.sendto(data, self.addresses[peer])
 
@@ -142,13 +155,15 @@ class Watch:
                         self._send([peer], self._state())
 
     def _serve(self) -> None:
+        if self.device.type == "cuda":  # Or asking about a collective would open GPU 0.
+            torch.cuda.set_device(self.device)
         launched = "TORCHELASTIC_RUN_ID" in os.environ
         interrupted: tuple[Any, float] | None = None
         while self.thread:
             ready = _readable([self.socket, self.signals])
             self._receive()
             now, running = time.monotonic(), self._running()
-            wait = self.awaited or (running and running[0].peers)
+            wait = self.awaited or (running[0].peers if running else ())
             if self.signals in ready and signal.SIGINT in self.signals.recv(4096):
                 raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
                 interrupted = interrupted or ((wait, now) if wait and raises else None)
@@ -157,10 +172,16 @@ class Watch:
             if interrupted and now - interrupted[1] > _GRACE:
                 self._abort(self.failure("was interrupted", wait), 128 + signal.SIGINT)
             for step in running:
-                if now - step.since > self.limit and not self.last:
-                    self._abort(self.failure(self.timed_out, step.peers))
+                self._keep_time(step, now)
             if launched and os.getppid() != self.parent:
                 self._abort(ParallelError(f"Rank {self.rank} ends, since its launcher has died."))
+
+    def _keep_time(self, step: Queued, now: float) -> None:
+        deserted = any(map(self._has_left, step.peers))
+        if deserted:
+            step.deadline = min(step.deadline, now + _LAST_CHANCE)
+        if now > step.deadline and not self.last:
+            self._abort(self.failure(LOST if deserted else self.timed_out, step.peers))
 
     def _abort(self, error: ParallelError, status: int = 1) -> NoReturn:
         """End the process, whose main thread is out of an exception's reach."""
