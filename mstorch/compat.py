@@ -24,7 +24,8 @@ class _Finder(MetaPathFinder, Loader):
         if fullname.partition(".")[0] != _ALIAS:
             return None
         if not find_spec(_real_name(fullname)):
-            raise ModuleNotFoundError(describe(fullname), name=fullname)
+            message = f"No module named {fullname!r}. {describe(fullname)}"
+            raise ModuleNotFoundError(message, name=fullname)
         return ModuleSpec(fullname, self)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -157,9 +157,9 @@ _PARALLEL = {
 }
 # What MindSpore does with a value above 1, and mstorch does not.
 _ONLY_ONE = {
-    "pipeline_stages": "Pipelines are not implemented.",
-    "pipeline_segments": "Pipelines are not implemented.",
-    "grad_accumulation_step": "It is not implemented: wrap the net in GradAccumulation.",
+    "pipeline_stages": "It must be 1: pipelines are not implemented.",
+    "pipeline_segments": "It must be 1: pipelines are not implemented.",
+    "grad_accumulation_step": "It must be 1: wrap the net in GradAccumulation instead.",
 }
 _OLD_NAMES = {"mirror_mean": "gradients_mean", "auto_parallel_search_mode": "search_mode"}
 

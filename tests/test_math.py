@@ -205,3 +205,15 @@ def test_mint_reaches_the_same_rules():
 def test_bad_input_names_the_line(call, words):
     with pytest.raises(ValueError, match=rf"(?s)test_math.py:\d+.*{words}"):
         on_ranks(lambda: call(cut(X, 2, 2)), 4)
+
+
+def test_a_mean_of_integers_and_a_softmax_over_two_axes():
+    whole, x = np.array([[1, 2], [-1, -4]], np.int32), normal(3, 4, 5)
+    joint = np.exp(x) / np.exp(x).sum((0, 2), keepdims=True)
+
+    def run():
+        mean = ops.ReduceMean().shard(((1, 2),))(ms.Tensor(whole), 1)
+        assert mean.dtype == ms.int32
+        return mean, ops.Softmax((0, 2)).shard(((2, 1, 2),))(ms.Tensor(x))
+
+    matches(run, [np.array([1, -2]), joint], 4)

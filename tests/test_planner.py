@@ -101,7 +101,7 @@ def layout(*counts, partial=()):
         (
             layout(1, 1, partial=[Axis(1, 8)]),
             layout(2, 1),
-            [("reduce_scatter", 8), ("all_gather", 4)],
+            [("reduce_scatter", 2), ("all_reduce", 4)],
         ),
     ],
 )

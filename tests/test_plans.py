@@ -167,3 +167,9 @@ def test_verify_copies_closures_but_not_globals():
     assert ms.verify(Fn(lambda self, x: x * self.scale, scale=normal(3)), Tensor(normal(4, 3))).ok
     with pytest.raises(ms.ParallelError, match="cannot copy scale"):
         ms.verify(lambda x: x * scale, Tensor(normal(4, 3)))
+
+
+def test_verify_does_not_blame_a_strategy_for_an_index_that_one_device_refuses():
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
+    with pytest.raises(NotImplementedError, match=r"(?s)index 9 .*nothing to verify"):
+        ms.verify(nn.Embedding(4, 2), Tensor(np.array([1, 9])))

@@ -95,7 +95,7 @@ def test_importing_patches_nothing_and_stays_light():
         "import mindspore.absent\n"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("No module named 'mindspore.absent'\n")
+    assert "No module named 'mindspore.absent'" in done.stderr.splitlines()[-1]
 
 
 def test_language_model_beats_the_unigram_baseline():

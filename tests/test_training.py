@@ -139,7 +139,7 @@ def test_an_operator_without_a_strategy_keeps_its_inputs_layouts():
             y = ops.relu(x * 2 + Tensor(X[1][0])).T.reshape(6, 4, 3).astype(ms.float64)
         assert not plan.collectives and y.sharding.counts == (2, 2, 1)
         with recording() as plan:
-            ordered = torch.sort(x, 0).values
+            ordered = torch.msort(x)
         assert [op.fallback for op in plan.ops] == [True]
         x[2:5] = 1.5
         x.cumsum_(1)

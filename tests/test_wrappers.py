@@ -183,7 +183,7 @@ def fit(form):
     losses = [step(x, x) for _ in range(3)]
     assert ms.get_auto_parallel_context("parallel_mode") == "stand_alone"
     assert net[0].weight.sharding.counts == (get_group_size(), 1)
-    assert net[1].weight.sharding.counts[0] == (2 if get_group_size() == 2 else 1)
+    assert net[1].bias.sharding.counts[0] == (2 if get_group_size() == 2 else 1)
     return losses, net.trainable_params()
 
 

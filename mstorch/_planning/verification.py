@@ -9,24 +9,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime import boundary
 from .._runtime.backward import gradients, tagged_like
-from .._runtime.errors import ParallelError, user_line
+from .._runtime.errors import IndexRangeError, ParallelError, user_line
 from .._runtime.inputs import dataset_counts
 from .._runtime.lazy import Lazy
 from .._runtime.options import options_of, under
 from .._runtime.rank import PER_RANK_MODES, Rank, acting_as, current
 from .._runtime.rows import Rows
-from .._runtime.shard import Shard, layout_of, replace_data, tag
+from .._runtime.shard import Shard, is_cut, layout_of, replace_data, tag
 from .._runtime.simulation import simulate
 from .._runtime.survey import survey
 from .._runtime.torch_private import no_dispatch
-from .._runtime.transport import Solo
+from .._runtime.transport import Solo, accumulator
 from .._runtime.tree import map_tensors, tensors_in, with_tensors
 from .dry_run import planned_position
 from .observer import Observer, observing
@@ -50,6 +50,10 @@ class Report:
 
     def __str__(self) -> str:
         return self.message
+
+
+class _NoMeaning(IndexRangeError, NotImplementedError):
+    """The inputs have no result on one device, so no strategy is to blame."""
 
 
 @dataclass
@@ -94,9 +98,17 @@ class _Tracer(Observer):
         return op
 
 
+class _Part(NamedTuple):
+    """A rank's shard of a value. Gathering each value on every rank could fill the memory."""
+
+    shard: Tensor
+    box: Any
+    shape: tuple[int, ...]
+
+
 @dataclass
 class _Outcome:
-    values: dict[str, Tensor]
+    values: dict[str, _Part]
     tracer: _Tracer
     grads: list[list[Tensor | None]]  # of each traced operator's inputs
 
@@ -104,6 +116,14 @@ class _Outcome:
 def _whole(value: Any) -> Tensor:
     value = value.to_dense() if not isinstance(value, Tensor) or value.is_sparse else value
     return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().cpu().clone()
+
+
+def _part(value: Any) -> _Part:
+    if not (isinstance(value, Shard) and is_cut(value)) or value.is_sparse:
+        whole = _whole(value)
+        return _Part(whole, ..., tuple(whole.shape))
+    layout, shard = value.sharding, value.to_local()  # type: ignore[attr-defined]
+    return _Part(shard.detach(), layout.box(current().index), layout.shape)
 
 
 def _results(value: Any) -> list[Any]:
@@ -203,40 +223,58 @@ def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool, jitter: 
         step.values = [_whole(out) for out in step.outputs]
         seen = (tracer.grads.get(id(t)) for t in step.inputs)
         grads.append([None if grad is None else _whole(grad) for grad in seen])
-    return _Outcome({name: _whole(value) for name, value in values.items()}, tracer, grads)
+    return _Outcome({name: _part(value) for name, value in values.items()}, tracer, grads)
 
 
 def _largest(values: Tensor) -> float:
-    return float(values.nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0.0
+    return float(values.nan_to_num(0, 0, 0).abs_().max()) if values.numel() else 0.0
 
 
-def _difference(
-    got: Tensor | None, want: Tensor | None, coarsest: torch.dtype, jittered: Tensor | None = None
-) -> str | None:
-    if got is None or want is None:
-        present = want if got is None else got
-        return "is missing" if present is not None and present.any() else None
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return f"is {got.dtype} {tuple(got.shape)} instead of {want.dtype} {tuple(want.shape)}"
+def _room(want: Tensor, coarsest: torch.dtype, jittered: Tensor | None = None) -> float:
+    """By how much rounding may change an element."""
     if not want.is_floating_point():
-        return None if torch.equal(got, want) else f"differs in {int((got != want).sum())} places"
-    got, want, largest = got.double(), want.double(), _largest(want)
+        return 0
+    largest = _largest(want)
     room = _TOLERANCE[coarsest] * max(largest, 1e-3)
     if jittered is not None and jittered.shape == want.shape:
         # Capped, because breaking a tie can change a result by any amount.
         room += min(20 * _largest(jittered - want), 0.05 * max(largest, 1))
+    return room
+
+
+def _gap(got: Tensor, want: Tensor, room: float) -> str | None:
+    if torch.equal(got, want):
+        return None
+    if not want.is_floating_point():
+        return f"differs in {int((got != want).sum())} places"
+    got, want = (t.to(accumulator(t.dtype)) for t in (got, want))
     close = torch.isclose(got, want, rtol=0, atol=room, equal_nan=True)
     if close.all():
         return None
     error = float((got - want)[~close].abs().max())
-    return f"differs by up to {error:.3g} on values up to {largest:.3g}"
+    return f"differs by up to {error:.3g} on values up to {_largest(want):.3g}"
+
+
+def _part_difference(got: _Part | None, want: _Part | None, room: float) -> str | None:
+    if got is None or want is None:
+        present = want or got
+        return "is missing" if present and present.shard.any() else None
+    if (got.shape, got.shard.dtype) != (want.shape, want.shard.dtype):
+        return f"is {got.shard.dtype} {got.shape} instead of {want.shard.dtype} {want.shape}"
+    return _gap(got.shard, want.shard[got.box], room)
+
+
+def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) -> str | None:
+    parts = (None if t is None else _Part(t, ..., tuple(t.shape)) for t in (got, want))
+    return _part_difference(next(parts), next(parts), 0 if want is None else _room(want, coarsest))
 
 
 def _first_difference(ranks: Sequence[_Outcome], one: _Outcome, jittered: _Outcome) -> str | None:
     for name in {**one.values, **ranks[0].values}:
+        want, other = one.values.get(name), jittered.values.get(name)
+        room = _room(want.shard, one.tracer.coarsest, other.shard if other else None) if want else 0
         for index, outcome in enumerate(ranks):
-            pair = outcome.values.get(name), one.values.get(name)
-            if problem := _difference(*pair, one.tracer.coarsest, jittered.values.get(name)):
+            if problem := _part_difference(outcome.values.get(name), want, room):
                 return f"On rank {index}, {name} {problem}"
     return None
 
@@ -289,7 +327,12 @@ def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
             trial = partial(_trial, template, inputs, differentiate, keep, jitter)
             return simulate(trial, world if host is spread else 1)
 
-    differentiate = not run(alone, False)[0].tracer.saw_backward
+    try:
+        differentiate = not run(alone, False)[0].tracer.saw_backward
+    except IndexRangeError as error:
+        raise _NoMeaning(
+            f"{error} One device refuses this too: there is nothing to verify."
+        ) from None
     (one,), (jittered,) = run(alone, differentiate), run(alone, differentiate, jitter=True)
     problem = _first_difference(run(spread, differentiate), one, jittered)
     if problem is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -284,6 +284,10 @@ class Cell(torch.nn.Module):
 
     def get_flags(self) -> dict[str, Any]:
         return self._flags
+
+    @cached_property
+    def cls_name(self) -> str:
+        return type(self).__name__
 
     def get_sub_cell(self, target: str) -> Any:
         return self.get_submodule(target)

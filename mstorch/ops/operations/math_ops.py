@@ -262,7 +262,14 @@ class ReduceSum(_Reduce):
 
 
 class ReduceMean(_Reduce):
+    """The mean of integers is an integer, rounded towards zero."""
+
     _func = staticmethod(torch.mean)
+
+    def __call__(self, x: Any, axis: Any = ()) -> Any:
+        if x.dtype.is_floating_point or x.dtype.is_complex:
+            return super().__call__(x, axis)
+        return super().__call__(x.to(torch.float64), axis).to(x.dtype)
 
 
 class ReduceMax(_Reduce):

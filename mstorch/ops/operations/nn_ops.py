@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..._rules import elementwise, layers, losses
+from ..._rules.constraint import constrain
 from ..._rules.dropout import apply_mask, dropout, dropout_mask, plane_dropout
 from ..._runtime.dispatch import dispatch
 from ...common.tensor import Tensor
@@ -115,16 +116,20 @@ class Elu(Primitive):
 
 
 class Softmax(Primitive):
-    """The axis may be cut."""
+    """The axis may be cut. Several axes are normalised together."""
 
     _func: Any = staticmethod(torch.softmax)
 
     def __init__(self, axis: Any = -1) -> None:
         super().__init__()
-        (self.axis,) = axis if isinstance(axis, tuple) else (axis,)
+        self.axis = axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
 
     def __call__(self, logits: Any) -> Any:
-        return self._run(self._func, logits, self.axis)
+        if not isinstance(self.axis, tuple):
+            return self._run(self._func, logits, self.axis)
+        logits = self._run(constrain, logits)
+        logs = logits - torch.logsumexp(logits, self.axis, keepdim=True)
+        return torch.exp(logs) if self._func is torch.softmax else logs
 
 
 class LogSoftmax(Softmax):
