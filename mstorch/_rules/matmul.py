@@ -89,7 +89,8 @@ class _Product(torch.autograd.Function):
         (a, b), (transpose_b, use) = ctx.saved_tensors, ctx.facts
         (from_a, _), (from_b, _) = ctx.next_functions
         with no_dispatch():
-            to_b, wait, grad_a = will_run(from_b), None, None
+            mirror, wait, grad_a = use and use.mirror(), None, None
+            to_b = bool(mirror and id(use.leaf) in mirror.asked) or will_run(from_b)
             if will_run(from_a):
                 grad_a = torch.matmul(grad, b if transpose_b else torch.t(b))
                 sole = hasattr(from_a, "sums_over") and not hasattr(from_a, "shared")
@@ -103,7 +104,6 @@ class _Product(torch.autograd.Function):
             if grad.ndim > 2:
                 a, grad = torch.flatten(a, 0, -2), torch.flatten(grad, 0, -2)
             left, right = (grad, a) if transpose_b else (a, grad)
-            mirror = use and use.mirror()
             place = mirror and mirror.landing(use, b.shape, b.dtype)
             grad_b = torch.mm(torch.t(left), right, out=place)
             grad_b = use.hand_over(grad_b, mirror) if use else grad_b

@@ -87,6 +87,7 @@ def _run(
     if rank.observer:
         rank.observer.saw_backward = True
     leaves, mirror = tuple(leaves), Mirror(rank, store, carry)
+    mirror.asked = set(map(id, leaves))
     try:
         with (
             as_in_forward(rank, roots),

@@ -70,6 +70,7 @@ class Mirror:
         self.open: dict[Any, Any] = {}
         self.tickets: list[tuple[Tensor, Bucket | ScatterBucket, int]] = []
         self.scattering: ScatterBucket | None = None
+        self.asked: set[int] = set()  # the ids of the leaves; asking torch about them is slow
 
     @cached_property
     def limits(self) -> BucketLimits:
