@@ -274,3 +274,31 @@ def test_a_rank_holds_its_share_of_the_state(mode, optimizer):
 
 def test_in_real_processes():
     assert launch(4, ROOT / "tests" / "sharding_in_processes.py").stdout.count("passed") == 4
+
+
+@pytest.mark.parametrize("mode", ["data_parallel", "semi_auto_parallel"])
+def test_with_accumulation_recomputation_a_loss_scale_and_a_checkpoint(mode, tmp_path):
+    def run(steps, folder=None):
+        ms.set_seed(6)
+        net = nn.SequentialCell(nn.Dense(8, 24, activation="tanh"), nn.Dense(24, 8))
+        net[0].to_float(ms.float16).recompute()
+        net[1].to_float(ms.float32)
+        loss = GradAccumulation(nn.WithLossCell(net, nn.MSELoss()), 2)
+        optimizer = nn.Momentum(net.trainable_params(), 0.05, 0.9)
+        step = nn.TrainOneStepWithLossScaleCell(loss, optimizer, Tensor(256.0))
+        if folder and ms.checkpoint.exists(folder):
+            ms.checkpoint.load(folder, net, optimizer)
+        rank, world = ms.communication.get_rank(), ms.communication.get_group_size()
+        for i in steps:
+            x = Tensor(np.split(normal(24, 8, seed=i), world)[rank])
+            step(x, x)
+        if folder:
+            ms.checkpoint.save(folder, net, optimizer)
+        assert optimizer.moments[0].sharding.counts == (world, 1)
+        return net.trainable_params(), list(optimizer.moments)
+
+    (want,) = on_ranks(lambda: run(range(4)), 1, "stand_alone")
+    options = {"gradients_mean": True, "dataset_strategy": "data_parallel", **sharded("level3")}
+    on_ranks(lambda: run(range(2), tmp_path), 4, mode, **options)
+    for got in on_ranks(lambda: run(range(2, 4), tmp_path), 3, mode, **options):
+        close(got, want, atol=2e-3)
