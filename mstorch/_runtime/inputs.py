@@ -29,10 +29,15 @@ def is_data(tensor: Tensor) -> bool:
     return not (isinstance(tensor, Shard) and (tensor._layout or tensor._is_param))
 
 
+def input_strategy(rank: Rank) -> Any:
+    """What each rank is fed: "data_parallel", "full_batch", or counts for each input."""
+    whole = rank.rehearsal or rank.options.get("whole_by_default")
+    return rank.options.get("dataset_strategy", "full_batch" if whole else "data_parallel")
+
+
 def dataset_counts(rank: Rank, shapes: list[Shape], world: int) -> list[tuple[int, ...]] | None:
     """Into how many blocks the ranks' inputs are cut, or None if each rank has them whole."""
-    whole = rank.rehearsal or rank.options.get("whole_by_default")
-    option = rank.options.get("dataset_strategy", "full_batch" if whole else "data_parallel")
+    option = input_strategy(rank)
     if option == "full_batch":
         return None
     if option == "data_parallel":

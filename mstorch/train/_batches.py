@@ -13,8 +13,7 @@ import torch
 
 from .._runtime.agreement import checksum
 from .._runtime.errors import ParallelError, user_line
-from .._runtime.inputs import is_data
-from .._runtime.rank import Rank
+from .._runtime.inputs import input_strategy, is_data
 from .._runtime.torch_private import no_dispatch
 from .._runtime.tree import map_tensors, tensors_in
 from ..common.tensor import Tensor
@@ -25,12 +24,6 @@ from .callback import RunContext
 Batch = tuple[Any, ...]
 
 _SAMPLED = 4096  # elements of a whole input that the ranks compare
-
-
-def input_strategy(rank: Rank) -> Any:
-    """What each rank is fed: "data_parallel", "full_batch", or counts for each input."""
-    default = "full_batch" if rank.options.get("whole_by_default") else "data_parallel"
-    return rank.options.get("dataset_strategy", default)
 
 
 def as_batch(item: Any) -> Batch:

@@ -10,11 +10,12 @@ from typing import Any
 from .._planning.dry_run import compile_net, planned_position
 from .._runtime import options
 from .._runtime.errors import ParallelError, user_line
+from .._runtime.inputs import input_strategy
 from .._runtime.pending import settle
 from .._runtime.process import position, require_world
 from .._runtime.rank import Rank, current
 from .._runtime.torch_private import no_dispatch
-from ._batches import Batch, Reader, input_strategy
+from ._batches import Batch, Reader
 from ._team import Team
 
 
