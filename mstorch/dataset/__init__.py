@@ -1,7 +1,7 @@
 """Data sets: sources of rows, and steps that transform, shuffle and batch them."""
 
 from .._missing import explain_missing
-from . import config, samplers, transforms, vision
+from . import config, transforms, vision
 from ._files import (
     Cifar10Dataset,
     Cifar100Dataset,
@@ -12,22 +12,37 @@ from ._files import (
 from ._pipeline import Dataset
 from ._pipeline import zipped as zip
 from ._sources import GeneratorDataset, NumpySlicesDataset
-from .samplers import *  # noqa: F403
+from .samplers import (
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    SubsetSampler,
+    WeightedRandomSampler,
+)
 
 __all__ = [
     "Cifar10Dataset",
     "Cifar100Dataset",
     "Dataset",
+    "DistributedSampler",
     "FashionMnistDataset",
     "GeneratorDataset",
     "ImageFolderDataset",
     "MnistDataset",
     "NumpySlicesDataset",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SubsetRandomSampler",
+    "SubsetSampler",
+    "WeightedRandomSampler",
     "config",
     "transforms",
     "vision",
     "zip",
 ]
-__all__ += samplers.__all__
+
 
 explain_missing(__name__)

@@ -1,10 +1,24 @@
 """Transforms for any column."""
 
-from ..._missing import explain_missing
-from . import c_transforms, py_transforms, transforms
-from .transforms import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = ["c_transforms", "py_transforms"]
-__all__ += transforms.__all__
+from ..._missing import explain_missing
+from . import c_transforms, py_transforms
+from .transforms import *
+
+__all__ = [
+    "Compose",
+    "Duplicate",
+    "Fill",
+    "OneHot",
+    "PadEnd",
+    "RandomApply",
+    "RandomChoice",
+    "RandomOrder",
+    "TypeCast",
+    "c_transforms",
+    "py_transforms",
+]
+
 
 explain_missing(__name__)

@@ -1,7 +1,17 @@
 """The path of these transforms in MindSpore 1.x."""
 
-from . import transforms
-from .transforms import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = []
-__all__ += transforms.__all__
+from .transforms import *
+
+__all__ = [
+    "Compose",
+    "Duplicate",
+    "Fill",
+    "OneHot",
+    "PadEnd",
+    "RandomApply",
+    "RandomChoice",
+    "RandomOrder",
+    "TypeCast",
+]

@@ -1,12 +1,41 @@
 """Transforms for images."""
 
-from ..._missing import explain_missing
-from . import c_transforms, py_transforms, transforms, utils
-from .transforms import *  # noqa: F403
-from .utils import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = ["c_transforms", "py_transforms"]
-__all__ += transforms.__all__
-__all__ += utils.__all__
+from ..._missing import explain_missing
+from . import c_transforms, py_transforms
+from .transforms import *
+from .utils import *
+
+__all__ = [
+    "HWC2CHW",
+    "Border",
+    "CenterCrop",
+    "Crop",
+    "CutOut",
+    "Decode",
+    "HorizontalFlip",
+    "Inter",
+    "Normalize",
+    "Pad",
+    "RandomColorAdjust",
+    "RandomCrop",
+    "RandomCropDecodeResize",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Rescale",
+    "Resize",
+    "SliceMode",
+    "SlicePatches",
+    "ToNumpy",
+    "ToPIL",
+    "ToTensor",
+    "ToType",
+    "VerticalFlip",
+    "c_transforms",
+    "py_transforms",
+]
+
 
 explain_missing(__name__)

@@ -1,7 +1,32 @@
 """The path of these transforms in MindSpore 1.x."""
 
-from . import transforms
-from .transforms import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = []
-__all__ += transforms.__all__
+from .transforms import *
+
+__all__ = [
+    "HWC2CHW",
+    "Border",
+    "CenterCrop",
+    "Crop",
+    "CutOut",
+    "Decode",
+    "HorizontalFlip",
+    "Inter",
+    "Normalize",
+    "Pad",
+    "RandomColorAdjust",
+    "RandomCrop",
+    "RandomCropDecodeResize",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Rescale",
+    "Resize",
+    "SlicePatches",
+    "ToNumpy",
+    "ToPIL",
+    "ToTensor",
+    "ToType",
+    "VerticalFlip",
+]

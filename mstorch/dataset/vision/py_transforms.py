@@ -3,17 +3,64 @@
 from collections.abc import Sequence
 
 from . import transforms
-from .transforms import *  # noqa: F403
+from .transforms import (
+    HWC2CHW,
+    Border,
+    CenterCrop,
+    Crop,
+    CutOut,
+    HorizontalFlip,
+    Inter,
+    Pad,
+    RandomColorAdjust,
+    RandomCrop,
+    RandomCropDecodeResize,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Rescale,
+    Resize,
+    SlicePatches,
+    ToNumpy,
+    ToPIL,
+    ToTensor,
+    ToType,
+    VerticalFlip,
+)
 
-__all__ = []
-__all__ += transforms.__all__
+__all__ = [
+    "HWC2CHW",
+    "Border",
+    "CenterCrop",
+    "Crop",
+    "CutOut",
+    "Decode",
+    "HorizontalFlip",
+    "Inter",
+    "Normalize",
+    "Pad",
+    "RandomColorAdjust",
+    "RandomCrop",
+    "RandomCropDecodeResize",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Rescale",
+    "Resize",
+    "SlicePatches",
+    "ToNumpy",
+    "ToPIL",
+    "ToTensor",
+    "ToType",
+    "VerticalFlip",
+]
 
 
-class Decode(transforms.Decode):  # type: ignore[no-redef]
+class Decode(transforms.Decode):
     def __init__(self) -> None:
         super().__init__(to_pil=True)
 
 
-class Normalize(transforms.Normalize):  # type: ignore[no-redef]
+class Normalize(transforms.Normalize):
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__(mean, std, is_hwc=False)

@@ -14,8 +14,40 @@ from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops import operations as P
 from ...ops._arguments import within
-from ...ops.operations._table import defined_in
 from ..cell import Cell
+
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "LRN",
+    "FastGelu",
+    "HShrink",
+    "HSigmoid",
+    "HSwish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "RReLU",
+    "ReLU",
+    "ReLU6",
+    "SeLU",
+    "SiLU",
+    "Sigmoid",
+    "SoftShrink",
+    "Softmax",
+    "Softmax2d",
+    "Softmin",
+    "Softsign",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+    "get_activation",
+]
 
 
 class _Activation(Cell):
@@ -200,6 +232,3 @@ def get_activation(name: str | None, prim_name: str | None = None) -> Any:
             f"The activation {name!r} at {user_line()} is not one of {', '.join(kinds)}."
         )
     return kinds[name.lower().replace("_", "")]()
-
-
-__all__ = defined_in(globals())

@@ -16,9 +16,24 @@ from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops import operations as P
 from ...ops._arguments import choice, within
-from ...ops.operations._table import defined_in
 from ..cell import Cell
 from .activation import get_activation
+
+__all__ = [
+    "ClipByNorm",
+    "Dense",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "Flatten",
+    "Identity",
+    "Norm",
+    "OneHot",
+    "Pad",
+    "Unflatten",
+    "Upsample",
+]
 
 
 def check_positive(cell: Cell, **sizes: Any) -> None:
@@ -228,6 +243,3 @@ class ClipByNorm(Norm):
         x = ops.cast(x, torch.promote_types(x.dtype, torch.float32))
         out = x * clip_norm / ops.maximum(super().construct(x), clip_norm)
         return out if x.ndim else ops.reshape(out, ())
-
-
-__all__ = [name for name in defined_in(globals()) if name[0].isupper()]

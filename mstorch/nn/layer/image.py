@@ -7,6 +7,8 @@ from typing import Any
 from ... import ops
 from ..cell import Cell
 
+__all__ = ["PixelShuffle", "PixelUnshuffle"]
+
 
 class PixelShuffle(Cell):
     def __init__(self, upscale_factor: int) -> None:
@@ -24,6 +26,3 @@ class PixelUnshuffle(Cell):
 
     def construct(self, input: Any) -> Any:
         return ops.pixel_unshuffle(input, self.downscale_factor)
-
-
-__all__ = ["PixelShuffle", "PixelUnshuffle"]

@@ -7,8 +7,20 @@ from typing import Any
 
 from ... import ops
 from ...ops._arguments import at, ints
-from ...ops.operations._table import defined_in
 from ..cell import Cell
+
+__all__ = [
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "ConstantPad3d",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReflectionPad3d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
+    "ZeroPad2d",
+]
 
 
 class _Padding(Cell):
@@ -68,6 +80,3 @@ class ReplicationPad2d(_Padding):
 
 class ReplicationPad3d(_Padding):
     _dims, _mode = 3, "replicate"
-
-
-__all__ = defined_in(globals())

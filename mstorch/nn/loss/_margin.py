@@ -6,8 +6,19 @@ from typing import Any
 
 from ... import ops
 from ...ops.function.loss_func import _length, _triplet
-from ...ops.operations._table import defined_in
 from ._base import LossBase
+
+__all__ = [
+    "CosineEmbeddingLoss",
+    "HingeEmbeddingLoss",
+    "MarginRankingLoss",
+    "MultiLabelSoftMarginLoss",
+    "MultiMarginLoss",
+    "MultilabelMarginLoss",
+    "SoftMarginLoss",
+    "TripletMarginLoss",
+    "TripletMarginWithDistanceLoss",
+]
 
 
 class SoftMarginLoss(LossBase):
@@ -99,6 +110,3 @@ class TripletMarginWithDistanceLoss(LossBase):
     def construct(self, x: Any, positive: Any, negative: Any) -> Any:
         distance = self.distance_function or (lambda a, b: _length(a - b, 1))
         return _triplet(distance, (x, positive, negative), self.margin, self.swap, self.reduction)
-
-
-__all__ = defined_in(globals())

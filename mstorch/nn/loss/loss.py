@@ -14,11 +14,50 @@ from ..._runtime.errors import ShapeError
 from ...ops import operations as P
 from ...ops._arguments import at, within
 from ...ops.function.loss_func import _reduced
-from ...ops.operations._table import defined_in
 from ..layer.activation import get_activation
-from . import _margin
 from ._base import LossBase
-from ._margin import *  # noqa: F403
+from ._margin import (
+    CosineEmbeddingLoss,
+    HingeEmbeddingLoss,
+    MarginRankingLoss,
+    MultilabelMarginLoss,
+    MultiLabelSoftMarginLoss,
+    MultiMarginLoss,
+    SoftMarginLoss,
+    TripletMarginLoss,
+    TripletMarginWithDistanceLoss,
+)
+
+__all__ = [
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CTCLoss",
+    "CosineEmbeddingLoss",
+    "CrossEntropyLoss",
+    "DiceLoss",
+    "FocalLoss",
+    "GaussianNLLLoss",
+    "HingeEmbeddingLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "LossBase",
+    "MAELoss",
+    "MSELoss",
+    "MarginRankingLoss",
+    "MultiClassDiceLoss",
+    "MultiLabelSoftMarginLoss",
+    "MultiMarginLoss",
+    "MultilabelMarginLoss",
+    "NLLLoss",
+    "PoissonNLLLoss",
+    "RMSELoss",
+    "SmoothL1Loss",
+    "SoftMarginLoss",
+    "SoftmaxCrossEntropyWithLogits",
+    "TripletMarginLoss",
+    "TripletMarginWithDistanceLoss",
+]
 
 _Loss = LossBase  # its name before MindSpore 1.3
 
@@ -227,6 +266,3 @@ class CTCLoss(LossBase):
     ) -> Any:
         args = log_probs, ops.cast(targets, torch.int64), input_lengths, target_lengths
         return dispatch(F.ctc_loss, (*args, self.blank, self.reduction, self.zero_infinity))
-
-
-__all__ = ["LossBase", *defined_in(globals()), *_margin.__all__]
