@@ -1,11 +1,11 @@
-"""`Cell`: a torch Module with MindSpore's names, and the boundary of a parallel call."""
+"""`Cell`: a torch Module with MindSpore's names. The outermost cell makes the root call."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, ValuesView
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,6 +19,9 @@ from .._runtime.torch_private import has_forward_hooks, module_tables
 from .._runtime.tree import map_tensors, tensors_in, with_tensors
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..ops._sharded import Sharded
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["Cell"]
 
@@ -62,6 +65,7 @@ class Cell(torch.nn.Module):
         cls._has_bprop = hasattr(cls, "bprop")
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs from the inputs. Subclasses define it, and a call runs it."""
         raise TypeError(f"{type(self).__name__}, called at {user_line()}, defines no construct.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +85,7 @@ class Cell(torch.nn.Module):
         return boundary.run(self, super().__call__, args, kwargs, not self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run `construct` with the cell's casts, layouts, `bprop` and recomputation applied."""
         plain = self._compute_dtype is None and not self._has_bprop
         run = self.construct if plain else self._construct_cast
         if self._sharded:
@@ -88,7 +93,7 @@ class Cell(torch.nn.Module):
         return recomputed(self, run, args, kwargs) if self._recomputes else run(*args, **kwargs)
 
     def _only_constructs(self) -> bool:
-        """Whether a call is no more than `construct`."""
+        """Whether a call runs only `construct`, with no layouts, `bprop` or hooks around it."""
         return not (self._sharded or self._has_bprop or has_forward_hooks(self))
 
     def _construct_cast(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +114,7 @@ class Cell(torch.nn.Module):
         with torch.no_grad():
             result = self.construct(*args, **kwargs)
         weights, count = self.trainable_params(), len(tensors_in(args))
-        # The graph must not keep the tensors themselves, which would keep the graph.
+        # Keep only the structure: the tensors would form a reference cycle with the graph.
         arguments, outputs = (map_tensors(lambda _: _HOLE, value) for value in (args, result))
 
         def bprop(inputs: list[Any], results: list[Any], grads: list[Any]) -> list[Any]:
@@ -164,9 +169,11 @@ class Cell(torch.nn.Module):
     def insert_param_to_cell(
         self, param_name: str, param: Parameter, check_name_contain_dot: bool = True
     ) -> None:
+        """Set a parameter as the attribute `param_name`. The last argument has no effect."""
         setattr(self, param_name, param)
 
     def insert_child_to_cell(self, child_name: str, child_cell: torch.nn.Module) -> None:
+        """Add a child under this name. Unlike an assignment, it renames no parameters."""
         self.add_module(child_name, child_cell)
 
     def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
@@ -180,12 +187,15 @@ class Cell(torch.nn.Module):
         return self.named_parameters(name_prefix, expand)
 
     def get_parameters(self, expand: bool = True) -> Iterator[Any]:
+        """Each parameter once, including those of all descendants unless `expand` is false."""
         return (parameter for _, parameter in self.parameters_and_names(expand=expand))
 
     def trainable_params(self, recurse: bool = True) -> list[Any]:
+        """The parameters that require a gradient."""
         return [p for p in self.get_parameters(recurse) if p.requires_grad]
 
     def untrainable_params(self, recurse: bool = True) -> list[Any]:
+        """The parameters that require no gradient, such as moving statistics."""
         return [p for p in self.get_parameters(recurse) if not p.requires_grad]
 
     def parameters_dict(self, recurse: bool = True) -> OrderedDict[str, Any]:
@@ -195,23 +205,27 @@ class Cell(torch.nn.Module):
         return OrderedDict((parameter.name or path, parameter) for path, parameter in pairs)
 
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
-        """Accepted and without effect: each parameter is drawn when it is first used."""
+        """Accepted and without effect: each parameter is initialized when it is first used."""
 
-    def cells(self) -> Any:
+    def cells(self) -> ValuesView[Any]:
+        """The direct children."""
         return self.name_cells().values()
 
     def name_cells(self) -> OrderedDict[str, Any]:
+        """The direct children, by attribute name."""
         return OrderedDict(self.named_children())
 
     def cells_and_names(
         self, cells: Any = None, name_prefix: str = ""
     ) -> Iterator[tuple[str, Any]]:
+        """This cell and its descendants with their paths, skipping those in the set `cells`."""
         return self.named_modules(cells, name_prefix)
 
-    def set_train(self, mode: bool = True) -> Any:
+    def set_train(self, mode: bool = True) -> Self:
+        """Switch this cell and its descendants to training, or to evaluation. Returns the cell."""
         return self.train(mode)
 
-    def set_grad(self, requires_grad: bool = True) -> Any:
+    def set_grad(self, requires_grad: bool = True) -> Self:
         """Sets a flag that nothing reads: gradients are recorded whenever they are needed."""
         self.requires_grad = requires_grad
         return self
@@ -219,7 +233,7 @@ class Cell(torch.nn.Module):
     def set_auto_parallel(self) -> None:
         """Accepted and without effect: the context decides."""
 
-    def to_float(self, dst_type: torch.dtype) -> Any:
+    def to_float(self, dst_type: torch.dtype) -> Self:
         """Compute in this type: inputs and weights are cast on use, and stored as before."""
         if dst_type not in (torch.float16, torch.bfloat16, torch.float32):
             raise ValueError(f"to_float at {user_line()} takes float16, bfloat16 or float32.")
@@ -233,9 +247,10 @@ class Cell(torch.nn.Module):
         compile_net(self, args, kwargs)
 
     def compile_and_run(self, *args: Any, **kwargs: Any) -> Any:
+        """The same as calling the cell."""
         return self(*args, **kwargs)
 
-    def shard(self, in_strategy: Any, out_strategy: Any = None, parameter_plan: Any = None) -> Any:
+    def shard(self, in_strategy: Any, out_strategy: Any = None, parameter_plan: Any = None) -> Self:
         """Fix the layouts of the inputs, the outputs and the named parameters. Returns the cell.
 
         An entry is a tuple of counts, a `Layout`, or None to leave a tensor as it is.
@@ -243,31 +258,32 @@ class Cell(torch.nn.Module):
         self._sharded = Sharded.of(self, in_strategy, out_strategy, parameter_plan)
         return self
 
-    def recompute(self, *, mode: bool = True, **hints: Any) -> Any:
+    def recompute(self, *, mode: bool = True, **hints: Any) -> Self:
         """Run again in backward, with the same dropout masks, in place of keeping activations."""
         if unknown := set(hints) - _RECOMPUTE_HINTS:
             raise ValueError(f"recompute at {user_line()} has no option {sorted(unknown)[0]!r}.")
         self._recomputes = mode
         return self
 
-    def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Any:
+    def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
         """Accepted and without effect: gradients are bucketed by size."""
         return self
 
     def set_data_parallel(self) -> None:
-        """Accepted and without effect: operators without a strategy keep a cut batch."""
+        """Accepted and without effect: operators without a strategy keep the batch sharded."""
 
     def set_jit_config(self, jit_config: Any) -> None:
         """Accepted and without effect: nothing is compiled."""
 
     def set_inputs(self, *inputs: Any, **kwargs: Any) -> None:
-        """Only `get_inputs` reads these: any shape runs."""
+        """Store example inputs for `get_inputs`. They do not limit the shapes that can run."""
         vars(self)["_declared_inputs"] = (*inputs, *kwargs.values())
 
     def get_inputs(self) -> Any:
+        """What was given to `set_inputs`, or None."""
         return vars(self).get("_declared_inputs")
 
-    def add_flags(self, **flags: Any) -> Any:
+    def add_flags(self, **flags: Any) -> Self:
         """Set attributes that `get_flags` reports. `fp16`, `bf16` and `fp32` act as `to_float`."""
         self._flags.update(flags)
         vars(self).update(flags)
@@ -276,36 +292,42 @@ class Cell(torch.nn.Module):
                 self._compute_dtype = dtype
         return self
 
-    def add_flags_recursive(self, **flags: Any) -> Any:
+    def add_flags_recursive(self, **flags: Any) -> Self:
+        """Apply `add_flags` to this cell and all its descendants. Returns the cell."""
         for module in self.modules():
             if isinstance(module, Cell):
                 module.add_flags(**flags)
         return self
 
     def get_flags(self) -> dict[str, Any]:
+        """The flags that `add_flags` has set, by name."""
         return self._flags
 
     @cached_property
     def cls_name(self) -> str:
+        """The name of the cell's class."""
         return type(self).__name__
 
     def get_sub_cell(self, target: str) -> Any:
+        """The descendant at a dotted path, such as "encoder.0.dense"."""
         return self.get_submodule(target)
 
     def extend_repr(self) -> str:
+        """The text that `repr` shows after the class name. Override it to show a cell's options."""
         return ""
 
     def extra_repr(self) -> str:
+        """torch's name for `extend_repr`."""
         return self.extend_repr()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """A ParameterTuple's names may have dots, which torch takes for absent children."""
+        """Accept the dotted names of a ParameterTuple, which torch takes for missing children."""
         super()._load_from_state_dict(state_dict, prefix, *args)
         own, unexpected = {prefix + name for name in module_tables(self)[0]}, args[3]
         unexpected[:] = [key for key in unexpected if key not in own]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Placed tensors are saved as DTensors that share their memory, where that is possible."""
+        """Tensors with a layout are saved as DTensors that share their memory, where possible."""
         before, rank = len(destination), current()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in [] if keep_vars else list(destination)[before:]:
@@ -336,6 +358,7 @@ def _by_input(cell: Cell, args: tuple[Any, ...], answer: Any, count: int) -> lis
 
 
 def prefix_names(module: torch.nn.Module, prefix: str, recurse: bool = True) -> None:
+    """Name each parameter of `module` by `prefix` and its attribute path."""
     for path, child in module.named_modules():
         if isinstance(child, Cell) and (recurse or not path):
             child._prefix = f"{prefix}{path}." if path else prefix

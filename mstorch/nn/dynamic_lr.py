@@ -1,4 +1,4 @@
-"""Learning rates as lists, with one for each step. They change from epoch to epoch."""
+"""Learning rate schedules as lists, with one rate for each step."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _periods(
 
 
 def piecewise_constant_lr(milestone: Sequence[int], learning_rates: Sequence[float]) -> list[float]:
-    """Each rate until the step that is its milestone."""
+    """A rate for each step: `learning_rates[i]` holds until step `milestone[i]`."""
     lengths = [end - start for start, end in pairwise([0, *milestone])]
     if len(lengths) != len(learning_rates) or min(lengths, default=0) < 0:
         raise ValueError(
@@ -59,6 +59,10 @@ def exponential_decay_lr(
     decay_epoch: int,
     is_stair: bool = False,
 ) -> list[float]:
+    """`learning_rate * decay_rate ** (epoch / decay_epoch)` for each step.
+
+    With `is_stair` the quotient is rounded down.
+    """
     check_positive(learning_rate=learning_rate, decay_rate=decay_rate)
     periods = _periods(total_step, step_per_epoch, decay_epoch, is_stair)
     return [learning_rate * decay_rate**p for p in periods]
@@ -72,6 +76,10 @@ def natural_exp_decay_lr(
     decay_epoch: int,
     is_stair: bool = False,
 ) -> list[float]:
+    """`learning_rate * exp(-decay_rate * epoch)` for each step.
+
+    With `is_stair` the epoch is rounded down to a multiple of `decay_epoch`.
+    """
     check_positive(learning_rate=learning_rate, decay_rate=decay_rate)
     periods = _periods(total_step, step_per_epoch, decay_epoch, is_stair)
     return [learning_rate * math.exp(-decay_rate * decay_epoch * p) for p in periods]
@@ -85,6 +93,10 @@ def inverse_decay_lr(
     decay_epoch: int,
     is_stair: bool = False,
 ) -> list[float]:
+    """`learning_rate / (1 + decay_rate * epoch / decay_epoch)` for each step.
+
+    With `is_stair`, `epoch / decay_epoch` is rounded down.
+    """
     check_positive(learning_rate=learning_rate, decay_rate=decay_rate)
     periods = _periods(total_step, step_per_epoch, decay_epoch, is_stair)
     return [learning_rate / (1 + decay_rate * p) for p in periods]
@@ -93,6 +105,7 @@ def inverse_decay_lr(
 def cosine_decay_lr(
     min_lr: float, max_lr: float, total_step: int, step_per_epoch: int, decay_epoch: int
 ) -> list[float]:
+    """Rates that fall from `max_lr` to `min_lr` on a half cosine, over `decay_epoch` epochs."""
     check_range(min_lr, max_lr)
     periods = _periods(total_step, step_per_epoch, decay_epoch)
     return [min_lr + (max_lr - min_lr) * (1 + math.cos(math.pi * min(p, 1))) / 2 for p in periods]
@@ -107,7 +120,10 @@ def polynomial_decay_lr(
     power: float,
     update_decay_epoch: bool = False,
 ) -> list[float]:
-    """With `update_decay_epoch`, the end moves on by `decay_epoch` whenever it is passed."""
+    """Rates that fall to `end_learning_rate` as `(1 - epoch / decay_epoch) ** power` does.
+
+    With `update_decay_epoch`, the end is put off by `decay_epoch` whenever it is passed.
+    """
     check_positive(learning_rate=learning_rate, power=power)
     periods = _periods(total_step, step_per_epoch, decay_epoch)
     done = [p / max(math.ceil(p), 1) if update_decay_epoch else min(p, 1) for p in periods]
@@ -118,4 +134,5 @@ def polynomial_decay_lr(
 def warmup_lr(
     learning_rate: float, total_step: int, step_per_epoch: int, warmup_epoch: int
 ) -> list[float]:
+    """Rates that rise linearly from 0 to `learning_rate` over `warmup_epoch` epochs."""
     return [learning_rate * min(p, 1) for p in _periods(total_step, step_per_epoch, warmup_epoch)]

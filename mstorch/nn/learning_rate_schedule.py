@@ -23,10 +23,11 @@ __all__ = [
 
 
 class LearningRateSchedule(Cell):
-    """Base class. Define `construct(global_step)`."""
+    """Base class of schedules. Define `construct(global_step)` to return that step's rate."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.nn.Module.__call__(self, *args, **kwargs)  # A step is never a slice.
+        # Not a root call: the step number must not be sharded like a batch.
+        return torch.nn.Module.__call__(self, *args, **kwargs)
 
 
 def _periods(global_step: Any, steps: int) -> Any:
@@ -49,37 +50,49 @@ class _Decay(LearningRateSchedule):
 
 
 class ExponentialDecayLR(_Decay):
-    def construct(self, global_step: Any) -> Any:
+    """`learning_rate * decay_rate ** (step / decay_steps)`. `is_stair` rounds the quotient down."""
+
+    def construct(self, global_step: int | torch.Tensor) -> Any:
         return self.learning_rate * self.decay_rate ** self._passed(global_step)
 
 
 class NaturalExpDecayLR(_Decay):
     """`learning_rate * exp(-decay_rate * step)`. `decay_steps` is only the width of a stair."""
 
-    def construct(self, global_step: Any) -> Any:
+    def construct(self, global_step: int | torch.Tensor) -> Any:
         steps = self._passed(global_step) * self.decay_steps
         return self.learning_rate * torch.exp(-self.decay_rate * steps)
 
 
 class InverseDecayLR(_Decay):
-    def construct(self, global_step: Any) -> Any:
+    """`learning_rate / (1 + decay_rate * step / decay_steps)`.
+
+    With `is_stair`, `step / decay_steps` is rounded down.
+    """
+
+    def construct(self, global_step: int | torch.Tensor) -> Any:
         return self.learning_rate / (1 + self.decay_rate * self._passed(global_step))
 
 
 class CosineDecayLR(LearningRateSchedule):
+    """Falls from `max_lr` to `min_lr` on a half cosine over `decay_steps`, and stays there."""
+
     def __init__(self, min_lr: float, max_lr: float, decay_steps: int) -> None:
         super().__init__()
         check_range(min_lr, max_lr)
         check_positive(decay_steps=decay_steps)
         self.min_lr, self.max_lr, self.decay_steps = min_lr, max_lr, decay_steps
 
-    def construct(self, global_step: Any) -> Any:
+    def construct(self, global_step: int | torch.Tensor) -> Any:
         done = _periods(global_step, self.decay_steps).clamp(max=1)
         return self.min_lr + (self.max_lr - self.min_lr) / 2 * (1 + torch.cos(math.pi * done))
 
 
 class PolynomialDecayLR(LearningRateSchedule):
-    """With `update_decay_steps`, the end moves on by `decay_steps` whenever it is passed."""
+    """Falls to `end_learning_rate` as `(1 - step / decay_steps) ** power` does.
+
+    With `update_decay_steps`, the end is put off by `decay_steps` whenever it is passed.
+    """
 
     def __init__(
         self,
@@ -95,7 +108,7 @@ class PolynomialDecayLR(LearningRateSchedule):
         self.decay_steps, self.power = decay_steps, power
         self.update_decay_steps = update_decay_steps
 
-    def construct(self, global_step: Any) -> Any:
+    def construct(self, global_step: int | torch.Tensor) -> Any:
         periods = _periods(global_step, self.decay_steps)
         done = periods / periods.ceil().clamp(min=1) if self.update_decay_steps else periods
         span = self.start_learning_rate - self.end_learning_rate
@@ -103,10 +116,12 @@ class PolynomialDecayLR(LearningRateSchedule):
 
 
 class WarmUpLR(LearningRateSchedule):
+    """Rises linearly from 0 to `learning_rate` over `warmup_steps`, and stays there."""
+
     def __init__(self, learning_rate: float, warmup_steps: int) -> None:
         super().__init__()
         check_positive(warmup_steps=warmup_steps)
         self.learning_rate, self.warmup_steps = learning_rate, warmup_steps
 
-    def construct(self, global_step: Any) -> Any:
+    def construct(self, global_step: int | torch.Tensor) -> Any:
         return self.learning_rate * _periods(global_step, self.warmup_steps).clamp(max=1)

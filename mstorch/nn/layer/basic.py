@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops import operations as P
 from ...ops._arguments import choice, within
+from .._types import Init, Network, Sizes
 from ..cell import Cell
 from .activation import get_activation
 
@@ -56,10 +58,10 @@ class Dense(Cell):
         self,
         in_channels: int,
         out_channels: int,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         has_bias: bool = True,
-        activation: Any = None,
+        activation: str | Network | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
@@ -76,7 +78,7 @@ class Dense(Cell):
         self.matmul, self.bias_add = P.MatMul(transpose_b=True), P.BiasAdd()
         self.activation = get_activation(activation) if isinstance(activation, str) else activation
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         shape = x.shape
         if not shape or shape[-1] != self.in_channels:
             raise ShapeError(
@@ -96,34 +98,39 @@ class Dense(Cell):
 
 
 class Dropout(Cell):
-    """Keeps a share `keep_prob` of the elements while training, or drops a share `p`.
+    """While training, keeps each element with probability `keep_prob`, or drops it with `p`.
 
-    Give a strategy to its primitive `dropout`.
+    Unlike torch's, its first argument is the probability of keeping. Give a strategy to its
+    primitive `dropout`.
     """
 
     def __init__(
-        self, keep_prob: float = 0.5, p: float | None = None, dtype: Any = torch.float32
+        self, keep_prob: float = 0.5, p: float | None = None, dtype: torch.dtype = torch.float32
     ) -> None:
         super().__init__()
         self.p, self.keep_prob = p, keep_prob if p is None else 1 - p
         self.dropout = P.Dropout(self.keep_prob)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         if not self.training or self.keep_prob == 1:
             return x
         return self.dropout._run(dropout, x, self.dropout.keep_prob, False)
 
 
 class Flatten(Cell):
+    """Merges the dimensions from `start_dim` to `end_dim`, by default all but the batch."""
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__()
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return ops.flatten(x, start_dim=self.start_dim, end_dim=self.end_dim)
 
 
 class Identity(Cell):
+    """Returns its input. The constructor ignores its arguments."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
@@ -132,7 +139,7 @@ class Identity(Cell):
 
 
 class Dropout1d(Cell):
-    """Drops a share `p` of the channels of each sample while training."""
+    """While training, zeroes each channel of a sequence with probability `p`."""
 
     _drop: Any = staticmethod(ops.dropout1d)
 
@@ -140,58 +147,65 @@ class Dropout1d(Cell):
         super().__init__()
         self.p = within(self, "p", p, 0, 1)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._drop(x, self.p, self.training)
 
 
 class Dropout2d(Dropout1d):
-    """Give a strategy to its primitive `dropout2d`."""
+    """While training, zeroes each channel of an image with probability `p`.
+
+    Give a strategy to its primitive `dropout2d`.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         super().__init__(p)
         self.dropout2d = P.Dropout2D(1 - self.p)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self.dropout2d(x)[0] if self.training and self.p else x
 
 
 class Dropout3d(Dropout1d):
+    """While training, zeroes each channel of a volume with probability `p`."""
+
     _drop = staticmethod(ops.dropout3d)
 
 
 class Unflatten(Cell):
-    def __init__(self, axis: int, unflattened_size: Any) -> None:
+    """Splits the dimension `axis` into dimensions of the sizes `unflattened_size`."""
+
+    def __init__(self, axis: int, unflattened_size: Sequence[int]) -> None:
         super().__init__()
         self.axis, self.unflattened_size = axis, tuple(unflattened_size)
 
-    def construct(self, input_x: Any) -> Any:
+    def construct(self, input_x: torch.Tensor) -> Any:
         return dispatch(torch.unflatten, (input_x, self.axis, self.unflattened_size))
 
 
 class OneHot(Cell):
-    """Give a strategy to its primitive `onehot`."""
+    """Turns indices into one-hot vectors of length `depth`. Its primitive is `onehot`."""
 
     def __init__(
         self,
         axis: int = -1,
         depth: int = 1,
-        on_value: Any = 1.0,
-        off_value: Any = 0.0,
+        on_value: float | torch.Tensor = 1.0,
+        off_value: float | torch.Tensor = 0.0,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.onehot, self.depth, self.dtype = P.OneHot(axis), depth, dtype
         self.on_value, self.off_value = on_value, off_value
 
-    def construct(self, indices: Any) -> Any:
+    def construct(self, indices: torch.Tensor) -> Any:
         values = (Tensor(value, self.dtype) for value in (self.on_value, self.off_value))
         return self.onehot(indices, self.depth, *values)
 
 
 class Pad(Cell):
-    """`paddings` has a pair for each dimension. Give a strategy to its primitive `pad`."""
+    """Pads each dimension by its (before, after) pair in `paddings`. Its primitive is `pad`."""
 
-    def __init__(self, paddings: Any, mode: str = "CONSTANT") -> None:
+    def __init__(self, paddings: Sequence[Sequence[int]], mode: str = "CONSTANT") -> None:
         super().__init__()
         self.mode = choice(self, "mode", mode, ("CONSTANT", "REFLECT", "SYMMETRIC"))
         self.pad: Any = P.Pad(paddings)
@@ -199,15 +213,17 @@ class Pad(Cell):
         if self.mode != "CONSTANT":
             self.pad = P.MirrorPad(self.mode)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self.pad(x) if self.mode == "CONSTANT" else self.pad(x, self.paddings)
 
 
 class Upsample(Cell):
+    """Resizes the spatial dimensions to `size` or by `scale_factor`, with `ops.interpolate`."""
+
     def __init__(
         self,
-        size: Any = None,
-        scale_factor: Any = None,
+        size: Sizes | None = None,
+        scale_factor: float | Sequence[float] | None = None,
         mode: str = "nearest",
         align_corners: bool | None = None,
         recompute_scale_factor: bool | None = None,
@@ -216,7 +232,7 @@ class Upsample(Cell):
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         options = self.mode, self.align_corners, self.recompute_scale_factor
         return ops.interpolate(x, self.size, self.scale_factor, *options)
 
@@ -224,11 +240,11 @@ class Upsample(Cell):
 class Norm(Cell):
     """The Euclidean norm over `axis`, by default over all."""
 
-    def __init__(self, axis: Any = (), keep_dims: bool = False) -> None:
+    def __init__(self, axis: Sizes | None = (), keep_dims: bool = False) -> None:
         super().__init__()
         self.axis, self.keep_dims = axis, keep_dims
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         axis = tuple(self.axis) or None if isinstance(self.axis, (tuple, list)) else self.axis
         return dispatch(torch.linalg.vector_norm, (x, 2, axis, self.keep_dims))
 
@@ -236,10 +252,10 @@ class Norm(Cell):
 class ClipByNorm(Norm):
     """Scales `x` down until its norm over `axis` is at most `clip_norm`. Gives float32 at least."""
 
-    def __init__(self, axis: Any = None) -> None:
+    def __init__(self, axis: Sizes | None = None) -> None:
         super().__init__(axis, True)
 
-    def construct(self, x: Any, clip_norm: Any) -> Any:  # type: ignore[override]
+    def construct(self, x: torch.Tensor, clip_norm: float | torch.Tensor) -> Any:  # type: ignore[override]
         x = ops.cast(x, torch.promote_types(x.dtype, torch.float32))
         out = x * clip_norm / ops.maximum(super().construct(x), clip_norm)
         return out if x.ndim else ops.reshape(out, ())

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..._runtime.errors import user_line
 from ..._runtime.torch_private import module_tables
 from ..cell import Cell, prefix_names
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["CellDict", "CellList", "SequentialCell"]
 
@@ -37,9 +40,11 @@ class _Sequence(_Container):
         self.extend(cells)
 
     def append(self, cell: torch.nn.Module) -> None:
+        """Add a cell at the end."""
         self._put(str(len(self)), cell)
 
-    def extend(self, cells: Iterable[torch.nn.Module]) -> Any:
+    def extend(self, cells: Iterable[torch.nn.Module]) -> Self:
+        """Add cells at the end. Returns the container."""
         for cell in list(cells):
             self.append(cell)
         return self
@@ -47,6 +52,7 @@ class _Sequence(_Container):
     __iadd__ = extend
 
     def insert(self, index: int, cell: torch.nn.Module) -> None:
+        """Add a cell before `index`, and number all the cells again."""
         cells = list(self)
         cells.insert(index, cell)
         self._refill(cells)
@@ -86,17 +92,24 @@ class SequentialCell(_Sequence):
 
 
 class CellList(_Sequence):
+    """A list of cells, which it registers as its children. It cannot be called."""
+
     def __init__(self, cells: Iterable[torch.nn.Module] = (), *, auto_prefix: bool = True) -> None:
         super().__init__(auto_prefix)
         self.extend(cells)
 
 
 class CellDict(_Container):
-    def __init__(self, cells: Any = (), *, auto_prefix: bool = True) -> None:
+    """A dict of cells by name, which it registers as its children. It cannot be called."""
+
+    def __init__(
+        self, cells: Mapping[str, torch.nn.Module] | Iterable[Any] = (), *, auto_prefix: bool = True
+    ) -> None:
         super().__init__(auto_prefix)
         self.update(cells)
 
-    def update(self, cells: Any) -> None:
+    def update(self, cells: Mapping[str, torch.nn.Module] | Iterable[Any]) -> None:
+        """Add or replace cells, from a mapping or from (name, cell) pairs."""
         for name, cell in OrderedDict(cells).items():
             self[name] = cell
 
@@ -116,16 +129,21 @@ class CellDict(_Container):
         return key in self._children
 
     def pop(self, key: str) -> Any:
+        """Remove the cell of this name, and return it."""
         return self._children.pop(key)
 
     def clear(self) -> None:
+        """Remove all cells."""
         self._children.clear()
 
-    def keys(self) -> Any:
+    def keys(self) -> KeysView[str]:
+        """The names, in the order of insertion."""
         return self._children.keys()
 
-    def values(self) -> Any:
+    def values(self) -> ValuesView[Any]:
+        """The cells, in the order of insertion."""
         return self._children.values()
 
-    def items(self) -> Any:
+    def items(self) -> ItemsView[str, Any]:
+        """The (name, cell) pairs, in the order of insertion."""
         return self._children.items()

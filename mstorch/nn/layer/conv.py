@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,8 +14,12 @@ from ...common.parameter import Parameter
 from ...ops import operations as P
 from ...ops._arguments import at, ints, shape_of
 from ...ops.operations.conv_ops import _output_padding
+from .._types import Init, Sizes
 from ..cell import Cell
 from .basic import check_positive
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["Conv1d", "Conv1dTranspose", "Conv2d", "Conv2dTranspose", "Conv3d", "Conv3dTranspose"]
 
@@ -52,7 +56,7 @@ class _Conv(Cell):
         return self.bias_add(x, self.bias) if self.has_bias else x
 
     def _row(self, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> dict[str, Any]:
-        """A line's sizes, as those of an image with one row."""
+        """The options of a 1D convolution, as those of a 2D one on an image with one row."""
         sizes = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
         row = {name: (1, *ints(self, name, value, 1)) for name, value in sizes.items()}
         return {**row, "padding": (0, 0, *ints(self, "padding", padding, 1, 0) * 2)}
@@ -68,21 +72,24 @@ class _Conv(Cell):
 
 
 class Conv2d(_Conv):
-    """Give strategies to its primitives `conv2d` and `bias_add`."""
+    """A 2D convolution. Unlike torch's, it has "same" padding and no bias by default.
+
+    Give strategies to its primitives `conv2d` and `bias_add`.
+    """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
         pad_mode: str = "same",
-        padding: Any = 0,
-        dilation: Any = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
         group: int = 1,
         has_bias: bool = False,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         data_format: str = "NCHW",
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -91,12 +98,15 @@ class Conv2d(_Conv):
         conv, inits = P.Conv2D(out_channels, kernel_size, 1, *options), (weight_init, bias_init)
         self.conv2d = self._build(conv, (in_channels, out_channels), has_bias, inits, dtype)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._biased(self.conv2d(x, self.weight))
 
 
 class Conv1d(Conv2d):
-    """Its weight and its primitives see the input as an image with one row."""
+    """A 1D convolution, with "same" padding and no bias by default.
+
+    Its weight and its primitives see the input as an image with one row.
+    """
 
     def __init__(
         self,
@@ -109,8 +119,8 @@ class Conv1d(Conv2d):
         dilation: int = 1,
         group: int = 1,
         has_bias: bool = False,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         sizes = self._row(kernel_size, stride, padding, dilation)
@@ -119,26 +129,29 @@ class Conv1d(Conv2d):
             in_channels, out_channels, weight_init=weight_init, bias_init=bias_init, **sizes
         )
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return ops.squeeze(super().construct(self._as_row(x)), 2)
 
 
 class Conv3d(_Conv):
-    """Give strategies to its primitives `conv3d` and `bias_add`."""
+    """A 3D convolution, with "same" padding and no bias by default.
+
+    Give strategies to its primitives `conv3d` and `bias_add`.
+    """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
         pad_mode: str = "same",
-        padding: Any = 0,
-        dilation: Any = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
         group: int = 1,
         has_bias: bool = False,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         data_format: str = "NCDHW",
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -147,12 +160,15 @@ class Conv3d(_Conv):
         conv, inits = P.Conv3D(out_channels, kernel_size, 1, *options), (weight_init, bias_init)
         self.conv3d = self._build(conv, (in_channels, out_channels), has_bias, inits, dtype)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._biased(self.conv3d(x, self.weight))
 
 
 class Conv2dTranspose(_Conv):
-    """Its primitive is `conv2d_transpose`. As in MindSpore, `output_padding` appends zeros."""
+    """A transposed 2D convolution, with "same" padding and no bias by default.
+
+    Its primitive is `conv2d_transpose`. As in MindSpore, `output_padding` appends zeros.
+    """
 
     _transposed = True
 
@@ -160,16 +176,16 @@ class Conv2dTranspose(_Conv):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
         pad_mode: str = "same",
-        padding: Any = 0,
-        output_padding: Any = 0,
-        dilation: Any = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
         group: int = 1,
         has_bias: bool = False,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
@@ -179,12 +195,12 @@ class Conv2dTranspose(_Conv):
         self.conv2d_transpose = self._build(conv, channels, has_bias, inits, dtype)
         self.output_padding = _output_padding(conv, output_padding)
 
-    def shard(self, strategy: Any) -> Any:  # type: ignore[override, unused-ignore]
+    def shard(self, strategy: Any) -> Self:  # type: ignore[override, unused-ignore]
         """Give `conv2d_transpose` this strategy."""
         self.conv2d_transpose.shard(strategy)
         return self
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         batch, _, *lengths = shape_of(self, x, 4)
         sizes = self.conv2d_transpose._spread_sizes(lengths)
         out = self.conv2d_transpose(x, self.weight, (batch, self.out_channels, *sizes))
@@ -193,7 +209,10 @@ class Conv2dTranspose(_Conv):
 
 
 class Conv1dTranspose(Conv2dTranspose):
-    """Its weight and its primitives see the input as an image with one row."""
+    """A transposed 1D convolution, with "same" padding and no bias by default.
+
+    Its weight and its primitives see the input as an image with one row.
+    """
 
     def __init__(
         self,
@@ -206,8 +225,8 @@ class Conv1dTranspose(Conv2dTranspose):
         dilation: int = 1,
         group: int = 1,
         has_bias: bool = False,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         sizes = self._row(kernel_size, stride, padding, dilation)
@@ -216,12 +235,15 @@ class Conv1dTranspose(Conv2dTranspose):
             in_channels, out_channels, weight_init=weight_init, bias_init=bias_init, **sizes
         )
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return ops.squeeze(super().construct(self._as_row(x)), 2)
 
 
 class Conv3dTranspose(_Conv):
-    """Give strategies to its primitives `conv3d_transpose` and `bias_add`."""
+    """A transposed 3D convolution, with "same" padding and no bias by default.
+
+    Give strategies to its primitives `conv3d_transpose` and `bias_add`.
+    """
 
     _transposed = True
 
@@ -229,16 +251,16 @@ class Conv3dTranspose(_Conv):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
         pad_mode: str = "same",
-        padding: Any = 0,
-        dilation: Any = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
         group: int = 1,
-        output_padding: Any = 0,
+        output_padding: Sizes = 0,
         has_bias: bool = False,
-        weight_init: Any = None,
-        bias_init: Any = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         data_format: str = "NCDHW",
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -248,5 +270,5 @@ class Conv3dTranspose(_Conv):
         conv = P.Conv3DTranspose(in_channels, out_channels, kernel_size, 1, *options)
         self.conv3d_transpose = self._build(conv, channels, has_bias, inits, dtype)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._biased(self.conv3d_transpose(x, self.weight))

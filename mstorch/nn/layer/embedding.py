@@ -1,4 +1,4 @@
-"""Embedding tables, whole or cut by row, column or field."""
+"""Embedding tables, replicated or sharded by row, column or field."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ...common.initializer import initializer
 from ...common.parameter import Parameter
 from ...ops import operations as P
 from ...ops.primitive import Primitive
+from .._types import Init
 from ..cell import Cell
 from .basic import check_positive
 
@@ -27,7 +28,7 @@ __all__ = ["Embedding", "EmbeddingLookup", "MultiFieldEmbeddingLookup"]
 
 @dataclass(frozen=True)
 class _ZeroRow:
-    """Another initializer, and then zeros in one row."""
+    """Runs another initializer, and then sets one row to zero."""
 
     fill: Fill
     row: int
@@ -50,7 +51,7 @@ class Embedding(Cell):
         vocab_size: int,
         embedding_size: int,
         use_one_hot: bool = False,
-        embedding_table: Any = "normal",
+        embedding_table: Init = "normal",
         dtype: torch.dtype = torch.float32,
         padding_idx: int | None = None,
     ) -> None:
@@ -75,7 +76,7 @@ class Embedding(Cell):
                 table[padding_idx] = 0
         self.embedding_table, self.gather = table, P.Gather()
 
-    def construct(self, ids: Any) -> Any:
+    def construct(self, ids: torch.Tensor) -> Any:
         strategy = self.gather.in_strategy
         if not strategy or len(strategy[-1]) == len(ids.shape):
             return self.gather(self.embedding_table, ids, 0)
@@ -85,7 +86,7 @@ class Embedding(Cell):
 
 @dataclass(frozen=True)
 class _Slices:
-    """The strategy of a slice mode, for whatever ids and world it meets."""
+    """The strategy of a slice mode, computed from the rank of the ids and the world size."""
 
     mode: str
 
@@ -101,7 +102,7 @@ class _Slices:
 
 
 class EmbeddingLookup(Cell):
-    """A table whose gradient is a RowTensor, cut over all devices as `slice_mode` says.
+    """A table whose gradient is a RowTensor, sharded over all devices as `slice_mode` says.
 
     With `target="CPU"` an id outside the table gives zeros, and with "DEVICE" an error; either
     way the table is on the rank's device. The primitives are `embeddinglookup` and `gatherv2`,
@@ -118,7 +119,7 @@ class EmbeddingLookup(Cell):
         self,
         vocab_size: int,
         embedding_size: int,
-        param_init: Any = "normal",
+        param_init: Init = "normal",
         target: str = "CPU",
         slice_mode: str = "batch_slice",
         manual_shapes: Sequence[Any] | None = None,
@@ -153,7 +154,7 @@ class EmbeddingLookup(Cell):
                 primitive.add_prim_attr("manual_split", manual_shapes)
             primitive._shard(_Slices(slice_mode))
 
-    def construct(self, indices: Any) -> Any:
+    def construct(self, indices: torch.Tensor) -> Any:
         primitive = self.embeddinglookup if self.target == "CPU" else self.gatherv2
         out = primitive(self.embedding_table, indices, 0)
         if self.max_norm is None:
@@ -175,7 +176,7 @@ class MultiFieldEmbeddingLookup(EmbeddingLookup):
         vocab_size: int,
         embedding_size: int,
         field_size: int,
-        param_init: Any = "normal",
+        param_init: Init = "normal",
         target: str = "CPU",
         slice_mode: str = "batch_slice",
         feature_num_list: Sequence[int] | None = None,
@@ -184,7 +185,7 @@ class MultiFieldEmbeddingLookup(EmbeddingLookup):
         operator: str = "SUM",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        # Fields vary by sample here, so no column of ids keeps to one block of rows.
+        # Fields vary by sample here, so a column of ids may refer to any block of rows.
         mode = self.TABLE_ROW_SLICE if slice_mode == self.FIELD_SLICE else slice_mode
         super().__init__(
             vocab_size, embedding_size, param_init, target, mode, None, max_norm, sparse, dtype
@@ -197,7 +198,9 @@ class MultiFieldEmbeddingLookup(EmbeddingLookup):
         self.field_size, self.operator = field_size, operator
         self._pool = Primitive("PooledLookup")._shard(_Slices(mode))
 
-    def construct(self, input_indices: Any, input_values: Any, field_ids: Any) -> Any:  # type: ignore[override]
+    def construct(  # type: ignore[override]
+        self, input_indices: torch.Tensor, input_values: torch.Tensor, field_ids: torch.Tensor
+    ) -> Any:
         if len(input_indices.shape) != 2:
             raise ShapeError(
                 f"The ids at {user_line()} must be a matrix, not {input_indices.shape}."

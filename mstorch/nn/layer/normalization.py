@@ -1,4 +1,4 @@
-"""Normalisation layers. However the input is cut, the statistics are those of the whole."""
+"""Normalisation layers. However the input is sharded, they use the global statistics."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ...common.parameter import Parameter
 from ...ops import operations as P
 from ...ops._arguments import at, choice, shape_of, within
 from ...ops.operations.norm_ops import _track
+from .._types import Init, Sizes
 from ..cell import Cell
 from .basic import check_positive
 
@@ -40,8 +41,8 @@ class LayerNorm(Cell):
         normalized_shape: Sequence[int],
         begin_norm_axis: int = -1,
         begin_params_axis: int = -1,
-        gamma_init: Any = "ones",
-        beta_init: Any = "zeros",
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
         epsilon: float = 1e-7,
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -52,7 +53,7 @@ class LayerNorm(Cell):
         self.beta = Parameter(initializer(beta_init, normalized_shape, dtype), "beta")
         self.layer_norm = P.LayerNorm(begin_norm_axis, begin_params_axis, epsilon)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self.layer_norm._normalise(x, self.gamma, self.beta, False)
 
 
@@ -61,16 +62,16 @@ class RMSNorm(Cell):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: Sizes,
         eps: float = 1e-6,
-        gamma_init: Any = "ones",
+        gamma_init: Init = "ones",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.gamma = Parameter(initializer(gamma_init, normalized_shape, dtype), "gamma")
         self.rms_norm = P.RmsNorm(eps)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self.rms_norm(x, self.gamma)[0]
 
 
@@ -91,9 +92,10 @@ class _ByChannel(Cell):
 
 
 class BatchNorm2d(_ByChannel):
-    """`momentum` is the weight of the old statistics. The primitives are `bn_train` and `bn_infer`.
+    """Batch normalisation of images. Its primitives are `bn_train` and `bn_infer`.
 
-    Outside the two automatic modes the batch is this rank's own: see SyncBatchNorm.
+    Unlike torch's, `momentum` is the weight of the old statistics. Outside the two automatic modes
+    the batch is this rank's own: see SyncBatchNorm.
     """
 
     def __init__(
@@ -102,10 +104,10 @@ class BatchNorm2d(_ByChannel):
         eps: float = 1e-5,
         momentum: float = 0.9,
         affine: bool = True,
-        gamma_init: Any = "ones",
-        beta_init: Any = "zeros",
-        moving_mean_init: Any = "zeros",
-        moving_var_init: Any = "ones",
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
+        moving_mean_init: Init = "zeros",
+        moving_var_init: Init = "ones",
         use_batch_statistics: bool | None = None,
         data_format: str = "NCHW",
         dtype: torch.dtype = torch.float32,
@@ -125,7 +127,7 @@ class BatchNorm2d(_ByChannel):
     def _uses_batch(self) -> bool:
         return self.training if self.use_batch_statistics is None else self.use_batch_statistics
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._apply_to(self.bn_train if self._uses_batch() else self.bn_infer, x)
 
     def extend_repr(self) -> str:
@@ -133,11 +135,16 @@ class BatchNorm2d(_ByChannel):
 
 
 class BatchNorm1d(BatchNorm2d):
+    """Like BatchNorm2d, for inputs of shape (N, C) or (N, C, L)."""
+
     _ranks = (2, 3)
 
 
 class BatchNorm3d(Cell):
-    """As in MindSpore, its parameters are those of the child `bn2d`, which sees five dimensions."""
+    """Like BatchNorm2d, for inputs of shape (N, C, D, H, W).
+
+    As in MindSpore, its parameters are those of the child `bn2d`, which sees all five dimensions.
+    """
 
     def __init__(
         self,
@@ -145,10 +152,10 @@ class BatchNorm3d(Cell):
         eps: float = 1e-5,
         momentum: float = 0.9,
         affine: bool = True,
-        gamma_init: Any = "ones",
-        beta_init: Any = "zeros",
-        moving_mean_init: Any = "zeros",
-        moving_var_init: Any = "ones",
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
+        moving_mean_init: Init = "zeros",
+        moving_var_init: Init = "ones",
         use_batch_statistics: bool | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -159,13 +166,16 @@ class BatchNorm3d(Cell):
         )
         self.bn2d._ranks = (5,)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         shape_of(self, x, 5)
         return self.bn2d(x)
 
 
 class SyncBatchNorm(BatchNorm2d):
-    """For per-rank programs: the batch is that of all ranks, or of a list in `process_groups`."""
+    """Batch normalisation over the batches of all ranks, or of each list in `process_groups`.
+
+    It is for programs in the local view, such as those in `data_parallel` mode.
+    """
 
     _ranks = (2, 3, 4, 5)
 
@@ -175,10 +185,10 @@ class SyncBatchNorm(BatchNorm2d):
         eps: float = 1e-5,
         momentum: float = 0.9,
         affine: bool = True,
-        gamma_init: Any = "ones",
-        beta_init: Any = "zeros",
-        moving_mean_init: Any = "zeros",
-        moving_var_init: Any = "ones",
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
+        moving_mean_init: Init = "zeros",
+        moving_var_init: Init = "ones",
         use_batch_statistics: bool | None = None,
         process_groups: list[list[int]] | None = None,
         dtype: torch.dtype = torch.float32,
@@ -203,7 +213,7 @@ class SyncBatchNorm(BatchNorm2d):
             communication.create_group(name, own)
         return P.AllGather(name)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         rank = current()
         if rank.spread and self.process_groups is not None:
             raise ValueError(
@@ -219,7 +229,10 @@ class SyncBatchNorm(BatchNorm2d):
 
 
 class InstanceNorm2d(_ByChannel):
-    """Always uses each sample's own statistics. Its primitive is `instance_bn`."""
+    """Normalises each channel of each image, for inputs of shape (N, C, H, W).
+
+    Always uses each sample's own statistics. Its primitive is `instance_bn`.
+    """
 
     def __init__(
         self,
@@ -227,8 +240,8 @@ class InstanceNorm2d(_ByChannel):
         eps: float = 1e-5,
         momentum: float = 0.1,
         affine: bool = True,
-        gamma_init: Any = "ones",
-        beta_init: Any = "zeros",
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
@@ -237,20 +250,24 @@ class InstanceNorm2d(_ByChannel):
         self._make(num_features, dtype, affine, gamma=gamma_init, beta=beta_init)
         self.instance_bn = P.InstanceNorm(eps, momentum)
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._apply_to(self.instance_bn, x)
 
 
 class InstanceNorm1d(InstanceNorm2d):
+    """Like InstanceNorm2d, for inputs of shape (N, C, L)."""
+
     _ranks = (3,)
 
 
 class InstanceNorm3d(InstanceNorm2d):
+    """Like InstanceNorm2d, for inputs of shape (N, C, D, H, W)."""
+
     _ranks = (5,)
 
 
 class GroupNorm(_ByChannel):
-    """Give a strategy to its primitive `group_norm`."""
+    """Normalises each sample over groups of channels. Its primitive is `group_norm`."""
 
     def __init__(
         self,
@@ -258,8 +275,8 @@ class GroupNorm(_ByChannel):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        gamma_init: Any = "ones",
-        beta_init: Any = "zeros",
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
@@ -270,6 +287,6 @@ class GroupNorm(_ByChannel):
         self._make(num_channels, dtype, affine, gamma=gamma_init, beta=beta_init)
         self.group_norm = P.GroupNorm()
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         gamma, beta = self.gamma.astype(x.dtype), self.beta.astype(x.dtype)
         return self.group_norm(x, self.num_groups, gamma, beta, self.eps)

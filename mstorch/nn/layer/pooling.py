@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ... import ops
 from ..._rules.windows import both_sides
 from ...ops import operations as P
 from ...ops._arguments import at, ints, shape_of
+from .._types import Sizes
 from ..cell import Cell
 
 __all__ = [
@@ -50,7 +52,7 @@ class _Pool(Cell):
         setattr(self, self._attribute, pool)
         return pool
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         unbatched = len(shape_of(self, x, self._dims + 1, self._dims + 2)) == self._dims + 1
         added = (0,) * unbatched + (2,) * (self._dims == 1)
         for axis in added:
@@ -66,15 +68,17 @@ class _Pool(Cell):
 
 
 class MaxPool2d(_Pool):
+    """The maximum of each window of an image. Unlike torch's, the stride is 1 by default."""
+
     _attribute = "max_pool"
 
     def __init__(
         self,
-        kernel_size: Any = 1,
-        stride: Any = 1,
+        kernel_size: Sizes = 1,
+        stride: Sizes = 1,
         pad_mode: str = "valid",
-        padding: Any = 0,
-        dilation: Any = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
         return_indices: bool = False,
         ceil_mode: bool = False,
         data_format: str = "NCHW",
@@ -90,22 +94,28 @@ class MaxPool2d(_Pool):
 
 
 class MaxPool1d(MaxPool2d):
+    """The maximum of each window of a sequence. Unlike torch's, the stride is 1 by default."""
+
     _dims = 1
 
 
 class MaxPool3d(MaxPool2d):
+    """The maximum of each window of a volume. Unlike torch's, the stride is 1 by default."""
+
     _dims = 3
 
 
 class AvgPool2d(_Pool):
+    """The mean of each window of an image. Unlike torch's, the stride is 1 by default."""
+
     _attribute = "avg_pool"
 
     def __init__(
         self,
-        kernel_size: Any = 1,
-        stride: Any = 1,
+        kernel_size: Sizes = 1,
+        stride: Sizes = 1,
         pad_mode: str = "valid",
-        padding: Any = 0,
+        padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor_override: int | None = None,
@@ -121,64 +131,90 @@ class AvgPool2d(_Pool):
 
 
 class AvgPool1d(AvgPool2d):
+    """The mean of each window of a sequence. Unlike torch's, the stride is 1 by default."""
+
     _dims = 1
 
 
 class AvgPool3d(AvgPool2d):
+    """The mean of each window of a volume. Unlike torch's, the stride is 1 by default."""
+
     _dims = 3
 
 
 class LPPool2d(Cell):
+    """`sum(x ** norm_type) ** (1 / norm_type)` over each window of an image."""
+
     _pool: Any = staticmethod(ops.lp_pool2d)
 
     def __init__(
-        self, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
+        self,
+        norm_type: float,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        ceil_mode: bool = False,
     ) -> None:
         super().__init__()
         self.norm_type, self.kernel_size = norm_type, kernel_size
         self.stride, self.ceil_mode = stride, ceil_mode
 
-    def construct(self, x: Any) -> Any:
+    def construct(self, x: torch.Tensor) -> Any:
         return self._pool(x, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
 
 
 class LPPool1d(LPPool2d):
+    """`sum(x ** norm_type) ** (1 / norm_type)` over each window of a sequence."""
+
     _pool = staticmethod(ops.lp_pool1d)
 
 
 class AdaptiveAvgPool2d(Cell):
+    """Average pooling with windows chosen to give an image of `output_size`."""
+
     _pool: Any = staticmethod(ops.adaptive_avg_pool2d)
 
-    def __init__(self, output_size: Any) -> None:
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
         super().__init__()
         self.output_size = output_size
 
-    def construct(self, input: Any) -> Any:
+    def construct(self, input: torch.Tensor) -> Any:
         return self._pool(input, self.output_size)
 
 
 class AdaptiveAvgPool1d(AdaptiveAvgPool2d):
+    """Average pooling with windows chosen to give a sequence of length `output_size`."""
+
     _pool = staticmethod(ops.adaptive_avg_pool1d)
 
 
 class AdaptiveAvgPool3d(AdaptiveAvgPool2d):
+    """Average pooling with windows chosen to give a volume of `output_size`."""
+
     _pool = staticmethod(ops.adaptive_avg_pool3d)
 
 
 class AdaptiveMaxPool2d(Cell):
+    """Max pooling with windows chosen to give an image of `output_size`."""
+
     _pool: Any = staticmethod(ops.adaptive_max_pool2d)
 
-    def __init__(self, output_size: Any, return_indices: bool = False) -> None:
+    def __init__(
+        self, output_size: int | Sequence[int | None], return_indices: bool = False
+    ) -> None:
         super().__init__()
         self.output_size, self.return_indices = output_size, return_indices
 
-    def construct(self, input: Any) -> Any:
+    def construct(self, input: torch.Tensor) -> Any:
         return self._pool(input, self.output_size, self.return_indices)
 
 
 class AdaptiveMaxPool1d(AdaptiveMaxPool2d):
+    """Max pooling with windows chosen to give a sequence of length `output_size`."""
+
     _pool = staticmethod(ops.adaptive_max_pool1d)
 
 
 class AdaptiveMaxPool3d(AdaptiveMaxPool2d):
+    """Max pooling with windows chosen to give a volume of `output_size`."""
+
     _pool = staticmethod(ops.adaptive_max_pool3d)

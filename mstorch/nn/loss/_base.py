@@ -22,10 +22,11 @@ class LossBase(Cell):
         self.reduce_mean, self.reduce_sum = P.ReduceMean(), P.ReduceSum()
         self.mul, self.cast = P.Mul(), P.Cast()
 
-    def get_axis(self, x: Any) -> tuple[int, ...]:
+    def get_axis(self, x: torch.Tensor) -> tuple[int, ...]:
+        """All the axes of `x`, which are those that `get_loss` reduces."""
         return tuple(range(x.ndim))
 
-    def get_loss(self, x: Any, weights: Any = 1.0) -> Any:
+    def get_loss(self, x: torch.Tensor, weights: float | torch.Tensor = 1.0) -> Any:
         """Weigh and reduce the losses of single elements, in single precision at least."""
         dtype = x.dtype
         x = x if dtype in (torch.float32, torch.float64) else self.cast(x, torch.float32)

@@ -1,4 +1,4 @@
-"""Metrics. They compute on the host, from whole values. `mstorch.train` offers them too."""
+"""Metrics. They compute on the host, from global values. `mstorch.train` offers them too."""
 
 from __future__ import annotations
 
@@ -91,6 +91,7 @@ def names() -> list[str]:
 
 
 def get_metric_fn(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Make the metric of this name, which is one of `names()`, from the other arguments."""
     if name not in _BY_NAME:
         raise KeyError(f"At {user_line()}, {name!r} is no metric. There are {', '.join(names())}.")
     return _BY_NAME[name](*args, **kwargs)

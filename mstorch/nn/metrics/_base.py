@@ -5,13 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..._runtime.errors import user_line
 from ...common.tensor import Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 def rearrange_inputs(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +32,7 @@ class Metric(ABC):
 
     indexes: list[int] | None = None
 
-    def set_indexes(self, indexes: list[int]) -> Metric:
+    def set_indexes(self, indexes: list[int]) -> Self:
         """Choose and order the inputs of `update`."""
         usable = isinstance(indexes, list) and all(isinstance(i, int) for i in indexes)
         require(self, usable, f"a list of ints as indexes, not {indexes!r}")
@@ -52,13 +55,16 @@ class Metric(ABC):
         return self.eval()
 
     @abstractmethod
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Forget all batches seen so far."""
 
     @abstractmethod
-    def update(self, *inputs: Any) -> None: ...
+    def update(self, *inputs: Any) -> None:
+        """Take one batch into account, usually given as predictions and labels."""
 
     @abstractmethod
-    def eval(self) -> Any: ...
+    def eval(self) -> Any:
+        """The metric's value for the updates since `clear`."""
 
 
 def require(metric: Any, holds: Any, what: str) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..._runtime.errors import user_line
 from ._base import Tally, one_of, require
 
 
-def _share(part: Any, whole: Any) -> Any:
+def _share(part: Any, total: Any) -> Any:
     """A quotient that is 0 where the divisor is."""
-    return part / np.where(whole == 0, 1, whole)
+    return part / np.where(total == 0, 1, total)
 
 
 class _Classified(Tally):
@@ -45,7 +46,10 @@ class _Classified(Tally):
 
 
 class Accuracy(_Classified):
-    """With "multilabel", a row is right if all of its labels are."""
+    """The fraction of predictions that are right.
+
+    With "multilabel", a row is right if all of its labels are.
+    """
 
     def _measure(self, scores: np.ndarray, labels: np.ndarray) -> Any:
         labels = self._labels(scores, labels)
@@ -54,6 +58,8 @@ class Accuracy(_Classified):
 
 
 class TopKCategoricalAccuracy(_Classified):
+    """The fraction of labels that are among the `k` classes with the highest scores."""
+
     def __init__(self, k: int) -> None:
         super().__init__()
         if not isinstance(k, int):
@@ -68,11 +74,15 @@ class TopKCategoricalAccuracy(_Classified):
 
 
 class Top1CategoricalAccuracy(TopKCategoricalAccuracy):
+    """The fraction of labels that are the class with the highest score."""
+
     def __init__(self) -> None:
         super().__init__(1)
 
 
 class Top5CategoricalAccuracy(TopKCategoricalAccuracy):
+    """The fraction of labels that are among the 5 classes with the highest scores."""
+
     def __init__(self) -> None:
         super().__init__(5)
 
@@ -96,21 +106,28 @@ class _Hits(_Classified):
         raise NotImplementedError
 
     def eval(self, average: bool = False) -> Any:
+        """A score for each class, or with "multilabel" each row. `average` gives their mean."""
         scores = self._score(*(total.astype(np.float64) for total in self._read()))
         return scores.mean() if average else scores
 
 
 class Precision(_Hits):
+    """True positives over predicted positives, for each class, or with "multilabel" each row."""
+
     def _score(self, hits: Any, predicted: Any, actual: Any) -> Any:
         return _share(hits, predicted)
 
 
 class Recall(_Hits):
+    """True positives over actual positives, for each class, or with "multilabel" each row."""
+
     def _score(self, hits: Any, predicted: Any, actual: Any) -> Any:
         return _share(hits, actual)
 
 
 class Fbeta(_Hits):
+    """Each class's harmonic mean of precision and recall, with recall weighted by `beta ** 2`."""
+
     def __init__(self, beta: float) -> None:
         super().__init__()
         require(self, beta > 0, f"a positive beta, not {beta}")
@@ -121,12 +138,14 @@ class Fbeta(_Hits):
 
 
 class F1(Fbeta):
+    """Each class's harmonic mean of precision and recall."""
+
     def __init__(self) -> None:
         super().__init__(1.0)
 
 
 class ConfusionMatrix(Tally):
-    """A row for each label and a column for each prediction."""
+    """Counts of samples, with a row for each label and a column for each prediction."""
 
     def __init__(
         self, num_classes: int, normalize: str = "no_norm", threshold: float = 0.5
@@ -195,7 +214,7 @@ class ROC(Tally):
         return tuple(map(list, zip(*curves)))
 
 
-def auc(x: Any, y: Any, reorder: bool = False) -> Any:
+def auc(x: ArrayLike, y: ArrayLike, reorder: bool = False) -> Any:
     """The area under a curve, by trapezoids."""
     x, y = np.ravel(x), np.ravel(y)
     require(auc, len(x) == len(y) > 1, f"two or more points, not {len(x)} x and {len(y)} y")

@@ -38,8 +38,8 @@ _AXES = {"": (1, 0), "batch": (0,), "channel": (1,)}
 _DECREASES = ("none", "mean", "sum", "mean_batch", "sum_batch", "mean_channel", "sum_channel")
 
 
-def _over(part: Any, whole: Any) -> Any:
-    return part / np.where(whole == 0, np.nan, whole)
+def _over(part: Any, total: Any) -> Any:
+    return part / np.where(total == 0, np.nan, total)
 
 
 def _rates(tp: Any, fp: Any, tn: Any, fn: Any) -> dict[str, Any]:
@@ -157,12 +157,21 @@ class _Surfaces(Latest):
 
 
 class MeanSurfaceDistance(_Surfaces):
+    """The mean distance from the edge of a predicted region to that of the true one.
+
+    `update` takes two masks and the region's label, and only the last update counts. It needs
+    SciPy.
+    """
+
     def _distance(self, ways: list[np.ndarray]) -> Any:
         return np.mean([way.mean() for way in ways])
 
 
 class RootMeanSquareDistance(_Surfaces):
-    """As in MindSpore, the root is taken only if it is `symmetric`."""
+    """Like MeanSurfaceDistance, with the mean of the squared distances.
+
+    As in MindSpore, the root is taken only if it is `symmetric`.
+    """
 
     def _distance(self, ways: list[np.ndarray]) -> Any:
         square = np.mean([(way**2).mean() for way in ways])
@@ -170,6 +179,11 @@ class RootMeanSquareDistance(_Surfaces):
 
 
 class HausdorffDistance(_Surfaces):
+    """Like MeanSurfaceDistance, with the largest distance, or a `percentile` of the distances.
+
+    It measures both ways unless it is `directed`.
+    """
+
     def __init__(
         self,
         distance_metric: str = "euclidean",
@@ -191,7 +205,11 @@ class OcclusionSensitivity(Latest):
     _inputs = ("a network", "a batch of one image", "its label")
 
     def __init__(
-        self, pad_val: float = 0.0, margin: Any = 2, n_batch: int = 128, b_box: Any = None
+        self,
+        pad_val: float = 0.0,
+        margin: Any = 2,
+        n_batch: int = 128,
+        b_box: Sequence[int] | None = None,
     ) -> None:
         self.pad_val, self.margin, self.n_batch, self.b_box = pad_val, margin, n_batch, b_box
 

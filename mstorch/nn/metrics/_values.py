@@ -40,7 +40,10 @@ class MSE(MAE):
 
 
 class Dice(Tally):
-    """As in MindSpore, the sum of the batches' coefficients, divided by the number of rows."""
+    """The Dice coefficient, which measures the overlap of predictions and labels.
+
+    As in MindSpore, the sum of the batches' coefficients, divided by the number of rows.
+    """
 
     def __init__(self, smooth: float = 1e-5) -> None:
         require(self, smooth > 0, f"a positive smooth, not {smooth}")
@@ -54,7 +57,7 @@ class Dice(Tally):
 
 
 class Perplexity(Tally):
-    """Of probabilities that have the classes along the last axis."""
+    """The exponential of the mean cross entropy, from probabilities with the classes last."""
 
     def __init__(self, ignore_label: int | None = None) -> None:
         self.ignore_label = ignore_label
@@ -73,7 +76,7 @@ class Perplexity(Tally):
 
 
 class CosineSimilarity(Latest):
-    """Between all pairs of rows."""
+    """The cosines, or dot products, of all pairs of rows in the last update."""
 
     _inputs = ("the rows",)
 
@@ -98,7 +101,7 @@ def _grams(words: Sequence[Any], length: int) -> Counter[Any]:
 
 
 class BleuScore(Tally):
-    """Of sentences as lists of words, each against a list of references."""
+    """The BLEU score of sentences given as lists of words, each against a list of references."""
 
     _inputs = ("the candidates", "their references")
 

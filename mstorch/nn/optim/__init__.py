@@ -1,3 +1,5 @@
+"""Optimizers. Each is a cell that is called with the gradients."""
+
 from ..._missing import explain_missing
 from .ada_grad import Adagrad
 from .adadelta import Adadelta

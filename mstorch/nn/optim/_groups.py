@@ -15,13 +15,14 @@ from ..._runtime.torch_private import no_dispatch
 from ..._runtime.transport import Solo
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
+from .._types import LearningRate, WeightDecay
 from ..cell import Cell
 
 _KEYS = "params", "lr", "weight_decay", "grad_centralization", "order_params"
 
 
 def host_scalar(value: Any, name: str, dtype: torch.dtype = torch.float32) -> Parameter:
-    """A counter or setting that is saved like a parameter, and stays where reading it is free."""
+    """A counter or setting that is saved like a parameter, but kept on the CPU for cheap reads."""
     with acting_as(Rank(Solo())):  # whose device is the CPU
         scalar = Parameter(Tensor(value, dtype), name, requires_grad=False)
     scalar._on_host = scalar._is_state = True
@@ -29,7 +30,7 @@ def host_scalar(value: Any, name: str, dtype: torch.dtype = torch.float32) -> Pa
 
 
 def read(scalar: Any, exact: float | None = None) -> float:
-    """A host scalar's value: `exact`, the number that it was made from, while it holds that."""
+    """A host scalar's value, or the unrounded `exact` if the scalar still holds it as float32."""
     with no_dispatch():
         value = torch.Tensor.tolist(scalar.view(-1))[0]
     return exact if exact is not None and np.float32(exact) == value else value
@@ -55,7 +56,7 @@ class Rate:
         if not self.varies:
             return self.given if self.held is None else read(self.held, self.given)
         if callable(self.given):
-            with acting_as(Rank(Solo())):  # A schedule is no part of the net, nor of its plan.
+            with acting_as(Rank(Solo())):  # Keeps the schedule out of the net's plan.
                 return float(self.given(Tensor(step, torch.int32)))
         if step >= len(self.given):
             raise ValueError(
@@ -66,7 +67,7 @@ class Rate:
 
 
 class Setting(NamedTuple):
-    """What a weight's group gives it. The first two are positions in `_rates` and `_decays`."""
+    """The options of a weight's group. `rate` and `decay` index `_rates` and `_decays`."""
 
     rate: int
     decay: int
@@ -87,9 +88,9 @@ class Grouped(Cell):
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: LearningRate,
         parameters: Iterable[Any],
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(auto_prefix=False)
@@ -117,6 +118,7 @@ class Grouped(Cell):
 
     @property
     def parameters(self) -> Any:
+        """The parameters that the optimizer updates, as a tuple in the order of the gradients."""
         return self._weights
 
     @parameters.setter

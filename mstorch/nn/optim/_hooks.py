@@ -1,4 +1,4 @@
-"""What an optimizer with a `construct` of its own finds on MindSpore's base class."""
+"""The methods and attributes that a user's optimizer calls from its own `construct`."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ def decayed_rows(rows: Rows, weight: torch.Tensor, decay: float) -> Rows:
 
 
 def as_gradient(shard: Any, weight: Any) -> Any:
-    """A new shard, or `Rows`, as the whole value that lies like the weight."""
+    """Wrap a local gradient, dense or sparse, as a global value with the weight's layout."""
     if isinstance(shard, Rows):
         return RowTensor._of(shard, whole_shape(weight), layout_of(weight))
     return tag(shard, layout_of(weight))
 
 
-class Hooks(Grouped):
-    """These take and return whole values. Our own optimizers do the same on shards."""
+class SubclassSupport(Grouped):
+    """Helpers that take and return global values. The built-in optimizers work on shards."""
 
     # Accepted and without effect: a row is updated once, on the device that holds it.
     target = "CPU"
@@ -89,7 +89,7 @@ class Hooks(Grouped):
         return tuple(result)
 
     def decay_weight(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
-        """Adds each weight's decay. It is times `loss_scale`, so `scale_grad` comes after it."""
+        """Add each weight's decay, times `loss_scale`, to its gradient. Call `scale_grad` after."""
 
         def add(grad: Any, weight: Any, decay: float) -> Any:
             if isinstance(grad, Rows):
@@ -99,6 +99,8 @@ class Hooks(Grouped):
         return self._changed(gradients, self._decays_at(self._step), add)
 
     def gradients_centralization(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        """Centre the gradients of the groups that set "grad_centralization" on a mean of zero."""
+
         def centre(grad: Any, weight: Any, _: bool) -> Any:
             if isinstance(grad, Rows):
                 rows = grad.merged()
@@ -108,7 +110,9 @@ class Hooks(Grouped):
         return self._changed(gradients, [s.centralizes for s in self._settings], centre)
 
     def scale_grad(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        """Divide the gradients by `loss_scale`."""
         return tuple(grad / self.loss_scale if self.need_scale else grad for grad in gradients)
 
     def flatten_gradients(self, gradients: Any) -> Any:
+        """Return the gradients unchanged: parameters are never flattened here."""
         return gradients

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..._sharding.layout import Layout
 from ...common.initializer import initializer
 from ...common.parameter import Parameter, ParameterTuple
 from ...ops._updates import cutting, norms, state_for, total
+from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, require
 from .optimizer import Optimizer, Shards, as_state
 
@@ -25,20 +27,21 @@ def _without(items: Any, dim: int | None) -> tuple[Any, ...]:
 
 
 def _reduced_like(weight: torch.Tensor, dim: int | None) -> Any:
-    """Stands for a weight that has lost a dimension, so that its state can be cut to match."""
+    """A placeholder for the weight without dimension `dim`, to shard its state to match."""
     layout = layout_of(weight)
     like = weight.new_empty((), dtype=accumulator(weight.dtype)).expand(_without(weight.shape, dim))
     return tag(like, layout and Layout(layout.world, _without(layout.cuts, dim)))
 
 
 def _mean(x: torch.Tensor, along: int, weight: torch.Tensor, dim: int) -> torch.Tensor:
-    """The mean of a whole tensor along a dimension that lies like dimension `dim` of the weight."""
+    """The global mean along `along`, which is sharded like dimension `dim` of the weight."""
     return total(x.sum(along), cutting(weight, [dim])) / whole_shape(weight)[dim]
 
 
 class AdaFactor(Optimizer):
-    """The means and root mean squares are those of the whole parameter.
+    """Adam with the second moments of a matrix factored into those of its rows and columns.
 
+    The means and root mean squares are those of the global parameter.
     With `relative_step` the learning rate is `min(0.01, t**-0.5)`, or with `warmup_init`
     `min(1e-6 * t, t**-0.5)`. `scale_parameter` multiplies a constant or relative rate by the root
     mean square of the weight. `compression` has no effect: second moments are at least float32.
@@ -48,13 +51,13 @@ class AdaFactor(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = None,
+        params: Iterable[Any],
+        learning_rate: LearningRate | None = None,
         eps: tuple[float, float] = (1e-30, 1e-3),
         clip_threshold: float = 1.0,
         decay_rate: float = 0.8,
         beta1: float | None = 0.9,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
         scale_parameter: bool = True,
         relative_step: bool = True,
         warmup_init: bool = False,

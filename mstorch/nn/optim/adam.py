@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..._runtime.torch_private import foreach_op, fused_adam
+from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, require
 from .optimizer import Optimizer, Shards
 
@@ -17,20 +19,20 @@ __all__ = ["Adam", "AdamWeightDecay"]
 class Adam(Optimizer):
     """`w -= lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)`.
 
-    A RowTensor counts as a dense gradient with zeros elsewhere, so every row moves, unless
+    A RowTensor counts as a dense gradient with zeros elsewhere, so every row changes, unless
     `use_lazy` makes this LazyAdam.
     """
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
+        params: Iterable[Any],
+        learning_rate: LearningRate = 1e-3,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
         use_locking: bool = False,
         use_nesterov: bool = False,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
         loss_scale: float = 1.0,
         use_amsgrad: bool = False,
         *,
@@ -72,12 +74,12 @@ class AdamWeightDecay(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
+        params: Iterable[Any],
+        learning_rate: LearningRate = 1e-3,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-6,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay)
         self.beta1, self.beta2, self.eps = checked_betas(self, beta1, beta2, eps)
@@ -100,7 +102,7 @@ def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tu
 def _uncorrected(
     adam: Adam | AdamWeightDecay, lr: float, weights: Shards, grads: Shards, *state: Shards
 ) -> None:
-    """At so late a step torch's kernel corrects no bias, which leaves that to `lr`."""
+    """Adam with no bias correction: torch's kernel gets a step so large that it applies none."""
     first, second, *largest = state
     late = [torch.full((), 1e30, device=weights[0].device)] * len(weights)
     fused_adam(

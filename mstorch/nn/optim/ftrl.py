@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from .._types import WeightDecay
 from ._groups import require
 from .optimizer import Optimizer, Shards
 
@@ -20,7 +22,7 @@ class FTRL(Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: Iterable[Any],
         initial_accum: float = 0.1,
         learning_rate: float = 0.001,
         lr_power: float = -0.5,
@@ -28,7 +30,7 @@ class FTRL(Optimizer):
         l2: float = 0.0,
         use_locking: bool = False,
         loss_scale: float = 1.0,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         constant = isinstance(learning_rate, (int, float)) and len(self._rates) == 1

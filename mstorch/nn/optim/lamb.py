@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..._runtime.torch_private import foreach_op
 from ...ops._updates import centralized, norms
+from .._types import LearningRate, WeightDecay
 from .adam import checked_betas
 from .optimizer import Optimizer, Shards
 
@@ -17,19 +19,19 @@ __all__ = ["Lamb"]
 class Lamb(Optimizer):
     """`w -= lr * u * norm(w) / norm(u)`, where `u` is Adam's direction plus `weight_decay * w`.
 
-    The norms are those of the whole parameter. Where one is 0, their ratio counts as 1.
+    The norms are those of the global parameter. Where one is 0, their ratio counts as 1.
     """
 
     _dense_only = _communicates = True
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any,
+        params: Iterable[Any],
+        learning_rate: LearningRate,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-6,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay)
         self.beta1, self.beta2, self.eps = checked_betas(self, beta1, beta2, eps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _is_weight(parameter: Any) -> bool:
 
 
 class LARS(Optimizer):
-    """Hands `optimizer` the gradient `(g + weight_decay * w) * trust`, by the whole norms.
+    """Hands `optimizer` the gradient `(g + weight_decay * w) * trust`, by the global norms.
 
     `trust = coefficient * norm(w) / (norm(g) + weight_decay * norm(w) + epsilon)`, and with
     `use_clip` it is `min(trust / lr, 1)`. LARS takes over the weight decay and loss scale of
@@ -37,7 +38,7 @@ class LARS(Optimizer):
         epsilon: float = 1e-5,
         coefficient: float = 0.001,
         use_clip: bool = False,
-        lars_filter: Any = _is_weight,
+        lars_filter: Callable[[Any], bool] = _is_weight,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"LARS at {user_line()} wraps an optimizer, not {optimizer!r}.")

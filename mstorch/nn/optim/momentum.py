@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
+from .._types import LearningRate, WeightDecay
 from .sgd import Descent
 
 __all__ = ["Momentum"]
@@ -14,10 +16,10 @@ class Momentum(Descent):
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any,
+        params: Iterable[Any],
+        learning_rate: LearningRate,
         momentum: float,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
         loss_scale: float = 1.0,
         use_nesterov: bool = False,
     ) -> None:

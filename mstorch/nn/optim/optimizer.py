@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from ..._runtime.torch_private import foreach_op, no_dispatch
 from ..._runtime.writes import after_write, before_write
 from ...common.parameter import Parameter, ParameterTuple, like
 from ...ops._updates import centralized, gradient_for, state_for
+from .._types import LearningRate, WeightDecay
 from ._groups import require
-from ._hooks import Hooks, decayed_rows
+from ._hooks import SubclassSupport, decayed_rows
 
 __all__ = ["Optimizer", "opt_init_args_register"]
 
@@ -38,7 +39,7 @@ def as_state(item: Parameter, name: str) -> Parameter:
     return item
 
 
-class Optimizer(Hooks):
+class Optimizer(SubclassSupport):
     """Base class. Called with one gradient for each of `parameters`, it updates them in place.
 
     `parameters` may be groups: dicts with "params", and "lr", "weight_decay" or
@@ -53,9 +54,9 @@ class Optimizer(Hooks):
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: LearningRate,
         parameters: Iterable[Any],
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay, loss_scale)
@@ -69,7 +70,7 @@ class Optimizer(Hooks):
         )
 
     def _slot(self, prefix: str, value: float = 0.0) -> ParameterTuple:
-        """State that `_update` gets for each parameter, cut like the parameter."""
+        """State that `_update` gets for each parameter, sharded like the parameter."""
         self._slots.append(self._lazy_state(prefix, value))
         return self._slots[-1]
 
@@ -85,9 +86,11 @@ class Optimizer(Hooks):
         """Bring any counters up to date."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.nn.Module.__call__(self, *args, **kwargs)  # Gradients are never slices.
+        # Not a root call: gradients must not be sharded like a batch.
+        return torch.nn.Module.__call__(self, *args, **kwargs)
 
-    def construct(self, gradients: Sequence[Any]) -> bool:
+    def construct(self, gradients: Any) -> Any:
+        """Take one step, given a gradient for each of `parameters`. Returns True."""
         rank, gradients, count = current(), list(gradients), len(self._weights)
         require(self, len(gradients) == count, f"{count} gradients, not {len(gradients)}")
         step = self._step
@@ -147,7 +150,7 @@ class Optimizer(Hooks):
         grads: Shards,
         *state: Shards,
     ) -> None:
-        """Here a weight still has its layout, which an update that needs the whole must ask for."""
+        """Update dense weights. They still carry their layouts, which global norms need."""
         if self.loss_scale != 1:
             grads = foreach_op("div")(grads, self.loss_scale)
         if decay:

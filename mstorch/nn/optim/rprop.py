@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from .._types import LearningRate, WeightDecay
 from ._groups import require
 from .optimizer import Optimizer, Shards
 
@@ -22,11 +24,11 @@ class Rprop(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 0.1,
+        params: Iterable[Any],
+        learning_rate: LearningRate = 0.1,
         etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50.0),
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay)
         require(self, len(etas) == 2 and 0 < etas[0] < 1 < etas[1], "0 < etas[0] < 1 < etas[1]")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..._runtime.lazy import Lazy
 from ..._runtime.torch_private import fused_sgd, module_tables
 from ...common.initializer import Zero
+from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, read, require
 from .optimizer import Optimizer, Shards
 
@@ -14,7 +16,7 @@ __all__ = ["SGD"]
 
 
 class Descent(Optimizer):
-    """With momentum every row of a table goes on moving, as under a dense gradient."""
+    """The step of SGD and Momentum. With momentum, rows that were not looked up change too."""
 
     dampening = 0.0
     _nesterov = False
@@ -53,11 +55,11 @@ class SGD(Descent):
 
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 0.1,
+        params: Iterable[Any],
+        learning_rate: LearningRate = 0.1,
         momentum: float = 0.0,
         dampening: float = 0.0,
-        weight_decay: Any = 0.0,
+        weight_decay: WeightDecay = 0.0,
         nesterov: bool = False,
         loss_scale: float = 1.0,
     ) -> None:
@@ -85,14 +87,14 @@ class SGD(Descent):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         table = module_tables(self)[0]
-        whole = dict(table)
+        original = dict(table)
         for name in self._idle:
             table.pop(name, None)
         try:
             super()._save_to_state_dict(destination, prefix, keep_vars)
         finally:
             table.clear()
-            table.update(whole)
+            table.update(original)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)

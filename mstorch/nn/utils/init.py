@@ -1,4 +1,4 @@
-"""Delaying the parameters' values."""
+"""Deferred initialization of parameters."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ __all__ = ["no_init_parameters"]
 
 
 def no_init_parameters() -> AbstractContextManager[None]:
-    """Changes nothing: an initializer always waits for the first use, and draws only a shard."""
+    """A context without effect: initializers always wait for the first use, and fill one shard."""
     return nullcontext()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any
 
 from ..._missing import NotOffered
 from ..._runtime.errors import user_line
 from ..._runtime.micro import added, micro_batches
+from .._types import Network
 from ..cell import Cell
 
 
@@ -20,7 +21,7 @@ class GradAccumulationCell(Cell):
     before the next part's forward, which is what saves memory.
     """
 
-    def __init__(self, network: Any, micro_size: int) -> None:
+    def __init__(self, network: Network, micro_size: int) -> None:
         super().__init__(auto_prefix=False)
         if not callable(network) or type(micro_size) is not int:
             raise TypeError(
@@ -49,7 +50,7 @@ class GradAccumulationCell(Cell):
 class MicroBatchInterleaved(GradAccumulationCell):
     """The same parts and sum as `GradAccumulationCell`. The parts run one after another."""
 
-    def __init__(self, network: Any, interleave_num: int = 2) -> None:
+    def __init__(self, network: Network, interleave_num: int = 2) -> None:
         super().__init__(network, interleave_num)
         self.interleave_num = interleave_num
 
@@ -58,7 +59,11 @@ class PipelineCell(GradAccumulationCell):
     """A pipeline of one stage, which only runs micro-batches. More stages are not implemented."""
 
     def __init__(
-        self, network: Any, micro_size: int, stage_config: Any = None, segment_config: Any = None
+        self,
+        network: Network,
+        micro_size: int,
+        stage_config: Mapping[str, int] | None = None,
+        segment_config: Any = None,
     ) -> None:
         super().__init__(network, micro_size)
         if any(stage_config.values() if stage_config else ()):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ..._runtime.buckets import Store
 from ..._runtime.pending import finished
 from ..._runtime.rank import Rank, current
@@ -12,6 +14,7 @@ from ..._runtime.torch_private import has_hooks, no_dispatch
 from ...common.parameter import Parameter, ParameterTuple
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
+from .._types import Network
 from ..cell import Cell
 from ..optim import Optimizer
 from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell
@@ -32,7 +35,9 @@ __all__ = [
 
 
 class WithLossCell(Cell):
-    def __init__(self, backbone: Any, loss_fn: Any) -> None:
+    """Returns `loss_fn(backbone(data), label)`."""
+
+    def __init__(self, backbone: Network, loss_fn: Network) -> None:
         super().__init__(auto_prefix=False)
         self._backbone, self._loss_fn = backbone, loss_fn
 
@@ -41,13 +46,14 @@ class WithLossCell(Cell):
 
     @property
     def backbone_network(self) -> Any:
+        """The network without its loss."""
         return self._backbone
 
 
 class WithEvalCell(Cell):
     """Returns the loss, the outputs and the label."""
 
-    def __init__(self, network: Any, loss_fn: Any, add_cast_fp32: bool = False) -> None:
+    def __init__(self, network: Network, loss_fn: Network, add_cast_fp32: bool = False) -> None:
         super().__init__(auto_prefix=False)
         self._network, self._loss_fn, self.add_cast_fp32 = network, loss_fn, add_cast_fp32
 
@@ -62,7 +68,7 @@ class WithEvalCell(Cell):
 class VirtualDatasetCellTriple(Cell):
     """Only calls `backbone`: the outermost cell lays out its inputs by itself."""
 
-    def __init__(self, backbone: Any) -> None:
+    def __init__(self, backbone: Network) -> None:
         super().__init__(auto_prefix=False)
         self._backbone = backbone
 
@@ -75,7 +81,7 @@ class ForwardValueAndGrad(Cell):
 
     def __init__(
         self,
-        network: Any,
+        network: Network,
         weights: Any = None,
         get_all: bool = False,
         get_by_list: bool = False,
@@ -92,7 +98,7 @@ class ForwardValueAndGrad(Cell):
 class WithGradCell(Cell):
     """Returns the gradients of the loss for the trainable parameters."""
 
-    def __init__(self, network: Any, loss_fn: Any = None, sens: Any = None) -> None:
+    def __init__(self, network: Cell, loss_fn: Network | None = None, sens: Any = None) -> None:
         super().__init__(auto_prefix=False)
         self.network = network if loss_fn is None else WithLossCell(network, loss_fn)
         self.weights, self.sens = ParameterTuple(network.trainable_params()), sens
@@ -121,7 +127,11 @@ class TrainOneStepCell(Cell):
     """
 
     def __init__(
-        self, network: Any, optimizer: Any, sens: Any = None, return_grad: bool = False
+        self,
+        network: Network,
+        optimizer: Any,
+        sens: float | torch.Tensor | None = None,
+        return_grad: bool = False,
     ) -> None:
         super().__init__(auto_prefix=False)
         self.network, self.optimizer = network, optimizer
@@ -132,6 +142,7 @@ class TrainOneStepCell(Cell):
 
     @property
     def weights(self) -> Any:
+        """The parameters that get gradients: the optimizer's, unless others are assigned."""
         return vars(self).get("weights", self.optimizer.parameters)
 
     @weights.setter

@@ -1,4 +1,4 @@
-"""Summing the gradients of a per-rank program."""
+"""Summing gradients across ranks, for programs in the local view."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ class DistributedGradReducer(Cell):
     """Sums the ranks' gradients, dense or sparse, except those of `layerwise_parallel` parameters.
 
     With `mean`, by default the context's `gradients_mean`, it divides by `degree`, by default the
-    size of the group. In `semi_auto_parallel` mode gradients are whole already, and stay so.
+    size of the group. In `semi_auto_parallel` mode gradients are already global, and pass
+    through unchanged.
     """
 
     def __init__(
@@ -50,14 +51,15 @@ class DistributedGradReducer(Cell):
         }
 
     def __call__(self, grads: Sequence[Any]) -> tuple[Any, ...]:
-        return torch.nn.Module.__call__(self, grads)  # Gradients are never slices of a batch.
+        # Not a root call: gradients must not be sharded like a batch.
+        return torch.nn.Module.__call__(self, grads)
 
     def _active(self, rank: Rank) -> bool:
         require_world(rank)
         return not rank.spread and rank.world > 1
 
     def _compare(self, rank: Rank) -> None:
-        """Replicas that start apart stay apart."""
+        """Check once that the replicas start equal, since equal updates would keep them apart."""
         if not self._compared and len(collectives.group_named(rank, self.group)) == rank.world:
             with no_dispatch():
                 named = {f"{p.name or i}": p for i, p in self._shared.items()}

@@ -16,6 +16,7 @@ from ..._runtime.torch_private import no_dispatch
 from ...common.parameter import Parameter
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
+from .._types import Network
 from ..cell import Cell
 from .cell_wrapper import TrainOneStepCell
 
@@ -43,7 +44,7 @@ def _overflows(values: Any) -> Tensor:
         members = [m if isinstance(m, RowTensor) else finished(rank, m) for m in members]
         shards = [m._rows.values if isinstance(m, RowTensor) else m for m in members]
         device = "meta" if rank.shadows else rank.device
-        # The extremes show both, in one pass and with no temporary tensor.
+        # An infinity or a NaN shows in the minimum or maximum, which need no temporary tensor.
         ends = [
             end.to(device, torch.float64)
             for shard in shards
@@ -63,6 +64,8 @@ def _assign(parameter: Parameter, value: Any) -> None:
 
 
 class FixedLossScaleUpdateCell(Cell):
+    """Keeps the loss scale constant. Given the scale and `overflow`, it returns `overflow`."""
+
     def __init__(self, loss_scale_value: float) -> None:
         super().__init__()
         if not loss_scale_value > 0:
@@ -78,7 +81,11 @@ class FixedLossScaleUpdateCell(Cell):
 
 
 class DynamicLossScaleUpdateCell(FixedLossScaleUpdateCell):
-    """Divides the scale at an overflow, down to 1, and multiplies it after a window without."""
+    """Adapts the loss scale in place, and returns `overflow`.
+
+    An overflow divides the scale by `scale_factor`, down to 1. `scale_window` steps without one
+    multiply it.
+    """
 
     def __init__(self, loss_scale_value: float, scale_factor: float, scale_window: int) -> None:
         super().__init__(loss_scale_value)
@@ -109,7 +116,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
     `scale_sense` is a tensor with one element, or a cell that updates the scale.
     """
 
-    def __init__(self, network: Any, optimizer: Any, scale_sense: Any) -> None:
+    def __init__(self, network: Network, optimizer: Any, scale_sense: Cell | torch.Tensor) -> None:
         super().__init__(network, optimizer)
         self.loss_scaling_manager = scale_sense if isinstance(scale_sense, Cell) else None
         if isinstance(scale_sense, Cell):
@@ -117,7 +124,8 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         self.scale_sense = Parameter(_checked(scale_sense).float(), "scale_sense", False)
         self.hyper_map = ops.HyperMap()  # for subclasses
 
-    def set_sense_scale(self, sens: Any) -> None:
+    def set_sense_scale(self, sens: torch.Tensor) -> None:
+        """Replace the loss scale by a tensor with one element."""
         self.scale_sense.set_data(_checked(sens))
 
     def start_overflow_check(self, pre_cond: Any, compute_input: Any) -> tuple[Any, Any]:
@@ -125,7 +133,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         return Tensor([0] * 8, torch.int32), compute_input
 
     def get_overflow_status(self, status: Any, compute_output: Any) -> Any:
-        """Whether `compute_output` holds an infinity or a NaN on any rank. All ranks must ask."""
+        """Whether `compute_output` holds an infinity or a NaN on any rank. Call it on all ranks."""
         return _overflows(compute_output)
 
     def process_loss_scale(self, overflow: Any) -> Any:
