@@ -22,7 +22,7 @@ _MOST_OVERFLOWS = 1000  # in a row
 
 
 def all_finite(inputs: Any) -> Any:
-    """Whether no rank holds an infinity or a NaN among these tensors. All ranks must ask."""
+    """Whether no rank holds an infinity or a NaN in these tensors. All ranks must call it."""
     return torch.logical_not(_overflows(inputs))
 
 
@@ -42,17 +42,24 @@ def _times(value: Any, factor: Any) -> Any:
 
 
 class LossScaler(ABC):
-    @abstractmethod
-    def scale(self, inputs: Any) -> Any: ...
+    """Base class of the loss scalers for a hand-written training step."""
 
     @abstractmethod
-    def unscale(self, inputs: Any) -> Any: ...
+    def scale(self, inputs: Any) -> Any:
+        """Multiply a tensor, or a nest of them, by the scale."""
 
     @abstractmethod
-    def adjust(self, grads_finite: Any) -> bool: ...
+    def unscale(self, inputs: Any) -> Any:
+        """Divide a tensor, or a nest of them, by the scale."""
+
+    @abstractmethod
+    def adjust(self, grads_finite: bool | torch.Tensor) -> bool:
+        """Update the scale, given `all_finite` of the gradients. A constant one returns False."""
 
 
 class StaticLossScaler(LossScaler):
+    """A loss scaler with a constant scale."""
+
     def __init__(self, scale_value: float) -> None:
         _require(self, scale_value >= 1, f"a scale of at least 1, not {scale_value}")
         self.scale_value = Parameter(Tensor(float(scale_value)), "scale_value", False)
@@ -63,12 +70,16 @@ class StaticLossScaler(LossScaler):
     def unscale(self, inputs: Any) -> Any:
         return _times(inputs, torch.reciprocal(self.scale_value))
 
-    def adjust(self, grads_finite: Any) -> bool:
+    def adjust(self, grads_finite: bool | torch.Tensor) -> bool:
         return False
 
 
 class DynamicLossScaler(StaticLossScaler):
-    """Divides the scale at an overflow, down to 1, and multiplies it after a window without."""
+    """A loss scaler that adapts its scale.
+
+    An overflow divides the scale by `scale_factor`, down to 1. `scale_window` steps without one
+    multiply it.
+    """
 
     def __init__(self, scale_value: float, scale_factor: int, scale_window: int) -> None:
         super().__init__(scale_value)
@@ -76,7 +87,7 @@ class DynamicLossScaler(StaticLossScaler):
         self.scale_factor, self.scale_window = scale_factor, scale_window
         self.counter = Parameter(Tensor(0, torch.int32), "counter")
 
-    def adjust(self, grads_finite: Any) -> bool:
+    def adjust(self, grads_finite: bool | torch.Tensor) -> bool:
         finite = grads_finite if isinstance(grads_finite, torch.Tensor) else Tensor(grads_finite)
         scale, count = self.scale_value, (self.counter + 1) % self.scale_window
         raised = scale * self.scale_factor
@@ -87,15 +98,21 @@ class DynamicLossScaler(StaticLossScaler):
 
 
 class LossScaleManager:
-    """Base class. With no update cell, the optimizer's `loss_scale` must undo the scale."""
+    """Base class of the loss scales for `Model` and `build_train_network`.
+
+    If there is no update cell, the optimizer's `loss_scale` must undo the scale.
+    """
 
     def get_loss_scale(self) -> Any:
+        """The current scale."""
         raise NotImplementedError
 
     def get_update_cell(self) -> Any:
+        """The cell that updates the scale in each step, or None to check for no overflows."""
         return None
 
     def get_drop_overflow_update(self) -> bool:
+        """Whether a step with an overflow leaves the weights unchanged."""
         return False
 
     def update_loss_scale(self, overflow: bool) -> None:
@@ -103,6 +120,11 @@ class LossScaleManager:
 
 
 class FixedLossScaleManager(LossScaleManager):
+    """A constant loss scale.
+
+    Without `drop_overflow_update`, give the optimizer the same `loss_scale` to undo it.
+    """
+
     def __init__(self, loss_scale: float = 128.0, drop_overflow_update: bool = True) -> None:
         _require(self, loss_scale >= 1, f"a scale of at least 1, not {loss_scale}")
         self._loss_scale, self._drops = loss_scale, drop_overflow_update
@@ -118,7 +140,10 @@ class FixedLossScaleManager(LossScaleManager):
 
 
 class DynamicLossScaleManager(LossScaleManager):
-    """Its cell holds the scale that the steps use. The manager follows it, on the host."""
+    """A loss scale that falls at an overflow and rises after `scale_window` steps without one.
+
+    The training step updates the scale on the device. The manager tracks a copy on the host.
+    """
 
     def __init__(
         self, init_loss_scale: float = 2**24, scale_factor: float = 2, scale_window: int = 2000

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ class _WithFloatLoss(WithLossCell):
 
 def build_train_network(
     network: Any,
-    optimizer: Any,
-    loss_fn: Any = None,
+    optimizer: Cell,
+    loss_fn: Callable[..., Any] | None = None,
     level: str = "O0",
     boost_level: str = "O0",
     **kwargs: Any,
@@ -59,4 +60,5 @@ def build_train_network(
         network = (_WithFloatLoss if mixed else WithLossCell)(network, loss_fn)
     if manager and (update := manager.get_update_cell()) is not None:
         return TrainOneStepWithLossScaleCell(network, optimizer, update).set_train()
-    return TrainOneStepCell(network, optimizer, manager and manager.get_loss_scale()).set_train()
+    scale = manager.get_loss_scale() if manager else None
+    return TrainOneStepCell(network, optimizer, scale).set_train()

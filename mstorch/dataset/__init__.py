@@ -10,8 +10,8 @@ from ._files import (
     MnistDataset,
 )
 from ._pipeline import Dataset
-from ._pipeline import zipped as zip
 from ._sources import GeneratorDataset, NumpySlicesDataset
+from ._zip import zip
 from .samplers import (
     DistributedSampler,
     RandomSampler,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from ._checks import require
 from ._rows import Row
 from ._sources import Indexed, sampler_for
+from .samplers import Sampler
 from .vision import Decode
 
 
@@ -24,20 +25,20 @@ def _folder(caller: Any, dataset_dir: Any) -> Path:
     return Path(dataset_dir)
 
 
-class _Stored(Indexed):
-    """Images and labels in a few files, which are read whole."""
+class _InMemoryImages(Indexed):
+    """Images and labels in a few files, which are read into memory at once."""
 
     _names: tuple[str, ...] = ("image", "label")
     _patterns: dict[str, str]  # of the file names, by usage
 
     def __init__(
         self,
-        dataset_dir: Any,
+        dataset_dir: str | os.PathLike[str],
         usage: str | None = None,
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[Any] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
         cache: Any = None,
@@ -59,8 +60,11 @@ class _Stored(Indexed):
         raise NotImplementedError
 
 
-class MnistDataset(_Stored):
-    """The columns are "image", 28 x 28 x 1 of uint8, and "label", of uint32."""
+class MnistDataset(_InMemoryImages):
+    """Reads MNIST's IDX files, plain or gzipped.
+
+    The columns are "image", 28 x 28 x 1 of uint8, and "label", of uint32.
+    """
 
     _patterns = {"train": "train-images*", "test": "t10k-images*"}  # noqa: RUF012
 
@@ -78,7 +82,7 @@ class MnistDataset(_Stored):
         try:
             data = gzip.decompress(data) if path.suffix == ".gz" else data
         except (OSError, EOFError, zlib.error) as error:
-            require(self, False, f"a whole gzip file, and {path} is none: {error}")
+            require(self, False, f"an intact gzip file, and {path} is none: {error}")
         is_idx = data[:4] == bytes([0, 0, 8, dims]) and len(data) >= start
         require(self, is_idx, f"an IDX file of bytes with {dims} axes, and {path} is none")
         shape = np.frombuffer(data[4:start], ">u4").tolist()
@@ -88,11 +92,11 @@ class MnistDataset(_Stored):
 
 
 class FashionMnistDataset(MnistDataset):
-    pass
+    """Reads Fashion-MNIST, which has the files and columns of MnistDataset."""
 
 
-class Cifar10Dataset(_Stored):
-    """Reads the binary version. "image" is 32 x 32 x 3 of uint8, and "label" is of uint32."""
+class Cifar10Dataset(_InMemoryImages):
+    """Reads the binary CIFAR-10. "image" is 32 x 32 x 3 of uint8, and "label" is of uint32."""
 
     _patterns = {"train": "data_batch*.bin", "test": "test_batch*.bin"}  # noqa: RUF012
     _label_counts: tuple[int, ...] = (10,)
@@ -100,8 +104,8 @@ class Cifar10Dataset(_Stored):
     def _read(self, path: Path) -> Sequence[np.ndarray]:
         data, start = np.fromfile(path, np.uint8), len(self._label_counts)
         width = start + 3 * 32 * 32
-        whole = len(data) and len(data) % width == 0
-        require(self, whole, f"records of {width} bytes in {path}, which has {len(data)} bytes")
+        complete = len(data) and len(data) % width == 0
+        require(self, complete, f"records of {width} bytes in {path}, which has {len(data)} bytes")
         records = data.reshape(-1, width)
         labels = records[:, :start].astype(np.uint32)
         known = (labels < self._label_counts).all()
@@ -122,11 +126,11 @@ class ImageFolderDataset(Indexed):
 
     def __init__(
         self,
-        dataset_dir: Any,
+        dataset_dir: str | os.PathLike[str],
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[Any] | None = None,
         extensions: Sequence[str] | None = None,
         class_indexing: dict[str, int] | None = None,
         decode: bool = False,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from ._rows import Row, applied, as_row, detached, groups, shuffled, stacked
 from ._stream import Stream
 from .config import get_seed
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _SPEED_OPTIONS = {"python_multiprocessing", "max_rowsize", "cache", "offload"}
 
 
@@ -26,8 +29,18 @@ def _speed_only(caller: str, options: dict[str, Any]) -> None:
 
 
 class BatchInfo:
+    """The position of a batch, for `per_batch_map` and for a `batch_size` function."""
+
     def __init__(self, batch: int, epoch: int) -> None:
-        self.get_batch_num, self.get_epoch_num = lambda: batch, lambda: epoch
+        self._batch, self._epoch = batch, epoch
+
+    def get_batch_num(self) -> int:
+        """The number of the batch in its epoch, from 0."""
+        return self._batch
+
+    def get_epoch_num(self) -> int:
+        """The number of the epoch, from 0."""
+        return self._epoch
 
 
 class Dataset(Stream):
@@ -39,14 +52,16 @@ class Dataset(Stream):
         size: Callable[[], int] | None,
         columns: Sequence[str] | None = None,
         **changed: Any,
-    ) -> Dataset:
-        result = Dataset(self._columns if columns is None else columns, rows, size)
+    ) -> Self:
+        # The result is a plain Dataset. It is typed as Self so that type checkers accept
+        # `data = data.batch(32)` for a variable that first held a source.
+        result: Any = Dataset(self._columns if columns is None else columns, rows, size)
         for name in ("_shard", "_batch_size", "_repeats", "_classes"):
             setattr(result, name, changed.get(name, getattr(self, name)))
         result._depth = self._depth + 1
         return result
 
-    _depth = 0  # steps since the source, which tells one step's draws from another's
+    _depth = 0  # steps since the source; part of the random key, so that steps draw differently
 
     def _replacing(self, caller: str, inputs: Any, outputs: Any) -> tuple[Any, ...]:
         """For a function from columns to columns: its inputs' positions, its outputs' names,
@@ -64,13 +79,13 @@ class Dataset(Stream):
 
     def map(
         self,
-        operations: Any,
-        input_columns: Any = None,
-        output_columns: Any = None,
+        operations: Callable[..., Any] | Sequence[Any],
+        input_columns: str | Sequence[str] | None = None,
+        output_columns: str | Sequence[str] | None = None,
         num_parallel_workers: int | None = None,
-        column_order: Any = None,
+        column_order: str | Sequence[str] | None = None,
         **kwargs: Any,
-    ) -> Dataset:
+    ) -> Self:
         """Pass some columns, by default the first, through a function or a list of them."""
         _speed_only("map", kwargs)
         steps = listed(operations)
@@ -97,10 +112,10 @@ class Dataset(Stream):
         drop_remainder: bool = False,
         num_parallel_workers: int | None = None,
         per_batch_map: Callable[..., Any] | None = None,
-        input_columns: Any = None,
-        output_columns: Any = None,
+        input_columns: str | Sequence[str] | None = None,
+        output_columns: str | Sequence[str] | None = None,
         **kwargs: Any,
-    ) -> Dataset:
+    ) -> Self:
         """Stack consecutive rows. Before that, `per_batch_map` may change some columns: it takes
         a list for each, and an object with `get_batch_num()` and `get_epoch_num()`."""
         _speed_only("batch", kwargs)
@@ -130,15 +145,15 @@ class Dataset(Stream):
 
         return self._then(rows, batches if fixed else None, names, _batch_size=fixed or -1)
 
-    def shuffle(self, buffer_size: int) -> Dataset:
-        """Draw each row from among the next `buffer_size`."""
+    def shuffle(self, buffer_size: int) -> Self:
+        """Shuffle through a buffer: each row is drawn from among the next `buffer_size`."""
         room = checked("shuffle", "buffer_size", buffer_size, 2)
         return self._then(
             lambda key: shuffled(self._rows(key), room, generator((*key, self._depth))),
             self.get_dataset_size,
         )
 
-    def repeat(self, count: int | None = None) -> Dataset:
+    def repeat(self, count: int | None = None) -> Self:
         """Read the rows `count` times, or for ever, shuffled anew each time."""
         times = -1 if count in (None, -1) else checked("repeat", "count", count)
 
@@ -152,7 +167,8 @@ class Dataset(Stream):
 
         return self._then(rows, lambda: self.get_dataset_size() * abs(times), _repeats=times)
 
-    def take(self, count: int = -1) -> Dataset:
+    def take(self, count: int = -1) -> Self:
+        """Keep the first `count` rows, or all with -1."""
         if count == -1:
             return self
         checked("take", "count", count)
@@ -163,7 +179,8 @@ class Dataset(Stream):
             else lambda: min(count, self.get_dataset_size()),
         )
 
-    def skip(self, count: int) -> Dataset:
+    def skip(self, count: int) -> Self:
+        """Leave out the first `count` rows."""
         checked("skip", "count", count, 0)
         return self._then(
             lambda key: itertools.islice(self._rows(key), count, None),
@@ -173,16 +190,17 @@ class Dataset(Stream):
     def filter(
         self,
         predicate: Callable[..., Any],
-        input_columns: Any = None,
+        input_columns: str | Sequence[str] | None = None,
         num_parallel_workers: int | None = None,
-    ) -> Dataset:
+    ) -> Self:
+        """Keep the rows where `predicate` is true of `input_columns`, by default of all."""
         taken = self._positions("filter", input_columns or self._columns)
         return self._then(
             lambda key: (row for row in self._rows(key) if predicate(*(row[i] for i in taken))),
             None,
         )
 
-    def flat_map(self, func: Callable[..., Dataset]) -> Dataset:
+    def flat_map(self, func: Callable[..., Dataset]) -> Self:
         """Join the data sets that `func` makes from each row's values."""
 
         def rows(key: Key) -> Iterator[Row]:
@@ -191,7 +209,7 @@ class Dataset(Stream):
 
         return self._then(rows, None, func(*self._first_row())._columns)
 
-    def project(self, columns: Any) -> Dataset:
+    def project(self, columns: str | Sequence[str]) -> Self:
         """Keep these columns, in this order."""
         kept = self._positions("project", columns)
         return self._then(
@@ -200,13 +218,16 @@ class Dataset(Stream):
             listed(columns),
         )
 
-    def rename(self, input_columns: Any, output_columns: Any) -> Dataset:
+    def rename(
+        self, input_columns: str | Sequence[str], output_columns: str | Sequence[str]
+    ) -> Self:
+        """Give the columns `input_columns` the names `output_columns`."""
         old, new = self._positions("rename", input_columns), listed(output_columns)
         require("rename", len(old) == len(new), "as many new names as old ones")
         names = dict(enumerate(self._columns)) | dict(zip(old, new))
         return self._then(lambda key: self._rows(key), self.get_dataset_size, [*names.values()])
 
-    def zip(self, datasets: Any) -> Dataset:
+    def zip(self, datasets: Dataset | Sequence[Dataset]) -> Self:
         """Put data sets side by side, as far as the shortest goes."""
         parts = [self, *listed(datasets)]
         return self._then(
@@ -215,7 +236,8 @@ class Dataset(Stream):
             [name for part in parts for name in part._columns],
         )
 
-    def concat(self, datasets: Any) -> Dataset:
+    def concat(self, datasets: Dataset | Sequence[Dataset]) -> Self:
+        """Append the rows of data sets that have the same columns. `+` does this too."""
         parts = [self, *listed(datasets)]
         names = [part._columns for part in parts]
         require("concat", all(n == names[0] for n in names), f"equal column names, not {names}")
@@ -226,8 +248,8 @@ class Dataset(Stream):
 
     __add__ = concat  # type: ignore[assignment]
 
-    def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Dataset, ...]:
-        """Parts that share no row, in any epoch. `sizes` are counts, or shares that add up to 1."""
+    def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Self, ...]:
+        """Parts that share no row in any epoch. `sizes` are counts, or fractions that sum to 1."""
         total = self.get_dataset_size()
         counts = [round(size * total) if isinstance(size, float) else size for size in sizes]
         if all(isinstance(size, float) for size in sizes):
@@ -240,19 +262,14 @@ class Dataset(Stream):
         order = generator(key).permutation(total) if randomize else np.arange(total)
         return tuple(self._part(part, key) for part in np.split(order, np.cumsum(counts)[:-1]))
 
-    def _part(self, positions: np.ndarray, key: Key) -> Dataset:
-        """Some rows of one epoch. It is always the same, or shuffling would mix the parts."""
+    def _part(self, positions: np.ndarray, key: Key) -> Any:
+        """Some rows of the first epoch. A later epoch's shuffle would mix the parts."""
         kept = set(positions.tolist())
         return self._then(
             lambda _: (row for i, row in enumerate(self._rows((*key, 0))) if i in kept),
             lambda: len(kept),
         )
 
-    def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
+    def apply(self, apply_func: Callable[[Self], Any]) -> Self:
+        """Return `apply_func(self)`, so that a function of a data set fits into a chain."""
         return apply_func(self)
-
-
-def zipped(datasets: Sequence[Dataset]) -> Dataset:
-    """Put data sets side by side, as far as the shortest goes."""
-    require("zip", len(datasets) > 1, "at least two data sets")
-    return datasets[0].zip(datasets[1:])

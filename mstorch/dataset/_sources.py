@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, tee
 from typing import Any
 
@@ -60,7 +60,7 @@ class Indexed(Dataset):
             self._size = len(self.sampler._indices(self._length, self._key()))
         return self._size
 
-    def use_sampler(self, new_sampler: Any) -> None:
+    def use_sampler(self, new_sampler: Sampler | Iterable[Any]) -> None:
         """Replace the sampler."""
         self.sampler = sampler_for(self, None, None, new_sampler, None, None)
         self._size, self._shard = -1, self.sampler._shard
@@ -88,19 +88,19 @@ class GeneratorDataset(Indexed):
     def __init__(
         self,
         source: Any,
-        column_names: Any = None,
+        column_names: str | Sequence[str] | None = None,
         column_types: Any = None,
         schema: Any = None,
         num_samples: int | None = None,
         num_parallel_workers: int = 1,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[Any] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
         batch_sampler: Any = None,
-        collate_fn: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
     ) -> None:
         require(self, schema is None and column_names, "column_names, and takes no schema")
         require(self, batch_sampler or not collate_fn, "a batch_sampler for its collate_fn")
@@ -147,7 +147,7 @@ class GeneratorDataset(Indexed):
         size = -(-len(self.source) // self._shard[1])
         return min(size, self._limit or size)
 
-    def use_sampler(self, new_sampler: Any) -> None:
+    def use_sampler(self, new_sampler: Sampler | Iterable[Any]) -> None:
         require(self, self._by_index, "a source with __getitem__ and __len__ for a sampler")
         super().use_sampler(new_sampler)
 
@@ -183,11 +183,11 @@ class NumpySlicesDataset(Indexed):
     def __init__(
         self,
         data: Any,
-        column_names: Any = None,
+        column_names: str | Sequence[str] | None = None,
         num_samples: int | None = None,
         num_parallel_workers: int = 1,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[Any] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:

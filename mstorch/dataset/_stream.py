@@ -18,7 +18,7 @@ class Stream(IterableDataset):
     """Named columns, and a function that gives the rows for a seed and an epoch."""
 
     _epoch = 0
-    _shard = (0, 1)  # which of how many
+    _shard = (0, 1)  # shard_id and num_shards
     _batch_size = _repeats = 1
     _classes: dict[str, int] | None = None
 
@@ -42,7 +42,7 @@ class Stream(IterableDataset):
         return [self._columns.index(name) for name in listed(names)]
 
     def _next_epoch(self) -> Iterator[Row]:
-        """A look at the first row starts no new epoch, so one rank may take it alone."""
+        """The rows of an epoch. Reading only the first keeps the epoch, so one rank may peek."""
         key = self._key()
         for row in self._rows(key):
             yield row
@@ -57,18 +57,18 @@ class Stream(IterableDataset):
 
     def create_tuple_iterator(
         self,
-        columns: Any = None,
+        columns: str | Sequence[str] | None = None,
         num_epochs: int = -1,
         output_numpy: bool = False,
         do_copy: bool = False,
-    ) -> Iterator[Any]:
+    ) -> Iterator[list[Any]]:
         """Gives each row as a list. After it stops, it can be read again for the next epoch."""
         chosen = self._positions("create_tuple_iterator", columns or self._columns)
         return _Epochs(self, num_epochs, lambda r: [as_output(r[i], output_numpy) for i in chosen])
 
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
-    ) -> Iterator[Any]:
+    ) -> Iterator[dict[str, Any]]:
         """Like `create_tuple_iterator`, but each row is a dict by column name."""
         names = self._columns
         return _Epochs(self, num_epochs, lambda r: as_output(dict(zip(names, r)), output_numpy))
@@ -91,27 +91,35 @@ class Stream(IterableDataset):
         return next(iter(self._rows(self._key())), ())
 
     def output_shapes(self, estimate: bool = False) -> list[list[int]]:
+        """The shape of each column in the first row. `estimate` has no effect."""
         return [list(np.shape(value)) for value in self._first_row()]
 
-    def output_types(self) -> list[Any]:
+    def output_types(self) -> list[np.dtype[Any]]:
+        """The NumPy type of each column in the first row."""
         return [np.asarray(value).dtype for value in self._first_row()]
 
     def get_col_names(self) -> list[str]:
+        """The names of the columns, in order."""
         return list(self._columns)
 
     def get_batch_size(self) -> int:
+        """The size given to the last `batch`: 1 if there is none, and -1 for a function."""
         return self._batch_size
 
     def get_repeat_count(self) -> int:
+        """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
         return self._repeats
 
     def get_class_indexing(self) -> dict[str, int]:
+        """The label of each class name. It is empty unless the source is a folder of images."""
         return dict(self._classes or {})
 
     def num_classes(self) -> int | None:
+        """The number of classes if the source is a folder of images, or else None."""
         return len(self._classes) if self._classes else None
 
     def is_sharded(self) -> bool:
+        """Whether the source reads one of several shards."""
         return self._shard[1] > 1
 
     def reset(self) -> None:

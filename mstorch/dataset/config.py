@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ __all__ = [
     "set_seed",
 ]
 
-_DEFAULT_SEED = 5489  # MindSpore's. A constant gives all ranks one order without a message.
+_DEFAULT_SEED = 5489  # MindSpore's. With a constant, ranks agree without communicating.
 
 
 def set_seed(seed: int) -> None:
@@ -40,16 +39,46 @@ def get_seed() -> int:
     return settings.get("dataset_seed", settings.get("seed", _DEFAULT_SEED))
 
 
-def _stored(argument: str, default: Any) -> tuple[Callable[..., None], Callable[[], Any]]:
-    key = f"dataset_{argument}"
+# Each setter takes its value by position, as `value`, or under MindSpore's keyword, which wins.
+def set_enable_shared_mem(
+    value: bool = True, *, enable: bool | None = None, **ignored: Any
+) -> None:
+    """Store whether to use shared memory. Only `get_enable_shared_mem` reads it."""
+    current().settings["dataset_enable"] = value if enable is None else enable
 
-    def setter(value: Any = default, **named: Any) -> None:
-        current().settings[key] = named.get(argument, value)
 
-    return setter, lambda: current().settings.get(key, default)
+def get_enable_shared_mem() -> bool:
+    """The value given to `set_enable_shared_mem`, or else True."""
+    return current().settings.get("dataset_enable", True)
 
 
-set_enable_shared_mem, get_enable_shared_mem = _stored("enable", True)
-set_num_parallel_workers, get_num_parallel_workers = _stored("num", 8)
-set_numa_enable, get_numa_enable = _stored("numa_enable", False)
-set_prefetch_size, get_prefetch_size = _stored("size", 16)
+def set_num_parallel_workers(value: int = 8, *, num: int | None = None, **ignored: Any) -> None:
+    """Store a number of workers. Only `get_num_parallel_workers` reads it."""
+    current().settings["dataset_num"] = value if num is None else num
+
+
+def get_num_parallel_workers() -> int:
+    """The value given to `set_num_parallel_workers`, or else 8."""
+    return current().settings.get("dataset_num", 8)
+
+
+def set_numa_enable(
+    value: bool = False, *, numa_enable: bool | None = None, **ignored: Any
+) -> None:
+    """Store whether to bind to NUMA nodes. Only `get_numa_enable` reads it."""
+    current().settings["dataset_numa_enable"] = value if numa_enable is None else numa_enable
+
+
+def get_numa_enable() -> bool:
+    """The value given to `set_numa_enable`, or else False."""
+    return current().settings.get("dataset_numa_enable", False)
+
+
+def set_prefetch_size(value: int = 16, *, size: int | None = None, **ignored: Any) -> None:
+    """Store a number of rows to prefetch. Only `get_prefetch_size` reads it."""
+    current().settings["dataset_size"] = value if size is None else size
+
+
+def get_prefetch_size() -> int:
+    """The value given to `set_prefetch_size`, or else 16."""
+    return current().settings.get("dataset_size", 16)

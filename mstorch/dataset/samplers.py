@@ -27,7 +27,7 @@ class Sampler:
     num_samples: int | None = None
     child_sampler: Sampler | None = None
     dataset_size = 0
-    _shard = (0, 1)  # which of how many
+    _shard = (0, 1)  # shard_id and num_shards
 
     def __init__(self, num_samples: int | None = None) -> None:
         if num_samples is not None:
@@ -38,9 +38,11 @@ class Sampler:
         self.child_sampler = sampler
 
     def get_child(self) -> Sampler | None:
+        """The sampler given to `add_child`, or None."""
         return self.child_sampler
 
     def get_num_samples(self) -> int | None:
+        """The most rows that it picks in an epoch, or None if there is no limit."""
         return self.num_samples
 
     def _pick(self, size: int, rng: np.random.Generator) -> Any:
@@ -57,6 +59,8 @@ class Sampler:
 
 
 class SequentialSampler(Sampler):
+    """Picks the rows in order, from `start_index` on."""
+
     def __init__(self, start_index: int | None = None, num_samples: int | None = None) -> None:
         super().__init__(num_samples)
         self.start_index = count(self, "start_index", start_index or 0, 0)
@@ -66,6 +70,8 @@ class SequentialSampler(Sampler):
 
 
 class RandomSampler(Sampler):
+    """Picks the rows in a new random order each epoch, with or without `replacement`."""
+
     def __init__(
         self, replacement: bool = False, num_samples: int | None = None, shuffle: bool = True
     ) -> None:
@@ -108,6 +114,8 @@ class DistributedSampler(Sampler):
 
 
 class SubsetSampler(Sampler):
+    """Picks the rows at `indices`, in that order."""
+
     def __init__(self, indices: Iterable[int], num_samples: int | None = None) -> None:
         super().__init__(num_samples)
         self.indices = indices
@@ -117,11 +125,15 @@ class SubsetSampler(Sampler):
 
 
 class SubsetRandomSampler(SubsetSampler):
+    """Picks the rows at `indices`, in a new random order each epoch."""
+
     def _pick(self, size: int, rng: np.random.Generator) -> Any:
         return rng.permutation(super()._pick(size, rng))
 
 
 class WeightedRandomSampler(Sampler):
+    """Draws rows with probabilities in proportion to `weights`."""
+
     def __init__(
         self, weights: Sequence[float], num_samples: int | None = None, replacement: bool = True
     ) -> None:

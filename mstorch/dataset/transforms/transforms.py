@@ -27,6 +27,8 @@ __all__ = [
 
 
 class TypeCast:
+    """Casts to `data_type`, which is a type of mstorch or of NumPy."""
+
     def __init__(self, data_type: Any) -> None:
         is_ours = isinstance(data_type, torch.dtype)
         self.data_type = np.dtype(dtype_to_nptype(data_type) if is_ours else data_type)
@@ -36,7 +38,7 @@ class TypeCast:
 
 
 class OneHot:
-    """Keeps the labels' type, unless it smooths."""
+    """Turns labels into one-hot rows. They keep the labels' type, unless they are smoothed."""
 
     def __init__(self, num_classes: int, smoothing_rate: float = 0.0) -> None:
         require(self, 0 <= smoothing_rate <= 1, "a smoothing_rate from 0 to 1")
@@ -52,6 +54,8 @@ class OneHot:
 
 
 class Fill:
+    """Replaces every element by `fill_value`."""
+
     def __init__(self, fill_value: Any) -> None:
         self.fill_value = fill_value
 
@@ -60,7 +64,7 @@ class Fill:
 
 
 class PadEnd:
-    """Pads, or cuts, each axis to a length. None leaves it as it is."""
+    """Pads or truncates each axis to its length in `pad_shape`. None leaves an axis as it is."""
 
     def __init__(self, pad_shape: Sequence[int | None], pad_value: Any = None) -> None:
         self.pad_shape, self.pad_value = pad_shape, pad_value
@@ -74,11 +78,15 @@ class PadEnd:
 
 
 class Duplicate:
+    """Makes two columns from one: the input and a copy."""
+
     def __call__(self, data: Any) -> tuple[np.ndarray, np.ndarray]:
         return as_array(data), as_array(data).copy()
 
 
 class Compose:
+    """Applies a list of transforms in order."""
+
     def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:
         usable = isinstance(transforms, (list, tuple)) and all(map(callable, transforms))
         require(self, usable and transforms, f"a list of transforms, not {transforms!r}")
@@ -93,6 +101,8 @@ class Compose:
 
 
 class RandomApply(Compose):
+    """Applies the list of transforms with probability `prob`, or else none of them."""
+
     def __init__(self, transforms: Sequence[Callable[..., Any]], prob: float = 0.5) -> None:
         super().__init__(transforms)
         require(self, 0 <= prob <= 1, f"a prob from 0 to 1, not {prob}")
@@ -103,10 +113,14 @@ class RandomApply(Compose):
 
 
 class RandomChoice(Compose):
+    """Applies one of the transforms, chosen at random."""
+
     def _chosen(self) -> Sequence[Callable[..., Any]]:
         return [self.transforms[draws().integers(len(self.transforms))]]
 
 
 class RandomOrder(Compose):
+    """Applies all the transforms, in a random order."""
+
     def _chosen(self) -> Sequence[Callable[..., Any]]:
         return [self.transforms[i] for i in draws().permutation(len(self.transforms))]

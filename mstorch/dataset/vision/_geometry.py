@@ -1,7 +1,8 @@
-"""Transforms that move pixels. An image is height x width, with or without channels after."""
+"""Geometric transforms. An image is height x width, with or without channels after."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import exp, log, sqrt
 from typing import Any
 
@@ -17,7 +18,7 @@ _TORCH_MODES = {Inter.NEAREST: "nearest", Inter.LINEAR: "bilinear", Inter.CUBIC:
 
 
 class ImageTransform:
-    """Gives an array for an array, and a Pillow image for one of those."""
+    """Base class. It returns an array for an array, and a Pillow image for a Pillow image."""
 
     def __call__(self, image: Any) -> Any:
         array = as_array(image)
@@ -75,9 +76,9 @@ def _padded(image: np.ndarray, widths: Any, fill: Any = 0, mode: Any = "constant
 
 
 class Resize(ImageTransform):
-    """To a height and a width, or with one number so that the shorter side has that length."""
+    """Resizes to (height, width), or with one number so that the shorter side has that length."""
 
-    def __init__(self, size: Any, interpolation: Inter = Inter.LINEAR) -> None:
+    def __init__(self, size: int | Sequence[int], interpolation: Inter = Inter.LINEAR) -> None:
         self.size, self.interpolation = self._pair(size), Inter(interpolation)
         self._keeps_ratio = np.size(size) == 1
 
@@ -90,10 +91,16 @@ class Resize(ImageTransform):
 
 
 class Pad(ImageTransform):
-    """`padding` is one number, (left and right, top and bottom), or (left, top, right, bottom)."""
+    """Adds a border to an image.
+
+    `padding` is one number, (left and right, top and bottom), or (left, top, right, bottom).
+    """
 
     def __init__(
-        self, padding: Any, fill_value: Any = 0, padding_mode: Border = Border.CONSTANT
+        self,
+        padding: int | Sequence[int],
+        fill_value: float | Sequence[float] = 0,
+        padding_mode: Border = Border.CONSTANT,
     ) -> None:
         require(self, np.size(padding) in (1, 2, 4), f"1, 2 or 4 widths, not {padding}")
         left, top, right, bottom = (count(self, "padding", n, 0) for n in np.resize(padding, 4))
@@ -105,9 +112,9 @@ class Pad(ImageTransform):
 
 
 class Crop(ImageTransform):
-    """`coordinates` are the top and the left."""
+    """Crops a region of `size`, whose corner is at `coordinates`, given as (top, left)."""
 
-    def __init__(self, coordinates: Any, size: Any) -> None:
+    def __init__(self, coordinates: Sequence[int], size: int | Sequence[int]) -> None:
         self.coordinates = [count(self, "coordinates", n, 0) for n in coordinates]
         self.size = self._pair(size)
 
@@ -127,9 +134,9 @@ def _anywhere(image: np.ndarray, size: tuple[int, int]) -> list[Any]:
 
 
 class CenterCrop(ImageTransform):
-    """A smaller image is padded with zeros."""
+    """Crops a region of `size` from the centre. A smaller image is padded with zeros."""
 
-    def __init__(self, size: Any) -> None:
+    def __init__(self, size: int | Sequence[int]) -> None:
         self.size = self._pair(size)
 
     def _apply(self, image: np.ndarray) -> np.ndarray:
@@ -140,12 +147,14 @@ class CenterCrop(ImageTransform):
 
 
 class RandomCrop(Pad):
+    """Pads an image as Pad does, and crops a region of `size` at a random position."""
+
     def __init__(
         self,
-        size: Any,
-        padding: Any = None,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
         pad_if_needed: bool = False,
-        fill_value: Any = 0,
+        fill_value: float | Sequence[float] = 0,
         padding_mode: Border = Border.CONSTANT,
     ) -> None:
         super().__init__(padding or 0, fill_value, padding_mode)
@@ -160,13 +169,13 @@ class RandomCrop(Pad):
 
 
 class RandomResizedCrop(ImageTransform):
-    """Resizes a part that has a random share of the area and ratio of width to height."""
+    """Crops a region with a random fraction of the area and aspect ratio, and resizes it."""
 
     def __init__(
         self,
-        size: Any,
-        scale: Any = (0.08, 1.0),
-        ratio: Any = (3 / 4, 4 / 3),
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
         interpolation: Inter = Inter.LINEAR,
         max_attempts: int = 10,
     ) -> None:
@@ -178,7 +187,7 @@ class RandomResizedCrop(ImageTransform):
 
     def _part_size(self, height: int, width: int) -> tuple[int, int]:
         for _ in range(self.max_attempts):
-            area = height * width * draws().uniform(*self.scale)
+            area = height * width * draws().uniform(self.scale[0], self.scale[1])
             ratio = exp(draws().uniform(log(self.ratio[0]), log(self.ratio[1])))
             size = round(sqrt(area / ratio)), round(sqrt(area * ratio))
             if 0 < size[0] <= height and 0 < size[1] <= width:
@@ -193,11 +202,15 @@ class RandomResizedCrop(ImageTransform):
 
 
 class HorizontalFlip(ImageTransform):
+    """Flips an image left to right."""
+
     def _apply(self, image: np.ndarray) -> np.ndarray:
         return image[:, ::-1].copy()
 
 
 class VerticalFlip(ImageTransform):
+    """Flips an image upside down."""
+
     def _apply(self, image: np.ndarray) -> np.ndarray:
         return image[::-1].copy()
 
@@ -212,15 +225,15 @@ class _Sometimes(ImageTransform):
 
 
 class RandomHorizontalFlip(_Sometimes, HorizontalFlip):
-    pass
+    """Flips an image left to right with probability `prob`."""
 
 
 class RandomVerticalFlip(_Sometimes, VerticalFlip):
-    pass
+    """Flips an image upside down with probability `prob`."""
 
 
 class SlicePatches(ImageTransform):
-    """Cuts an image into a grid of patches, and returns them row by row."""
+    """Splits an image into a grid of patches, and returns them row by row."""
 
     def __init__(
         self,

@@ -57,10 +57,14 @@ __all__ = [
 
 
 class Decode(transforms.Decode):
+    """Decodes a file's bytes to a Pillow image in RGB."""
+
     def __init__(self) -> None:
         super().__init__(to_pil=True)
 
 
 class Normalize(transforms.Normalize):
+    """`(image - mean) / std` for each channel of an image that has its channels first."""
+
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__(mean, std, is_hwc=False)

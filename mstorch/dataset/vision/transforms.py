@@ -85,6 +85,8 @@ class Normalize:
 
 
 class HWC2CHW:
+    """Transposes an image to have its channels first. One with two axes stays as it is."""
+
     def __call__(self, image: Any) -> np.ndarray:
         image = as_array(image)
         if image.ndim not in (2, 3):
@@ -93,7 +95,7 @@ class HWC2CHW:
 
 
 class ToTensor:
-    """Channels first, and divided by 255."""
+    """Puts the channels first and divides by 255. Despite the name, it returns a NumPy array."""
 
     def __init__(self, output_type: Any = np.float32) -> None:
         self._cast = ToType(output_type)
@@ -103,18 +105,22 @@ class ToTensor:
 
 
 class ToNumpy:
+    """Copies an image, such as one of Pillow, into a NumPy array."""
+
     def __call__(self, image: Any) -> np.ndarray:
         return np.array(image)
 
 
 class ToPIL:
+    """Makes a Pillow image from an array."""
+
     def __call__(self, image: Any) -> Any:
         image = as_array(image)
         return pillow().fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
 
 
 class Decode:
-    """From a file's bytes to an RGB image."""
+    """Decodes a file's bytes to an RGB array, or with `to_pil` to a Pillow image."""
 
     def __init__(self, to_pil: bool = False) -> None:
         self.to_pil = to_pil
@@ -126,17 +132,22 @@ class Decode:
         try:
             image = pillow().open(io.BytesIO(data.tobytes())).convert("RGB")
         except OSError as error:
-            require(self, False, f"a whole image, and {origin} is none ({type(error).__name__})")
+            require(self, False, f"an intact image, and {origin} is none ({type(error).__name__})")
         return image if self.to_pil else np.array(image)
 
 
 class RandomCropDecodeResize(RandomResizedCrop):
+    """Decode, followed by RandomResizedCrop."""
+
     def __call__(self, image: Any) -> Any:
         return super().__call__(Decode()(image))
 
 
 class RandomColorAdjust(ImageTransform):
-    """Each argument is a range of factors, or how far from no change the factor may lie."""
+    """Changes an RGB image's brightness, contrast, saturation and hue, in a random order.
+
+    Each argument is a range of factors, or how far from no change the factor may lie.
+    """
 
     def __init__(
         self,

@@ -6,6 +6,8 @@ __all__ = ["Border", "Inter", "SliceMode"]
 
 
 class Inter(IntEnum):
+    """How a resize interpolates. ANTIALIAS and PILCUBIC need Pillow."""
+
     NEAREST = 0
     ANTIALIAS = 1
     BILINEAR = LINEAR = 2
@@ -15,6 +17,8 @@ class Inter(IntEnum):
 
 
 class Border(str, Enum):
+    """What padding is filled with. The modes are those of `numpy.pad`."""
+
     CONSTANT = "constant"
     EDGE = "edge"
     REFLECT = "reflect"
@@ -22,5 +26,7 @@ class Border(str, Enum):
 
 
 class SliceMode(IntEnum):
+    """Whether SlicePatches pads an image that does not divide evenly, or drops the remainder."""
+
     PAD = 0
     DROP = 1
