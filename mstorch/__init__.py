@@ -4,33 +4,280 @@ The public names are those in a module's `__all__`, where its path has no leadin
 Everything else may change in any release.
 """
 
+# ruff: noqa: F403, F405
+
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ._missing import explain_missing
 
+# Type checkers and editors read these imports. At run time `_on_first_use` finds the same names.
 if TYPE_CHECKING:
-    from ._names import *  # noqa: F403
+    from . import (
+        amp,
+        checkpoint,
+        common,
+        communication,
+        compat,
+        context,
+        dataset,
+        mint,
+        nn,
+        ops,
+        parallel,
+        runtime,
+        train,
+    )
+    from ._planning.dry_run import explain
+    from ._planning.verification import verify
+    from ._runtime.errors import ParallelError, StrategyError
+    from ._runtime.simulation import simulate
+    from .amp import *
+    from .common import *
+    from .common._decorators import (
+        JitConfig,
+        jit,
+        jit_class,
+        lazy_inline,
+        ms_class,
+        ms_function,
+        recompute,
+    )
+    from .common.dtype import *
+    from .common.tensor import tensor
+    from .context import *
+    from .ops.composite import grad, value_and_grad
+    from .ops.primitive import constexpr
+    from .parallel import (
+        AutoParallel,
+        Layout,
+        auto_parallel,
+        full_state_dict,
+        get_algo_parameters,
+        get_cost_model_context,
+        parallelize,
+        reset_algo_parameters,
+        reset_cost_model_context,
+        reshard,
+        set_algo_parameters,
+        set_cost_model_context,
+        shard,
+    )
+    from .train.callback import *
+    from .train.metrics import *
+    from .train.model import *
+    from .train.serialization import *
 
 __version__ = "0.1.0"
 
-# MindSpore repeats the names of these modules at its top.
-_REPEATED = ("_names", "common", "common.dtype", "parallel", "train", "amp")
+__all__ = [
+    "F1",
+    "GRAPH_MODE",
+    "MAE",
+    "MSE",
+    "PYNATIVE_MODE",
+    "ROC",
+    "Accuracy",
+    "AutoParallel",
+    "BleuScore",
+    "Callback",
+    "CheckpointConfig",
+    "ConfusionMatrix",
+    "ConfusionMatrixMetric",
+    "CosineSimilarity",
+    "Dice",
+    "DynamicLossScaleManager",
+    "DynamicLossScaler",
+    "EarlyStopping",
+    "Fbeta",
+    "FixedLossScaleManager",
+    "HausdorffDistance",
+    "History",
+    "JitConfig",
+    "LambdaCallback",
+    "Layout",
+    "LearningRateScheduler",
+    "Loss",
+    "LossMonitor",
+    "LossScaleManager",
+    "LossScaler",
+    "MeanSurfaceDistance",
+    "Metric",
+    "Model",
+    "ModelCheckpoint",
+    "OcclusionSensitivity",
+    "ParallelError",
+    "ParallelMode",
+    "Parameter",
+    "ParameterTuple",
+    "Perplexity",
+    "Precision",
+    "Recall",
+    "ReduceLROnPlateau",
+    "RootMeanSquareDistance",
+    "RowTensor",
+    "RunContext",
+    "StaticLossScaler",
+    "StrategyError",
+    "Tensor",
+    "TimeMonitor",
+    "Top1CategoricalAccuracy",
+    "Top5CategoricalAccuracy",
+    "TopKCategoricalAccuracy",
+    "Type",
+    "all_finite",
+    "amp",
+    "api",
+    "async_ckpt_thread_status",
+    "auc",
+    "auto_mixed_precision",
+    "auto_parallel",
+    "bfloat16",
+    "bool_",
+    "build_searched_strategy",
+    "build_train_network",
+    "byte",
+    "cdouble",
+    "cfloat",
+    "checkpoint",
+    "common",
+    "communication",
+    "compat",
+    "complex64",
+    "complex128",
+    "complex_type",
+    "constexpr",
+    "context",
+    "convert_checkpoint_by_rank",
+    "convert_checkpoints",
+    "custom_mixed_precision",
+    "dataset",
+    "double",
+    "dtype",
+    "dtype_to_nptype",
+    "dtype_to_pytype",
+    "explain",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "float_type",
+    "full_state_dict",
+    "get_algo_parameters",
+    "get_auto_parallel_context",
+    "get_black_list",
+    "get_context",
+    "get_cost_model_context",
+    "get_metric_fn",
+    "get_py_obj_dtype",
+    "get_seed",
+    "get_white_list",
+    "grad",
+    "half",
+    "initializer",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "int_type",
+    "intc",
+    "intp",
+    "jit",
+    "jit_class",
+    "lazy_inline",
+    "load_checkpoint",
+    "load_distributed_checkpoint",
+    "load_param_into_net",
+    "long",
+    "merge_sliced_parameter",
+    "mint",
+    "ms_class",
+    "ms_function",
+    "names",
+    "nn",
+    "number_type",
+    "ops",
+    "parallel",
+    "parallelize",
+    "pytype_to_dtype",
+    "rank_list_for_convert",
+    "rank_list_for_transform",
+    "rearrange_inputs",
+    "recompute",
+    "reset_algo_parameters",
+    "reset_auto_parallel_context",
+    "reset_cost_model_context",
+    "reshard",
+    "restore_group_info_list",
+    "runtime",
+    "save_checkpoint",
+    "set_algo_parameters",
+    "set_auto_parallel_context",
+    "set_context",
+    "set_cost_model_context",
+    "set_deterministic",
+    "set_device",
+    "set_seed",
+    "shard",
+    "short",
+    "simulate",
+    "single",
+    "tensor",
+    "train",
+    "transform_checkpoint_by_rank",
+    "transform_checkpoints",
+    "ubyte",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "uint_type",
+    "uintc",
+    "uintp",
+    "ushort",
+    "value_and_grad",
+    "verify",
+]
+
+# MindSpore repeats all the public names of these modules at its top.
+_REPEATED = ("common", "common.dtype", "context", "parallel", "train", "amp")
+# The modules that define the other names.
+_DEFINED_IN = {
+    "JitConfig": "common._decorators",
+    "ParallelError": "_runtime.errors",
+    "StrategyError": "_runtime.errors",
+    "constexpr": "ops.primitive",
+    "explain": "_planning.dry_run",
+    "grad": "ops.composite",
+    "jit": "common._decorators",
+    "jit_class": "common._decorators",
+    "lazy_inline": "common._decorators",
+    "ms_class": "common._decorators",
+    "ms_function": "common._decorators",
+    "recompute": "common._decorators",
+    "simulate": "_runtime.simulation",
+    "tensor": "common.tensor",
+    "value_and_grad": "ops.composite",
+    "verify": "_planning.verification",
+}
 
 
 def _on_first_use(name: str) -> Any:
-    """Nothing is loaded before it is needed, which spares the launcher the whole engine."""
-    if name == "__all__":
-        return import_module("._names", __name__).__all__
+    """Import a name when it is first used, so that the launcher never loads the engine."""
     if name.isidentifier() and find_spec(f".{name}", __name__):
         return import_module(f".{name}", __name__)
+    # This imports `ops`, `nn` and the planner, so all rules are registered whatever the name is.
+    import_module(".parallel", __name__)
+    if name in _DEFINED_IN:
+        return getattr(import_module(f".{_DEFINED_IN[name]}", __name__), name)
     modules = (import_module(f".{path}", __name__) for path in _REPEATED)
     return next((getattr(module, name) for module in modules if name in module.__all__), None)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_on_first_use("__all__")})
+    return sorted({*globals(), *__all__})
 
 
 explain_missing(__name__, _on_first_use)

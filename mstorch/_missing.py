@@ -35,14 +35,14 @@ def explain_missing(module: str, find: Callable[[str], Any] = lambda _: None) ->
     members = vars(sys.modules[module])
 
     def __getattr__(name: str) -> Any:
-        if name.startswith("_") and name != "__all__":
+        if name.startswith("_"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         if (found := find(name)) is not None:
             members[name] = found
             return found
         from difflib import get_close_matches
 
-        near = get_close_matches(name, members.get("__all__") or find("__all__") or (), 1, 0.8)
+        near = get_close_matches(name, members.get("__all__", ()), 1, 0.8)
         message = describe(f"{module}.{name}") + "".join(f" Did you mean {n}?" for n in near)
         # `from module import name` would replace an AttributeError, and its message, by its own.
         raise (ImportError if _is_importing(sys._getframe(1)) else _NoName)(message)

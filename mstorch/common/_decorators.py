@@ -35,6 +35,9 @@ def jit_class(cls: type) -> type:
     return cls
 
 
+ms_function, ms_class = jit, jit_class  # MindSpore 1's names
+
+
 def lazy_inline(fn: Any = None, attrs: Any = None, policy: Any = None) -> Any:
     return (lambda function: function) if fn is None else fn
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 import builtins
 import inspect
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.utils.checkpoint
 
 from .._rules import segments
-from .._rules.entries import pick, put_rows
-from .._runtime.dialect import MINDSPORE, TORCH, dialect
+from .._rules.entries import pick, put, put_rows
+from .._runtime.dialect import TORCH, dialect
 from .._runtime.dispatch import dispatch, register_class
 from .._runtime.dtensor import adopt
 from .._runtime.errors import ShapeError, user_line
@@ -27,6 +27,7 @@ from .._runtime.rank import current
 from .._runtime.shard import Pending, Shard, lasting, layout_of, raw_shape, tag, whole_shape
 from .._runtime.torch_private import dispatch_is_off, never_compile, no_dispatch
 from . import _assignment, _methods, _reducing
+from ._shared_methods import SharedMethods
 from ._whole import Whole
 from .dtype import pytype_to_dtype
 
@@ -62,7 +63,7 @@ def _nested_values(items: Any) -> Any:
     return np.array(values) if any(isinstance(v, np.ndarray) for v in values) else values
 
 
-class Tensor(Whole):
+class Tensor(SharedMethods):
     """A copy of `input_data`, which keeps NumPy's data type; or with `init`, a lazy tensor.
 
     With only a `shape`, in which None is any size, it describes an input for `set_inputs`.
@@ -78,7 +79,7 @@ class Tensor(Whole):
         init: Any = None,
         const_arg: builtins.bool = False,
         device: Any = None,
-    ) -> Any:
+    ) -> Tensor:
         if init is not None and input_data is None:
             return init._tensor(shape, dtype)
         with no_dispatch():
@@ -86,8 +87,10 @@ class Tensor(Whole):
                 return _described(shape, pytype_to_dtype(dtype or torch.float32))
             return copy_of(input_data, dtype)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    if not TYPE_CHECKING:  # A type checker would take this signature in place of `__new__`'s.
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            pass
 
     @staticmethod
     def from_numpy(array: np.ndarray) -> Tensor:
@@ -127,23 +130,23 @@ class Tensor(Whole):
         return tuple(step * self.element_size() for step in steps)
 
     @property
-    def T(self) -> Any:  # type: ignore[override]
+    def T(self) -> Tensor:  # type: ignore[override]
         return _methods.reversed_axes(self)
 
     @property
-    def mT(self) -> Any:  # type: ignore[override]
+    def mT(self) -> Tensor:  # type: ignore[override]
         return torch.transpose(self, -2, -1)
 
     def value(self) -> Tensor:
         return self
 
-    def astype(self, dtype: Any, copy: builtins.bool = True) -> Any:
+    def astype(self, dtype: Any, copy: builtins.bool = True) -> Tensor:
         return self.to(pytype_to_dtype(dtype))
 
-    def copy(self) -> Any:
+    def copy(self) -> Tensor:
         return torch.clone(self)
 
-    def assign_value(self, value: Any) -> Any:
+    def assign_value(self, value: Any) -> Tensor:
         with torch.no_grad():
             return self.copy_(_methods.tensor_of(value, self))
 
@@ -151,56 +154,77 @@ class Tensor(Whole):
         """Accepted and without effect: there is no graph."""
         return self
 
-    def expand_dims(self, axis: int) -> Any:
+    def expand_dims(self, axis: int) -> Tensor:
         return torch.unsqueeze(self, axis)
 
-    def fill(self, value: Any) -> Any:
+    def fill(self, value: Any) -> Tensor:
         return torch.full_like(self, value)
 
-    def reverse(self, axis: Any) -> Any:
+    def reverse(self, axis: Any) -> Tensor:
         return torch.flip(self, axis)
 
-    def inv(self) -> Any:
+    def inv(self) -> Tensor:
         return torch.reciprocal(self)
 
-    def invert(self) -> Any:
+    def invert(self) -> Tensor:
         return torch.bitwise_not(self)
 
-    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
         return torch.searchsorted(self, _methods.tensor_of(v, self), side=side, sorter=sorter)
 
-    def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Any:
+    def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Tensor:
         return self.amax(axis, keepdims) - self.amin(axis, keepdims)
 
-    def top_k(self, k: int, sorted: builtins.bool = True) -> Any:
+    def top_k(self, k: int, sorted: builtins.bool = True) -> tuple[Tensor, ...]:
         return tuple(_reducing.CLASHING["topk"](self, k))
 
-    def argmax_with_value(self, axis: int = 0, keep_dims: builtins.bool = False) -> Any:
+    def argmax_with_value(
+        self, axis: int = 0, keep_dims: builtins.bool = False
+    ) -> tuple[Tensor, ...]:
         return tuple(torch.max(self, axis, keep_dims))
 
-    def argmin_with_value(self, axis: int = 0, keep_dims: builtins.bool = False) -> Any:
+    def argmin_with_value(
+        self, axis: int = 0, keep_dims: builtins.bool = False
+    ) -> tuple[Tensor, ...]:
         return tuple(torch.min(self, axis, keep_dims))
 
-    def gather_elements(self, dim: int, index: Any) -> Any:
+    def gather_elements(self, dim: int, index: Any) -> Tensor:
         return dispatch(pick, (self, index, _methods.slabs(self, dim, elements=True, wraps=True)))
 
-    def gather_nd(self, indices: Any) -> Any:
+    def gather_nd(self, indices: Any) -> Tensor:
         return dispatch(pick, (self, indices, _methods.points(indices)))
 
-    def inplace_update(self, v: Any, indices: Any) -> Any:
+    def inplace_update(self, v: Any, indices: Any) -> Tensor:
         """Despite its name it returns a new tensor, as in MindSpore 2."""
         return dispatch(put_rows, (self, v, _methods.row_numbers(indices), "update"))
 
-    scatter_sub, scatter_mul, scatter_div = map(_methods.scattering, ("sub", "mul", "div"))
-    scatter_max, scatter_min = map(_methods.scattering, ("max", "min"))
+    def scatter_sub(x: Tensor, indices: Any, updates: Any) -> Tensor:
+        """A copy, with `updates` subtracted at the coordinates in `indices`."""
+        return dispatch(put, (x, indices, updates, _methods.points(indices), "sub"))
 
-    def unsorted_segment_max(self, segment_ids: Any, num_segments: Any) -> Any:
+    def scatter_mul(x: Tensor, indices: Any, updates: Any) -> Tensor:
+        """A copy, multiplied by `updates` at the coordinates in `indices`."""
+        return dispatch(put, (x, indices, updates, _methods.points(indices), "mul"))
+
+    def scatter_div(x: Tensor, indices: Any, updates: Any) -> Tensor:
+        """A copy, divided by `updates` at the coordinates in `indices`."""
+        return dispatch(put, (x, indices, updates, _methods.points(indices), "div"))
+
+    def scatter_max(x: Tensor, indices: Any, updates: Any) -> Tensor:
+        """A copy, raised to at least `updates` at the coordinates in `indices`."""
+        return dispatch(put, (x, indices, updates, _methods.points(indices), "max"))
+
+    def scatter_min(x: Tensor, indices: Any, updates: Any) -> Tensor:
+        """A copy, lowered to at most `updates` at the coordinates in `indices`."""
+        return dispatch(put, (x, indices, updates, _methods.points(indices), "min"))
+
+    def unsorted_segment_max(self, segment_ids: Any, num_segments: Any) -> Tensor:
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "max"))
 
-    def unsorted_segment_min(self, segment_ids: Any, num_segments: Any) -> Any:
+    def unsorted_segment_min(self, segment_ids: Any, num_segments: Any) -> Tensor:
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "min"))
 
-    def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Any:
+    def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Tensor:
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "prod"))
 
     __setitem__ = _assignment.setitem
@@ -248,26 +272,6 @@ def _described(shape: Any, dtype: torch.dtype) -> Any:
     return result
 
 
-def _method(name: str) -> Any:
-    """The method that torch has under this name, or MindSpore's, as the calling code expects."""
-    torch_own = getattr(torch.Tensor, name)
-    wider = _methods.WIDER.get(name, torch_own)
-    mindspore = _methods.CLASHING.get(name, wider)
-
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        meant = TORCH if dispatch_is_off() else dialect(sys._getframe(1))
-        if meant == TORCH:
-            try:
-                return torch_own(self, *args, **kwargs)
-            except TypeError:  # torch has no such form, and MindSpore may.
-                if wider is torch_own:
-                    raise
-        return (mindspore if meant == MINDSPORE else wider)(self, *args, **kwargs)
-
-    method.__name__ = method.__qualname__ = name
-    return method
-
-
 def _operator(name: str) -> Any:
     """Goes straight to dispatch: that is quicker, and torch's own would refuse a NumPy array."""
     method = getattr(torch.Tensor, f"__{name}__")
@@ -278,14 +282,20 @@ def _operator(name: str) -> Any:
     return operator
 
 
-for _name in {**_methods.WIDER, **_methods.CLASHING}:
-    setattr(Tensor, _name, _method(_name))
+def _define_operator(name: str, function: Any) -> None:
+    """Make a closure an operator method of `Tensor`, under the name by which pickle finds it."""
+    function.__name__, function.__qualname__ = f"__{name}__", f"Tensor.__{name}__"
+    function.__module__ = __name__
+    function.__doc__ = f"Python's `{function.__name__}`, computed on the global values."
+    setattr(Tensor, function.__name__, function)
+
+
 for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]:
-    setattr(Tensor, f"__{_name}__", _operator(_name))
-    setattr(Tensor, f"__r{_name}__", _operator(f"r{_name}"))
-    setattr(Tensor, f"__i{_name}__", _assignment.augmented(_name))
+    _define_operator(_name, _operator(_name))
+    _define_operator(f"r{_name}", _operator(f"r{_name}"))
+    _define_operator(f"i{_name}", _assignment.augmented(_name))
 for _name in ["matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge"]:
-    setattr(Tensor, f"__{_name}__", _operator(_name))
+    _define_operator(_name, _operator(_name))
 
 never_compile(Tensor.shape.fget, *filter(inspect.isfunction, vars(Tensor).values()))  # type: ignore[attr-defined]
 

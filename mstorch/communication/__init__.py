@@ -1,7 +1,20 @@
 """Starting communication, and asking about ranks and groups."""
 
-from . import management
-from .management import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = []
-__all__ += management.__all__
+from . import management as management
+from .management import *
+
+__all__ = [
+    "HCCL_WORLD_COMM_GROUP",
+    "MCCL_WORLD_COMM_GROUP",
+    "NCCL_WORLD_COMM_GROUP",
+    "GlobalComm",
+    "create_group",
+    "destroy_group",
+    "get_group_size",
+    "get_local_rank",
+    "get_rank",
+    "init",
+    "release",
+]

@@ -1,6 +1,8 @@
 """Layouts, and wrappers that make a network parallel."""
 
-from typing import Any
+# ruff: noqa: F403, F405
+
+from typing import TYPE_CHECKING, Any
 
 from .._missing import explain_missing
 from . import auto_parallel, nn
@@ -17,26 +19,43 @@ from .algo_parameter_config import (
 from .auto_parallel import AutoParallel
 from .shard import Layout, reshard, shard
 
+if TYPE_CHECKING:
+    from ..train.serialization import *
+
 __all__ = [
     "AutoParallel",
     "Layout",
+    "async_ckpt_thread_status",
     "auto_parallel",
+    "build_searched_strategy",
+    "convert_checkpoint_by_rank",
+    "convert_checkpoints",
     "full_state_dict",
     "get_algo_parameters",
     "get_cost_model_context",
+    "load_checkpoint",
+    "load_distributed_checkpoint",
+    "load_param_into_net",
+    "merge_sliced_parameter",
     "nn",
     "parallelize",
+    "rank_list_for_convert",
+    "rank_list_for_transform",
     "reset_algo_parameters",
     "reset_cost_model_context",
     "reshard",
+    "restore_group_info_list",
+    "save_checkpoint",
     "set_algo_parameters",
     "set_cost_model_context",
     "shard",
+    "transform_checkpoint_by_rank",
+    "transform_checkpoints",
 ]
 
 
 def _checkpoint_tool(name: str) -> Any:
-    """MindSpore 2 also offers these here."""
+    """MindSpore 2 also offers the checkpoint functions here. They are imported on first use."""
     from ..train import serialization
 
     return getattr(serialization, name) if name in serialization.__all__ else None

@@ -109,13 +109,26 @@ class AutoParallel(Cell):
     def set_group_ckpt_save_file(self, file_path: str) -> None:
         self._set(group_ckpt_save_file=file_path)
 
-    def _without_effect(self, file_path: str = "") -> None:
+    def enable_gradients_mean(self, file_path: str = "") -> None:
         """Accepted and without effect."""
 
-    enable_gradients_mean = disable_loss_repeated_mean = _without_effect
-    enable_fp32_communication = disable_gradient_fp32_sync = _without_effect
-    no_init_parameters_in_compile = transformer_opt = _without_effect
-    disable_strategy_file_only_for_trainable_params = _without_effect
+    def disable_loss_repeated_mean(self, file_path: str = "") -> None:
+        """Accepted and without effect."""
+
+    def enable_fp32_communication(self, file_path: str = "") -> None:
+        """Accepted and without effect."""
+
+    def disable_gradient_fp32_sync(self, file_path: str = "") -> None:
+        """Accepted and without effect."""
+
+    def no_init_parameters_in_compile(self, file_path: str = "") -> None:
+        """Accepted and without effect."""
+
+    def disable_strategy_file_only_for_trainable_params(self, file_path: str = "") -> None:
+        """Accepted and without effect."""
+
+    def transformer_opt(self, file_path: str | None = "") -> None:
+        """Accepted and without effect."""
 
     def print_local_norm(self, file_path: str = "") -> None:
         raise NotOffered(f"AutoParallel at {user_line()}: local norms are not implemented.")

@@ -1,19 +1,80 @@
 """Training: `Model`, its callbacks and metrics, and checkpoint files."""
 
-from .._missing import explain_missing
-from . import amp, callback, loss_scale_manager, metrics, model, serialization
-from .amp import build_train_network
-from .callback import *  # noqa: F403
-from .loss_scale_manager import *  # noqa: F403
-from .metrics import *  # noqa: F403
-from .model import *  # noqa: F403
-from .serialization import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = ["amp", "build_train_network"]
-__all__ += callback.__all__
-__all__ += loss_scale_manager.__all__
-__all__ += metrics.__all__
-__all__ += model.__all__
-__all__ += serialization.__all__
+from .._missing import explain_missing
+from . import amp
+from . import callback as callback
+from . import loss_scale_manager as loss_scale_manager
+from . import metrics as metrics
+from . import model as model
+from . import serialization as serialization
+from .amp import build_train_network
+from .callback import *
+from .loss_scale_manager import *
+from .metrics import *
+from .model import *
+from .serialization import *
+
+__all__ = [
+    "F1",
+    "MAE",
+    "MSE",
+    "ROC",
+    "Accuracy",
+    "BleuScore",
+    "Callback",
+    "CheckpointConfig",
+    "ConfusionMatrix",
+    "ConfusionMatrixMetric",
+    "CosineSimilarity",
+    "Dice",
+    "DynamicLossScaleManager",
+    "EarlyStopping",
+    "Fbeta",
+    "FixedLossScaleManager",
+    "HausdorffDistance",
+    "History",
+    "LambdaCallback",
+    "LearningRateScheduler",
+    "Loss",
+    "LossMonitor",
+    "LossScaleManager",
+    "MeanSurfaceDistance",
+    "Metric",
+    "Model",
+    "ModelCheckpoint",
+    "OcclusionSensitivity",
+    "Perplexity",
+    "Precision",
+    "Recall",
+    "ReduceLROnPlateau",
+    "RootMeanSquareDistance",
+    "RunContext",
+    "TimeMonitor",
+    "Top1CategoricalAccuracy",
+    "Top5CategoricalAccuracy",
+    "TopKCategoricalAccuracy",
+    "amp",
+    "async_ckpt_thread_status",
+    "auc",
+    "build_searched_strategy",
+    "build_train_network",
+    "convert_checkpoint_by_rank",
+    "convert_checkpoints",
+    "get_metric_fn",
+    "load_checkpoint",
+    "load_distributed_checkpoint",
+    "load_param_into_net",
+    "merge_sliced_parameter",
+    "names",
+    "rank_list_for_convert",
+    "rank_list_for_transform",
+    "rearrange_inputs",
+    "restore_group_info_list",
+    "save_checkpoint",
+    "transform_checkpoint_by_rank",
+    "transform_checkpoints",
+]
 
 explain_missing(__name__)

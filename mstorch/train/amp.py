@@ -1,7 +1,20 @@
 """The path of mixed precision in MindSpore 1.x."""
 
-from .. import amp
-from ..amp import *  # noqa: F403
+# ruff: noqa: F403, F405
 
-__all__ = []
-__all__ += amp.__all__
+from ..amp import *
+
+__all__ = [
+    "DynamicLossScaleManager",
+    "DynamicLossScaler",
+    "FixedLossScaleManager",
+    "LossScaleManager",
+    "LossScaler",
+    "StaticLossScaler",
+    "all_finite",
+    "auto_mixed_precision",
+    "build_train_network",
+    "custom_mixed_precision",
+    "get_black_list",
+    "get_white_list",
+]

@@ -15,8 +15,6 @@ from ..._runtime.rank import current
 from ...common.tensor import Tensor
 from .._team import Point, Team
 
-EVENTS = ("begin", "epoch_begin", "step_begin", "step_end", "epoch_end", "end")
-
 
 class _InternalCallbackParam(dict[str, Any]):
     """A dict whose items are also attributes. MindSpore programs import it by this name."""
@@ -73,19 +71,71 @@ class Callback:
     def __exit__(self, *error: Any) -> None:
         pass
 
+    def begin(self, run_context: RunContext) -> None:
+        """Called before the first epoch, in training and in evaluation."""
 
-def _ignore(self: Callback, run_context: RunContext) -> None:
-    pass
+    def epoch_begin(self, run_context: RunContext) -> None:
+        """Called before each epoch, in training and in evaluation."""
 
+    def step_begin(self, run_context: RunContext) -> None:
+        """Called before each step, in training and in evaluation."""
 
-def _falls_back(event: str) -> Any:
-    return lambda self, run_context: getattr(self, event)(run_context)
+    def step_end(self, run_context: RunContext) -> None:
+        """Called after each step, in training and in evaluation."""
 
+    def epoch_end(self, run_context: RunContext) -> None:
+        """Called after each epoch, in training and in evaluation."""
 
-for _event in EVENTS:
-    setattr(Callback, _event, _ignore)
-    for _mode in ("train", "eval"):
-        setattr(Callback, f"on_{_mode}_{_event}", _falls_back(_event))
+    def end(self, run_context: RunContext) -> None:
+        """Called after the last epoch, in training and in evaluation."""
+
+    def on_train_begin(self, run_context: RunContext) -> None:
+        """Called when training begins. By default it calls `begin`."""
+        return self.begin(run_context)
+
+    def on_train_epoch_begin(self, run_context: RunContext) -> None:
+        """Called before each epoch of training. By default it calls `epoch_begin`."""
+        return self.epoch_begin(run_context)
+
+    def on_train_step_begin(self, run_context: RunContext) -> None:
+        """Called before each step of training. By default it calls `step_begin`."""
+        return self.step_begin(run_context)
+
+    def on_train_step_end(self, run_context: RunContext) -> None:
+        """Called after each step of training. By default it calls `step_end`."""
+        return self.step_end(run_context)
+
+    def on_train_epoch_end(self, run_context: RunContext) -> None:
+        """Called after each epoch of training. By default it calls `epoch_end`."""
+        return self.epoch_end(run_context)
+
+    def on_train_end(self, run_context: RunContext) -> None:
+        """Called when training has ended. By default it calls `end`."""
+        return self.end(run_context)
+
+    def on_eval_begin(self, run_context: RunContext) -> None:
+        """Called when evaluation begins. By default it calls `begin`."""
+        return self.begin(run_context)
+
+    def on_eval_epoch_begin(self, run_context: RunContext) -> None:
+        """Called before each epoch of evaluation. By default it calls `epoch_begin`."""
+        return self.epoch_begin(run_context)
+
+    def on_eval_step_begin(self, run_context: RunContext) -> None:
+        """Called before each step of evaluation. By default it calls `step_begin`."""
+        return self.step_begin(run_context)
+
+    def on_eval_step_end(self, run_context: RunContext) -> None:
+        """Called after each step of evaluation. By default it calls `step_end`."""
+        return self.step_end(run_context)
+
+    def on_eval_epoch_end(self, run_context: RunContext) -> None:
+        """Called after each epoch of evaluation. By default it calls `epoch_end`."""
+        return self.epoch_end(run_context)
+
+    def on_eval_end(self, run_context: RunContext) -> None:
+        """Called when evaluation has ended. By default it calls `end`."""
+        return self.end(run_context)
 
 
 class Hooks:
