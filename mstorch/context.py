@@ -34,6 +34,8 @@ GRAPH_MODE, PYNATIVE_MODE = 0, 1
 
 
 class ParallelMode:
+    """The values of the option `parallel_mode`."""
+
     STAND_ALONE = "stand_alone"
     DATA_PARALLEL, HYBRID_PARALLEL = PER_RANK_MODES
     SEMI_AUTO_PARALLEL, AUTO_PARALLEL = SPREAD_MODES
@@ -155,7 +157,7 @@ _PARALLEL = {
     "force_fp32_communication": _OFF,
     "init_param_in_compile": _ON,
 }
-# What MindSpore does with a value above 1, and mstorch does not.
+# Options for which mstorch implements only the value 1, each with the reason that it gives.
 _ONLY_ONE = {
     "pipeline_stages": "It must be 1: pipelines are not implemented.",
     "pipeline_segments": "It must be 1: pipelines are not implemented.",
@@ -230,7 +232,7 @@ def _known(caller: str, table: dict[str, _Option], key: str) -> str:
 
 
 def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> dict[str, Any]:
-    """All of the options or none: a bad one leaves the context as it was."""
+    """Validate all the options before any is set, so that a bad one changes nothing."""
     values = {_known(caller, table, key): value for key, value in given.items()}
     for key, value in values.items():
         option = table[key]
@@ -271,6 +273,7 @@ def set_auto_parallel_context(**options: Any) -> None:
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
+    """The value of a parallel option, or its default."""
     rank, key = current(), _known("get_auto_parallel_context", _PARALLEL, attr_key)
     if key == "full_batch":
         return rank.options.get("dataset_strategy") == "full_batch"
@@ -286,6 +289,7 @@ def reset_auto_parallel_context() -> None:
 
 
 def set_context(**settings: Any) -> None:
+    """Set general options, such as `device_target`. Most of MindSpore's have no effect."""
     current().settings.update(_checked("set_context", _SETTINGS, settings))
 
 
@@ -295,10 +299,12 @@ def set_device(device_target: str, device_id: int | None = None) -> None:
 
 
 def set_deterministic(deterministic: bool) -> None:
+    """Make torch choose deterministic kernels, and warn where it has none."""
     torch.use_deterministic_algorithms(deterministic, warn_only=True)
 
 
 def get_context(attr_key: str) -> Any:
+    """The value of an option of `set_context`, or its default."""
     rank, key = current(), _known("get_context", _SETTINGS, attr_key)
     if key == "device_target" and key not in rank.settings:
         return "GPU" if rank.device.type == "cuda" else "CPU"

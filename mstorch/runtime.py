@@ -43,6 +43,7 @@ def synchronize() -> None:
 
 
 def empty_cache() -> None:
+    """Return the GPU memory that torch has cached and no tensor uses."""
     torch.cuda.empty_cache()
 
 
@@ -52,6 +53,7 @@ def memory_allocated() -> int:
 
 
 def max_memory_allocated() -> int:
+    """The peak of `memory_allocated`."""
     return torch.cuda.max_memory_allocated() if _on_gpu() else 0
 
 

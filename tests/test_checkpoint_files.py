@@ -113,7 +113,7 @@ def test_false_lengths_and_pickles_do_nothing(tmp_path, format):
     tracemalloc.start()
     for data in [*files, len(header).to_bytes(8, "little") + header]:
         (tmp_path / f"a.{format}").write_bytes(data)
-        with pytest.raises(CheckpointError, match="cut short or corrupt"):
+        with pytest.raises(CheckpointError, match="truncated or corrupt"):
             load_checkpoint(tmp_path / f"a.{format}")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -168,7 +168,7 @@ def test_a_rank_reads_only_its_shard_even_if_the_file_is_replaced(tmp_path, monk
     table, path, read = normal(1024, 512), tmp_path / "a.ckpt", []
     assert table.nbytes >= _live._WORTH_DEFERRING
     save_checkpoint({"w": table}, path)
-    read_into = _disk.Source.read_into
+    read_into = _disk.FileReader.read_into
 
     def counted(source, out, start):
         read.append(len(out))
@@ -183,7 +183,7 @@ def test_a_rank_reads_only_its_shard_even_if_the_file_is_replaced(tmp_path, monk
         net()
         return net.w
 
-    monkeypatch.setattr(_disk.Source, "read_into", counted)
+    monkeypatch.setattr(_disk.FileReader, "read_into", counted)
     for got in on_ranks(run, 4):
         close(got, table, 0, 0)
     assert sum(read) < 1.01 * table.nbytes

@@ -210,7 +210,7 @@ def test_inspect_and_merge(job, tmp_path, monkeypatch, capsys):
         cell = trained(ROWS, 2)
         checkpoint.save(tmp_path / "a", cell.network, cell.optimizer)
 
-    def read(stored, box=None, read=_stored.Stored.read):
+    def read(stored, box=None, read=_stored.StoredTensor.read):
         assert box or not any(ref() is not None for ref in held), "two tensors are held at once"
         result = read(stored, box)
         held.append(weakref.ref(result)) if box is None else None
@@ -220,7 +220,7 @@ def test_inspect_and_merge(job, tmp_path, monkeypatch, capsys):
     on_ranks(save, 4, **job[2])
     for source, name in ((tmp_path / "a", "a.safetensors"), (job[0], "b.ckpt")):
         with monkeypatch.context() as patch:
-            patch.setattr(_stored.Stored, "read", read)
+            patch.setattr(_stored.StoredTensor, "read", read)
             command(monkeypatch, "merge", source, tmp_path / name)
         cell = trained(None, 0, seed=1)
         assert files.load_param_into_net(cell, files.load_checkpoint(tmp_path / name)) == ([], [])

@@ -192,7 +192,7 @@ def test_ranks_write_and_read_only_their_shards(tmp_path, monkeypatch):
     on_ranks(lambda: saved_after_a_call(tmp_path, negating(table, 2, 1)), 4)
     sizes = [path.stat().st_size for path in tmp_path.iterdir()]
     assert max(sizes) < 0.52 * table.nbytes and sum(sizes) < 1.03 * table.nbytes
-    read_into = _disk.Source.read_into
+    read_into = _disk.FileReader.read_into
 
     def counted(source, out, start):
         read[get_rank()] = read.get(get_rank(), 0) + len(out)
@@ -208,7 +208,7 @@ def test_ranks_write_and_read_only_their_shards(tmp_path, monkeypatch):
         assert read[get_rank()] == table.nbytes // 8
         return net.w
 
-    monkeypatch.setattr(_disk.Source, "read_into", counted)
+    monkeypatch.setattr(_disk.FileReader, "read_into", counted)
     close(on_ranks(load, 8), [table] * 8, 0, 0)
     close(loaded(tmp_path, negating(lazy(1024, 512))), table, 0, 0)
 

@@ -141,7 +141,7 @@ def test_styles_say_where_results_are():
         ({"*.up": "columnwise"}, None, "no style 'columnwise'. The nearest are 'colwise'"),
         ({"0": "colwise"}, None, "'0', a Block, has no weight"),
         ({"*.up": 4}, None, "neither a style"),
-        ({"*.up": ((1, 2), (2, 1))}, None, "dimension that they share"),
+        ({"*.up": ((1, 2), (2, 1))}, None, "their common dimension"),
         ({"*.up": ((3, 1), (1, 1))}, None, "uses 3 devices"),
         ({"*.up": ((1, 1), (0, 1))}, None, "at least 1"),
         ({"*.up": ((1, 1), (2,))}, None, "2 dimensions but 1 counts"),
@@ -167,7 +167,7 @@ def test_ranks_must_agree():
         net = ms.parallelize(blocks(), PLAN)
         with pytest.raises(ms.ParallelError, match="must be the same on ranks"):
             net(X + rank)
-        with pytest.raises(ms.ParallelError, match=r"0\.up\.weight already cut"):
+        with pytest.raises(ms.ParallelError, match=r"0\.up\.weight already sharded"):
             ms.parallelize(net, {"*.up": "rowwise"})
         torch.manual_seed(rank)
         with pytest.raises(ms.ParallelError, match=r"different values of 0\.up\.weight"):

@@ -1,4 +1,4 @@
-"""The whole training state, written shard by shard and loaded under any strategy."""
+"""The complete training state, written shard by shard and loaded under any strategy."""
 
 from ._folder import exists
 from ._load import Progress, load

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from ._disk import Extent, Sink, Source
-from ._stored import Slice, Stored, bytes_of
+from ._disk import Extent, FileReader, Sink
+from ._stored import Slice, StoredTensor, bytes_of
 
 _NAMES = "Float16 Float32 Float64 BFloat16 Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Bool"
 _DTYPES = {n: getattr(torch, n.lower()) for n in (*_NAMES.split(), "Complex64", "Complex128")}
@@ -43,7 +43,7 @@ def _field(number: int, data: bytes, following: int = 0) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(data) + following) + data
 
 
-def write(file: BinaryIO, values: Mapping[str, Stored | str], crc: bool) -> None:
+def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool) -> None:
     sink = Sink(file)
     out = sink if crc else file
     for name, value in values.items():
@@ -67,7 +67,7 @@ def write(file: BinaryIO, values: Mapping[str, Stored | str], crc: bool) -> None
         file.write(_CRC_MARK + sink.crc.to_bytes(10, "big"))
 
 
-def _next_varint(source: Source, start: int, stop: int) -> tuple[int, int]:
+def _next_varint(source: FileReader, start: int, stop: int) -> tuple[int, int]:
     value = 0
     for i, byte in enumerate(source.read(Extent(start, min(10, stop - start)))):
         value |= (byte & 127) << 7 * i
@@ -76,7 +76,7 @@ def _next_varint(source: Source, start: int, stop: int) -> tuple[int, int]:
     raise ValueError(f"the number at byte {start} has no end")
 
 
-def _fields(source: Source, message: Extent, known: set[int]) -> dict[int, list[Any]]:
+def _fields(source: FileReader, message: Extent, known: set[int]) -> dict[int, list[Any]]:
     """By field number, the integers of a message and the extents of its other fields."""
     fields: dict[int, list[Any]] = defaultdict(list)
     at = message.start
@@ -95,7 +95,7 @@ def _fields(source: Source, message: Extent, known: set[int]) -> dict[int, list[
     return fields
 
 
-def _text(source: Source, extent: Extent) -> str:
+def _text(source: FileReader, extent: Extent) -> str:
     if extent.size > _MOST_TEXT:
         raise ValueError(f"the name at byte {extent.start} takes {extent.size} bytes")
     return source.read(extent).decode()
@@ -109,7 +109,7 @@ class _Entry(NamedTuple):
     content: Extent
 
 
-def _entry(source: Source, extent: Extent) -> _Entry:
+def _entry(source: FileReader, extent: Extent) -> _Entry:
     entry = _fields(source, extent, {_NAME, _TENSOR, _MAP, _SLICE})
     name = _text(source, *entry[_NAME])
     if entry[_MAP]:
@@ -120,7 +120,7 @@ def _entry(source: Source, extent: Extent) -> _Entry:
     return _Entry(name, _text(source, *tensor[_TYPE]), tuple(tensor[_DIMS]), note, content)
 
 
-def _end_of_entries(source: Source, crc: bool) -> int:
+def _end_of_entries(source: FileReader, crc: bool) -> int:
     end = source.size - _CRC_SIZE
     trailer = source.read(Extent(end, _CRC_SIZE)) if end >= 0 else b""
     if not trailer.startswith(_CRC_MARK):
@@ -132,10 +132,10 @@ def _end_of_entries(source: Source, crc: bool) -> int:
     return end
 
 
-def read(source: Source, crc: bool) -> dict[str, Stored | str]:
+def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
     extents = _fields(source, Extent(0, _end_of_entries(source, crc)), {_ENTRY})[_ENTRY]
     entries = [_entry(source, extent) for extent in extents]
-    values: dict[str, Stored | str] = {}
+    values: dict[str, StoredTensor | str] = {}
     for (name, kind, dims, note), run in groupby(entries, lambda entry: entry[:4]):
         data = [entry.content for entry in run]
         if kind == "str":

@@ -11,7 +11,7 @@ from .._planning import strategy_file
 from ._files import is_model_folder, read_file, write_file
 from ._folder import Saved, exists
 from ._slices import Values, merge_files, rank_files
-from ._stored import Stored, stacked
+from ._stored import StoredTensor, stacked
 
 
 def _sharded(saved: Saved, weights_only: bool) -> Values:
@@ -28,7 +28,7 @@ def _sharded(saved: Saved, weights_only: bool) -> Values:
 
 
 def _open(path: Path, strategy: str | None, weights_only: bool) -> tuple[str, Values]:
-    """A line that describes a checkpoint of any kind, and its whole tensors."""
+    """A line that describes a checkpoint of any kind, and its global tensors."""
     if any(path.glob("rank_*")) and not exists(path):
         files = rank_files(path)
         values = merge_files(files, strategy_file.read(strategy) if strategy else None)
@@ -44,7 +44,7 @@ def _open(path: Path, strategy: str | None, weights_only: bool) -> tuple[str, Va
     return title, _sharded(saved, weights_only)
 
 
-def _describe(value: Stored | str) -> str:
+def _describe(value: StoredTensor | str) -> str:
     if isinstance(value, str):
         return f"{value!r:.60}"
     text = f"{str(value.dtype).removeprefix('torch.'):<9} {list(value.shape)}"
@@ -53,7 +53,7 @@ def _describe(value: Stored | str) -> str:
 
 
 def _size(values: Values) -> str:
-    sizes = [value.nbytes for value in values.values() if isinstance(value, Stored)]
+    sizes = [value.nbytes for value in values.values() if isinstance(value, StoredTensor)]
     return f"{len(sizes)} tensors, {sum(sizes):,} bytes"
 
 
@@ -61,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("mstorch checkpoint")
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help="check a checkpoint and list its tensors")
-    merge = commands.add_parser("merge", help="write a checkpoint's whole tensors to one file")
+    merge = commands.add_parser("merge", help="write a checkpoint's global tensors to one file")
     for command in (inspect, merge):
         kinds = "a folder from checkpoint.save, a folder of rank_N folders, or a file"
         command.add_argument("path", type=Path, help=kinds)

@@ -1,4 +1,4 @@
-"""Reading files that may be damaged, and writing files that appear whole or not at all."""
+"""Reading files that may be damaged, and writing files atomically."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ import torch
 
 from .._runtime.errors import user_line
 from .._sharding.layout import Box, Shape
-from ._stored import CheckpointError, Stored, bytes_of, shape_of
+from ._stored import CheckpointError, StoredTensor, bytes_of, shape_of
 
 _MOST_OPEN = 256
 _FROM_BAD_DATA = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
-_open: weakref.WeakSet[Source] = weakref.WeakSet()
+_open: weakref.WeakSet[FileReader] = weakref.WeakSet()
 
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
@@ -36,7 +36,7 @@ class Extent(NamedTuple):
         return self.start + self.size
 
 
-class Source:
+class FileReader:
     """A file as it was when it was opened. It is held open, so a later save may replace it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -81,14 +81,16 @@ class Source:
             raise ValueError(f"it ends at byte {self.size}, and needs {extent.stop}")
 
     def crc(self, size: int) -> int:
-        """Of the first `size` bytes."""
+        """The CRC-32 of the first `size` bytes."""
         value, buffer = 0, memoryview(bytearray(min(size, 2**20)))
         for start in range(0, size, 2**20):
             self.read_into(buffer[: size - start], start)
             value = zlib.crc32(buffer[: size - start], value)
         return value
 
-    def tensor(self, name: str, dtype: torch.dtype, shape: Shape, data: Sequence[Extent]) -> Stored:
+    def tensor(
+        self, name: str, dtype: torch.dtype, shape: Shape, data: Sequence[Extent]
+    ) -> StoredTensor:
         """The tensor whose row-major bytes lie in `data`."""
         held = sum(extent.size for extent in data)
         counts = all(type(n) is int and n >= 0 for n in shape) and prod(filter(None, shape)) < 2**60
@@ -106,11 +108,11 @@ class Source:
                 out, skip = out[count:], max(0, skip - extent.size)
             return rows[(slice(None), *box[1:])] if box else rows
 
-        return Stored(dtype, shape, fetch, origin=f"{name} in {self.path}, {self._stamp[:2]}")
+        return StoredTensor(dtype, shape, fetch, origin=f"{name} in {self.path}, {self._stamp[:2]}")
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
-        """Whatever goes wrong in making sense of the bytes is the file's fault."""
+        """Report any error from parsing the bytes as a corrupt file."""
         try:
             yield
         except CheckpointError:
@@ -118,7 +120,7 @@ class Source:
         except _FROM_BAD_DATA as error:
             reason = error if isinstance(error, ValueError) else repr(error)
             raise CheckpointError(
-                f"{self.path}, read at {user_line()}, is cut short or corrupt: {reason}."
+                f"{self.path}, read at {user_line()}, is truncated or corrupt: {reason}."
             ) from error
 
 

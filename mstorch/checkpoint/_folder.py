@@ -24,9 +24,9 @@ import torch
 
 from .._runtime.errors import user_line
 from .._runtime.torch_private import record_place
-from ._disk import Extent, MissingCheckpointError, Sink, Source, replacing, sync_folder
+from ._disk import Extent, FileReader, MissingCheckpointError, Sink, replacing, sync_folder
 from ._files import PathLike
-from ._stored import CheckpointError, Stored, box_at, joined
+from ._stored import CheckpointError, StoredTensor, box_at, joined
 from ._tree import dotted, key_of, leaves
 
 VERSION = 1
@@ -105,7 +105,7 @@ def commit(folder: Path, index: dict[str, Any], values: dict[str, Record]) -> No
             )
     for key, tensor in index["tensors"].items():
         if sum(prod(record.shape) for record in tensor["records"]) != prod(tensor["shape"]):
-            raise CheckpointError(f"At {user_line()}, the ranks disagree on how {key} is cut.")
+            raise CheckpointError(f"At {user_line()}, the ranks disagree on {key}'s layout.")
     text = json.dumps({"version": VERSION, **index}, separators=(",", ":")).encode()
     content = _dcp_metadata(index, values) + text
     sync_folder(folder)
@@ -138,7 +138,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
         raise MissingCheckpointError(
             f"{folder / _METADATA}, read at {user_line()}, is missing: {reason}."
         )
-    source = Source(folder / _METADATA)
+    source = FileReader(folder / _METADATA)
     with source.parsing():
         end = max(0, source.size - _FOOTER.size)
         size, crc, mark = _FOOTER.unpack(source.read(Extent(end, _FOOTER.size)))
@@ -163,19 +163,19 @@ class Saved:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
         self.index = index = _read_index(self.folder)
-        with Source(self.folder / _METADATA).parsing():
+        with FileReader(self.folder / _METADATA).parsing():
             self.world: int = index["world"]
             self.sources = {name: self._open(name, n) for name, (n, _) in index["files"].items()}
             self.tensors = {key: self._tensor(key, **t) for key, t in index["tensors"].items()}
 
-    def _open(self, name: str, size: int) -> Source:
-        source = Source(self.folder / name)
+    def _open(self, name: str, size: int) -> FileReader:
+        source = FileReader(self.folder / name)
         with source.parsing():
             if source.size != size:
                 raise ValueError(f"it has {source.size} bytes, and was saved with {size}")
         return source
 
-    def _tensor(self, key: str, dtype: str, shape: list[int], records: list[Any]) -> Stored:
+    def _tensor(self, key: str, dtype: str, shape: list[int], records: list[Any]) -> StoredTensor:
         kind, pieces = vars(torch)[dtype], []
         for record in map(Record._make, records):
             data = [Extent(record.data, prod(record.shape) * kind.itemsize)]
@@ -197,14 +197,14 @@ class Saved:
         by_rank = self.index["state"].get(section, [None])
         return by_rank[rank] if rank < len(by_rank) and by_rank[rank] is not None else by_rank[0]
 
-    def tensor(self, key: str, rank: int = 0) -> Stored:
+    def tensor(self, key: str, rank: int = 0) -> StoredTensor:
         return self.tensors.get(own_key(key, rank)) or self.tensors[key]
 
     def differs(self, key: str) -> bool:
         """Whether the ranks held different values of a tensor."""
         return any(own_key(key, rank) in self.tensors for rank in range(self.world))
 
-    def parts(self, key: str) -> list[Stored]:
+    def parts(self, key: str) -> list[StoredTensor]:
         """Each rank's part of a `layerwise_parallel` tensor, and any other tensor alone."""
         count = self.world if key in self.index["layerwise"] else 1
         return [self.tensor(key, rank) for rank in range(count)]

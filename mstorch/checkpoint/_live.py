@@ -1,4 +1,4 @@
-"""Between stored tensors and those of a running net. Dispatch must be off."""
+"""Copying between stored tensors and those of a running net. Dispatch must be off."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._runtime.rank import Rank
 from .._runtime.shard import Shard, alias, held_layout, home, is_cut, replace_data
 from .._runtime.writes import after_write, before_write
 from .._sharding.layout import Layout
-from ._stored import CheckpointError, Slice, Stored, whole_box
+from ._stored import CheckpointError, Slice, StoredTensor, whole_box
 
 T = TypeVar("T")
 _WORTH_DEFERRING = 2**20  # bytes
@@ -27,7 +27,7 @@ _WORTH_DEFERRING = 2**20  # bytes
 
 @dataclass(frozen=True)
 class _Reading(Lazy):
-    """The ranks compare origins, as they would compare values."""
+    """A pending read from a file. The ranks compare its origin in place of its values."""
 
     origin: str
 
@@ -36,34 +36,36 @@ def is_lazy(tensor: Any) -> bool:
     return isinstance(getattr(tensor, "_pending", None), Lazy)
 
 
-def held_by(rank: Rank, tensor: Any) -> Stored:
+def held_by(rank: Rank, tensor: Any) -> StoredTensor:
     """This rank's shard, with no copy. A lazy tensor is drawn as it is read, and stays lazy."""
     if is_lazy(tensor):
         twin, device = copy.deepcopy(tensor), home(rank, tensor)
         draw, origin = twin._pending.draw, getattr(twin._pending, "origin", f"token {twin._token}")
-        return Stored(twin.dtype, tuple(twin.shape), lambda b: draw(twin, b, device), None, origin)
+        return StoredTensor(
+            twin.dtype, tuple(twin.shape), lambda b: draw(twin, b, device), None, origin
+        )
     tensor = settle(rank, adopt(rank, tensor))
     if tensor.is_meta:
         raise CheckpointError(f"A tensor at {user_line()} is on the meta device, and has no data.")
     data = alias(torch.detach(tensor)).to_dense()
     slice_of = Slice(tensor._layout, rank.index) if is_cut(tensor) else None
-    return Stored(data.dtype, tuple(data.shape), data.__getitem__, slice_of)
+    return StoredTensor(data.dtype, tuple(data.shape), data.__getitem__, slice_of)
 
 
-def shape_when_whole(stored: Stored) -> tuple[int, ...]:
+def global_shape_of(stored: StoredTensor) -> tuple[int, ...]:
     return stored.slice_of.layout.shape if stored.slice_of else stored.shape
 
 
-def moved(rank: Rank, shard: Stored, layout: Layout) -> torch.Tensor:
-    """This rank's part of a cut tensor under another layout. All ranks must ask."""
+def moved(rank: Rank, shard: StoredTensor, layout: Layout) -> torch.Tensor:
+    """This rank's shard after redistributing to `layout`. All ranks must call this."""
     assert shard.slice_of is not None
     data = torch.empty(shard.shape, dtype=shard.dtype, device=rank.device)
     shard.read_into(data, whole_box(shard.shape))
     return move_between(rank, shard.slice_of.layout, layout).apply(data)
 
 
-def new_tensor(rank: Rank, stored: Stored, dtype: torch.dtype | None = None) -> Any:
-    """A tensor of ours with a file's value."""
+def new_tensor(rank: Rank, stored: StoredTensor, dtype: torch.dtype | None = None) -> Any:
+    """An mstorch tensor with a file's value."""
     tensor = lazy_tensor(rank, stored.shape, dtype or stored.dtype, stored.read_into, None)
     assign(rank, tensor, stored, True)
     return tensor
@@ -75,10 +77,10 @@ def _with_room(rank: Rank, tensor: Any) -> Any:
     return adopt(rank, tensor)
 
 
-def assign(rank: Rank, tensor: Any, value: Stored, durable: bool) -> None:
-    """Give a tensor a whole value, and read only this rank's shard of it.
+def assign(rank: Rank, tensor: Any, value: StoredTensor, durable: bool) -> None:
+    """Give a tensor a global value, and read only this rank's shard of it.
 
-    A large lazy tensor does not know its shard yet. If the value is `durable`, it waits.
+    A large lazy tensor has no layout yet, so a `durable` value is read at its first use.
     """
     tensor = _with_room(rank, tensor)
     with torch.inference_mode(False), torch.no_grad():
@@ -92,8 +94,8 @@ def assign(rank: Rank, tensor: Any, value: Stored, durable: bool) -> None:
         after_write(rank, [tensor])
 
 
-def assign_shard(rank: Rank, tensor: Any, shard: Stored) -> None:
-    """Give a tensor a value that is spread over the ranks. With no layout, it takes that one."""
+def assign_shard(rank: Rank, tensor: Any, shard: StoredTensor) -> None:
+    """Give a tensor a sharded value. A parameter without a layout takes the value's."""
     assert shard.slice_of is not None
     tensor, layout = _with_room(rank, tensor), shard.slice_of.layout
     with torch.inference_mode(False), torch.no_grad():

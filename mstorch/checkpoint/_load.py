@@ -22,23 +22,25 @@ from ._files import PathLike, is_model_folder, read_file
 from ._folder import Saved, exists
 from ._live import assign, new_tensor, together
 from ._named import load_by_name, names_by_path, same_kind, some
-from ._state import connected, generators, is_layerwise, optimizers, parameter_groups
-from ._stored import CheckpointError, Stored, box_at, stacked
+from ._state import Optimizers, connected, generators, is_layerwise, optimizers, parameter_groups
+from ._stored import CheckpointError, StoredTensor, box_at, stacked
 from ._tree import decode, entries, key_of, leaves
 
-# How a torch optimizer computes is the new job's choice.
+# A torch optimizer keeps its own parameters and its own choice of kernels.
 _NOT_RESTORED = ("params", "foreach", "fused", "capturable", "differentiable")
 
 
 class Progress(NamedTuple):
-    """What `save` was given."""
+    """The `step` and `extra` that `save` was given."""
 
     step: int | None
     extra: Any
 
 
-def _recut(key: str, parts: list[Stored], shapes: list[Shape], index: int) -> Stored | None:
-    """Of parts that lie end to end, the piece that has place `index` among these shapes."""
+def _resplit(
+    key: str, parts: list[StoredTensor], shapes: list[Shape], index: int
+) -> StoredTensor | None:
+    """Concatenate the saved parts, split them into `shapes`, and return piece `index`."""
     every = [*(part.shape for part in parts), *shapes]
     for dim in range(min(map(len, every))):
         lengths = [shape[dim] for shape in shapes]
@@ -49,15 +51,15 @@ def _recut(key: str, parts: list[Stored], shapes: list[Shape], index: int) -> St
     return None
 
 
-class _Plan:
+class _PendingLoad:
     """The changes that loading will make on one rank."""
 
     def __init__(self, rank: Rank, saved: Saved, shapes: dict[int, list[Shape]]) -> None:
         self.rank, self.saved = rank, saved
-        self.shapes = shapes  # on every rank, by the id of a layerwise tensor
+        self.shapes = shapes  # by the id of a layerwise tensor, its shape on each rank
         self.changes: list[Callable[[], Any]] = []
-        self.keys: dict[int, str] = {}  # by the id of the tensor that gets them
-        self.me = rank.index if saved.world == rank.world else 0  # among those who saved
+        self.keys: dict[int, str] = {}  # the saved key, by the id of the tensor that it fills
+        self.me = rank.index if saved.world == rank.world else 0  # the saving rank to read from
         modes = {saved.index["mode"], rank.mode}
         self.own_values = saved.world == rank.world and (
             modes <= set(PER_RANK_MODES) or modes == {"stand_alone"}
@@ -69,8 +71,8 @@ class _Plan:
     def plain(self, tree: Any, rank: int) -> Any:
         return decode(tree, lambda key: self.saved.tensor(key, rank).read())
 
-    def value(self, key: str, like: Any) -> Stored:
-        """The saved tensor that stands for the whole of `like`."""
+    def value(self, key: str, like: Any) -> StoredTensor:
+        """The saved tensor that holds the global value of `like`."""
         parts, own = self.saved.parts(key), self.own_values and layout_of(like) is None
         shapes = self.shapes.get(id(like), [whole_shape(adopt(self.rank, like))])
         index = self.rank.index if len(shapes) > 1 else 0
@@ -82,7 +84,7 @@ class _Plan:
                 return parts[0]
         if [part.shape for part in parts] == shapes:
             return parts[index]
-        if stored := _recut(key, parts, shapes, index):
+        if stored := _resplit(key, parts, shapes, index):
             return stored
         found = listing([part.shape for part in parts])
         raise self.refusal(f"{key} was saved with shape {found}, and has {shapes[index]} here")
@@ -170,8 +172,8 @@ class _Plan:
                     self.changes.append(partial(setter, value))
 
 
-def _state_like(rank: Rank, parameter: Any, value: Stored) -> Any:
-    """New state for a torch optimizer, cut like its parameter."""
+def _state_like(rank: Rank, parameter: Any, value: StoredTensor) -> Any:
+    """New state for a torch optimizer, sharded like its parameter."""
     if not isinstance(parameter, Shard):
         tensor = torch.empty_like(parameter, dtype=value.dtype)
         assign(rank, tensor, value, True)
@@ -185,7 +187,7 @@ def _state_like(rank: Rank, parameter: Any, value: Stored) -> Any:
 
 
 def _follow_parameters(waiting: list[tuple[Any, Any]], *_: Any) -> None:
-    """By the first step the parameters are cut, and their state need not be read whole."""
+    """By the first step the parameters are sharded, so each rank reads only its shard of state."""
     with no_dispatch():
         while waiting:
             laid_out_like(current(), *waiting.pop())
@@ -194,7 +196,7 @@ def _follow_parameters(waiting: list[tuple[Any, Any]], *_: Any) -> None:
 def load(
     folder: PathLike,
     net: torch.nn.Module,
-    optimizer: Any = None,
+    optimizer: Optimizers = None,
     *,
     strict: bool = True,
     random_state: bool = True,
@@ -219,8 +221,8 @@ def load(
         tensors = [t for module in modules for t in module.state_dict(keep_vars=True).values()]
         return saved, owners, [t for t in tensors if is_layerwise(rank, t)]
 
-    def make_plan() -> tuple[_Plan, Progress]:
-        plan = _Plan(rank, saved, {id(t): list(s) for t, s in zip(layerwise, zip(*shapes))})
+    def make_plan() -> tuple[_PendingLoad, Progress]:
+        plan = _PendingLoad(rank, saved, {id(t): list(s) for t, s in zip(layerwise, zip(*shapes))})
         missing = []
         for section, owner in owners.items():
             if isinstance(owner, torch.nn.Module):

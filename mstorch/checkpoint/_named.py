@@ -19,8 +19,8 @@ from .._runtime.torch_private import no_dispatch
 from .._sharding.layout import Layout, Shape
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
-from ._live import assign, assign_shard, held_by, is_lazy, new_tensor, shape_when_whole, together
-from ._stored import CheckpointError, Slice, Stored
+from ._live import assign, assign_shard, global_shape_of, held_by, is_lazy, new_tensor, together
+from ._stored import CheckpointError, Slice, StoredTensor
 
 
 def refuse_encryption(key: bytes | None) -> None:
@@ -46,7 +46,7 @@ def named_tensors(net: torch.nn.Module) -> dict[str, Any]:
     return {name: state[path] for path, name in names_by_path(net, state).items()}
 
 
-def as_parameter(rank: Rank, name: str, stored: Stored) -> Parameter:
+def as_parameter(rank: Rank, name: str, stored: StoredTensor) -> Parameter:
     with no_dispatch():
         parameter: Any = Parameter(new_tensor(rank, stored), name)
     parameter._slice_of = stored.slice_of
@@ -56,7 +56,7 @@ def as_parameter(rank: Rank, name: str, stored: Stored) -> Parameter:
 def _matches(
     targets: Mapping[str, Any], values: Mapping[str, Any], strict: bool, base: str
 ) -> dict[str, str]:
-    """For the names of the net, those of the values: the same, less `base`, or with a prefix."""
+    """Map the net's names to the values' names: equal, without `base`, or with a prefix."""
     keys = {name: name if name in values else name.removeprefix(base) for name in targets}
     found = {name: key for name, key in keys.items() if key in values}
     used, loaded = set(found.values()), {id(targets[name]) for name in found}
@@ -82,9 +82,9 @@ def same_kind(a: torch.dtype, b: torch.dtype) -> bool:
     return len(kinds) == 1
 
 
-def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Stored:
-    """A value as it goes into a tensor: whole, or as this rank's slice."""
-    stored = value if isinstance(value, Stored) else held_by(rank, value)
+def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> StoredTensor:
+    """Check a value against its target, and return it as global or as this rank's slice."""
+    stored = value if isinstance(value, StoredTensor) else held_by(rank, value)
     layout, shape = held_layout(rank, target), whole_shape(target)
     refusal = f"{name} cannot be loaded at {user_line()}"
     if stored.dtype != target.dtype and (strict or not same_kind(stored.dtype, target.dtype)):
@@ -103,15 +103,15 @@ def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Sto
             return replace(stored, slice_of=Slice(layout, rank.index))
         if _unpadded(stored.shape) == _unpadded(shape):
             return held_by(rank, stored.read().reshape(shape))
-    if shape_when_whole(stored) != shape:
+    if global_shape_of(stored) != shape:
         raise CheckpointError(
-            f"{refusal}: it has shape {shape} in the net, not {shape_when_whole(stored)}."
+            f"{refusal}: it has shape {shape} in the net, not {global_shape_of(stored)}."
         )
     return stored
 
 
 def _note(value: Any) -> Slice | None:
-    return value.slice_of if isinstance(value, Stored) else getattr(value, "_slice_of", None)
+    return value.slice_of if isinstance(value, StoredTensor) else getattr(value, "_slice_of", None)
 
 
 def _is_even(layout: Layout) -> bool:
@@ -119,8 +119,8 @@ def _is_even(layout: Layout) -> bool:
     return bool((stops - starts == stops[0] - starts[0]).all())
 
 
-def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, Stored]) -> None:
-    """What has the shape of a slice, but is the same on all ranks, belongs to a smaller net."""
+def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, StoredTensor]) -> None:
+    """Refuse a value of a slice's shape that is equal on all ranks: it is from a smaller net."""
     sums = {
         name: checksum(data)
         for name, stored in slices.items()
@@ -131,7 +131,7 @@ def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, Stored]) -> None:
         if all(answer.get(name) == sums.get(name) for answer in answers):
             raise CheckpointError(
                 f"{name} cannot be loaded at {user_line()}: it has shape "
-                f"{shape_when_whole(slices[name])} in the net, and all ranks were given the same "
+                f"{global_shape_of(slices[name])} in the net, and all ranks were given the same "
                 f"tensor of shape {slices[name].shape}."
             )
 
@@ -150,7 +150,7 @@ def load_by_name(
     if missing and every:
         raise CheckpointError(lack)
 
-    def fit() -> dict[str, Stored]:
+    def fit() -> dict[str, StoredTensor]:
         return {n: _fitted(rank, n, adopt(rank, targets[n]), v, strict) for n, v in chosen.items()}
 
     with no_dispatch():
@@ -167,7 +167,7 @@ def load_by_name(
             if stored.slice_of:
                 assign_shard(rank, targets[name], stored)
             else:
-                durable = isinstance(chosen[name], Stored) or is_lazy(chosen[name])
+                durable = isinstance(chosen[name], StoredTensor) or is_lazy(chosen[name])
                 assign(rank, targets[name], stored, durable)
     if missing:
         warnings.warn(lack, stacklevel=3)

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ._disk import Extent, Source
-from ._stored import Slice, Stored, bytes_of
+from ._disk import Extent, FileReader
+from ._stored import Slice, StoredTensor, bytes_of
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -40,9 +40,9 @@ def _crc(name: str, tensor: torch.Tensor, before: int) -> int:
     return value
 
 
-def write(file: BinaryIO, values: Mapping[str, Stored | str], crc: bool) -> None:
+def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool) -> None:
     """The tensors are read in the order of their names."""
-    tensors = {name: value for name, value in values.items() if isinstance(value, Stored)}
+    tensors = {name: value for name, value in values.items() if isinstance(value, StoredTensor)}
     notes = {
         _STRINGS: {name: value for name, value in values.items() if isinstance(value, str)},
         _SLICES: {name: t.slice_of.to_json() for name, t in tensors.items() if t.slice_of},
@@ -68,7 +68,7 @@ def write(file: BinaryIO, values: Mapping[str, Stored | str], crc: bool) -> None
     file.write(room.to_bytes(8, "little") + json.dumps(header).encode().ljust(room))
 
 
-def read(source: Source, crc: bool) -> dict[str, Stored | str]:
+def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
     room = int.from_bytes(source.read(Extent(0, 8)), "little")
     if room > _MOST_HEADER or source.read(Extent(8, 1)) != b"{":
         raise ValueError("it does not start with a safetensors header")

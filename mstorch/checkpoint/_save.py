@@ -18,23 +18,23 @@ from .._sharding.layout import Shape
 from ._disk import Sink
 from ._files import PathLike
 from ._folder import Record, commit, own_key, tidy, write_record
-from ._live import held_by, is_lazy, shape_when_whole, together
+from ._live import global_shape_of, held_by, is_lazy, together
 from ._named import names_by_path
-from ._state import connected, generators, is_layerwise, optimizer_state, optimizers
-from ._stored import Stored, bytes_of
+from ._state import Optimizers, connected, generators, is_layerwise, optimizer_state, optimizers
+from ._stored import StoredTensor, bytes_of
 from ._tree import Encoder, decode, dotted, key_of, leaves
 
 
 class _Held(NamedTuple):
-    """A rank's shard of a tensor. Ranks for which this is equal hold copies."""
+    """A rank's shard of a tensor. Ranks for which this is equal hold replicas."""
 
     dtype: str
-    shape: Shape  # of the whole
+    shape: Shape  # global
     start: tuple[int, ...]
-    checksum: int | None  # None where the engine keeps the copies equal
+    checksum: int | None  # None where the engine keeps the replicas equal
 
 
-def _describe(rank: Rank, tensor: Any, stored: Stored) -> _Held:
+def _describe(rank: Rank, tensor: Any, stored: StoredTensor) -> _Held:
     layout, checksum = layout_of(tensor), None
     trusted = stored.slice_of or (layout and layout.world == rank.world)
     if rank.world > 1 and not trusted and not (rank.spread and is_lazy(tensor)):
@@ -45,9 +45,7 @@ def _describe(rank: Rank, tensor: Any, stored: Stored) -> _Held:
     start = tuple(span.start for span in box) if box else (0,) * len(stored.shape)
     if box and 0 in stored.shape:
         start = ()  # An empty shard may begin where a real one does.
-    return _Held(
-        str(stored.dtype).removeprefix("torch."), shape_when_whole(stored), start, checksum
-    )
+    return _Held(str(stored.dtype).removeprefix("torch."), global_shape_of(stored), start, checksum)
 
 
 class _Contribution:
@@ -74,7 +72,7 @@ class _Contribution:
             copies = [r for r, held in enumerate(everyone) if held.get(key) == mine]
             if mine and 0 not in copies and not self.shards[key].slice_of:
                 duties[key] = own_key(key, me)
-            # Copies take turns. What is not drawn yet will be drawn from rank 0's token.
+            # Replicas take turns to write. A lazy tensor is drawn from rank 0's seed, by rank 0.
             elif mine and me == copies[0 if key in self.lazy else turn % len(copies)]:
                 duties[key] = key
         return duties
@@ -158,7 +156,7 @@ def _index(facts: dict[str, Any], written: list[dict[str, Any]]) -> dict[str, An
 def save(
     folder: PathLike,
     net: torch.nn.Module,
-    optimizer: Any = None,
+    optimizer: Optimizers = None,
     *,
     step: int | None = None,
     extra: Any = None,
@@ -166,7 +164,7 @@ def save(
     """Save the net, one optimizer or a list of them, and the random generators. All ranks call it.
 
     The folder must be one that all ranks see. It keeps its last checkpoint until this one is
-    whole. `load` returns `step`, by default the optimizer's count, and `extra`: any tensors,
+    complete. `load` returns `step`, by default the optimizer's count, and `extra`: any tensors,
     arrays, numbers and strings, in dicts, lists and tuples.
     """
     rank, what = connected(), f"Saving to {folder}"

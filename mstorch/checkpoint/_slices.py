@@ -1,4 +1,4 @@
-"""Whole tensors from MindSpore's per-rank files, and per-rank files from whole tensors."""
+"""Global tensors from MindSpore's per-rank files, and per-rank files from global tensors."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from .._planning.strategy_file import Strategies
 from .._runtime.errors import listing, user_line
 from .._sharding.layout import Box, Layout, block_of, first_of
 from ._files import FORMATS, PathLike, read_file
-from ._stored import CheckpointError, Slice, Stored, bytes_of, joined, whole_box
+from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, joined, whole_box
 
-Values = dict[str, Stored | str]
+Values = dict[str, StoredTensor | str]
 _COUNTERS = ("global_step", "step_num", "epoch_num")
 
 
@@ -36,9 +36,9 @@ def rank_files(folder: PathLike) -> dict[int, Path]:
     return dict(sorted(files.items()))
 
 
-def join_slices(name: str, slices: Mapping[int, Stored], layout: Layout) -> Stored:
-    """The whole tensor from some ranks' slices. Of several copies, the first is read."""
-    pieces: dict[int, tuple[Box, Stored]] = {}
+def join_slices(name: str, slices: Mapping[int, StoredTensor], layout: Layout) -> StoredTensor:
+    """The global tensor from some ranks' slices. Of several replicas, the first is read."""
+    pieces: dict[int, tuple[Box, StoredTensor]] = {}
     dtype = next(iter(slices.values())).dtype
     for rank, stored in slices.items():
         fits = rank < layout.world and stored.shape == layout.local_shape(rank)
@@ -48,12 +48,14 @@ def join_slices(name: str, slices: Mapping[int, Stored], layout: Layout) -> Stor
                 f"does not fit {dtype} {layout} on {layout.world} ranks."
             )
         pieces.setdefault(block_of(layout.axes, rank), (layout.box(rank), stored))
-    what = f"{name}, cut as {layout} on {layout.world} ranks and found for {list(slices)},"
+    what = f"{name}, sharded as {layout} on {layout.world} ranks and found for {list(slices)},"
     return joined(what, dtype, layout.shape, list(pieces.values()))
 
 
-def noted_layout(name: str, slices: list[Stored]) -> tuple[dict[int, Stored], Layout] | None:
-    """By their ranks, slices that say where they belong, and their layout."""
+def noted_layout(
+    name: str, slices: list[StoredTensor]
+) -> tuple[dict[int, StoredTensor], Layout] | None:
+    """If the slices record their own layout: the slices by rank, and that layout."""
     layouts = {stored.slice_of.layout if stored.slice_of else None for stored in slices}
     if len(layouts) > 1:
         raise CheckpointError(f"At {user_line()}, the slices of {name} come from different jobs.")
@@ -61,20 +63,20 @@ def noted_layout(name: str, slices: list[Stored]) -> tuple[dict[int, Stored], La
     return ({s.slice_of.rank: s for s in slices if s.slice_of}, layout) if layout else None
 
 
-def _sample(stored: Stored) -> tuple[tuple[int, ...], torch.dtype, bytes]:
-    """Enough to tell most tensors apart."""
+def _sample(stored: StoredTensor) -> tuple[tuple[int, ...], torch.dtype, bytes]:
+    """A fingerprint from the first rows, which tells most tensors apart."""
     box = whole_box((min(stored.shape[0], 2), *stored.shape[1:]) if stored.shape else ())
     return stored.shape, stored.dtype, bytes(bytes_of(stored.read(box))[:4096])
 
 
 def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) -> Values:
-    """What per-rank files hold, whole. Only slices that MindSpore wrote need `strategies`."""
-    by_name: dict[str, dict[int, Stored]] = {}
+    """The global values in per-rank files. Only slices that MindSpore wrote need `strategies`."""
+    by_name: dict[str, dict[int, StoredTensor]] = {}
     values: Values = {}
     for rank, path in sorted(files.items()):
         for name, value in read_file(path).items():
             values.setdefault(name, value)
-            if isinstance(value, Stored):
+            if isinstance(value, StoredTensor):
                 by_name.setdefault(name, {})[rank] = value
     differing = []
     for name, slices in by_name.items():
@@ -97,7 +99,7 @@ def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) ->
     return values
 
 
-def cut_for(values: Values, strategies: Strategies | None, rank: int) -> Values:
+def shards_for(values: Values, strategies: Strategies | None, rank: int) -> Values:
     """What one rank holds under `strategies`."""
     result = dict(values)
     for name, value in values.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from .._runtime.process import join, position
 from .._runtime.rank import Rank, current
 from .._runtime.shard import layout_of
 
+Optimizer = torch.nn.Module | torch.optim.Optimizer  # MindSpore's optimizers are Cells.
+Optimizers = Optimizer | Sequence[Optimizer | None] | None
+
 
 def connected() -> Rank:
     rank = current()
@@ -23,7 +26,7 @@ def connected() -> Rank:
 
 
 def optimizers(net: Any, given: Any) -> dict[str, Any]:
-    """By the name of their section. It also checks the types of both arguments."""
+    """The optimizers by the names of their sections. It checks the types of both arguments."""
     items = list(given) if isinstance(given, (list, tuple)) else [given]
     items = [item for item in items if item is not None]
     if not isinstance(net, torch.nn.Module):
@@ -58,7 +61,7 @@ def optimizer_state(net: torch.nn.Module, optimizer: Any) -> dict[str, Any]:
 
 
 def is_layerwise(rank: Rank, tensor: Any) -> bool:
-    """Whether each rank has its own part of a tensor that the user has cut by hand."""
+    """Whether each rank has its own part of a tensor that the user has sharded by hand."""
     marked = getattr(tensor, "layerwise_parallel", False)
     return marked and not rank.spread and layout_of(tensor) is None
 

@@ -80,8 +80,11 @@ class Slice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
-    """`fetch` gives a box that is not empty as a plain tensor, which must not be written to."""
+class StoredTensor:
+    """A tensor in a file or in memory, read on demand.
+
+    `fetch` takes a box that is not empty and returns a plain tensor, which must not be written to.
+    """
 
     dtype: torch.dtype
     shape: Shape
@@ -114,17 +117,17 @@ class Stored:
         boxes = blocks(whole_box(self.shape), self.row_bytes, 4 * BLOCK)
         return ((box, self.read(box)) for box in boxes)
 
-    def part(self, box: Box, slice_of: Slice | None = None) -> Stored:
+    def part(self, box: Box, slice_of: Slice | None = None) -> StoredTensor:
         def fetch(inner: Box) -> torch.Tensor:
             start = [a.start + b.start for a, b in zip(inner, box)]
             return self.fetch(box_at(start, shape_of(inner)))
 
-        return Stored(self.dtype, shape_of(box), fetch, slice_of)
+        return StoredTensor(self.dtype, shape_of(box), fetch, slice_of)
 
 
 def joined(
-    what: str, dtype: torch.dtype, shape: Shape, pieces: Sequence[tuple[Box, Stored]]
-) -> Stored:
+    what: str, dtype: torch.dtype, shape: Shape, pieces: Sequence[tuple[Box, StoredTensor]]
+) -> StoredTensor:
     """A tensor made of pieces that do not overlap. Reading where there is none is an error."""
     corners = [[(span.start, span.stop) for span in box] for box, _ in pieces]
     edges = np.array(corners, np.int64).reshape(len(pieces), len(shape), 2)
@@ -141,10 +144,10 @@ def joined(
             piece.read_into(out[within(common, box)], within(common, place))
         return out
 
-    return Stored(dtype, shape, fetch)
+    return StoredTensor(dtype, shape, fetch)
 
 
-def stacked(what: str, parts: Sequence[Stored], dim: int = 0) -> Stored:
+def stacked(what: str, parts: Sequence[StoredTensor], dim: int = 0) -> StoredTensor:
     """The parts end to end along a dimension."""
     first, end, pieces = parts[0], 0, []
     others = {(len(p.shape), p.shape[:dim], p.shape[dim + 1 :], p.dtype) for p in parts}

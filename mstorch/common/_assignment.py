@@ -31,7 +31,7 @@ def _write(target: Any, write: Callable[[Any], Any]) -> Any:
 
 
 def augmented(name: str) -> Callable[..., Any]:
-    """`+=` or one of its kin. In MindSpore it makes a new tensor, and aliases keep the old one."""
+    """An operator such as `+=`. In MindSpore it makes a new tensor; aliases keep the old one."""
     fresh, in_place = (getattr(torch.Tensor, f"__{i}{name}__") for i in ("", "i"))
 
     def operator(self: Any, other: Any) -> Any:

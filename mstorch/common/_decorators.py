@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -12,13 +12,22 @@ from .._runtime import boundary
 from .._runtime.rank import current
 from .._runtime.recomputation import recomputed
 
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
+
+@overload
+def jit(function: F, **options: Any) -> F: ...
+@overload
+def jit(*, fn: F, **options: Any) -> F: ...
+@overload
+def jit(function: None = None, **options: Any) -> Callable[[F], F]: ...
 def jit(function: Any = None, **options: Any) -> Any:
-    """Runs the function eagerly, as one parallel call. MindSpore's options have no effect."""
+    """Run the function eagerly, as one root call. MindSpore's options have no effect."""
     function = options.pop("fn", function)
     if function is None:
         return partial(jit, **options)
-    if isinstance(function, (type, torch.nn.Module)):  # A Cell is a parallel call already.
+    if isinstance(function, (type, torch.nn.Module)):  # Calling a Cell is a root call already.
         return function
 
     @wraps(function)
@@ -31,29 +40,37 @@ def jit(function: Any = None, **options: Any) -> Any:
     return call
 
 
-def jit_class(cls: type) -> type:
+def jit_class(cls: type[T]) -> type[T]:
+    """Return the class unchanged: there is no compiler to declare it to."""
     return cls
 
 
 ms_function, ms_class = jit, jit_class  # MindSpore 1's names
 
 
+@overload
+def lazy_inline(fn: F, attrs: Any = None, policy: Any = None) -> F: ...
+@overload
+def lazy_inline(fn: None = None, attrs: Any = None, policy: Any = None) -> Callable[[F], F]: ...
 def lazy_inline(fn: Any = None, attrs: Any = None, policy: Any = None) -> Any:
+    """A decorator, with or without arguments, that leaves the function unchanged."""
     return (lambda function: function) if fn is None else fn
 
 
 class JitConfig:
+    """Holds MindSpore's compiler options in `jit_config_dict`. They have no effect."""
+
     def __init__(self, jit_level: str = "", exc_mode: str = "auto", **options: Any) -> None:
         self.jit_config_dict = {"jit_level": jit_level, "exc_mode": exc_mode, **options}
 
 
 def recompute(
-    block: Callable[..., Any],
+    block: Callable[..., T],
     *args: Any,
     use_reentrant: bool = True,
     output_recompute: bool = False,
     early_stop: bool = True,
     **kwargs: Any,
-) -> Any:
+) -> T:
     """`block(*args, **kwargs)`, which runs again in backward instead of keeping activations."""
     return recomputed(block if isinstance(block, torch.nn.Module) else None, block, args, kwargs)

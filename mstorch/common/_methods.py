@@ -58,7 +58,7 @@ WIDER.update({name: _renaming(getattr(torch.Tensor, name)) for name in _RENAMED.
 
 
 def tensor_of(values: Any, like: Any, dtype: Any = None) -> Any:
-    """Numbers as a tensor beside `like`."""
+    """Numbers as a tensor on the device of `like`."""
     if isinstance(values, torch.Tensor):
         return values
     return torch.tensor(values, dtype=dtype, device=like.device)
@@ -178,7 +178,7 @@ def _select(x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def points(indices: Any) -> Address:
-    """How indices name entries when their last dimension holds coordinates."""
+    """The addressing of indices whose last dimension holds coordinates."""
     return Address(tuple(range(indices.shape[-1] if indices.ndim else 0)), True, wraps=False)
 
 
@@ -212,7 +212,7 @@ def _index_add(x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def slabs(x: Any, axis: int, **form: bool) -> Address:
-    """How indices name entries along one axis."""
+    """The addressing of indices that select along one axis."""
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"At {user_line()}, a tensor of shape {x.shape} has no axis {axis}.")
     return Address((axis % x.ndim,), **{"wraps": False, **form})

@@ -2,6 +2,9 @@
 
 Each is declared here with its docstring and MindSpore's keywords; torch's arguments go through
 `*args` and `**kwargs`. MindSpore's implementations are in `_methods` and `_reducing`.
+
+A result is annotated `Tensor | Any`. Type checkers then know its methods, and still let the
+variable that holds it be assigned the result of a torch function, as in `y = torch.relu(y)`.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -60,7 +63,7 @@ class SharedMethods(Whole):
     """
 
     @_by_dialect
-    def all(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def all(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor | Any:
         """Whether all elements are true, along `axis` or over the tensor."""
 
     @_by_dialect
@@ -72,7 +75,7 @@ class SharedMethods(Whole):
         initial: Any = ...,
         where: Any = ...,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Tensor | Any:
         """The largest values along `axis`, or of the tensor, and at least `initial`."""
 
     @_by_dialect
@@ -84,7 +87,7 @@ class SharedMethods(Whole):
         initial: Any = ...,
         where: Any = ...,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Tensor | Any:
         """The smallest values along `axis`, or of the tensor, and at most `initial`."""
 
     @_by_dialect
@@ -92,23 +95,27 @@ class SharedMethods(Whole):
         """The smallest and the largest values. In MindSpore code, `axis` is 0 by default."""
 
     @_by_dialect
-    def any(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def any(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor | Any:
         """Whether any element is true, along `axis` or over the tensor."""
 
     @_by_dialect
-    def argmax(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def argmax(
+        self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The indices of the largest values along `axis`, or in the flattened tensor."""
 
     @_by_dialect
-    def argmin(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def argmin(
+        self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The indices of the smallest values along `axis`, or in the flattened tensor."""
 
     @_by_dialect
-    def argsort(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def argsort(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The indices that sort the tensor along `axis`. In MindSpore code they are int32."""
 
     @_by_dialect
-    def broadcast_to(self, *args: Any, **kwargs: Any) -> Tensor:
+    def broadcast_to(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """The tensor broadcast to a shape, which is given as one sequence or size by size."""
 
     @_by_dialect
@@ -118,7 +125,7 @@ class SharedMethods(Whole):
     @_by_dialect
     def count_nonzero(
         self, *args: Any, axis: Any = ..., keep_dims: Any = ..., dtype: Any = ..., **kwargs: Any
-    ) -> Tensor:
+    ) -> Tensor | Any:
         """The number of elements that are not 0. In MindSpore code it is int32."""
 
     @_by_dialect
@@ -130,23 +137,25 @@ class SharedMethods(Whole):
         """The running minimum along `axis`, and the indices where it was reached."""
 
     @_by_dialect
-    def cumprod(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def cumprod(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The running product along `axis`."""
 
     @_by_dialect
-    def cumsum(self, *args: Any, axis: Any = ..., dtype: Any = ..., **kwargs: Any) -> Tensor:
+    def cumsum(self, *args: Any, axis: Any = ..., dtype: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The running sum along `axis`, or without one over the flattened tensor."""
 
     @_by_dialect
-    def diag(self, *args: Any, **kwargs: Any) -> Tensor:
+    def diag(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """torch's `diag`. In MindSpore code, a bare call puts all the elements on a diagonal."""
 
     @_by_dialect
-    def diagonal(self, *args: Any, axis1: Any = ..., axis2: Any = ..., **kwargs: Any) -> Tensor:
+    def diagonal(
+        self, *args: Any, axis1: Any = ..., axis2: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The diagonals of the matrices that `axis1` and `axis2` span."""
 
     @_by_dialect
-    def diff(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def diff(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The differences between neighbouring elements along `axis`."""
 
     @_by_dialect
@@ -154,27 +163,27 @@ class SharedMethods(Whole):
         """In MindSpore code `==`, element by element. Elsewhere one bool, as in torch."""
 
     @_by_dialect
-    def flatten(self, *args: Any, order: Any = ..., **kwargs: Any) -> Tensor:
+    def flatten(self, *args: Any, order: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The tensor with dimensions merged, in row-major ("C") or column-major ("F") order."""
 
     @_by_dialect
-    def gather(self, *args: Any, **kwargs: Any) -> Tensor:
+    def gather(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """MindSpore's `gather(input_indices, axis, batch_dims)`, or torch's `(dim, index)`."""
 
     @_by_dialect
-    def index_add(self, *args: Any, **kwargs: Any) -> Tensor:
+    def index_add(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """MindSpore's `index_add(indices, y, axis)`, in place, or torch's, which copies."""
 
     @_by_dialect
-    def index_fill(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def index_fill(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """A copy in which the slices at `index` along `axis` are set to `value`."""
 
     @_by_dialect
-    def index_select(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def index_select(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The slices at `index` along `axis`."""
 
     @_by_dialect
-    def isclose(self, *args: Any, x2: Any = ..., **kwargs: Any) -> Tensor:
+    def isclose(self, *args: Any, x2: Any = ..., **kwargs: Any) -> Tensor | Any:
         """Whether each element is within a tolerance of the other tensor's."""
 
     @_by_dialect
@@ -182,11 +191,13 @@ class SharedMethods(Whole):
         """The k-th smallest values along `axis`, and their indices."""
 
     @_by_dialect
-    def logcumsumexp(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def logcumsumexp(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The logarithm of the running sum of exponentials along `axis`."""
 
     @_by_dialect
-    def logsumexp(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def logsumexp(
+        self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The logarithm of the sum of exponentials along `axis`."""
 
     @_by_dialect
@@ -203,7 +214,7 @@ class SharedMethods(Whole):
         """The largest values. A positional axis, `dim=` or `return_indices` adds the indices."""
 
     @_by_dialect
-    def mean(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def mean(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The mean along `axis`, or of all elements."""
 
     @_by_dialect
@@ -224,7 +235,9 @@ class SharedMethods(Whole):
         """The smallest values. A positional axis, `dim=` or `return_indices` adds the indices."""
 
     @_by_dialect
-    def nanmean(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def nanmean(
+        self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The mean of the elements that are not NaN."""
 
     @_by_dialect
@@ -234,59 +247,65 @@ class SharedMethods(Whole):
     @_by_dialect
     def nanquantile(
         self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
-    ) -> Tensor:
+    ) -> Tensor | Any:
         """The quantiles of the elements that are not NaN."""
 
     @_by_dialect
-    def nansum(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def nansum(
+        self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The sum of the elements that are not NaN."""
 
     @_by_dialect
-    def narrow(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def narrow(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The `length` slices along `axis` that begin at `start`."""
 
     @_by_dialect
-    def norm(self, *args: Any, ord: Any = ..., **kwargs: Any) -> Tensor:
+    def norm(self, *args: Any, ord: Any = ..., **kwargs: Any) -> Tensor | Any:
         """A vector or matrix norm: NumPy's with `ord`, and that of the elements with `p`."""
 
     @_by_dialect
-    def permute(self, *args: Any, **kwargs: Any) -> Tensor:
+    def permute(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """The tensor with its dimensions in the order given, as one sequence or one by one."""
 
     @_by_dialect
-    def prod(self, *args: Any, axis: Any = ..., keep_dims: Any = ..., **kwargs: Any) -> Tensor:
+    def prod(
+        self, *args: Any, axis: Any = ..., keep_dims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The product along one or several axes, or of all elements."""
 
     @_by_dialect
-    def quantile(self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any) -> Tensor:
+    def quantile(
+        self, *args: Any, axis: Any = ..., keepdims: Any = ..., **kwargs: Any
+    ) -> Tensor | Any:
         """The quantiles along `axis`, or of all elements."""
 
     @_by_dialect
-    def repeat_interleave(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def repeat_interleave(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """Each element repeated in turn, by one count or by a count for each."""
 
     @_by_dialect
-    def scatter(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def scatter(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """A copy with values written at `index` along `axis`."""
 
     @_by_dialect
-    def scatter_add(self, *args: Any, **kwargs: Any) -> Tensor:
+    def scatter_add(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """A copy with values added: MindSpore's `(indices, updates)`, or torch's form."""
 
     @_by_dialect
-    def select(self, *args: Any, **kwargs: Any) -> Tensor:
+    def select(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """MindSpore's `select(condition, y)`, or torch's `select(dim, index)`."""
 
     @_by_dialect
-    def select_scatter(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def select_scatter(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """A copy in which `src` replaces the slice at `index` along `axis`."""
 
     @_by_dialect
-    def slice_scatter(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def slice_scatter(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """A copy in which `src` replaces a range of slices along `axis`."""
 
     @_by_dialect
-    def softmax(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def softmax(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The exponentials, scaled so that they add up to 1 along `axis`."""
 
     @_by_dialect
@@ -300,17 +319,17 @@ class SharedMethods(Whole):
         """The tensor split along `axis` into pieces of one size, or of the sizes in a list."""
 
     @_by_dialect
-    def squeeze(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor:
+    def squeeze(self, *args: Any, axis: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The tensor without the given dimensions of size 1, or without all of them."""
 
     @_by_dialect
     def std(
         self, *args: Any, axis: Any = ..., ddof: Any = ..., keepdims: Any = ..., **kwargs: Any
-    ) -> Tensor:
-        """The standard deviation. It divides by n - `ddof`, or with torch's arguments as torch."""
+    ) -> Tensor | Any:
+        """The root of `var`, with the same arguments."""
 
     @_by_dialect
-    def sub(self, *args: Any, y: Any = ..., **kwargs: Any) -> Tensor:
+    def sub(self, *args: Any, y: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The difference, element by element."""
 
     @_by_dialect
@@ -322,11 +341,11 @@ class SharedMethods(Whole):
         keepdims: Any = ...,
         initial: Any = ...,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Tensor | Any:
         """The sum along `axis`, or of all elements, plus `initial`."""
 
     @_by_dialect
-    def take(self, *args: Any, axis: Any = ..., mode: Any = ..., **kwargs: Any) -> Tensor:
+    def take(self, *args: Any, axis: Any = ..., mode: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The entries at the given indices along `axis`, or in the flattened tensor."""
 
     @_by_dialect
@@ -336,7 +355,7 @@ class SharedMethods(Whole):
         """The tensor split along `axis` into a number of pieces, or at the given indices."""
 
     @_by_dialect
-    def tile(self, *args: Any, reps: Any = ..., **kwargs: Any) -> Tensor:
+    def tile(self, *args: Any, reps: Any = ..., **kwargs: Any) -> Tensor | Any:
         """The tensor repeated along each dimension."""
 
     @_by_dialect
@@ -352,11 +371,11 @@ class SharedMethods(Whole):
         axis2: Any = ...,
         dtype: Any = ...,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Tensor | Any:
         """The sums along the diagonals of the matrices that `axis1` and `axis2` span."""
 
     @_by_dialect
-    def transpose(self, *args: Any, **kwargs: Any) -> Tensor:
+    def transpose(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """Two dimensions swapped, a permutation applied, or without arguments all reversed."""
 
     @_by_dialect
@@ -370,21 +389,21 @@ class SharedMethods(Whole):
     @_by_dialect
     def var(
         self, *args: Any, axis: Any = ..., ddof: Any = ..., keepdims: Any = ..., **kwargs: Any
-    ) -> Tensor:
-        """The variance. It divides by n - `ddof`, or with torch's arguments as torch does."""
+    ) -> Tensor | Any:
+        """The variance, over n - `ddof`. Given torch's arguments, over n - 1 by default."""
 
     @_by_dialect
-    def view(self, *args: Any, **kwargs: Any) -> Tensor:
+    def view(self, *args: Any, **kwargs: Any) -> Tensor | Any:
         """The same elements in another shape. In MindSpore code, any strides are accepted."""
 
     @_by_dialect
-    def where(self, *args: Any, y: Any = ..., **kwargs: Any) -> Tensor:
+    def where(self, *args: Any, y: Any = ..., **kwargs: Any) -> Tensor | Any:
         """This tensor's elements where `condition` holds, and the other's elsewhere."""
 
     if TYPE_CHECKING:
         # torch's stubs say that these return a `torch.Tensor`, which has no `asnumpy`.
 
-        def _tensor(self, *args: Any, **kwargs: Any) -> Tensor: ...
+        def _tensor(self, *args: Any, **kwargs: Any) -> Tensor | Any: ...
         def __eq__(self, other: object) -> Any: ...
         def __ne__(self, other: object) -> Any: ...
         def __iter__(self) -> Iterator[Tensor]: ...

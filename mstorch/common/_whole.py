@@ -1,4 +1,4 @@
-"""The methods by which a tensor stands for its whole value, wherever the shards are."""
+"""The methods that present a sharded tensor as its global value."""
 
 from __future__ import annotations
 
@@ -62,17 +62,20 @@ class Whole(Shard):
 
     @property
     def size(self) -> Any:
+        """The global number of elements. Called as `size()` or `size(dim)`, it is torch's."""
         size = _Size(self.numel())
         size.shape = torch.Size(self.shape)
         return size
 
     def numel(self) -> int:
+        """The global number of elements."""
         return prod(self.shape)
 
     nelement = numel
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that the global value takes."""
         return self.numel() * self.element_size()
 
     def __len__(self) -> int:
@@ -82,7 +85,7 @@ class Whole(Shard):
 
     @property
     def sharding(self) -> Layout:
-        """Which rank holds which box of the tensor."""
+        """The layout: which rank holds which block of the tensor."""
         if self._layout is not None:
             return self._layout
         if self._pending is not None and self._pending.layout is not None:
@@ -115,7 +118,7 @@ class Whole(Shard):
             return shard
 
     def full_tensor(self) -> torch.Tensor:
-        """The whole value as a plain tensor. If it is cut, every rank must ask."""
+        """The global value as a plain tensor. If it is sharded, every rank must call this."""
         with no_dispatch():
             tensor = self._finished()
             if is_cut(tensor):
@@ -143,12 +146,13 @@ class Whole(Shard):
             return whole.float() if whole.dtype == torch.bfloat16 else whole
 
     def asnumpy(self) -> np.ndarray:
-        """A copy of the whole value. If the tensor is cut, every rank must ask."""
+        """A copy of the global value. If the tensor is sharded, every rank must call this."""
         with no_dispatch():
             array = self._host().numpy()
         return array if is_cut(self) else array.copy()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
+        """Like `asnumpy`, but the array may share the memory of an unsharded CPU tensor."""
         with no_dispatch():
             return self._host().numpy()
 
@@ -192,6 +196,7 @@ class Whole(Shard):
 
     @property
     def data(self) -> Any:
+        """The same memory and layout, detached from autograd. Setting it replaces the value."""
         with no_dispatch():
             tensor = finished(current(), self)
             result = tag(raw_data.__get__(tensor), tensor._layout)
@@ -221,6 +226,7 @@ class Whole(Shard):
 
     @property
     def grad(self) -> Any:
+        """The accumulated gradient, or None."""
         return raw_grad.__get__(self) if dispatch_is_off() else backward.get_grad(self)
 
     @grad.setter
@@ -232,15 +238,15 @@ class Whole(Shard):
         self.grad = None
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        """As in torch."""
+        """Add this tensor's gradients to the `grad` of the leaves. It takes torch's arguments."""
         backward.tensor_backward(self, *args, **kwargs)
 
     def register_hook(self, hook: Callable[[Any], Any]) -> Any:
-        """As in torch. The hook takes and returns whole gradients."""
+        """Call `hook` on the global gradient, which it may replace. Returns a removable handle."""
         return backward.add_hook(self, hook)
 
     def _state(self) -> tuple[torch.Tensor | None, dict[str, Any]]:
-        """The shard, unless it is still to be drawn, and the attributes."""
+        """The shard, or None while its initializer is pending, and the attributes."""
         tensor = self if isinstance(self._pending, Lazy) else settle(current(), self)
         attributes = {k: v for k, v in vars(tensor).items() if k not in _TRANSIENT}
         return None if tensor._pending else torch.detach(tensor), attributes
@@ -285,7 +291,7 @@ def _rebuild(
     if owner is not None and attributes["_layout"].box(owner) != attributes["_layout"].box(here):
         raise ParallelError(
             f"At {user_line()}, rank {here} unpickles the shard of rank {owner}. "
-            "Save full_tensor() to move a value between ranks."
+            "Save full_tensor() to pass a value between ranks."
         )
     with no_dispatch():
         result = torch.detach(shard).requires_grad_(requires_grad)

@@ -94,10 +94,12 @@ def pytype_to_dtype(obj: Any) -> torch.dtype:
 
 
 def dtype_to_nptype(type_: torch.dtype) -> type:
+    """The NumPy scalar type of the same name."""
     return np.dtype(str(type_).removeprefix("torch.")).type
 
 
 def dtype_to_pytype(type_: torch.dtype) -> type:
+    """The Python type of an element: bool, int, float or complex."""
     if type_.is_floating_point or type_.is_complex:
         return complex if type_.is_complex else float
     return builtins.bool if type_ == bool_ else int

@@ -1,4 +1,4 @@
-"""Lazy initializers: a rank draws only its shard, and the whole is the same for any cut."""
+"""Lazy initializers: a rank draws only its shard, and any layout gives the same global value."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ __all__ = [
 
 
 class Initializer:
-    """Base class. Your own subclass fills a NumPy array of the whole shape in `_initialize`."""
+    """Base class. Your own subclass fills a NumPy array of the global shape in `_initialize`."""
 
     _draws = True
     _dimensions = range(65)  # how many a shape may have
@@ -94,6 +94,8 @@ def _checked_shape(shape: Any) -> Shape:
 
 
 class Constant(Initializer):
+    """Every element is `value`, a number or an array that broadcasts to the shape."""
+
     _draws = False
 
     def __init__(self, value: Any) -> None:
@@ -104,11 +106,15 @@ class Constant(Initializer):
 
 
 class Zero(Constant):
+    """Every element is 0."""
+
     def __init__(self) -> None:
         super().__init__(0)
 
 
 class One(Constant):
+    """Every element is 1."""
+
     def __init__(self) -> None:
         super().__init__(1)
 
@@ -139,6 +145,8 @@ class Uniform(_Random):
 
 
 class Normal(_Random):
+    """A normal distribution with standard deviation `sigma` around `mean`."""
+
     def __init__(self, sigma: float = 0.01, mean: float = 0.0) -> None:
         _require(self, sigma >= 0, f"sigma >= 0, not {sigma}")
         self.sigma, self.mean = sigma, mean
@@ -176,6 +184,8 @@ class _Scaled(_Random):
 
 
 class XavierUniform(_Scaled):
+    """A uniform distribution with standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+
     def __init__(self, gain: float = 1) -> None:
         self.gain = gain
 
@@ -184,10 +194,14 @@ class XavierUniform(_Scaled):
 
 
 class XavierNormal(XavierUniform):
+    """A normal distribution with standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+
     _gaussian = True
 
 
 class HeUniform(_Scaled):
+    """A uniform distribution whose deviation is the nonlinearity's gain over `sqrt(fan)`."""
+
     def __init__(
         self, negative_slope: float = 0, mode: str = "fan_in", nonlinearity: Any = "leaky_relu"
     ) -> None:
@@ -200,6 +214,8 @@ class HeUniform(_Scaled):
 
 
 class HeNormal(HeUniform):
+    """A normal distribution whose deviation is the nonlinearity's gain over `sqrt(fan)`."""
+
     _gaussian = True
 
 
@@ -236,7 +252,7 @@ def _normal_box(box: Box, shape: Shape, token: int, device: torch.device) -> tor
 
 
 class Orthogonal(Initializer):
-    """Orthonormal rows or columns, times `gain`. Every rank factorises the whole matrix."""
+    """Orthonormal rows or columns, times `gain`. Every rank factorises the full matrix."""
 
     _dimensions = range(2, 65)
 
@@ -296,6 +312,8 @@ class Dirac(Initializer):
 
 
 class Identity(Dirac):
+    """A matrix with ones on the diagonal and zeros elsewhere."""
+
     _dimensions = range(2, 3)
 
     def __init__(self) -> None:

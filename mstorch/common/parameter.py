@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from .initializer import initializer
 from .tensor import Tensor, copy_of
 
 __all__ = ["Parameter", "ParameterTuple"]
+
+P = TypeVar("P", bound="Parameter")
 
 UNNAMED = "Parameter"
 
@@ -38,7 +40,7 @@ class Parameter(Tensor):
     _is_param = True
 
     def __new__(
-        cls,
+        cls: type[P],
         default_input: Any,
         name: str | None = None,
         requires_grad: bool = True,
@@ -46,7 +48,7 @@ class Parameter(Tensor):
         parallel_optimizer: bool = True,
         storage_format: str = "",
         device: str | None = None,
-    ) -> Any:
+    ) -> P:
         if not (name is None or isinstance(name, str)) or not isinstance(requires_grad, bool):
             raise TypeError(
                 f"Parameter at {user_line()} takes (data, name: str, requires_grad: bool), "
@@ -66,6 +68,7 @@ class Parameter(Tensor):
 
     @property
     def name(self) -> str:
+        """The name under which MindSpore's checkpoint files store the parameter."""
         return self._name
 
     @name.setter
@@ -82,11 +85,12 @@ class Parameter(Tensor):
         if value is not self:
             self._set_data(value)
 
-    def value(self) -> Any:
+    def value(self) -> Tensor | Any:
+        """A copy of the current value, through which gradients flow."""
         return torch.clone(self)
 
     def set_data(self, data: Any, slice_shape: bool = False) -> Parameter:
-        """Replace the whole value; each rank keeps its shard of it."""
+        """Replace the global value; each rank keeps its shard of it."""
         rank = current()
         if not isinstance(data, torch.Tensor):
             scalar = np.ndim(data) == 0

@@ -12,7 +12,7 @@ __all__ = ["get_seed", "set_seed"]
 
 
 def set_seed(seed: int) -> None:
-    """Seed torch's generators, from which every draw takes its token, and NumPy's global one."""
+    """Seed torch's generators, which seed every random operator, and NumPy's global one."""
     if isinstance(seed, bool) or not isinstance(seed, (int, np.integer)):
         raise TypeError(f"set_seed at {user_line()} takes an int, not {seed!r}.")
     if seed < 0:
@@ -24,4 +24,5 @@ def set_seed(seed: int) -> None:
 
 
 def get_seed() -> int | None:
+    """The seed last given to `set_seed`, or None."""
     return current().settings.get("seed")

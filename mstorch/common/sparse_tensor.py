@@ -28,9 +28,9 @@ def _plain(value: Any) -> torch.Tensor:
 class RowTensor:
     """A tensor of `dense_shape` that is zero except that `values[i]` is added to row `indices[i]`.
 
-    The gradient of a cut table is cut like it. Scaling and adding keep it so; `indices` and
-    `values` give the whole, so every rank must ask for them. They have an entry for each lookup
-    of a row, and where the ranks have merged those, all but the first are zeros.
+    The gradient of a sharded table has the table's layout, and scaling and adding keep it.
+    `indices` and `values` are global, so every rank must read them. They have an entry for each
+    lookup of a row; where the ranks have merged duplicates, all but the first are zeros.
     """
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
@@ -88,32 +88,38 @@ class RowTensor:
 
     @property
     def indices(self) -> Tensor:
+        """The row number of each entry, gathered from all ranks."""
         with no_dispatch():
             return self._tagged(self._whole().ids)
 
     @property
     def values(self) -> Tensor:
+        """The entries, one for each of `indices`, gathered from all ranks."""
         with no_dispatch():
             return self._tagged(self._whole().values)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The same as `dense_shape`."""
         return self.dense_shape
 
     @property
     def dtype(self) -> torch.dtype:
+        """The data type of the values."""
         return self._rows.values.dtype
 
     def to_dense(self) -> Tensor:
-        """The same value as a dense tensor, cut like the table."""
+        """The same value as a dense tensor, sharded like the table."""
         shape = self._layout.local_shape(current().index) if self._layout else self.dense_shape
         with no_dispatch():
             return tag(self._rows.dense(shape), self._layout)
 
     def asnumpy(self) -> np.ndarray:
+        """The global dense value as an array. If it is sharded, every rank must call this."""
         return self.to_dense().asnumpy()
 
     def astype(self, dtype: torch.dtype) -> RowTensor:
+        """The same rows with the values cast to `dtype`."""
         return self._mapped(lambda values: values.to(dtype))
 
     def _mapped(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> RowTensor:
@@ -126,7 +132,7 @@ class RowTensor:
             return self._of(self._rows.merged(), self.dense_shape, self._layout)
 
     def _square_sum(self) -> Tensor:
-        """The sum of the squares of the whole value."""
+        """The sum of the squares of the global value."""
         rank = current()
         with no_dispatch():
             total = self._rows.merged().values.to(accumulator(self.dtype)).square().sum()

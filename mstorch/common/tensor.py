@@ -1,4 +1,4 @@
-"""`Tensor`: a torch tensor that also answers to MindSpore's spellings.
+"""`Tensor`: a torch tensor that also has MindSpore's methods and keywords.
 
 Within a plain torch Module every method is torch's. Elsewhere, where the two give one name two
 meanings, the keywords or the types of the arguments decide.
@@ -35,7 +35,7 @@ __all__ = ["Tensor", "tensor"]
 
 
 def copy_of(data: Any, dtype: Any = None) -> Any:
-    """A new tensor of ours with no gradient, on the rank's device. Dispatch must be off."""
+    """A new mstorch tensor with no gradient, on the rank's device. Dispatch must be off."""
     rank, dtype = current(), None if dtype is None else pytype_to_dtype(dtype)
     device = None if rank.device.type == "cpu" else rank.device
     if isinstance(data, torch.Tensor):
@@ -104,14 +104,14 @@ class Tensor(SharedMethods):
         return isinstance(self._pending, Lazy)
 
     def init_data(self) -> Tensor:
-        """Draw the whole value now."""
+        """Run the initializer now, if it is still pending, and return the tensor."""
         with no_dispatch():
             finished(current(), self)
         return self
 
     @property
     def shape(self) -> Any:  # type: ignore[override]
-        """The whole shape: a tuple, or within a plain torch Module a torch.Size."""
+        """The global shape: a tuple, or within a plain torch Module a torch.Size."""
         caller = sys._getframe(1)
         # A checkpoint compares the shapes of saved shards, once with dispatch off and once on.
         if dispatch_is_off() or caller.f_code.co_filename == torch.utils.checkpoint.__file__:
@@ -130,23 +130,29 @@ class Tensor(SharedMethods):
         return tuple(step * self.element_size() for step in steps)
 
     @property
-    def T(self) -> Tensor:  # type: ignore[override]
+    def T(self) -> Tensor | Any:  # type: ignore[override]
+        """The tensor with all its dimensions reversed."""
         return _methods.reversed_axes(self)
 
     @property
-    def mT(self) -> Tensor:  # type: ignore[override]
+    def mT(self) -> Tensor | Any:  # type: ignore[override]
+        """The tensor with its last two dimensions swapped."""
         return torch.transpose(self, -2, -1)
 
-    def value(self) -> Tensor:
+    def value(self) -> Tensor | Any:
+        """The tensor itself."""
         return self
 
-    def astype(self, dtype: Any, copy: builtins.bool = True) -> Tensor:
+    def astype(self, dtype: Any, copy: builtins.bool = True) -> Tensor | Any:
+        """The tensor cast to a torch, NumPy or Python type. `copy` has no effect."""
         return self.to(pytype_to_dtype(dtype))
 
-    def copy(self) -> Tensor:
+    def copy(self) -> Tensor | Any:
+        """A copy through which gradients flow."""
         return torch.clone(self)
 
-    def assign_value(self, value: Any) -> Tensor:
+    def assign_value(self, value: Any) -> Tensor | Any:
+        """Overwrite the elements in place, unseen by autograd, and return the tensor."""
         with torch.no_grad():
             return self.copy_(_methods.tensor_of(value, self))
 
@@ -154,77 +160,92 @@ class Tensor(SharedMethods):
         """Accepted and without effect: there is no graph."""
         return self
 
-    def expand_dims(self, axis: int) -> Tensor:
+    def expand_dims(self, axis: int) -> Tensor | Any:
+        """The tensor with a new dimension of size 1 at `axis`."""
         return torch.unsqueeze(self, axis)
 
-    def fill(self, value: Any) -> Tensor:
+    def fill(self, value: Any) -> Tensor | Any:
+        """A new tensor of this shape and type, with `value` in every element."""
         return torch.full_like(self, value)
 
-    def reverse(self, axis: Any) -> Tensor:
+    def reverse(self, axis: Any) -> Tensor | Any:
+        """The tensor with the order of its elements reversed along the given axes."""
         return torch.flip(self, axis)
 
-    def inv(self) -> Tensor:
+    def inv(self) -> Tensor | Any:
+        """The reciprocal of each element."""
         return torch.reciprocal(self)
 
-    def invert(self) -> Tensor:
+    def invert(self) -> Tensor | Any:
+        """The bitwise complement of each element."""
         return torch.bitwise_not(self)
 
-    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Tensor | Any:
+        """The positions at which the values `v` would keep this sorted tensor in order."""
         return torch.searchsorted(self, _methods.tensor_of(v, self), side=side, sorter=sorter)
 
-    def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Tensor:
+    def ptp(self, axis: Any = None, keepdims: builtins.bool = False) -> Tensor | Any:
+        """The maximum minus the minimum, along `axis` or over the tensor."""
         return self.amax(axis, keepdims) - self.amin(axis, keepdims)
 
-    def top_k(self, k: int, sorted: builtins.bool = True) -> tuple[Tensor, ...]:
+    def top_k(self, k: int, sorted: builtins.bool = True) -> tuple[Tensor | Any, ...]:
+        """The `k` largest values along the last axis, in order, and their int32 indices."""
         return tuple(_reducing.CLASHING["topk"](self, k))
 
     def argmax_with_value(
         self, axis: int = 0, keep_dims: builtins.bool = False
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | Any, ...]:
+        """The largest values along `axis`, and then their indices."""
         return tuple(torch.max(self, axis, keep_dims))
 
     def argmin_with_value(
         self, axis: int = 0, keep_dims: builtins.bool = False
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | Any, ...]:
+        """The smallest values along `axis`, and then their indices."""
         return tuple(torch.min(self, axis, keep_dims))
 
-    def gather_elements(self, dim: int, index: Any) -> Tensor:
+    def gather_elements(self, dim: int, index: Any) -> Tensor | Any:
+        """For each element of `index`, the element at that position along `dim`."""
         return dispatch(pick, (self, index, _methods.slabs(self, dim, elements=True, wraps=True)))
 
-    def gather_nd(self, indices: Any) -> Tensor:
+    def gather_nd(self, indices: Any) -> Tensor | Any:
+        """The entries at the coordinates that the last dimension of `indices` holds."""
         return dispatch(pick, (self, indices, _methods.points(indices)))
 
-    def inplace_update(self, v: Any, indices: Any) -> Tensor:
-        """Despite its name it returns a new tensor, as in MindSpore 2."""
+    def inplace_update(self, v: Any, indices: Any) -> Tensor | Any:
+        """A copy with the rows `indices` set to `v`. As in MindSpore 2, it is not in place."""
         return dispatch(put_rows, (self, v, _methods.row_numbers(indices), "update"))
 
-    def scatter_sub(x: Tensor, indices: Any, updates: Any) -> Tensor:
+    def scatter_sub(x: Tensor, indices: Any, updates: Any) -> Tensor | Any:
         """A copy, with `updates` subtracted at the coordinates in `indices`."""
         return dispatch(put, (x, indices, updates, _methods.points(indices), "sub"))
 
-    def scatter_mul(x: Tensor, indices: Any, updates: Any) -> Tensor:
+    def scatter_mul(x: Tensor, indices: Any, updates: Any) -> Tensor | Any:
         """A copy, multiplied by `updates` at the coordinates in `indices`."""
         return dispatch(put, (x, indices, updates, _methods.points(indices), "mul"))
 
-    def scatter_div(x: Tensor, indices: Any, updates: Any) -> Tensor:
+    def scatter_div(x: Tensor, indices: Any, updates: Any) -> Tensor | Any:
         """A copy, divided by `updates` at the coordinates in `indices`."""
         return dispatch(put, (x, indices, updates, _methods.points(indices), "div"))
 
-    def scatter_max(x: Tensor, indices: Any, updates: Any) -> Tensor:
+    def scatter_max(x: Tensor, indices: Any, updates: Any) -> Tensor | Any:
         """A copy, raised to at least `updates` at the coordinates in `indices`."""
         return dispatch(put, (x, indices, updates, _methods.points(indices), "max"))
 
-    def scatter_min(x: Tensor, indices: Any, updates: Any) -> Tensor:
+    def scatter_min(x: Tensor, indices: Any, updates: Any) -> Tensor | Any:
         """A copy, lowered to at most `updates` at the coordinates in `indices`."""
         return dispatch(put, (x, indices, updates, _methods.points(indices), "min"))
 
-    def unsorted_segment_max(self, segment_ids: Any, num_segments: Any) -> Tensor:
+    def unsorted_segment_max(self, segment_ids: Any, num_segments: Any) -> Tensor | Any:
+        """For each segment, the maximum of the rows that `segment_ids` assigns to it."""
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "max"))
 
-    def unsorted_segment_min(self, segment_ids: Any, num_segments: Any) -> Tensor:
+    def unsorted_segment_min(self, segment_ids: Any, num_segments: Any) -> Tensor | Any:
+        """For each segment, the minimum of the rows that `segment_ids` assigns to it."""
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "min"))
 
-    def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Tensor:
+    def unsorted_segment_prod(self, segment_ids: Any, num_segments: Any) -> Tensor | Any:
+        """For each segment, the product of the rows that `segment_ids` assigns to it."""
         return dispatch(segments.segment_reduce, (self, segment_ids, int(num_segments), "prod"))
 
     __setitem__ = _assignment.setitem

@@ -31,6 +31,8 @@ _BACKENDS = ("nccl", "gloo", "hccl", "mccl")
 
 
 class GlobalComm:
+    """Holds `WORLD_COMM_GROUP`, the name of the group of all ranks."""
+
     WORLD_COMM_GROUP = HCCL_WORLD_COMM_GROUP
 
 
@@ -74,6 +76,7 @@ def get_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
 
 
 def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
+    """The number of ranks in a group."""
     return len(_members(group))
 
 

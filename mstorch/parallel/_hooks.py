@@ -1,4 +1,4 @@
-"""The hooks that move a submodule's inputs or outputs, where its style asks for that."""
+"""The hooks that redistribute a submodule's inputs or outputs, where its style asks for that."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Hooks:
             return with_tensors(args, tensors)
 
     def _by_strategy(self, world: int, shapes: list[Any], specs: list[Spec]) -> list[Layout]:
-        """Two counts also serve a longer shape, as those of its first and last dimensions."""
+        """The inputs' layouts. Two counts for a longer shape are its first and last dimensions'."""
         specs = [
             (spec[0], *[()] * (len(shape) - 2), spec[1]) if len(spec) == 2 else spec
             for spec, shape in zip(specs, shapes)
@@ -74,7 +74,7 @@ class Hooks:
         return [Layout(world, map(Cut.even, *pair)) for pair in zip(shapes, specs)]
 
     def _layout(self, rank: Rank, tensor: Any, by_sequence: bool) -> Layout:
-        """The tensor as it is cut among the copies; within one, whole or cut by sequence."""
+        """Keep the data-parallel sharding; within a group, replicate or shard the sequence."""
         held, group = (
             held_layout(rank, tensor),
             merged([Axis(1, group_size(self.tp_size, rank.world))]),

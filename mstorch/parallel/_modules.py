@@ -1,6 +1,6 @@
 """`parallelize`: tensor and data parallelism for a torch Module that knows nothing of them.
 
-The plan cuts the weights, and the operators follow their inputs.
+The plan shards the weights, and each operator takes its strategy from its inputs' layouts.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ Layouts = list[tuple[Any, Layout | None]]  # parameters, each with its layout if
 
 
 class TorchParameter(Parameter):
-    """A torch Module's parameter that a plan cuts. Its `data` and `clone` remain torch's."""
+    """A torch Module's parameter that a plan shards. Its `data` and `clone` remain torch's."""
 
     layerwise_parallel, parallel_optimizer = False, True
     data = Whole.data
@@ -54,13 +54,13 @@ register_class(TorchParameter)
 def parallelize(
     module: M, plan: Mapping[str, Any] | str, tp_size: int | None = None, *, strict: bool = False
 ) -> M:
-    """Cut `module`'s weights as `plan` says, in place, and return it. Every rank must call this.
+    """Shard `module`'s weights in place as `plan` says, and return it. Every rank must call this.
 
     `plan` maps `fnmatch` patterns of submodule names to "colwise", "rowwise", another spelling of
     Hugging Face's `tp_plan`, or a strategy. Each run of `tp_size` ranks, by default all, shares
-    one copy of the weights, and the copies share the batch. The module then takes whole inputs,
+    one copy of the weights, and the copies share the batch. The module then takes global inputs,
     unless `dataset_strategy` is set, and gives the results of one device. With `strict`, an
-    operator that would have to gather its inputs and run whole raises instead.
+    operator that would have to gather its inputs and run replicated raises instead.
     """
     if not isinstance(module, torch.nn.Module) or not (isinstance(plan, Mapping) or plan == "auto"):
         raise TypeError(
@@ -82,7 +82,7 @@ def parallelize(
         forward = Planned(module, resolve(module, plan), tp_size)
     if strict:
         forward.options["strict"] = True
-    # With another device_num the module is only to be explained or verified, which cut copies.
+    # With another device_num the module is only to be explained or verified, which shards copies.
     real = world == position(rank)[1]
     if real:
         require_world(rank)
@@ -116,19 +116,21 @@ def _make_ours(tensor: Any, name: str) -> None:
 
 
 def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:
-    """Check all that can fail before anything is cut."""
+    """Check all that can fail before anything is sharded."""
     for parameter, layout in layouts:
         foreign = not isinstance(parameter, Shard) and hasattr(parameter, "placements")
         if foreign or (is_cut(parameter) and parameter._layout is not layout):
             name = _names(module)[id(parameter)]
-            raise ParallelError(f"parallelize at {user_line()} finds {name} already cut otherwise.")
-    agreement.same_step(rank, f"cuts weights to {[layout for _, layout in layouts]}")
+            raise ParallelError(
+                f"parallelize at {user_line()} finds {name} already sharded in another layout."
+            )
+    agreement.same_step(rank, f"shards weights as {[layout for _, layout in layouts]}")
     with no_dispatch():
         boundary.check_values(rank, survey(module))
 
 
 class Forward:
-    """Stands for a module's `forward`, and makes it a boundary that searches for strategies."""
+    """Replaces a module's `forward` by a root call that searches for strategies."""
 
     mode = "auto_parallel"
 
@@ -142,7 +144,7 @@ class Forward:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
 
     def cut(self, rank: Rank) -> None:
-        """Each parameter is cut at its first use."""
+        """Each parameter is sharded at its first use."""
 
     def install(self, parameters: list[Any]) -> None:
         _state.install(self.module, parameters)
@@ -169,9 +171,9 @@ def _gathered(tensor: Any) -> Any:
 
 
 class Generate:
-    """Stands for a module's `generate`, and gathers each step's logits.
+    """Replaces a module's `generate`, and gathers each step's logits.
 
-    That is cheaper than sampling from cut ones, and one rank alone can decode the tokens.
+    That is cheaper than sampling from sharded ones, and one rank alone can decode the tokens.
     """
 
     def __init__(self, forward: Forward) -> None:
@@ -186,22 +188,22 @@ class Generate:
 
 
 class Planned(Forward):
-    """A boundary that follows the user's plan."""
+    """A root call that follows the user's plan."""
 
     mode = "semi_auto_parallel"
 
     def __init__(self, module: Any, styles: dict[str, Style], tp_size: int | None) -> None:
         super().__init__(module)
         self.styles, self.tp_size = styles, tp_size
-        # The boundary leaves the batch to a net that has a strategy.
+        # The root call does not shard the batch of a net that has a strategy.
         self._strategy = Strategy("parallelize", ())
-        # Strategies say themselves how to cut the batch.
+        # A plan with input strategies says itself how to shard the batch.
         self.cuts_batch = tp_size is not None or not any(s.inputs for s in styles.values())
         if tp_size is None and all(style == Style() for style in styles.values()):
             self.tp_size = 1
 
     def layouts(self, world: int) -> list[tuple[Any, Any]]:
-        """The parameters that the plan cuts. A tied one goes by the first module that cuts it."""
+        """The parameters that the plan shards. For a tied one, the first such module decides."""
         found: dict[int, tuple[Any, Layout]] = {}
         for name, style in self.styles.items():
             target = target_of(self.module, name)
@@ -214,7 +216,7 @@ class Planned(Forward):
         return list(found.values())
 
     def cut(self, rank: Rank) -> None:
-        """Cut what is not cut yet, which in a dry run is the parameters' shadows."""
+        """Shard the parameters that are not sharded yet; in a dry run, their meta tensors."""
         for parameter, layout in self.layouts(rank.world):
             held = layout_of(parameter)
             if held is layout or (held and held.axes and held.world == rank.world):
@@ -241,7 +243,7 @@ class Planned(Forward):
         return self.__wrapped__(*args, **kwargs)
 
     def _share_batch(self, rank: Rank, inputs: Any) -> Any:
-        """Give each copy of the weights its rows of the inputs that are as long as the first."""
+        """Shard over the data-parallel ranks every input with as many rows as the first."""
         axes = copy_axes(self.tp_size, rank.world)
         length = next((shape[0] for t in tensors_in(inputs) if (shape := whole_shape(t))), 0)
         enough = length * group_size(self.tp_size, rank.world) >= rank.world

@@ -14,7 +14,7 @@ from .._runtime.torch_private import module_tables, no_dispatch
 
 
 def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[str, Any]:
-    """The whole `state_dict` as plain CPU tensors, as one device has it. Every rank must ask.
+    """The global `state_dict` as plain CPU tensors, as on one device. Every rank must call this.
 
     With `rank`, only that rank keeps it, and the others get an empty dict.
     """
@@ -52,7 +52,7 @@ def _after_saving(module: torch.nn.Module, state: dict[str, Any], prefix: str, _
 def _before_loading(
     root: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
 ) -> None:
-    """Make room for the shards of meta tensors. Even `assign=True` keeps a cut parameter."""
+    """Allocate the shards of meta tensors. Even `assign=True` keeps a sharded parameter."""
     for name, tensor in root.state_dict(prefix=prefix, keep_vars=True).items():
         value = state.get(name)
         if not isinstance(value, torch.Tensor) or value.is_meta or value.shape != tensor.shape:

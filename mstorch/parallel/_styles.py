@@ -1,4 +1,4 @@
-"""What the entries of a `parallelize` plan mean: which modules they name, and how they cut."""
+"""What the entries of a `parallelize` plan mean: which modules they name, and how they shard."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from .._runtime.errors import StrategyError, user_line
 from .._sharding.arrange import Counts, Malformed, check_counts
 from .._sharding.layout import Axes, Axis, matrix_axes, merged
 
-Spec = tuple[Axes, ...]  # the axes that cut each dimension of a tensor
+Spec = tuple[Axes, ...]  # the axes that shard each dimension of a tensor
 
 
 @dataclass(frozen=True)
 class Style:
     """One entry of a plan."""
 
-    side: str | None = None  # the weight's dimension that is cut: "out", "in" or "first"
+    side: str | None = None  # the weight's dimension that is sharded: "out", "in" or "first"
     gathers: bool = False  # whether the output is gathered
-    sequence: bool = False  # whether the module runs on a share of the sequence
+    sequence: bool = False  # whether the module runs on a shard of the sequence
     inputs: Counts = ()  # of a strategy
     weight: tuple[int, ...] | None = None
 
@@ -80,7 +80,7 @@ def _style(pattern: str, value: Any, target: Any) -> Style:
     if len(counts) == 1 or not weights_of(target):
         return Style(inputs=counts)
     if counts[2:] not in ((), ((counts[1][_sides(target, len(counts[1]))["out"]],),)):
-        raise _refusal(pattern, f"In {value}, the bias must be cut as the weight's outputs are.")
+        raise _refusal(pattern, f"In {value}, the bias must be sharded like the weight's outputs.")
     return Style(inputs=counts[:1], weight=counts[1])
 
 
@@ -114,7 +114,7 @@ def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
         if matched and not usable:
             name = next(iter(matched))
             kind = type(matched[name]).__name__
-            raise _refusal(pattern, f"{name!r}, a {kind}, has no weight of its own to cut.")
+            raise _refusal(pattern, f"{name!r}, a {kind}, has no weight of its own to shard.")
         found |= usable
     return found
 
@@ -170,7 +170,7 @@ def _matrix(counts: tuple[int, ...], size: int) -> Spec:
 
 
 def strategy_specs(target: Any, style: Style, size: int) -> tuple[list[Spec], Spec]:
-    """How a strategy cuts the inputs and the weight, on a matrix that starts with the input's."""
+    """The specs of the inputs and the weight. The device matrix starts with the input's counts."""
     entries = (*style.inputs, *filter(None, [style.weight]))
     check_counts(entries, [len(entry) for entry in entries])
     if style.weight is None:
@@ -188,7 +188,7 @@ def strategy_specs(target: Any, style: Style, size: int) -> tuple[list[Spec], Sp
     channel = 1 if by_channel and len(first) > 1 else len(first) - 1
     into = _sides(target, ndim)["in"]
     if not first or first[channel] != own.pop(into):
-        raise Malformed("The input and the weight must cut the dimension that they share alike.")
+        raise Malformed("The input and the weight must shard their common dimension alike.")
     axes = _matrix((*first, *own), size)
     weight = list(axes[len(first) :])
     weight.insert(into, axes[channel])
@@ -196,7 +196,7 @@ def strategy_specs(target: Any, style: Style, size: int) -> tuple[list[Spec], Sp
 
 
 def weight_specs(name: str, target: Any, style: Style, size: int) -> list[tuple[Any, Spec]]:
-    """The parameters and buffers that a style cuts among `size` ranks, and how."""
+    """The parameters and buffers that a style shards among `size` ranks, and how."""
     try:
         spec = strategy_specs(target, style, size)[1]
     except Malformed as why:

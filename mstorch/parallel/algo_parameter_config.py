@@ -68,16 +68,18 @@ def _reset(table: dict[str, _Option]) -> None:
 
 
 def set_algo_parameters(**kwargs: Any) -> None:
-    """With `fully_use_devices`, no operator is repeated on several ranks if it can be cut."""
+    """With `fully_use_devices`, the search replicates no operator that it can shard."""
     _set("set_algo_parameters", _ALGORITHM, kwargs)
 
 
 def get_algo_parameters(attr_key: str) -> Any:
+    """The value of an option of `set_algo_parameters`, or its default."""
     key = _known("get_algo_parameters", _ALGORITHM, attr_key)
     return _given().get(key, _ALGORITHM[key].default)
 
 
 def reset_algo_parameters() -> None:
+    """Restore the defaults of `set_algo_parameters`."""
     _reset(_ALGORITHM)
 
 
@@ -92,10 +94,12 @@ def set_cost_model_context(**kwargs: Any) -> None:
 
 
 def get_cost_model_context(attr_key: str) -> Any:
+    """The value of an option of `set_cost_model_context`, or the machine's own figure."""
     key = _known("get_cost_model_context", _COST_MODEL, attr_key)
     figures = vars(machine_of(current().settings))
     return _given().get(key, figures.get(key, _COST_MODEL[key].default))
 
 
 def reset_cost_model_context() -> None:
+    """Restore the defaults of `set_cost_model_context`."""
     _reset(_COST_MODEL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from .._missing import NotOffered
@@ -23,7 +24,7 @@ class AutoParallel(Cell):
     around it.
     """
 
-    def __init__(self, network: Any, parallel_mode: str = "semi_auto") -> None:
+    def __init__(self, network: Callable[..., Any], parallel_mode: str = "semi_auto") -> None:
         super().__init__(auto_prefix=False)
         if not callable(network):
             raise TypeError(f"AutoParallel at {user_line()} takes a Cell or a function.")
@@ -31,7 +32,7 @@ class AutoParallel(Cell):
             raise ValueError(
                 f"AutoParallel at {user_line()} takes one of {_MODES}, not {parallel_mode!r}."
             )
-        self.network = network
+        self.network: Any = network
         self._own_options: dict[str, Any] = {"parallel_mode": "semi_auto_parallel"}
         bring(self, self._own_options)
         if parallel_mode != "semi_auto":
@@ -48,18 +49,20 @@ class AutoParallel(Cell):
         return boundary.run_under(self._own_options, self, run, args, kwargs, rows)
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the wrapped network."""
         return self.network(*args, **kwargs)
 
     def _summands(self, args: Any, kwargs: Any) -> Any:
         summands = getattr(self.network, "_summands", None)
         return summands(args, kwargs) if summands and self._only_constructs() else None
 
-    def dataset_strategy(self, config: Any) -> None:
+    def dataset_strategy(self, config: str | tuple[Any, ...]) -> None:
         """What each rank passes: "data_parallel" rows, the "full_batch", or blocks of inputs."""
         self._set(dataset_strategy=config)
 
     @property
     def full_batch(self) -> bool:
+        """Whether every rank passes the global batch."""
         return self._own_options.get("dataset_strategy") == "full_batch"
 
     @full_batch.setter
@@ -69,9 +72,9 @@ class AutoParallel(Cell):
     def hsdp(
         self, shard_size: int = -1, threshold: int = 64, optimizer_level: str = "level1"
     ) -> None:
-        """Cut weights of `threshold` KB or more, and their state, over `shard_size` copies.
+        """Shard weights of `threshold` KB or more, and their state, over `shard_size` replicas.
 
-        "level2" also cuts accumulated gradients, and "level3" gathers weights again for backward.
+        "level2" also shards accumulated gradients, and "level3" gathers weights again in backward.
         """
         config = {
             "optimizer_weight_shard_size": shard_size,
@@ -91,15 +94,19 @@ class AutoParallel(Cell):
         self._set(pipeline_stages=stages)
 
     def get_pipeline_stages(self) -> int:
+        """The number of pipeline stages, which is always 1."""
         return 1
 
     def comm_fusion(self, config: dict[str, Any] | None) -> None:
+        """Set how collectives are bucketed, as the context's option `comm_fusion` does."""
         self._set(comm_fusion=config or {})
 
     def save_param_strategy_file(self, file_path: str) -> None:
+        """Write the parameters' layouts and the operators' strategies to this file."""
         self._set(strategy_ckpt_save_file=file_path)
 
     def load_param_strategy_file(self, file_path: str) -> None:
+        """Take layouts and strategies from a file that an earlier run saved."""
         self._set(strategy_ckpt_load_file=file_path)
 
     # One file holds the parameters' layouts and the operators' strategies.
@@ -107,6 +114,7 @@ class AutoParallel(Cell):
     load_operator_strategy_file = load_param_strategy_file
 
     def set_group_ckpt_save_file(self, file_path: str) -> None:
+        """Name the file that `restore_group_info_list` reads."""
         self._set(group_ckpt_save_file=file_path)
 
     def enable_gradients_mean(self, file_path: str = "") -> None:
@@ -131,6 +139,7 @@ class AutoParallel(Cell):
         """Accepted and without effect."""
 
     def print_local_norm(self, file_path: str = "") -> None:
+        """Raises an error: local norms are not implemented."""
         raise NotOffered(f"AutoParallel at {user_line()}: local norms are not implemented.")
 
     dump_local_norm = enable_device_local_norm = print_local_norm

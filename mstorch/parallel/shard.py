@@ -1,4 +1,4 @@
-"""Fixing layouts at the edges of a function, and of a single tensor."""
+"""Fixing the layouts of a function's inputs and outputs, or of a single tensor."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from .callback import RunContext
 
 Batch = tuple[Any, ...]
 
-_SAMPLED = 4096  # elements of a whole input that the ranks compare
+_SAMPLED = 4096  # elements of a replicated input that the ranks compare
 
 
 def as_batch(item: Any) -> Batch:
@@ -36,7 +36,7 @@ def as_batch(item: Any) -> Batch:
 
 
 class Reader:
-    """A data set of ours, a torch DataLoader, or any iterable of batches."""
+    """An mstorch data set, a torch DataLoader, or any iterable of batches."""
 
     def __init__(self, data: Any, team: Team) -> None:
         if not hasattr(data, "create_tuple_iterator") and not hasattr(data, "__iter__"):
@@ -105,7 +105,7 @@ class Reader:
     ) -> Iterator[Batch | None]:
         """Goes on while any rank has a batch and none has asked to stop.
 
-        A rank that has run out gets empty slices, or in a per-rank evaluation None.
+        A rank that has run out gets empty shards, or None when it evaluates in a local-view mode.
         """
         team, rank = self.team, self.team.rank
         whole = self.alike and input_strategy(rank) == "full_batch" and len(team.members) > 1
@@ -160,7 +160,7 @@ def _draw_alike(team: Team) -> None:
 
 
 def _fingerprint(batch: Batch) -> tuple[Any, ...]:
-    """The engine compares whole inputs only in the first call. This is cheap enough for all."""
+    """The engine compares replicated inputs only in the first call. This suits every step."""
     with no_dispatch():
         hosted = [t for t in tensors_in(batch) if is_data(t) and t.is_cpu and not t.is_sparse]
         samples = [t.reshape(-1)[:: t.numel() // _SAMPLED + 1] for t in hosted]

@@ -21,14 +21,14 @@ from ..checkpoint._live import held_by
 from ..checkpoint._named import as_parameter, load_by_name, refuse_encryption
 from ..checkpoint._slices import (
     Values,
-    cut_for,
     join_slices,
     merge_files,
     noted_layout,
     rank_files,
     ranks_needed,
+    shards_for,
 )
-from ..checkpoint._stored import CheckpointError, Stored, stacked
+from ..checkpoint._stored import CheckpointError, StoredTensor, stacked
 from ..common.parameter import Parameter
 from ._file_arguments import check_format, check_types
 
@@ -61,7 +61,7 @@ def restore_group_info_list(group_info_file_name: PathLike) -> list[int]:
     return group_file.read(group_info_file_name)
 
 
-def _layout_from(entry: Sequence[Any], slices: list[Stored]) -> Layout:
+def _layout_from(entry: Sequence[Any], slices: list[StoredTensor]) -> Layout:
     """From an entry of `parameter_layout_dict`, and the sizes of the slices."""
     matrix, cuts = [*reversed(matrix_axes(entry[0])), ()], []
     for dim, places in enumerate(entry[1]):
@@ -75,7 +75,7 @@ def _layout_from(entry: Sequence[Any], slices: list[Stored]) -> Layout:
 def merge_sliced_parameter(
     sliced_parameters: list[Any], strategy: Mapping[str, Any] | None = None
 ) -> Parameter:
-    """The whole of a parameter, from every rank's slice in rank order.
+    """The global value of a parameter, from every rank's slice in rank order.
 
     Slices from mstorch's files know where they belong. Others are placed by `strategy`, from
     `build_searched_strategy` or a `parameter_layout_dict`, or without one joined on axis 0.
@@ -140,7 +140,7 @@ def transform_checkpoint_by_rank(
     target = _strategies(dst_strategy_file)
     _check_rank(rank_id, target)
     values = merge_files(checkpoint_files_map, _strategies(src_strategy_file))
-    write_file(save_checkpoint_file_name, cut_for(values, target, rank_id))
+    write_file(save_checkpoint_file_name, shards_for(values, target, rank_id))
 
 
 def transform_checkpoints(
@@ -154,7 +154,7 @@ def transform_checkpoints(
 ) -> None:
     """From the last file in each `rank_N`, write `rank_M/<ckpt_prefix>M.ckpt` for a new strategy.
 
-    Without `dst_strategy_file`, rank 0 gets the whole tensors.
+    Without `dst_strategy_file`, rank 0 gets the global tensors.
     """
     check_types("transform_checkpoints", ckpt_prefix=(ckpt_prefix, str))
     check_format("transform_checkpoints", output_format)
@@ -162,7 +162,7 @@ def transform_checkpoints(
     values = merge_files(rank_files(src_checkpoints_dir), _strategies(src_strategy_file))
     for rank in range(target.device_num if target else 1):
         path = Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
-        write_file(path, cut_for(values, target, rank))
+        write_file(path, shards_for(values, target, rank))
 
 
 rank_list_for_convert = rank_list_for_transform
@@ -194,7 +194,7 @@ def load_distributed_checkpoint(
     max_process_num: int = 64,
     return_param_dict: bool = False,
 ) -> Any:
-    """Load all ranks' files, in rank order, or a folder of whole `.safetensors`, into a net.
+    """Load all ranks' files, in rank order, or a folder of unsharded `.safetensors`, into a net.
 
     Each rank reads only what it holds, whatever the net's strategy is. With no net, it writes
     `rank_N/net.safetensors` in `dst_safetensors_dir`, for the strategy file `predict_strategy`.
@@ -216,7 +216,7 @@ def load_distributed_checkpoint(
         _check_rank(rank_id or 0, target)
         for index in range(target.device_num if target else 1) if rank_id is None else [rank_id]:
             path = Path(dst_safetensors_dir, f"rank_{index}", f"net.{output_format}")
-            write_file(path, cut_for(values, target, index))
+            write_file(path, shards_for(values, target, index))
         return True
     check_types(what, network=(network, torch.nn.Module))
     assert network is not None

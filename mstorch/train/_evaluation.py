@@ -30,7 +30,7 @@ def by_name(metrics: Any) -> dict[str, Metric]:
 
 
 def evaluators(rank: Rank) -> Team:
-    """The ranks that evaluate. In MindSpore's per-rank programs, rank 0 often does so alone."""
+    """The ranks that evaluate. In MindSpore's local-view programs, rank 0 often does so alone."""
     try:
         team = Team(rank, tuple(Team(rank).meet(Point.EVAL)))
     except ParallelError as error:
@@ -46,13 +46,13 @@ def evaluators(rank: Rank) -> Team:
     return team
 
 
-def uncut(outputs: Any) -> Any:
-    """Values that a rank can read without the others."""
+def unsharded(outputs: Any) -> Any:
+    """The outputs with sharded tensors gathered, so that one rank can read them alone."""
     return map_tensors(lambda t: Tensor(t.full_tensor()) if is_cut(t) else t, outputs)
 
 
 def joined(team: Team, batch: Any, outputs: tuple[Any, ...] | None, sums: bool) -> tuple[Any, ...]:
-    """The outputs of a per-rank program, as if one device had taken all the ranks' rows.
+    """The outputs of a local-view program, as if one device had taken all the ranks' rows.
 
     Single numbers are averaged by rows, or with `sums` added.
     """

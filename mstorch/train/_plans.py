@@ -1,4 +1,4 @@
-"""Dry runs for `Model`: in place of work that has no ranks, and to cut parameters early."""
+"""Dry runs for `Model`: when no launcher has started the ranks, and to shard parameters early."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ._team import Team
 
 @contextmanager
 def context_of(net: Any) -> Iterator[Rank]:
-    """The options that a wrapper in the net brings hold for its data and callbacks too."""
+    """Apply the options of an `AutoParallel` in the net to its data and callbacks too."""
     rank = current()
     with options.under(rank, options.options_of(net)):
         yield rank
@@ -50,7 +50,7 @@ def first_batch(data: Any) -> Batch:
 
 
 def plan(net: Any, batch: Batch) -> Any:
-    """`compile` takes whole inputs unless told otherwise, and a Model takes slices."""
+    """Plan for a Model's local batch. By default, `compile` would take it for the global one."""
     with context_of(net) as rank, options.under(rank, {"dataset_strategy": input_strategy(rank)}):
         return compile_net(net, batch, {})
 

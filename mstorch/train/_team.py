@@ -12,12 +12,12 @@ from .._runtime.rank import Rank
 class Point(IntEnum):
     """Where ranks meet. Those at a later point wait until nobody is at an earlier one."""
 
-    # A callback may come to these on only some of the ranks.
+    # Callbacks may reach these on only some of the ranks.
     EVAL = auto()
     CLOCK = auto()
     CHECKPOINT = auto()
     MONITOR = auto()
-    # All come to these.
+    # Every rank reaches these.
     START = auto()
     BATCH = auto()
     OUTPUTS = auto()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,14 +10,21 @@ import torch
 
 from .. import amp
 from .._runtime.errors import user_line
+from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
 from ..ops._gradients import at_boundary
 from ._batches import Batch, Reader, as_batch
-from ._evaluation import by_name, evaluators, joined, uncut, update
+from ._evaluation import by_name, evaluators, joined, unsharded, update
 from ._plans import context_of, first_batch, only_plans, place, plan
 from ._team import Point, Team
-from .callback._base import Hooks, RunContext, _InternalCallbackParam, require_count
-from .metrics import Loss
+from .callback._base import (
+    Callback,
+    CallbackList,
+    RunContext,
+    _InternalCallbackParam,
+    require_count,
+)
+from .metrics import Loss, Metric
 
 __all__ = ["Model"]
 
@@ -30,13 +37,17 @@ class Model:
     their work, warn, and compute nothing.
     """
 
+    _loss_fn: Any
+    _eval_network: Any
+    _train_network: Any
+
     def __init__(
         self,
-        network: Any,
-        loss_fn: Any = None,
-        optimizer: Any = None,
-        metrics: Any = None,
-        eval_network: Any = None,
+        network: torch.nn.Module,
+        loss_fn: Callable[..., Any] | None = None,
+        optimizer: Cell | None = None,
+        metrics: Mapping[str, Metric] | Collection[str] | None = None,
+        eval_network: torch.nn.Module | None = None,
         eval_indexes: Sequence[int] | None = None,
         amp_level: str = "O0",
         boost_level: str = "O0",
@@ -72,21 +83,24 @@ class Model:
 
     @property
     def train_network(self) -> Any:
+        """The Cell that takes one training step on a batch."""
         return self._train_network
 
     @property
     def eval_network(self) -> Any:
+        """The Cell whose outputs feed the metrics, or None."""
         return self._eval_network
 
     @property
     def predict_network(self) -> Any:
+        """The network as it was given."""
         return self._network
 
     def train(
         self,
         epoch: int,
         train_dataset: Any,
-        callbacks: Any = None,
+        callbacks: Callback | Sequence[Callback] | None = None,
         dataset_sink_mode: bool = False,
         sink_size: int = -1,
         initial_epoch: int = 0,
@@ -107,7 +121,7 @@ class Model:
         train_dataset: Any,
         valid_dataset: Any = None,
         valid_frequency: int | Sequence[int] = 1,
-        callbacks: Any = None,
+        callbacks: Callback | Sequence[Callback] | None = None,
         dataset_sink_mode: bool = False,
         valid_dataset_sink_mode: bool = False,
         sink_size: int = -1,
@@ -124,7 +138,10 @@ class Model:
             checked = range(every, epoch + 1, every)
         if checked:
             self._require_metrics()
-        hooks, steps = Hooks(callbacks), sink_size if dataset_sink_mode and sink_size > 0 else None
+        hooks, steps = (
+            CallbackList(callbacks),
+            sink_size if dataset_sink_mode and sink_size > 0 else None,
+        )
         with context_of(self._train_network) as rank:
             if only_plans(rank, "trains nothing"):
                 self.build(train_dataset, valid_dataset)
@@ -163,7 +180,7 @@ class Model:
                     args.pop("metrics", None)
                     args.pop("eval_results", None)
 
-    def _run_context(self, team: Team, hooks: Hooks, **args: Any) -> RunContext:
+    def _run_context(self, team: Team, hooks: CallbackList, **args: Any) -> RunContext:
         args = {"cur_step_num": 0, "net_outputs": None, **args}
         params = _InternalCallbackParam(
             network=self._network,
@@ -179,7 +196,7 @@ class Model:
         run._watched = any(team.gather(Point.START, bool(hooks.callbacks)))
         return run
 
-    def _train_epoch(self, batches: Iterator[Any], hooks: Hooks, run: RunContext) -> None:
+    def _train_epoch(self, batches: Iterator[Any], hooks: CallbackList, run: RunContext) -> None:
         args, run._step = run.original_args(), 0
         for batch in batches:
             run._step += 1
@@ -189,7 +206,7 @@ class Model:
             if not self._network.training:  # A callback has evaluated it.
                 self._train_network.train()
             outputs = self._train_network(*batch)
-            args.net_outputs = uncut(outputs) if run._watched else outputs
+            args.net_outputs = unsharded(outputs) if run._watched else outputs
             if self._manager and self._manager.get_drop_overflow_update():
                 self._manager.update_loss_scale(bool(outputs[1]))
             hooks("train_step_end", run)
@@ -213,11 +230,14 @@ class Model:
             raise ValueError(f"To evaluate at {user_line()}, give the Model some metrics.")
 
     def eval(
-        self, valid_dataset: Any, callbacks: Any = None, dataset_sink_mode: bool = False
+        self,
+        valid_dataset: Any,
+        callbacks: Callback | Sequence[Callback] | None = None,
+        dataset_sink_mode: bool = False,
     ) -> dict[str, Any]:
         """The metrics over the rows of all ranks, by name. Every rank gets the same."""
         self._require_metrics()
-        hooks = Hooks(callbacks)
+        hooks = CallbackList(callbacks)
         with context_of(self._eval_network) as rank:
             if only_plans(rank, "evaluates nothing"):
                 self.build(None, valid_dataset)
@@ -225,13 +245,13 @@ class Model:
             run = self._run_context(evaluators(rank), hooks, dataset_sink_mode=dataset_sink_mode)
             return self._evaluate(valid_dataset, hooks, run)
 
-    def _validate(self, data: Any, hooks: Hooks, training: RunContext) -> None:
+    def _validate(self, data: Any, hooks: CallbackList, training: RunContext) -> None:
         args = training.original_args()
         run = self._run_context(training._team, hooks, **{**args, "cur_step_num": 0})
         args.metrics = self._evaluate(data, hooks, run)
         args.eval_results = run.original_args().eval_results
 
-    def _evaluate(self, data: Any, hooks: Hooks, run: RunContext) -> dict[str, Any]:
+    def _evaluate(self, data: Any, hooks: CallbackList, run: RunContext) -> dict[str, Any]:
         args, reader, loss = run.original_args(), Reader(data, run._team), Loss()
         reader.agree()
         args.update(mode="eval", eval_network=self._eval_network, valid_dataset=data)
@@ -265,7 +285,7 @@ class Model:
         outputs, net = None, self._eval_network
         if batch is not None:
             batch = self._checked(batch) if self._evaluates_loss_fn else batch
-            result = uncut(at_boundary(net, net, batch, {}))  # The cell would give its own rows.
+            result = unsharded(at_boundary(net, net, batch, {}))  # A direct call gives local rows.
             outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
         if outputs is not None and (team.rank.spread or len(team.members) == 1):
             return outputs
@@ -276,7 +296,7 @@ class Model:
         return outputs
 
     def predict(self, *predict_data: Any, backend: str | None = None, config: Any = None) -> Any:
-        """The network's result when it is not training. Slices give this rank's rows."""
+        """The network's result when it is not training. For local inputs, this rank's rows."""
         if backend not in (None, "lite"):
             raise ValueError(f"Model.predict at {user_line()} has no backend {backend!r}.")
         self._network.train(False)
@@ -306,11 +326,11 @@ class Model:
     def infer_train_layout(
         self, train_dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1
     ) -> dict[str, Any]:
-        """Cut the parameters as a step would, without taking one. Returns their layouts."""
+        """Shard the parameters as a step would, without taking one. Returns their layouts."""
         return place(self._train_network.train(), self._checked(first_batch(train_dataset)))
 
     def infer_predict_layout(
         self, *predict_data: Any, skip_backend_compile: bool = False
     ) -> dict[str, Any]:
-        """Cut the parameters as `predict` would. Returns their layouts."""
+        """Shard the parameters as `predict` would. Returns their layouts."""
         return place(self._network.train(False), as_batch(predict_data))

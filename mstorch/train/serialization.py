@@ -18,7 +18,7 @@ from .._sharding.layout import Box, Layout
 from ..checkpoint._files import PathLike, read_file, write_file
 from ..checkpoint._live import held_by, is_lazy, moved, together
 from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
-from ..checkpoint._stored import CheckpointError, Stored
+from ..checkpoint._stored import CheckpointError, StoredTensor
 from ..common.parameter import Parameter
 from ._distributed_checkpoints import (
     build_searched_strategy,
@@ -77,7 +77,7 @@ def _by_name(save_obj: Any) -> dict[str, Any]:
     return values
 
 
-def _to_store(rank: Rank, name: Any, value: Any) -> Stored | str:
+def _to_store(rank: Rank, name: Any, value: Any) -> StoredTensor | str:
     if isinstance(value, torch.Generator):
         value = value.get_state()
     elif isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, str):
@@ -104,13 +104,13 @@ def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) ->
         name: shard for name, shard in shards.items() if 0 not in shard.slice_of.layout.shape
     }
 
-    def gathered(name: str) -> Stored:
+    def gathered(name: str) -> StoredTensor:
         shape = shards[name].slice_of.layout.shape
 
         def fetch(box: Box) -> torch.Tensor:
             return moved(rank, waiting.pop(name), Layout.whole(shape, rank.world))[box]
 
-        return Stored(shards[name].dtype, shape, fetch)
+        return StoredTensor(shards[name].dtype, shape, fetch)
 
     def write() -> None:
         wholes = {name: gathered(name) for name in shards}
@@ -124,8 +124,8 @@ def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) ->
     together(rank, write, "save_checkpoint")
 
 
-def _lazy_state_slices(tensors: dict[str, Any], values: dict[str, Any]) -> dict[str, Stored]:
-    """State that no step has made yet is cut like its parameter, and is not drawn whole."""
+def _lazy_state_slices(tensors: dict[str, Any], values: dict[str, Any]) -> dict[str, StoredTensor]:
+    """Shard uninitialized optimizer state like its parameter, so that no rank draws all of it."""
     slices = {}
     for name, tensor in tensors.items():
         note = getattr(values.get(name.partition(".")[2]), "slice_of", None)
@@ -147,10 +147,10 @@ def save_checkpoint(
     format: str = "ckpt",
     **kwargs: Any,
 ) -> None:
-    """Write a net, a list of Parameters or a dict of tensors. The file is whole on return.
+    """Write a net, a list of Parameters or a dict of tensors. The file is complete on return.
 
-    Cut tensors are gathered, so then every rank must call it. Without `integrated_save`, a rank
-    writes its own slices, and needs a file name of its own.
+    Sharded tensors are gathered, so then every rank must call it. Without `integrated_save`, a
+    rank writes its own slices, and needs a file name of its own.
     """
     check_types(
         "save_checkpoint",
@@ -245,7 +245,7 @@ def load_param_into_net(
 ) -> tuple[list[str], list[str]]:
     """Load by name. Returns the net's names that were not loaded, and the dict's not used.
 
-    A value is whole, or this rank's slice. Unless `strict_load`, the dict's names may have a
+    A value is global, or this rank's slice. Unless `strict_load`, the dict's names may have a
     prefix, and its types another width. If a value does not fit, the net stays as it was.
     """
     check_types(

@@ -44,9 +44,11 @@ class RunContext:
         return self._args
 
     def request_stop(self) -> None:
+        """Ask the loop to stop before its next step."""
         self._stop_requested = True
 
     def get_stop_requested(self) -> bool:
+        """Whether a stop has been requested."""
         return self._stop_requested
 
     def _stops(self) -> bool:
@@ -138,7 +140,7 @@ class Callback:
         return self.end(run_context)
 
 
-class Hooks:
+class CallbackList:
     """The callbacks of one run."""
 
     def __init__(self, callbacks: Any, nested: bool = False) -> None:
@@ -149,8 +151,8 @@ class Hooks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"Model at {user_line()} takes Callbacks, not {callback!r}.")
 
-    def for_validation(self) -> Hooks:
-        return Hooks(self.callbacks, True)
+    def for_validation(self) -> CallbackList:
+        return CallbackList(self.callbacks, True)
 
     def __call__(self, event: str, run: RunContext) -> None:
         for callback in self.callbacks:

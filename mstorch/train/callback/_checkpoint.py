@@ -6,15 +6,18 @@ import os
 import re
 import socket
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 from typing import Any
+
+import torch
 
 from ..._runtime.errors import ParallelError, user_line
 from ..._runtime.process import position
 from ..._runtime.rank import current
 from ..._runtime.shard import is_cut
-from ...checkpoint._files import FORMATS
+from ...checkpoint._files import FORMATS, PathLike
 from ...checkpoint._named import refuse_encryption
 from .._team import Point
 from ..serialization import save_checkpoint
@@ -30,7 +33,7 @@ _POLICY = (
 
 
 class CheckpointConfig:
-    """When to save, and what to keep. Steps go before seconds, and a count before minutes."""
+    """When to save, and what to keep. Steps override seconds, and a count overrides minutes."""
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class CheckpointConfig:
         keep_checkpoint_per_n_minutes: int | None = 0,
         integrated_save: bool = True,
         async_save: bool | str = False,
-        saved_network: Any = None,
+        saved_network: torch.nn.Module | None = None,
         append_info: list[Any] | None = None,
         enc_key: bytes | None = None,
         enc_mode: str = "AES-GCM",
@@ -87,6 +90,7 @@ class CheckpointConfig:
                 )
 
     def get_checkpoint_policy(self) -> dict[str, Any]:
+        """The options that say when to save and what to keep, and `saved_network`."""
         return {name: getattr(self, name) for name in (*_POLICY, "saved_network")}
 
 
@@ -109,18 +113,24 @@ class ModelCheckpoint(Callback):
 
     It deletes only files that it has written. If ranks name one file, the first writes it, or
     where their values differ, each writes into a folder `rank_<n>` there. `prefix` and `directory`
-    may be functions of the run's arguments; such a prefix is the whole name.
+    may be functions of the run's arguments; such a prefix is the full name.
     """
 
+    _prefix: Any
+    _directory: Any
+
     def __init__(
-        self, prefix: Any = "CKP", directory: Any = None, config: CheckpointConfig | None = None
+        self,
+        prefix: str | Callable[[Any], str] = "CKP",
+        directory: PathLike | Callable[[Any], PathLike] | None = None,
+        config: CheckpointConfig | None = None,
     ) -> None:
         if not (config is None or isinstance(config, CheckpointConfig)):
             raise TypeError(f"ModelCheckpoint at {user_line()} takes a CheckpointConfig.")
         self._config = config or CheckpointConfig()
         self._prefix = prefix if callable(prefix) else _checked_prefix(prefix)
         self._directory = directory if callable(directory) else os.path.abspath(directory or ".")
-        if not callable(directory):
+        if not callable(self._directory):
             os.makedirs(self._directory, exist_ok=True)
             if not callable(prefix):
                 self._prefix = _unused(prefix, Path(self._directory))
@@ -130,9 +140,11 @@ class ModelCheckpoint(Callback):
         self.latest_ckpt_file_name = ""
 
     def begin(self, run_context: RunContext) -> None:
+        """Start counting steps for a new run."""
         self._run, self._saved_step = run_context, 0
 
     def step_end(self, run_context: RunContext) -> None:
+        """Save if enough steps or seconds have passed since the last file."""
         config, args = self._config, run_context.original_args()
         if config.save_checkpoint_steps:
             due = args["cur_step_num"] >= self._saved_step + config.save_checkpoint_steps
@@ -145,6 +157,7 @@ class ModelCheckpoint(Callback):
             self._save(run_context)
 
     def end(self, run_context: RunContext) -> None:
+        """Save the last step of training, unless it is saved already."""
         self._save(run_context)
 
     def __exit__(self, *error: Any) -> None:
@@ -209,7 +222,7 @@ class ModelCheckpoint(Callback):
         )
 
     def _prune(self, newest: Path) -> None:
-        """Only after the new file is whole. The newest always stays."""
+        """Delete old files, once the new one is complete. The newest always stays."""
         config, written = self._config, self._written[newest.parent]
         written.pop(newest, None)
         older = list(written)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from ..._runtime.errors import user_line
 from ._base import Callback, RunContext, loss_in, require_count, show
+
+Handler = Callable[[RunContext], object]
 
 
 class LossMonitor(Callback):
@@ -17,6 +20,7 @@ class LossMonitor(Callback):
         self._per_print_times = require_count(self, "per_print_times", per_print_times)
 
     def step_end(self, run_context: RunContext) -> None:
+        """Check the step's loss, and print it if that is due."""
         args = run_context.original_args()
         outputs, epoch = args["net_outputs"], args.get("cur_epoch_num", 1)
         loss, step = loss_in(outputs), run_context._step_in_epoch()
@@ -27,6 +31,7 @@ class LossMonitor(Callback):
             show(f"epoch: {epoch} step: {step}, loss is {loss}")
 
     def on_train_epoch_end(self, run_context: RunContext) -> None:
+        """Print the metrics, if `Model.fit` has evaluated after this epoch."""
         args = run_context.original_args()
         if args.get("metrics"):
             show(f"Eval result: epoch {args['cur_epoch_num']}, metrics: {args['metrics']}")
@@ -41,16 +46,20 @@ class TimeMonitor(Callback):
         self._reading = self._stepped = 0.0
 
     def epoch_begin(self, run_context: RunContext) -> None:
+        """Start the epoch's clock."""
         mode = run_context.original_args().get("mode", "")
         self._started[mode] = self._stepped = perf_counter()
 
     def on_train_step_begin(self, run_context: RunContext) -> None:
+        """Count the time since the last step as time spent reading data."""
         self._reading += perf_counter() - self._stepped
 
     def on_train_step_end(self, run_context: RunContext) -> None:
+        """Note when the step ended."""
         self._stepped = perf_counter()
 
     def epoch_end(self, run_context: RunContext) -> None:
+        """Print the epoch's time and the mean time of a step."""
         args = run_context.original_args()
         mode = args.get("mode", "")
         steps = run_context._step or args.get("batch_num") or self.data_size or 1
@@ -62,9 +71,11 @@ class TimeMonitor(Callback):
         show(text)
 
     def on_eval_epoch_begin(self, run_context: RunContext) -> None:
+        """Start the clock, also for validation within `Model.fit`."""
         self.epoch_begin(run_context)
 
     def on_eval_epoch_end(self, run_context: RunContext) -> None:
+        """Print the times, also for validation within `Model.fit`."""
         self.epoch_end(run_context)
 
 
@@ -76,9 +87,11 @@ class History(Callback):
         self.epoch: Any = None
 
     def begin(self, run_context: RunContext) -> None:
+        """Start a new list of epoch numbers."""
         self.epoch = {"epoch": []}
 
     def epoch_end(self, run_context: RunContext) -> None:
+        """Record the epoch's number, last loss and metrics."""
         args = run_context.original_args()
         self.epoch["epoch"].append(args.get("cur_epoch_num", 1))
         found = {"net_output": loss_in(args["net_outputs"]), **args.get("metrics", {})}
@@ -91,17 +104,17 @@ class LambdaCallback(Callback):
 
     def __init__(
         self,
-        on_train_epoch_begin: Any = None,
-        on_train_epoch_end: Any = None,
-        on_train_step_begin: Any = None,
-        on_train_step_end: Any = None,
-        on_train_begin: Any = None,
-        on_train_end: Any = None,
-        on_eval_epoch_begin: Any = None,
-        on_eval_epoch_end: Any = None,
-        on_eval_step_begin: Any = None,
-        on_eval_step_end: Any = None,
-        on_eval_begin: Any = None,
-        on_eval_end: Any = None,
+        on_train_epoch_begin: Handler | None = None,
+        on_train_epoch_end: Handler | None = None,
+        on_train_step_begin: Handler | None = None,
+        on_train_step_end: Handler | None = None,
+        on_train_begin: Handler | None = None,
+        on_train_end: Handler | None = None,
+        on_eval_epoch_begin: Handler | None = None,
+        on_eval_epoch_end: Handler | None = None,
+        on_eval_step_begin: Handler | None = None,
+        on_eval_step_end: Handler | None = None,
+        on_eval_begin: Handler | None = None,
+        on_eval_end: Handler | None = None,
     ) -> None:
         vars(self).update({k: v for k, v in locals().items() if k.startswith("on_") and v})

@@ -1,9 +1,10 @@
-"""Callbacks that steer training: they change the learning rate, or stop."""
+"""Callbacks that control training: they change the learning rate, or stop."""
 
 from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,11 @@ def _value(rate: Any) -> float:
 class LearningRateScheduler(Callback):
     """After each step, the rate becomes `learning_rate_function(rate, cur_step_num)`."""
 
-    def __init__(self, learning_rate_function: Any) -> None:
+    def __init__(self, learning_rate_function: Callable[[float, int], Any]) -> None:
         self.learning_rate_function = learning_rate_function
 
     def step_end(self, run_context: RunContext) -> None:
+        """Set the next step's learning rate, in every parameter group."""
         step = run_context.original_args()["cur_step_num"]
         for rate in _rates(self, run_context):
             rate.set_data(float(self.learning_rate_function(_value(rate), step)))
@@ -71,6 +73,7 @@ class _Watcher(Callback):
         self.on_train_begin(None)
 
     def on_train_begin(self, run_context: RunContext | None) -> None:
+        """Forget the best value of an earlier run."""
         self.wait, self.best = 0, -self._sign * math.inf
 
     def _beats(self, value: float, other: float) -> bool:
@@ -113,11 +116,13 @@ class EarlyStopping(_Watcher):
         self.baseline, self.restore_best_weights = baseline, restore_best_weights
 
     def on_train_begin(self, run_context: RunContext | None) -> None:
+        """Forget the best value and weights of an earlier run."""
         super().on_train_begin(run_context)
         self.stopped_epoch = 0
         self._kept: dict[str, Any] = {}
 
     def on_train_epoch_end(self, run_context: RunContext) -> None:
+        """Compare the monitored value with the best, and stop if patience has run out."""
         args, value = run_context.original_args(), self._current(run_context)
         if value is None:
             return
@@ -162,10 +167,12 @@ class ReduceLROnPlateau(_Watcher):
         self.cooldown = require_count(self, "cooldown", cooldown)
 
     def on_train_begin(self, run_context: RunContext | None) -> None:
+        """Forget the best value and the cooldown of an earlier run."""
         super().on_train_begin(run_context)
         self.cooldown_counter = 0
 
     def on_train_epoch_end(self, run_context: RunContext) -> None:
+        """Compare the monitored value with the best, and lower the rate if patience has run out."""
         rates, value = _rates(self, run_context), self._current(run_context)
         if value is None:
             return
