@@ -42,7 +42,7 @@ def adam(
     decay: Any,
     nesterov: bool,
 ) -> None:
-    """Any correction of the bias is in `lr`."""
+    """Adam with decoupled weight decay. The caller folds any bias correction into `lr`."""
     _average(m, g, beta1)
     ahead = _average(m.clone(), g, beta1) if nesterov else m
     w -= lr * (ahead / (_average(v, g * g, beta2).sqrt() + eps) + decay * w)
@@ -64,10 +64,10 @@ def ada_max(
 
 
 def adadelta(
-    w: Tensor, squares: Tensor, moves: Tensor, g: Tensor, lr: Any, rho: Any, eps: Any
+    w: Tensor, squares: Tensor, steps: Tensor, g: Tensor, lr: Any, rho: Any, eps: Any
 ) -> None:
-    update = g * (moves + eps).sqrt() * (_average(squares, g * g, rho) + eps).rsqrt()
-    _average(moves, update * update, rho)
+    update = g * (steps + eps).sqrt() * (_average(squares, g * g, rho) + eps).rsqrt()
+    _average(steps, update * update, rho)
     w -= lr * update
 
 

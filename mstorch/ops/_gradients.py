@@ -25,7 +25,7 @@ from .._runtime.tree import map_distinct, map_tensors, tensors_in
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 
-Found = list[tuple[Any, Any]]  # gradients, each with a tensor in its layout
+Found = list[tuple[Any, Any]]  # gradients, each paired with a tensor that has its layout
 
 
 class Differentiated(NamedTuple):
@@ -35,12 +35,12 @@ class Differentiated(NamedTuple):
 
 
 def at_boundary(owner: Any, body: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-    """Call `body`, as the boundary unless a Cell or gradient function is running already."""
+    """Call `body`, as the root call unless a Cell or gradient function is already running."""
     return body(*args, **kwargs) if current().call else boundary.run(owner, body, args, kwargs)
 
 
 def _variable(rank: Rank, tensor: Any, connected: bool) -> Any:
-    """A tensor of its own for an input, whose gradient leaves out uses outside the function."""
+    """A new tensor for an input, so that its gradient leaves out uses outside the function."""
     tensor = finished(rank, tensor)
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor
@@ -53,7 +53,7 @@ def _variable(rank: Rank, tensor: Any, connected: bool) -> Any:
 def _seed(rank: Rank, output: Any, sens: Any) -> Any:
     if not isinstance(sens, torch.Tensor):
         return None if sens is None else Tensor(sens, output.dtype).expand(output.shape)
-    # A sens that came through the outermost Cell was taken for a slice, and never is one.
+    # The outermost Cell treats every input as this rank's slice of the batch, but a sens is global.
     given = rank.call.slices.get(id(sens), sens) if rank.call else sens
     if tuple(sens.shape) == tuple(output.shape):
         return sens
@@ -106,7 +106,7 @@ def differentiate(
     before_backward: Callable[[], Any] | None = None,
     store: Store | None = None,
 ) -> Differentiated:
-    """Run `fn` and its backward. A boundary must be open.
+    """Run `fn` and its backward. A root call must be in progress.
 
     `before_backward` makes this a training step, whose gradients are never differentiated again.
     With a `store`, they are views of its buckets, and valid only until the next step.
@@ -141,7 +141,7 @@ def differentiate(
             before_backward()
         outputs, seeds = [output for output, _ in roots], [seed for _, seed in roots]
         found = gradients(outputs, seeds, leaves, create_graph, create_graph, **options)
-        call.moves.clear()  # Their graphs are spent.
+        call.moves.clear()  # The backward has freed the graphs of the cached redistributions.
         call.uses.clear()
         return value, found
 

@@ -1,4 +1,4 @@
-"""Fixing the layouts at the edges of a function or Cell, as `shard` does."""
+"""Layout constraints on the inputs, outputs and parameters of a function, as `shard` sets."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .primitive import Primitive
 
 
 class Edge(Primitive):
-    """Puts one tensor in the layout of a strategy's entry. Without an entry it does nothing."""
+    """Redistributes a tensor to the layout of a strategy's entry, if there is an entry."""
 
     def __init__(self, name: str, entry: Any) -> None:
         super().__init__(name)
@@ -61,7 +61,7 @@ def _planned(fn: Any, plan: Any) -> tuple[tuple[Any, Edge], ...]:
 
 
 class Sharded(tuple[Any, ...]):
-    """The edges of one function: of its inputs, its outputs and its parameters."""
+    """The constraints of one function: on its inputs, its outputs and its parameters."""
 
     @staticmethod
     def of(fn: Any, in_strategy: Any, out_strategy: Any, parameter_plan: Any) -> Sharded:
@@ -83,7 +83,7 @@ class Sharded(tuple[Any, ...]):
 
 
 def _through(edges: Sequence[Edge], values: Sequence[Any], side: str) -> list[Any]:
-    """There is an edge for each value, or for each that is a tensor."""
+    """Apply the constraints, of which there is one for each value or one for each tensor."""
     places = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
     if len(edges) == len(values):
         places = list(range(len(values)))

@@ -1,4 +1,4 @@
-"""What an update of a weight needs: its gradient and state as shards, and sums over the whole.
+"""What an update of a weight needs: its gradient and state as shards, and global sums.
 
 Dispatch must be off.
 """
@@ -25,7 +25,7 @@ from ..common.tensor import Tensor
 
 
 def _matches(tensor: Any, weight: Any) -> bool:
-    """Whether a tensor is ready to meet the weight, as it is from the second step on."""
+    """Whether a tensor has the weight's layout, type and device, as it does after one step."""
     if not isinstance(tensor, Tensor) or tensor._pending or tensor._layout is not layout_of(weight):
         return False
     alike = tensor._layout or whole_shape(tensor) == whole_shape(weight)
@@ -51,7 +51,7 @@ def gradient_for(rank: Rank, grad: Any, weight: Any) -> Any:
 
 
 def state_for(rank: Rank, state: Any, weight: Any) -> Any:
-    """State that from now on has the weight's layout, type and device."""
+    """Convert optimizer state, in place, to the weight's layout, type and device."""
     if _matches(state, weight) and not rank.shadows:
         return state
     state = laid_out_like(rank, rank.shadows.of(state) if rank.shadows else state, weight)
@@ -62,7 +62,7 @@ def state_for(rank: Rank, state: Any, weight: Any) -> Any:
 
 
 def cutting(weight: Any, dims: Iterable[int] | None = None) -> Axes:
-    """The axes that cut these dimensions of a weight, by default any."""
+    """The mesh axes along which these dimensions of a weight, by default all, are sharded."""
     layout = layout_of(weight)
     if layout is None:
         return ()
@@ -81,9 +81,9 @@ def total(term: torch.Tensor, axes: Axes) -> torch.Tensor:
 
 
 def norms(tensors: Sequence[torch.Tensor], weights: Sequence[Any]) -> list[torch.Tensor]:
-    """The norm of each whole tensor, whose shard lies like its weight's.
+    """The global norm of each tensor, given as a shard in its weight's layout.
 
-    All that are cut along the same axes share one collective.
+    All that are sharded along the same axes share one collective.
     """
     found = [torch.linalg.vector_norm(t, dtype=accumulator(t.dtype)) for t in tensors]
     together = defaultdict(list)

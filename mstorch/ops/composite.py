@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -66,7 +66,9 @@ class GradOperation:
         )
         self.get_all, self.get_by_list, self.sens_param = get_all, get_by_list, sens_param
 
-    def __call__(self, fn: Callable[..., Any], weights: Any = None) -> Callable[..., Any]:
+    def __call__(
+        self, fn: Callable[..., Any], weights: Iterable[torch.Tensor] | torch.Tensor | None = None
+    ) -> Callable[..., Any]:
         return self._with_value(fn, weights, False)
 
     def _with_value(self, fn: Any, weights: Any, value_too: bool = True) -> Callable[..., Any]:
@@ -103,7 +105,7 @@ def _positions(grad_position: Any, weights: Any) -> tuple[int, ...]:
 def value_and_grad(
     fn: Callable[..., Any],
     grad_position: int | tuple[int, ...] | None = 0,
-    weights: Any = None,
+    weights: Iterable[torch.Tensor] | torch.Tensor | None = None,
     has_aux: bool = False,
     return_ids: bool = False,
     sens_param: bool = False,
@@ -142,7 +144,7 @@ def value_and_grad(
 def grad(
     fn: Callable[..., Any],
     grad_position: int | tuple[int, ...] | None = 0,
-    weights: Any = None,
+    weights: Iterable[torch.Tensor] | torch.Tensor | None = None,
     has_aux: bool = False,
     return_ids: bool = False,
     sens_param: bool = False,
@@ -157,7 +159,11 @@ def grad(
     return gradient
 
 
-def clip_by_global_norm(x: Sequence[Any], clip_norm: float = 1.0, use_norm: None = None) -> Any:
+def clip_by_global_norm(
+    x: Sequence[torch.Tensor | RowTensor] | torch.Tensor | RowTensor,
+    clip_norm: float = 1.0,
+    use_norm: None = None,
+) -> Any:
     """Tensors and RowTensors, scaled so that the norm of them all is at most `clip_norm`."""
     if use_norm is not None or clip_norm <= 0:
         raise ValueError(

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._runtime.dispatch import dispatch
 from .._runtime.errors import user_line
@@ -14,9 +14,13 @@ from .._runtime.rank import current
 from .._runtime.rule import Strategy
 from .._sharding.named import Layout, as_counts
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 __all__ = ["Primitive", "constexpr", "prim_attr_register"]
 
 Counts = tuple[tuple[int, ...], ...]
+Entries = tuple[tuple[int, ...] | Layout, ...]  # a strategy as users write it
 
 # Attributes that change layouts, and on which the ranks must therefore agree.
 _FLAGS = ("forward_reduce_scatter", "data_parallel", "enable_nd_tp")
@@ -34,8 +38,10 @@ class Primitive:
         self.name = name or type(self).__name__
         self.attrs: dict[str, Any] = {}
 
-    def shard(self, in_strategy: Any = None, out_strategy: Any = None) -> Any:
-        """Say into how many blocks each dimension of each tensor input, and output, is cut.
+    def shard(
+        self, in_strategy: Entries | None = None, out_strategy: Entries | None = None
+    ) -> Self:
+        """Set the number of shards of each dimension of each tensor input and output.
 
         An entry is a tuple of counts or a `Layout`. Returns the primitive itself. The strategy
         holds in `semi_auto_parallel` and `auto_parallel` mode, and never changes the result.
@@ -53,12 +59,12 @@ class Primitive:
 
     set_strategy = shard
 
-    def _shard(self, counts: Any, out_counts: Counts | None = None, line: str = "") -> Any:
+    def _shard(self, counts: Any, out_counts: Any = None, line: str = "") -> Any:
         self.in_strategy, self.out_strategy, self._strategy = counts, out_counts, None
         if counts is not None:
             flags = [name for name in _FLAGS if self.attrs.get(name)]
             flags += [f"{name}={self.attrs[name]}" for name in _SPLITS if name in self.attrs]
-            # One that is set while a net runs is compared in that net's first call, not in each.
+            # If a net sets a strategy as it runs, the ranks compare it only in the first call.
             compared = current().call is not None
             counts = counts if callable(counts) else tuple(map(as_counts, counts))
             out_counts = out_counts and tuple(map(as_counts, out_counts))
@@ -67,7 +73,7 @@ class Primitive:
             )
         return self
 
-    def add_prim_attr(self, name: str, value: Any) -> Any:
+    def add_prim_attr(self, name: str, value: Any) -> Self:
         """Set an attribute, and return the primitive."""
         if name in ("in_strategy", "strategy"):
             return self.shard(value, self.out_strategy)
@@ -79,11 +85,11 @@ class Primitive:
             self._shard(self.in_strategy, self.out_strategy, self._strategy.line)
         return self
 
-    def set_device(self, device_target: str) -> Any:
+    def set_device(self, device_target: str) -> Self:
         """Accepted and without effect: an operator runs on its rank's device."""
         return self.add_prim_attr("primitive_target", device_target)
 
-    def recompute(self, mode: bool = True) -> Any:
+    def recompute(self, mode: bool = True) -> Self:
         """Accepted and without effect: only a Cell is recomputed."""
         return self
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,32 +10,34 @@ import torch
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
 from ...common.tensor import Tensor
-from ..primitive import Primitive
+from ..operations._table import Renamed
 
 
-def functional(kind: type[Primitive], parameters: str = "input") -> Callable[..., Any]:
-    """A primitive as a function, whose arguments have the names that MindSpore gives them.
+class _Unset:
+    def __repr__(self) -> str:
+        return "<unset>"
 
-    `x|input` is one argument with two names.
-    """
-    primitive, spelt = kind(), [name.split("|") for name in parameters.split()]
-    names = [name for name, *_ in spelt]
-    places = {name: i for i, both in enumerate(spelt) for name in both}
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            given = {places.get(name): value for name, value in kwargs.items()}
-            rest = range(len(args), len(args) + len(kwargs))
-            if set(given) != set(rest):
-                raise TypeError(
-                    f"{primitive.name} at {user_line()} takes {names}, not {[*kwargs]}."
-                )
-            args += tuple(given[i] for i in rest)
-        return primitive(*args)
+# The default of an argument that MindSpore's releases name in two ways. Each name is a parameter.
+UNSET: Any = _Unset()
 
-    function.__doc__ = f"{primitive.name} of ({', '.join(names)})."
-    function.__module__ = sys._getframe(1).f_globals["__name__"]
-    return function
+
+def given(name: str, value: Any, other: Any = UNSET) -> Any:
+    """The value of a required argument, which was passed under exactly one of its names."""
+    if other is UNSET:
+        if value is not UNSET:
+            return value
+    elif value is UNSET:
+        return other
+    raise TypeError(f"The call at {user_line()} needs exactly one value for {name}.")
+
+
+class TorchFunction(Renamed):
+    """The primitive behind a function for which MindSpore has none. Plans show it as `name`."""
+
+    def __init__(self, name: str, func: Callable[..., Any]) -> None:
+        super().__init__()
+        self.name, self._func = name, func
 
 
 def ours(x: Any) -> Any:

@@ -12,21 +12,21 @@ from ..._rules import pointwise_losses as formulas
 from ..._runtime.dispatch import dispatch
 from .. import operations as P
 from .._arguments import choice, within
-from ..operations._table import defined_in
+from .._types import Result, Scalar
 from ..operations.loss_ops import REDUCTIONS
 from ._table import ours
 from .array_func import broadcast_to, cast
 
 
 def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
-    """Softmax cross entropy on class indices or probabilities. Rows and classes may be cut."""
+) -> Result:
+    """Softmax cross entropy on class indices or probabilities. Rows and classes may be sharded."""
     if not target.dtype.is_floating_point and target.dtype != torch.int64:
         target = cast(target, torch.int64)
     options = {
@@ -39,55 +39,71 @@ def cross_entropy(
 
 def _regression(func: Any, input: Any, target: Any, reduction: str) -> Any:
     if tuple(input.shape) != tuple(target.shape):
-        whole = torch.broadcast_shapes(input.shape, target.shape)
-        input, target = broadcast_to(input, whole), broadcast_to(target, whole)
+        shape = torch.broadcast_shapes(input.shape, target.shape)
+        input, target = broadcast_to(input, shape), broadcast_to(target, shape)
     if input.dtype != target.dtype:
         common = torch.promote_types(input.dtype, target.dtype)
         input, target = cast(input, common), cast(target, common)
     return dispatch(func, (input, target), {"reduction": reduction})
 
 
-def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+def mse_loss(input: torch.Tensor, target: torch.Tensor, reduction: str = "mean") -> Result:
+    """The squared error. The inputs are broadcast and promoted to one type."""
     return _regression(F.mse_loss, input, target, reduction)
 
 
-def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+def l1_loss(input: torch.Tensor, target: torch.Tensor, reduction: str = "mean") -> Result:
+    """The absolute error. The inputs are broadcast and promoted to one type."""
     return _regression(F.l1_loss, input, target, reduction)
 
 
 def binary_cross_entropy_with_logits(
-    input: Any, target: Any, weight: Any = None, pos_weight: Any = None, reduction: str = "mean"
-) -> Any:
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    pos_weight: torch.Tensor | None = None,
+    reduction: str = "mean",
+) -> Result:
+    """Binary cross entropy on logits, with optional weights for elements and positives."""
     return P.BCEWithLogitsLoss(reduction)(input, target, weight, pos_weight)
 
 
 def binary_cross_entropy(
-    logits: Any, labels: Any, weight: Any = None, reduction: str = "mean"
-) -> Any:
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    reduction: str = "mean",
+) -> Result:
+    """Binary cross entropy on probabilities, with optional weights."""
     return P.BinaryCrossEntropy(reduction)(logits, labels, weight)
 
 
-def kl_div(logits: Any, labels: Any, reduction: str = "mean") -> Any:
+def kl_div(logits: torch.Tensor, labels: torch.Tensor, reduction: str = "mean") -> Result:
+    """KL divergence from log-probabilities. "batchmean" divides the sum by the batch size."""
     return P.KLDivLoss(reduction)(logits, labels)
 
 
-def smooth_l1_loss(input: Any, target: Any, beta: float = 1.0, reduction: str = "none") -> Any:
+def smooth_l1_loss(
+    input: torch.Tensor, target: torch.Tensor, beta: float = 1.0, reduction: str = "none"
+) -> Result:
+    """A loss that is quadratic for errors below `beta` and linear above. Unreduced by default."""
     return P.SmoothL1Loss(beta, reduction)(input, target)
 
 
-def soft_margin_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+def soft_margin_loss(input: torch.Tensor, target: torch.Tensor, reduction: str = "mean") -> Result:
+    """The logistic loss `log(1 + exp(-target * input))`, for targets of 1 and -1."""
     return P.SoftMarginLoss(reduction)(input, target)
 
 
 def nll_loss(
-    inputs: Any,
-    target: Any,
-    weight: Any = None,
+    inputs: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
-    """Takes log-probabilities. Rows and classes may be cut."""
+) -> Result:
+    """The negative log-likelihood of log-probabilities. Rows and classes may be sharded."""
     reduction = choice("nll_loss", "reduction", reduction, REDUCTIONS)
     if inputs.ndim == 1:
         inputs, target = ours(inputs)[None], ours(target).reshape(1)
@@ -101,27 +117,42 @@ def _reduced(name: str, formula: Any, reduction: str, *args: Any) -> Any:
     return dispatch(formulas.pointwise_loss, (formula, reduction, *args), name=name)
 
 
-def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:
+def huber_loss(
+    input: torch.Tensor, target: torch.Tensor, reduction: str = "mean", delta: float = 1.0
+) -> Result:
+    """Half the squared error up to `delta`, continued linearly beyond it."""
     delta = within("huber_loss", "delta", delta, 0)
     return _reduced("huber_loss", formulas.huber, reduction, input, target, delta)
 
 
 def margin_ranking_loss(
-    input1: Any, input2: Any, target: Any, margin: float = 0.0, reduction: str = "mean"
-) -> Any:
+    input1: torch.Tensor,
+    input2: torch.Tensor,
+    target: torch.Tensor,
+    margin: float = 0.0,
+    reduction: str = "mean",
+) -> Result:
+    """`max(0, margin - target * (input1 - input2))`."""
     args = input1, input2, target, margin
     return _reduced("margin_ranking_loss", formulas.ranking_margin, reduction, *args)
 
 
 def hinge_embedding_loss(
-    inputs: Any, targets: Any, margin: float = 1.0, reduction: str = "mean"
-) -> Any:
+    inputs: torch.Tensor, targets: torch.Tensor, margin: float = 1.0, reduction: str = "mean"
+) -> Result:
+    """The input where the target is 1, and `max(0, margin - input)` where it is -1."""
     return _reduced("hinge_embedding_loss", formulas.hinge, reduction, inputs, targets, margin)
 
 
 def gaussian_nll_loss(
-    x: Any, target: Any, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
-) -> Any:
+    x: torch.Tensor,
+    target: torch.Tensor,
+    var: torch.Tensor,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Result:
+    """The negative log-likelihood of `target` under normals of mean `x` and variance `var`."""
     var = ours(var)[..., None] if tuple(var.shape) == tuple(x.shape[:-1]) else var
     return _reduced("gaussian_nll_loss", formulas.gaussian, reduction, x, target, var, full, eps)
 
@@ -131,15 +162,23 @@ def _length(x: Any, axis: int, order: float = 2) -> Any:
     return dispatch(torch.linalg.vector_norm, (x, order, axis))
 
 
-def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
-    whole = torch.broadcast_shapes(x1.shape, x2.shape)
-    x1, x2 = (ours(x) if tuple(x.shape) == whole else broadcast_to(x, whole) for x in (x1, x2))
+def cosine_similarity(
+    x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8
+) -> Result:
+    """The cosine of the angle between vectors that lie along `dim`."""
+    shape = torch.broadcast_shapes(x1.shape, x2.shape)
+    x1, x2 = (ours(x) if tuple(x.shape) == shape else broadcast_to(x, shape) for x in (x1, x2))
     return (x1 * x2).sum(dim) / torch.clamp_min(_length(x1, dim) * _length(x2, dim), eps)
 
 
 def cosine_embedding_loss(
-    input1: Any, input2: Any, target: Any, margin: float = 0.0, reduction: str = "mean"
-) -> Any:
+    input1: torch.Tensor,
+    input2: torch.Tensor,
+    target: torch.Tensor,
+    margin: float = 0.0,
+    reduction: str = "mean",
+) -> Result:
+    """`1 - cosine` where the target is 1, and `max(0, cosine - margin)` where it is -1."""
     name, cosine = "cosine_embedding_loss", cosine_similarity(input1, input2)
     margin = within(name, "margin", margin, -1, 1)
     return _reduced(name, formulas.cosine_margin, reduction, cosine, target, margin)
@@ -154,34 +193,40 @@ def _triplet(distance: Any, triple: Any, margin: Any, swap: bool, reduction: str
 
 
 def triplet_margin_loss(
-    anchor: Any,
-    positive: Any,
-    negative: Any,
-    margin: Any = 1.0,
+    anchor: torch.Tensor,
+    positive: torch.Tensor,
+    negative: torch.Tensor,
+    margin: Scalar = 1.0,
     p: int = 2,
     eps: float = 1e-6,
     swap: bool = False,
     reduction: str = "mean",
-) -> Any:
+) -> Result:
+    """`max(0, d(anchor, positive) - d(anchor, negative) + margin)` in the `p`-norm."""
     triple = anchor, positive, negative
     return _triplet(lambda a, b: _length(a - b + eps, 1, p), triple, margin, swap, reduction)
 
 
 def multilabel_soft_margin_loss(
-    input: Any, target: Any, weight: Any = None, reduction: str = "mean"
-) -> Any:
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    reduction: str = "mean",
+) -> Result:
+    """Binary cross entropy on logits, averaged over the classes of each sample."""
     rows = binary_cross_entropy_with_logits(input, target, weight, None, "none").mean(-1)
     return _reduced("multilabel_soft_margin_loss", torch.positive, reduction, rows)
 
 
 def multi_margin_loss(
-    input: Any,
-    target: Any,
+    input: torch.Tensor,
+    target: torch.Tensor,
     p: int = 1,
     margin: float = 1,
-    weight: Any = None,
+    weight: torch.Tensor | None = None,
     reduction: str = "mean",
-) -> Any:
+) -> Result:
+    """The multi-class hinge loss, for one true class per sample."""
     name, target = "multi_margin_loss", cast(target, torch.int64)
     right = -nll_loss(input, target, reduction="none")[:, None]
     others = target[:, None] != torch.arange(input.shape[1], device=right.device)
@@ -189,9 +234,32 @@ def multi_margin_loss(
     return _reduced(name, torch.mul, reduction, rows, 1 if weight is None else ours(weight)[target])
 
 
-def multilabel_margin_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+def multilabel_margin_loss(
+    input: torch.Tensor, target: torch.Tensor, reduction: str = "mean"
+) -> Result:
+    """The multi-class hinge loss, for a list of true classes that ends at -1."""
     args = input, cast(target, torch.int64)
     return dispatch(F.multilabel_margin_loss, args, {"reduction": reduction})
 
 
-__all__ = defined_in(globals())
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cosine_embedding_loss",
+    "cosine_similarity",
+    "cross_entropy",
+    "gaussian_nll_loss",
+    "hinge_embedding_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "margin_ranking_loss",
+    "mse_loss",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
+    "nll_loss",
+    "smooth_l1_loss",
+    "soft_margin_loss",
+    "triplet_margin_loss",
+]

@@ -1,147 +1,76 @@
 """Arithmetic, comparisons and matrix products as functions."""
 
+# ruff: noqa: F403, F405
+
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
+from ...common.sparse_tensor import RowTensor
 from .. import operations as P
-from ..operations._table import defined_in, renamed
-from ._table import functional
+from .._types import Ints, Operand, Result, Scalar
+from ._binary_func import *
+from ._binary_func import sub
+from ._unary_func import *
 
-add = tensor_add = functional(P.Add, "input other")
-sub = tensor_sub = functional(P.Sub, "input other")
-mul = multiply = tensor_mul = functional(P.Mul, "input other")
-floor_divide = tensor_floordiv = functional(P.FloorDiv, "input other")
-floor_div = functional(P.FloorDiv, "x|input y|other")
-remainder = functional(P.FloorMod, "input other")
-floor_mod = tensor_mod = functional(P.FloorMod, "x|input y|other")
-fmod = functional(P.Mod, "input other")
-pow = pows = tensor_pow = functional(P.Pow, "input exponent")
-atan2 = arctan2 = functional(P.Atan2, "input other")
-maximum = functional(P.Maximum, "input other")
-minimum = functional(P.Minimum, "input other")
-addn = accumulate_n = functional(P.AddN, "x")
-neg = negative = functional(P.Neg)
-abs = absolute = functional(P.Abs)
-square = functional(P.Square)
-sqrt = functional(P.Sqrt, "x|input")
-rsqrt = functional(P.Rsqrt)
-reciprocal = functional(P.Reciprocal)
-exp = tensor_exp = functional(P.Exp)
-expm1 = functional(P.Expm1)
-log = functional(P.Log)
-log1p = functional(P.Log1p)
-erf = functional(P.Erf)
-sin = functional(P.Sin)
-cos = functional(P.Cos)
-tan = functional(P.Tan)
-floor = functional(P.Floor)
-ceil = functional(P.Ceil)
-round = functional(P.Round, "input decimals")
-sign = functional(P.Sign)
-isnan = functional(P.IsNan)
-isfinite = functional(P.IsFinite)
-equal = eq = functional(P.Equal, "input other")
-not_equal = ne = functional(P.NotEqual, "input other")
-greater = gt = tensor_gt = functional(P.Greater, "input other")
-greater_equal = ge = tensor_ge = functional(P.GreaterEqual, "input other")
-less = lt = tensor_lt = functional(P.Less, "input other")
-less_equal = le = tensor_le = functional(P.LessEqual, "input other")
-logical_and = functional(P.LogicalAnd, "input other")
-logical_or = functional(P.LogicalOr, "input other")
-logical_not = functional(P.LogicalNot)
-tensor_div = functional(P.Div, "x y")
-true_divide = functional(P.Div, "dividend divisor")
-truncate_div = functional(P.TruncateDiv, "x y")
-truncate_mod = functional(P.TruncateMod, "x y")
-xdivy = functional(P.Xdivy, "x y")
-xlogy = functional(P.Xlogy, "input other")
-fmax = functional(P.Fmax, "input other")
-fmin = functional(P.Fmin, "input other")
-hypot = functional(P.Hypot, "input other")
-heaviside = functional(P.Heaviside, "input values")
-nextafter = functional(P.NextAfter, "input other")
-gcd = functional(P.Gcd, "input other")
-lcm = functional(P.Lcm, "input other")
-igamma = functional(P.Igamma, "input other")
-igammac = functional(P.Igammac, "input other")
-zeta = functional(P.Zeta, "input other")
-polar = functional(P.Polar, "abs angle")
-lerp = functional(P.Lerp, "input end weight")
-logical_xor = functional(P.LogicalXor, "input other")
-bitwise_and = functional(P.BitwiseAnd, "input other")
-bitwise_or = functional(P.BitwiseOr, "input other")
-bitwise_xor = functional(P.BitwiseXor, "input other")
-bitwise_left_shift = functional(P.LeftShift, "input other")
-bitwise_right_shift = functional(P.RightShift, "input other")
-invert = functional(P.Invert, "x")
-population_count = functional(P.PopulationCount, "input_x")
-inv = functional(P.Inv, "x")
-asin = functional(P.Asin)
-arcsin = functional(P.Asin, "x")
-acos = arccos = functional(P.ACos)
-atan = arctan = functional(P.Atan)
-sinh = functional(P.Sinh)
-cosh = functional(P.Cosh)
-asinh = arcsinh = functional(P.Asinh)
-acosh = arccosh = functional(P.Acosh)
-atanh = arctanh = functional(P.Atanh)
-sinc = functional(P.Sinc)
-erfc = functional(P.Erfc)
-erfinv = functional(P.Erfinv)
-lgamma = functional(P.Lgamma)
-digamma = functional(P.Digamma)
-angle = functional(P.Angle)
-conj = functional(P.Conj)
-trunc = functional(P.Trunc)
-isinf = functional(P.IsInf)
-i0 = functional(P.BesselI0)
-bessel_i0 = functional(P.BesselI0, "x")
-bessel_i0e = functional(P.BesselI0e, "x")
-bessel_i1 = functional(P.BesselI1, "x")
-bessel_i1e = functional(P.BesselI1e, "x")
-bessel_j0 = functional(P.BesselJ0, "x")
-bessel_j1 = functional(P.BesselJ1, "x")
-bessel_y0 = functional(P.BesselY0, "x")
-bessel_y1 = functional(P.BesselY1, "x")
-bessel_k0 = functional(P.BesselK0, "x")
-bessel_k1 = functional(P.BesselK1, "x")
-bessel_k0e = functional(P.BesselK0e, "x")
-bessel_k1e = functional(P.BesselK1e, "x")
-
-# MindSpore has no primitives for these.
-exp2 = functional(renamed("Exp2", torch.exp2))
-log2 = functional(renamed("Log2", torch.log2))
-log10 = functional(renamed("Log10", torch.log10))
-sgn = functional(renamed("Sgn", torch.sgn))
-signbit = functional(renamed("Signbit", torch.signbit))
-positive = functional(renamed("Positive", torch.positive))
-isneginf = functional(renamed("Isneginf", torch.isneginf))
-isposinf = functional(renamed("Isposinf", torch.isposinf))
-isreal = functional(renamed("Isreal", torch.isreal))
-frac = functional(renamed("Frac", torch.frac), "x")
-deg2rad = functional(renamed("Deg2Rad", torch.deg2rad), "x")
-rad2deg = functional(renamed("Rad2Deg", torch.rad2deg), "x")
-copysign = functional(renamed("Copysign", torch.copysign), "x other")
-ldexp = functional(renamed("Ldexp", torch.ldexp), "x other")
-logaddexp = functional(renamed("Logaddexp", torch.logaddexp), "input other")
-logaddexp2 = functional(renamed("Logaddexp2", torch.logaddexp2), "input other")
-float_power = functional(renamed("FloatPower", torch.float_power), "input exponent")
-
-matmul = functional(P.MatMul, "input other")
-outer = ger = functional(P.Ger, "input vec2")
-linspace = functional(P.LinSpace, "start end steps")
-mv = functional(P.MatMul, "mat vec")
-mm = functional(P.MatMul, "input mat2")
-bmm = functional(P.BatchMatMul, "input_x mat2")
+_addn = P.AddN()
+_matmul = P.MatMul()
+_outer = P.Ger()
+_linspace = P.LinSpace()
+_bmm = P.BatchMatMul()
 
 
-def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+def addn(x: Sequence[torch.Tensor | RowTensor]) -> Any:
+    """The elementwise sum of a sequence of tensors or RowTensors."""
+    return _addn(x)
+
+
+accumulate_n = addn
+
+
+def matmul(input: torch.Tensor, other: torch.Tensor) -> Result:
+    """The matrix product. Leading dimensions broadcast, and vectors are allowed."""
+    return _matmul(input, other)
+
+
+def outer(input: torch.Tensor, vec2: torch.Tensor) -> Result:
+    """The outer product."""
+    return _outer(input, vec2)
+
+
+ger = outer
+
+
+def linspace(start: Scalar, end: Scalar, steps: int | torch.Tensor) -> Result:
+    """`steps` evenly spaced values from `start` to `end`, both included."""
+    return _linspace(start, end, steps)
+
+
+def mv(mat: torch.Tensor, vec: torch.Tensor) -> Result:
+    """The product of a matrix and a vector."""
+    return _matmul(mat, vec)
+
+
+def mm(input: torch.Tensor, mat2: torch.Tensor) -> Result:
+    """The product of two matrices."""
+    return _matmul(input, mat2)
+
+
+def bmm(input_x: torch.Tensor, mat2: torch.Tensor) -> Result:
+    """Matrix products over leading dimensions, which broadcast."""
+    return _bmm(input_x, mat2)
+
+
+def div(
+    input: Operand | RowTensor, other: Operand | RowTensor, *, rounding_mode: str | None = None
+) -> Any:
+    """The elementwise quotient, optionally rounded by "floor" or "trunc"."""
     kinds = {None: P.Div, "floor": P.FloorDiv, "trunc": P.TruncateDiv}
     if rounding_mode not in kinds:
         raise ValueError(
@@ -153,20 +82,23 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 divide = div
 
 
-def subtract(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+def subtract(input: Operand | RowTensor, other: Any, *, alpha: float = 1) -> Any:
+    """`input - alpha * other`, elementwise."""
     return sub(input, other if alpha == 1 else other * alpha)
 
 
-def addcmul(input: Any, tensor1: Any, tensor2: Any, value: Any = 1) -> Any:
+def addcmul(input: Operand, tensor1: Operand, tensor2: Operand, value: Operand = 1) -> Result:
+    """`input + value * tensor1 * tensor2`, elementwise."""
     return P.Addcmul()(input, tensor1, tensor2, value)
 
 
-def addcdiv(input: Any, tensor1: Any, tensor2: Any, value: Any = 1) -> Any:
+def addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, value: Operand = 1) -> Result:
+    """`input + value * tensor1 / tensor2`, elementwise."""
     return P.Addcdiv()(input, tensor1, tensor2, value)
 
 
-def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
-    """Each limit is a number, a tensor or None."""
+def clamp(input: torch.Tensor, min: Scalar | None = None, max: Scalar | None = None) -> Result:
+    """Each element kept within the limits, each of which is a number, a tensor or None."""
     if min is None and max is None:
         raise ValueError(f"clamp at {user_line()} needs a min or a max.")
     if isinstance(min, torch.Tensor) != isinstance(max, torch.Tensor) and min is not None:
@@ -177,82 +109,167 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 clip = clamp
 
 
-def logit(input: Any, eps: float | None = None) -> Any:
+def logit(input: torch.Tensor, eps: float | None = None) -> Result:
+    """`log(x / (1 - x))` of each element, first clamped to `[eps, 1 - eps]` if `eps` is given."""
     return dispatch(torch.logit, (input, eps))
 
 
-def polygamma(n: Any, input: Any) -> Any:
+def polygamma(n: int | torch.Tensor, input: torch.Tensor) -> Result:
+    """The `n`-th derivative of the digamma function at each element."""
     return dispatch(torch.polygamma, (int(n), input))
 
 
-def nan_to_num(input: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(
+    input: torch.Tensor,
+    nan: float | None = None,
+    posinf: float | None = None,
+    neginf: float | None = None,
+) -> Result:
+    """Replaces NaN and infinities, by default with 0 and the type's extreme values."""
     return P.NanToNum(nan, posinf, neginf)(input)
 
 
-def approximate_equal(x: Any, y: Any, tolerance: float = 1e-5) -> Any:
+def approximate_equal(x: torch.Tensor, y: torch.Tensor, tolerance: float = 1e-5) -> Result:
+    """Whether each pair of elements differs by less than `tolerance`."""
     return P.ApproximateEqual(tolerance)(x, y)
 
 
 def isclose(
-    input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Any:
+    input: torch.Tensor,
+    other: torch.Tensor,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
+) -> Result:
+    """Whether `abs(input - other) <= atol + rtol * abs(other)`, elementwise."""
     return P.IsClose(rtol, atol, equal_nan)(input, other)
 
 
-def einsum(equation: str, *operands: Any) -> Any:
+def einsum(equation: str, *operands: torch.Tensor) -> Result:
+    """The Einstein summation that `equation` describes."""
     return dispatch(torch.einsum, (equation, *operands))
 
 
-def tensor_dot(x1: Any, x2: Any, axes: Any) -> Any:
+def tensor_dot(
+    x1: torch.Tensor, x2: torch.Tensor, axes: int | Sequence[int] | Sequence[Ints]
+) -> Result:
+    """Contracts two tensors over `axes`: a count, or the axes of each."""
     return P.TensorDot(axes)(x1, x2)
 
 
-def dot(input: Any, other: Any) -> Any:
-    """As NumPy's: over the last axis of one and the last but one of the other."""
+def dot(input: torch.Tensor, other: torch.Tensor) -> Result:
+    """Contracts the last axis of `input` with the last but one of `other`, as NumPy does."""
     return tensor_dot(input, other, (-1, -2 if other.ndim > 1 else 0))
 
 
-def inner(input: Any, other: Any) -> Any:
+def inner(input: torch.Tensor, other: torch.Tensor) -> Result:
+    """Contracts the last axes of two tensors."""
     return dispatch(torch.inner, (input, other))
 
 
-def cdist(x1: Any, x2: Any, p: float = 2.0) -> Any:
+def cdist(x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0) -> Result:
+    """The distance of order `p` from each row of one input to each of the other."""
     return P.Cdist(p)(x1, x2)
 
 
-def addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmm(
+    input: torch.Tensor,
+    mat1: torch.Tensor,
+    mat2: torch.Tensor,
+    *,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> Result:
+    """`beta * input + alpha * (mat1 @ mat2)`."""
     return dispatch(torch.addmm, (input, mat1, mat2), {"beta": beta, "alpha": alpha})
 
 
-def addmv(input: Any, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmv(
+    input: torch.Tensor,
+    mat: torch.Tensor,
+    vec: torch.Tensor,
+    *,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> Result:
+    """`beta * input + alpha * (mat @ vec)`."""
     return dispatch(torch.addmv, (input, mat, vec), {"beta": beta, "alpha": alpha})
 
 
-def addr(x: Any, vec1: Any, vec2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addr(
+    x: torch.Tensor, vec1: torch.Tensor, vec2: torch.Tensor, *, beta: Scalar = 1, alpha: Scalar = 1
+) -> Result:
+    """`beta * x + alpha * outer(vec1, vec2)`."""
     return dispatch(torch.addr, (x, vec1, vec2), {"beta": beta, "alpha": alpha})
 
 
-def addbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addbmm(
+    input: torch.Tensor,
+    batch1: torch.Tensor,
+    batch2: torch.Tensor,
+    *,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> Result:
+    """`beta * input + alpha * (batch1 @ batch2).sum(0)`."""
     return dispatch(torch.addbmm, (input, batch1, batch2), {"beta": beta, "alpha": alpha})
 
 
-def baddbmm(input: Any, batch1: Any, batch2: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+def baddbmm(
+    input: torch.Tensor,
+    batch1: torch.Tensor,
+    batch2: torch.Tensor,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> Result:
+    """`beta * input + alpha * (batch1 @ batch2)`."""
     return dispatch(torch.baddbmm, (input, batch1, batch2), {"beta": beta, "alpha": alpha})
 
 
-def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None) -> Any:
+def arange(
+    start: Scalar = 0,
+    end: Scalar | None = None,
+    step: Scalar = 1,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Result:
+    """Values in `[start, end)`, `step` apart. A single argument is the end."""
     start, end = (0, start) if end is None else (start, end)
     return P.Range(math.inf)._range(start, end, step, dtype)
 
 
-def range(start: Any, end: Any, step: Any, maxlen: int = 1000000) -> Any:
+def range(start: Scalar, end: Scalar, step: Scalar, maxlen: int = 1000000) -> Result:
+    """Values in `[start, end)`, `step` apart. More than `maxlen` of them is an error."""
     return P.Range(maxlen)(start, end, step)
 
 
 def logspace(
-    start: Any, end: Any, steps: int, base: Any = 10, *, dtype: Any = torch.float32
-) -> Any:
+    start: Scalar, end: Scalar, steps: int, base: float = 10, *, dtype: torch.dtype = torch.float32
+) -> Result:
+    """`base` to the power of `steps` evenly spaced values from `start` to `end`."""
     return (base ** linspace(start, end, steps).double()).to(dtype)
 
 
-__all__ = defined_in(globals())
+__all__ = [
+    "abs", "absolute", "accumulate_n", "acos", "acosh", "add", "addbmm", "addcdiv", "addcmul",
+    "addmm", "addmv", "addn", "addr", "angle", "approximate_equal", "arange", "arccos", "arccosh",
+    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh",
+    "baddbmm", "bessel_i0", "bessel_i0e", "bessel_i1", "bessel_i1e", "bessel_j0", "bessel_j1",
+    "bessel_k0", "bessel_k0e", "bessel_k1", "bessel_k1e", "bessel_y0", "bessel_y1", "bitwise_and",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "cdist",
+    "ceil", "clamp", "clip", "conj", "copysign", "cos", "cosh", "deg2rad", "digamma", "div",
+    "divide", "dot", "einsum", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expm1",
+    "float_power", "floor", "floor_div", "floor_divide", "floor_mod", "fmax", "fmin", "fmod",
+    "frac", "gcd", "ge", "ger", "greater", "greater_equal", "gt", "heaviside", "hypot", "i0",
+    "igamma", "igammac", "inner", "inv", "invert", "isclose", "isfinite", "isinf", "isnan",
+    "isneginf", "isposinf", "isreal", "lcm", "ldexp", "le", "lerp", "less", "less_equal", "lgamma",
+    "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logit", "logspace", "lt", "matmul", "maximum",
+    "minimum", "mm", "mul", "multiply", "mv", "nan_to_num", "ne", "neg", "negative", "nextafter",
+    "not_equal", "outer", "polar", "polygamma", "population_count", "positive", "pow", "pows",
+    "rad2deg", "range", "reciprocal", "remainder", "round", "rsqrt", "sgn", "sign", "signbit",
+    "sin", "sinc", "sinh", "sqrt", "square", "sub", "subtract", "tan", "tensor_add", "tensor_div",
+    "tensor_dot", "tensor_exp", "tensor_floordiv", "tensor_ge", "tensor_gt", "tensor_le",
+    "tensor_lt", "tensor_mod", "tensor_mul", "tensor_pow", "tensor_sub", "true_divide", "trunc",
+    "truncate_div", "truncate_mod", "xdivy", "xlogy", "zeta",
+]  # fmt: skip

@@ -1,51 +1,70 @@
 """The primitives: operators that take a strategy."""
 
-from typing import TYPE_CHECKING, Any
+# ruff: noqa: F403, F405
 
-from . import (
-    array_ops,
-    comm_ops,
-    conv_ops,
-    image_ops,
-    index_ops,
-    loss_ops,
-    math_ops,
-    nn_ops,
-    norm_ops,
-    optimizer_ops,
-    random_ops,
-    reduce_ops,
-    scatter_ops,
-)
-from .array_ops import *  # noqa: F403
-from .comm_ops import *  # noqa: F403
-from .conv_ops import *  # noqa: F403
-from .image_ops import *  # noqa: F403
-from .index_ops import *  # noqa: F403
-from .loss_ops import *  # noqa: F403
-from .math_ops import *  # noqa: F403
-from .nn_ops import *  # noqa: F403
-from .norm_ops import *  # noqa: F403
-from .optimizer_ops import *  # noqa: F403
-from .random_ops import *  # noqa: F403
-from .reduce_ops import *  # noqa: F403
-from .scatter_ops import *  # noqa: F403
+from .array_ops import *
+from .comm_ops import *
+from .conv_ops import *
+from .image_ops import *
+from .index_ops import *
+from .loss_ops import *
+from .math_ops import *
+from .nn_ops import *
+from .norm_ops import *
+from .optimizer_ops import *
+from .random_ops import *
+from .reduce_ops import *
+from .scatter_ops import *
 
-__all__ = []
-__all__ += array_ops.__all__
-__all__ += comm_ops.__all__
-__all__ += conv_ops.__all__
-__all__ += image_ops.__all__
-__all__ += index_ops.__all__
-__all__ += loss_ops.__all__
-__all__ += math_ops.__all__
-__all__ += nn_ops.__all__
-__all__ += norm_ops.__all__
-__all__ += optimizer_ops.__all__
-__all__ += random_ops.__all__
-__all__ += reduce_ops.__all__
-__all__ += scatter_ops.__all__
-
-if TYPE_CHECKING:  # It cannot read an `__all__` that `defined_in` computes.
-
-    def __getattr__(name: str) -> Any: ...
+__all__ = [
+    "GLU", "IOU", "LRN", "ACos", "Abs", "AccumulateNV2", "Acosh", "Adam", "AdamWeightDecay",
+    "AdaptiveAvgPool2D", "AdaptiveAvgPool3D", "AdaptiveMaxPool2D", "Add", "AddN", "Addcdiv",
+    "Addcmul", "AllGather", "AllReduce", "AlltoAll", "Angle", "ApplyAdaMax", "ApplyAdadelta",
+    "ApplyAdagrad", "ApplyCenteredRMSProp", "ApplyGradientDescent", "ApplyMomentum", "ApplyRMSProp",
+    "ApproximateEqual", "ArgMaxWithValue", "ArgMinWithValue", "Argmax", "Argmin", "Asin", "Asinh",
+    "Assign", "AssignAdd", "AssignSub", "Atan", "Atan2", "Atanh", "AvgPool", "AvgPool3D",
+    "BCEWithLogitsLoss", "BatchMatMul", "BatchNorm", "Bernoulli", "BesselI0", "BesselI0e",
+    "BesselI1", "BesselI1e", "BesselJ0", "BesselJ1", "BesselK0", "BesselK0e", "BesselK1",
+    "BesselK1e", "BesselY0", "BesselY1", "BiasAdd", "BinaryCrossEntropy", "BitwiseAnd", "BitwiseOr",
+    "BitwiseXor", "BoundingBoxEncode", "Broadcast", "BroadcastTo", "Cast", "Cdist", "CeLU", "Ceil",
+    "CheckValid", "Complex", "ComplexAbs", "Concat", "Conj", "Conv2D", "Conv2DBackpropInput",
+    "Conv2DTranspose", "Conv3D", "Conv3DTranspose", "Cos", "Cosh", "CropAndResize", "CumProd",
+    "CumSum", "DType", "Depend", "Diag", "Digamma", "Div", "DivNoNan", "Dropout", "Dropout2D",
+    "Dropout3D", "DropoutDoMask", "DropoutGenMask", "DynamicShape", "Einsum", "Elu",
+    "EmbeddingLookup", "Equal", "Erf", "Erfc", "Erfinv", "EuclideanNorm", "Exp", "ExpandDims",
+    "Expm1", "Eye", "FastGeLU", "FastGelu", "Fill", "FillV2", "Flatten", "Floor", "FloorDiv",
+    "FloorMod", "Fmax", "Fmin", "Gamma", "Gather", "GatherD", "GatherNd", "GatherV2", "Gcd", "GeLU",
+    "Gelu", "Ger", "GetNext", "Greater", "GreaterEqual", "GroupNorm", "HShrink", "HSigmoid",
+    "HSwish", "Heaviside", "Hypot", "Identity", "Igamma", "Igammac", "IndexAdd", "IndexFill",
+    "IndexPut", "InplaceAdd", "InplaceIndexAdd", "InplaceSub", "InplaceUpdate", "InplaceUpdateV2",
+    "InstanceNorm", "Inv", "Invert", "IsClose", "IsFinite", "IsInf", "IsNan", "KLDivLoss", "L2Loss",
+    "L2Normalize", "LayerNorm", "Lcm", "LeftShift", "Lerp", "Less", "LessEqual", "Lgamma",
+    "LinSpace", "Log", "Log1p", "LogSigmoid", "LogSoftmax", "LogicalAnd", "LogicalNot", "LogicalOr",
+    "LogicalXor", "Logit", "LpNorm", "MaskedFill", "MaskedSelect", "MatMul", "MaxPool", "MaxPool3D",
+    "MaxPool3DWithArgmax", "MaxPoolWithArgmaxV2", "Maximum", "Meshgrid", "Minimum", "MirrorPad",
+    "Mish", "Mod", "Mul", "MulNoNan", "Multinomial", "NLLLoss", "NanToNum", "Neg",
+    "NeighborExchange", "NeighborExchangeV2", "NextAfter", "NonZero", "NotEqual", "OneHot", "Ones",
+    "OnesLike", "PReLU", "Pack", "Pad", "PadV3", "Poisson", "Polar", "PopulationCount", "Pow",
+    "Print", "ROIAlign", "RandomCategorical", "RandomChoiceWithMask", "RandomGamma",
+    "RandomPoisson", "RandomShuffle", "RandpermV2", "Range", "Rank", "ReLU", "ReLU6", "ReLUV2",
+    "ReLUV3", "RealDiv", "Reciprocal", "ReduceAll", "ReduceAny", "ReduceMax", "ReduceMean",
+    "ReduceMin", "ReduceOp", "ReduceProd", "ReduceScatter", "ReduceStd", "ReduceSum", "Reshape",
+    "ResizeBicubic", "ResizeBilinear", "ResizeBilinearV2", "ResizeLinear1D",
+    "ResizeNearestNeighbor", "ResizeNearestNeighborV2", "ReverseV2", "RightShift", "Rint",
+    "RmsNorm", "Roll", "Round", "Rsqrt", "ScalarToArray", "ScalarToTensor", "ScatterAdd",
+    "ScatterDiv", "ScatterMax", "ScatterMin", "ScatterMul", "ScatterNd", "ScatterNdAdd",
+    "ScatterNdDiv", "ScatterNdMax", "ScatterNdMin", "ScatterNdMul", "ScatterNdSub",
+    "ScatterNdUpdate", "ScatterSub", "ScatterUpdate", "SeLU", "Select", "Shape", "SiLU", "Sigmoid",
+    "SigmoidCrossEntropyWithLogits", "Sign", "Sin", "Sinc", "Sinh", "Size", "Slice", "SmoothL1Loss",
+    "SoftMarginLoss", "SoftShrink", "Softmax", "SoftmaxCrossEntropyWithLogits", "Softplus",
+    "Softsign", "Sort", "SparseGatherV2", "SparseSoftmaxCrossEntropyWithLogits", "Split", "SplitV",
+    "Sqrt", "Square", "SquareSumAll", "SquaredDifference", "Squeeze", "Stack", "StandardLaplace",
+    "StandardNormal", "StopGradient", "StridedSlice", "Sub", "Tan", "Tanh", "TensorAdd",
+    "TensorDot", "TensorScatterAdd", "TensorScatterDiv", "TensorScatterElements",
+    "TensorScatterMax", "TensorScatterMin", "TensorScatterMul", "TensorScatterSub",
+    "TensorScatterUpdate", "TensorShape", "Tile", "TopK", "Transpose", "Tril", "Triu", "Trunc",
+    "TruncateDiv", "TruncateMod", "TruncatedNormal", "TupleToArray", "UniformCandidateSampler",
+    "UniformInt", "UniformReal", "Unique", "Unpack", "UnsortedSegmentMax", "UnsortedSegmentMin",
+    "UnsortedSegmentProd", "UnsortedSegmentSum", "Unstack", "Xdivy", "Xlogy", "Zeros", "ZerosLike",
+    "Zeta",
+]  # fmt: skip

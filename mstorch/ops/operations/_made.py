@@ -1,4 +1,4 @@
-"""Primitives that make a tensor from nothing, so that their strategy cuts the result."""
+"""Primitives that create a tensor, whose strategy therefore describes the result."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Maker(Primitive):
         if listed and len(counts) > self._inputs:
             raise StrategyError(
                 f"{self.name}.shard at {user_line()} cannot use {counts}.\n"
-                "It needs one tuple, which cuts the result."
+                "It needs one tuple, which shards the result."
             )
         super()._shard(counts[:1] if listed else counts, out_counts, line)
         self.in_strategy = counts
         return self
 
     def _blank(self, shape: Sequence[int], dtype: torch.dtype) -> Any:
-        """Zeros that lie as the result is to. No rank makes more than its shard."""
+        """Zeros in the layout that the result will have. Each rank allocates only its shard."""
         with no_dispatch():
-            whole = placeholder(tuple(shape), dtype, current().device)
-        return self._run(torch.zeros_like, whole)
+            lazy = placeholder(tuple(shape), dtype, current().device)
+        return self._run(torch.zeros_like, lazy)

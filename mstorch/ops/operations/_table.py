@@ -1,10 +1,8 @@
-"""Makes the primitives that only give a torch function its MindSpore name."""
+"""The base of the primitives that only give a torch function its MindSpore name."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -14,16 +12,23 @@ from ..._runtime.dispatch import dispatch
 from ..._runtime.rank import local
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
+from .._types import Operand, Result
 from ..primitive import Primitive
 
 
 class Renamed(Primitive):
+    """A primitive without attributes, which calls `_func` and also takes numbers and arrays."""
+
     _func: Any
-    _on_rows: Any = None
+    _on_rows: Any = None  # what to call instead if an input is a RowTensor
 
     def __init__(self) -> None:
         super().__init__()
 
+    @overload
+    def __call__(self, *inputs: Operand) -> Result: ...
+    @overload
+    def __call__(self, *inputs: Operand | RowTensor) -> Any: ...
     def __call__(self, *inputs: Any) -> Any:
         for item in inputs:
             if not isinstance(item, torch.Tensor):
@@ -41,21 +46,3 @@ class Renamed(Primitive):
         if not any(isinstance(item, torch.Tensor) for item in items):
             items[0] = Tensor(items[0])
         return self._run(with_numbers, self._func, *items)
-
-
-def defined_in(namespace: dict[str, Any]) -> list[str]:
-    """The public names that a module defines itself, for the `__all__` of a long table."""
-    module = namespace["__name__"]
-    own = (name for name, item in namespace.items() if getattr(item, "__module__", "") == module)
-    return sorted(name for name in own if not name.startswith("_"))
-
-
-def renamed(name: str, func: Callable[..., Any], on_rows: Any = None) -> type[Renamed]:
-    """A primitive without attributes. `on_rows` is what it means for RowTensors, if anything."""
-    members = {
-        "_func": staticmethod(func),
-        "_on_rows": on_rows and staticmethod(on_rows),
-        "__doc__": f"`{func.__name__}` of each element.",
-        "__module__": sys._getframe(1).f_globals["__name__"],
-    }
-    return type(name, (Renamed,), members)

@@ -15,12 +15,15 @@ from ..._runtime.torch_private import no_dispatch
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from .._arguments import at, choice, shape_of
+from .._types import Result
 from ..primitive import Primitive
 
 _WORLD = GlobalComm.WORLD_COMM_GROUP
 
 
 class ReduceOp:
+    """The reductions that AllReduce and ReduceScatter offer."""
+
     SUM, MAX, MIN, PROD = "sum", "max", "min", "prod"
 
 
@@ -47,7 +50,7 @@ class AllReduce(_Collective):
     def __init__(self, op: str = ReduceOp.SUM, group: str = _WORLD) -> None:
         super().__init__(group, op)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor | RowTensor) -> Any:
         if not isinstance(x, RowTensor):
             return self._send(collectives.all_reduce, x, self.op)
         if self.op != ReduceOp.SUM:
@@ -66,17 +69,17 @@ class AllGather(_Collective):
     def __init__(self, group: str = _WORLD) -> None:
         super().__init__(group)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor) -> Result:
         return self._send(collectives.all_gather, x, bool(self.attrs.get("mean_flag")))
 
 
 class ReduceScatter(_Collective):
-    """This member's share, along axis 0, of the reduction of the members' tensors."""
+    """This member's shard, along axis 0, of the reduction of the members' tensors."""
 
     def __init__(self, op: str = ReduceOp.SUM, group: str = _WORLD) -> None:
         super().__init__(group, op)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor) -> Result:
         return self._send(collectives.reduce_scatter, x, self.op)
 
 
@@ -87,7 +90,7 @@ class Broadcast(_Collective):
         super().__init__(group)
         self.root_rank = root_rank
 
-    def __call__(self, x: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(self, x: Sequence[torch.Tensor]) -> tuple[Result, ...]:
         if not isinstance(x, (tuple, list)):
             raise TypeError(f"Broadcast at {user_line()} takes a tuple of tensors, as in (x,).")
         return tuple(self._send(collectives.broadcast, item, self.root_rank) for item in x)
@@ -104,7 +107,7 @@ class AlltoAll(_Collective):
             raise TypeError(f"{at(self)}: split_count, split_dim and concat_dim must be ints.")
         self.split_count, self.split_dim, self.concat_dim = split_count, split_dim, concat_dim
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor) -> Result:
         return self._send(
             collectives.all_to_all, x, self.split_count, self.split_dim, self.concat_dim
         )
@@ -163,7 +166,7 @@ class NeighborExchange(_Neighbors):
             raise ValueError(f"{at(self)} has {len(shapes)} {side}_shapes for the ranks {peers}.")
         return list(zip(peers, shapes))
 
-    def __call__(self, tensor: Sequence[Any] = ()) -> tuple[Any, ...]:
+    def __call__(self, tensor: Sequence[torch.Tensor] = ()) -> tuple[Result, ...]:
         sends = self._side("send", self.send_rank_ids, self.send_shapes)
         receives = self._side("recv", self.recv_rank_ids, self.recv_shapes)
         if not isinstance(self.recv_type, torch.dtype) or not isinstance(tensor, (tuple, list)):
@@ -207,7 +210,7 @@ class NeighborExchangeV2(_Neighbors):
             raise ValueError(f"{at(self)}: {side}_rank_ids lists a rank twice in {peers}.")
         return found, self._listed(f"{side}_lens", lengths, 0, 4)
 
-    def __call__(self, *tensor: Any) -> Any:
+    def __call__(self, *tensor: torch.Tensor) -> Result:
         targets, (top, bottom, left, right) = self._side("send", self.send_rank_ids, self.send_lens)
         sources, lengths = self._side("recv", self.recv_rank_ids, self.recv_lens)
         choice(self, "data_format", self.data_format, ["NCHW"])

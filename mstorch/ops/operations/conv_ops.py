@@ -1,7 +1,8 @@
-"""Convolution and pooling. Any dimension may be cut, except those of a convolution's kernel."""
+"""Convolution and pooling. Any dimension may be sharded, except those of a kernel."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..._rules.resampling import indexed_adaptive_max, resize
 from ..._rules.windows import Windows, both_sides, channels_first, windows_for
 from ..._runtime.errors import ShapeError
 from .._arguments import at, choice, ints, listed, shape_of
+from .._types import Ints, Result, Sizes
 from ..primitive import Primitive
 
 
@@ -39,7 +41,7 @@ class _Sliding(Primitive):
             raise ValueError(f"{at(self)}: a padding of {pad} needs pad_mode='pad'.")
 
     def _sizes(self, name: str, value: Any) -> tuple[int, ...]:
-        """The sizes in space. MindSpore also takes them behind those of batch and channels."""
+        """The spatial sizes. MindSpore also accepts them with entries for batch and channels."""
         if not isinstance(value, (tuple, list)) or len(value) != self._dims + 2:
             return ints(self, name, value, self._dims)
         sizes = ints(self, name, value, len(value))
@@ -58,17 +60,17 @@ class _Sliding(Primitive):
 
 
 class Conv2D(_Sliding):
-    """`pad` is top, bottom, left and right. With groups, a rank takes whole groups."""
+    """2-D convolution. `pad` is top, bottom, left and right. No group is split between ranks."""
 
     def __init__(
         self,
         out_channel: int,
-        kernel_size: Any,
+        kernel_size: Ints,
         mode: int = 1,
         pad_mode: str = "valid",
-        pad: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
+        pad: Ints = 0,
+        stride: Ints = 1,
+        dilation: Ints = 1,
         group: int = 1,
         data_format: str = "NCHW",
     ) -> None:
@@ -95,23 +97,25 @@ class Conv2D(_Sliding):
         full = tuple(w.reach(0, n)[1] - w.after for w, n in zip(self._windows(sizes), lengths))
         return full if self.pad_mode == "pad" else tuple(map(max, full, sizes))
 
-    def __call__(self, x: Any, weight: Any) -> Any:
+    def __call__(self, x: torch.Tensor, weight: torch.Tensor) -> Result:
         windows = self._windows(self._lengths(x))
         return self._convolve(convolution, x, weight, windows, self.out_channel)
 
 
 class Conv3D(Conv2D):
+    """3-D convolution of an NCDHW tensor. `pad` has two numbers for each spatial dimension."""
+
     _dims = 3
 
     def __init__(
         self,
         out_channel: int,
-        kernel_size: Any,
+        kernel_size: Ints,
         mode: int = 1,
         pad_mode: str = "valid",
-        pad: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
+        pad: Ints = 0,
+        stride: Ints = 1,
+        dilation: Ints = 1,
         group: int = 1,
         data_format: str = "NCDHW",
     ) -> None:
@@ -133,13 +137,13 @@ class Conv2DBackpropInput(Conv2D):
     def __init__(
         self,
         out_channel: int,
-        kernel_size: Any,
+        kernel_size: Ints,
         pad_mode: str = "valid",
-        pad: Any = 0,
-        pad_list: Any = None,
+        pad: Ints = 0,
+        pad_list: Sequence[int] | None = None,
         mode: int = 1,
-        stride: Any = 1,
-        dilation: Any = 1,
+        stride: Ints = 1,
+        dilation: Ints = 1,
         group: int = 1,
         data_format: str = "NCHW",
     ) -> None:
@@ -148,7 +152,7 @@ class Conv2DBackpropInput(Conv2D):
         options = pad_mode, pad, stride, dilation, group, data_format
         super().__init__(out_channel, kernel_size, mode, *options)
 
-    def __call__(self, dout: Any, weight: Any, input_size: Any) -> Any:  # type: ignore[override]
+    def __call__(self, dout: torch.Tensor, weight: torch.Tensor, input_size: Sizes) -> Result:  # type: ignore[override]
         size = ints(self, "input_size", listed(input_size), 4, 0)
         batch, channels, *sizes = channels_first(size, self._last)
         lengths, windows = self._lengths(dout), self._windows(tuple(sizes))
@@ -166,22 +170,24 @@ class Conv2DBackpropInput(Conv2D):
 
 
 class Conv2DTranspose(Conv2DBackpropInput):
-    pass
+    """2-D transposed convolution, the same as Conv2DBackpropInput."""
 
 
 class Conv3DTranspose(Conv3D):
+    """3-D transposed convolution of an NCDHW tensor."""
+
     def __init__(
         self,
         in_channel: int,
         out_channel: int,
-        kernel_size: Any,
+        kernel_size: Ints,
         mode: int = 1,
         pad_mode: str = "valid",
-        pad: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
+        pad: Ints = 0,
+        stride: Ints = 1,
+        dilation: Ints = 1,
         group: int = 1,
-        output_padding: Any = 0,
+        output_padding: Ints = 0,
         data_format: str = "NCDHW",
     ) -> None:
         options = pad_mode, pad, stride, dilation, group, data_format
@@ -189,7 +195,7 @@ class Conv3DTranspose(Conv3D):
         (self.in_channel,) = ints(self, "in_channel", in_channel, 1)
         self.output_padding = _output_padding(self, output_padding)
 
-    def __call__(self, dout: Any, weight: Any) -> Any:
+    def __call__(self, dout: torch.Tensor, weight: torch.Tensor) -> Result:
         lengths = self._lengths(dout)
         sizes = self._spread_sizes(lengths)
         ends = map(sum, zip(sizes, self.output_padding))
@@ -209,12 +215,14 @@ def _output_padding(conv: Conv2D, value: Any) -> tuple[int, ...]:
 
 
 class MaxPool(_Sliding):
+    """The maximum of each 2-D window."""
+
     _index_type: torch.dtype | None = None
 
     def __init__(
         self,
-        kernel_size: Any = 1,
-        strides: Any = 1,
+        kernel_size: Ints = 1,
+        strides: Ints = 1,
         pad_mode: str = "valid",
         data_format: str = "NCHW",
     ) -> None:
@@ -222,21 +230,23 @@ class MaxPool(_Sliding):
         pad_mode = choice(self, "pad_mode", pad_mode, ("valid", "same"))
         self._slide(kernel_size, strides, 1, pad_mode, 0, data_format)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor) -> Any:
         indexed = self._index_type is not None
         out = self._run(max_pool, x, self._windows(self._lengths(x)), indexed, self._last)
         return (out[0], out[1].to(self._index_type)) if indexed else out
 
 
 class MaxPool3D(MaxPool):
+    """The maximum of each 3-D window."""
+
     _dims = 3
 
     def __init__(
         self,
-        kernel_size: Any = 1,
-        strides: Any = 1,
+        kernel_size: Ints = 1,
+        strides: Ints = 1,
         pad_mode: str = "VALID",
-        pad_list: Any = 0,
+        pad_list: Ints = 0,
         ceil_mode: bool | None = None,
         data_format: str = "NCDHW",
     ) -> None:
@@ -248,14 +258,14 @@ class MaxPool3D(MaxPool):
 
 
 class MaxPoolWithArgmaxV2(MaxPool):
-    """Also returns where each value lies in its flattened plane."""
+    """The maximum of each 2-D window, and its index in the flattened plane."""
 
     def __init__(
         self,
-        kernel_size: Any,
-        strides: Any = None,
-        pads: Any = 0,
-        dilation: Any = 1,
+        kernel_size: Ints,
+        strides: Ints | None = None,
+        pads: Ints = 0,
+        dilation: Ints = 1,
         ceil_mode: bool = False,
         argmax_type: torch.dtype = torch.int64,
     ) -> None:
@@ -269,14 +279,16 @@ class MaxPoolWithArgmaxV2(MaxPool):
 
 
 class MaxPool3DWithArgmax(MaxPoolWithArgmaxV2):
+    """The maximum of each 3-D window, and its index in the flattened volume."""
+
     _dims = 3
 
     def __init__(
         self,
-        ksize: Any,
-        strides: Any,
-        pads: Any,
-        dilation: Any = 1,
+        ksize: Ints,
+        strides: Ints,
+        pads: Ints,
+        dilation: Ints = 1,
         ceil_mode: bool = False,
         data_format: str = "NCDHW",
         argmax_type: torch.dtype = torch.int64,
@@ -286,12 +298,12 @@ class MaxPool3DWithArgmax(MaxPoolWithArgmaxV2):
 
 
 class AvgPool(MaxPool):
-    """Padding does not count towards the mean."""
+    """The mean of each 2-D window. Padding does not count towards it."""
 
     _divisor: Any = (0, 0, 0, 0)
     _counts_padding = False
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor) -> Result:
         windows, divisor = self._windows(self._lengths(x)), self._divisor
         if self._counts_padding and not isinstance(divisor, int):
             same = tuple(pad for window in windows for pad in (window.before, window.after))
@@ -300,14 +312,16 @@ class AvgPool(MaxPool):
 
 
 class AvgPool3D(AvgPool):
+    """The mean of each 3-D window. By default, padding counts towards it."""
+
     _dims = 3
 
     def __init__(
         self,
-        kernel_size: Any = 1,
-        strides: Any = 1,
+        kernel_size: Ints = 1,
+        strides: Ints = 1,
         pad_mode: str = "valid",
-        pad: Any = 0,
+        pad: Ints = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor_override: int = 0,
@@ -338,18 +352,22 @@ class _Adaptive(Primitive):
 
 
 class AdaptiveAvgPool2D(_Adaptive):
-    def __call__(self, input_x: Any) -> Any:
+    """Average pooling to a given height and width. None keeps a size."""
+
+    def __call__(self, input_x: torch.Tensor) -> Result:
         return self._run(resize, input_x, self._size_for(input_x), "mean", "")
 
 
 class AdaptiveAvgPool3D(AdaptiveAvgPool2D):
+    """Average pooling to a given depth, height and width. None keeps a size."""
+
     _dims = 3
 
 
 class AdaptiveMaxPool2D(_Adaptive):
-    """Returns the values, and where they lie in their planes, which cannot be cut."""
+    """Max pooling to a given size, with indices. Height and width cannot be sharded."""
 
-    def __call__(self, input: Any) -> Any:
+    def __call__(self, input: torch.Tensor) -> tuple[Result, Result]:
         return self._run(indexed_adaptive_max, input, self._size_for(input))
 
 

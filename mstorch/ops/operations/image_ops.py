@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 from typing import Any
+
+import torch
 
 from ..._missing import NotOffered
 from ..._rules.boxes import crop_and_resize, encode_boxes, overlaps, roi_align, valid_boxes
 from ..._rules.padding import pad, pairs_from_the_end
 from ..._rules.resampling import resize
 from .._arguments import at, choice, ints, listed, shape_of, within
+from .._types import Ints, Result, Scalar, Sizes
 from ..primitive import Primitive
 
 
 class ResizeBilinearV2(Primitive):
-    """By default, the input and the result share the centre of their first pixel."""
+    """Bilinear resizing. By default, input and result share their first pixel's centre."""
 
     _method, _dims = "linear", 2
 
@@ -24,7 +28,7 @@ class ResizeBilinearV2(Primitive):
             raise ValueError(f"{at(self)} takes align_corners or half_pixel_centers, not both.")
         self.align_corners, self.half_pixel_centers = align_corners, half_pixel_centers
 
-    def __call__(self, image: Any, size: Any) -> Any:
+    def __call__(self, image: torch.Tensor, size: Sizes) -> Result:
         shape_of(self, image, self._dims + 2)
         grid = "corners" if self.align_corners else "edges" if self.half_pixel_centers else "start"
         method = "keys" if (self._method, grid) == ("cubic", "edges") else self._method
@@ -32,14 +36,20 @@ class ResizeBilinearV2(Primitive):
 
 
 class ResizeNearestNeighborV2(ResizeBilinearV2):
+    """Nearest-neighbour resizing to a size that is given at the call."""
+
     _method = "nearest"
 
 
 class ResizeBicubic(ResizeBilinearV2):
+    """Bicubic resizing to a size that is given at the call."""
+
     _method = "cubic"
 
 
 class ResizeLinear1D(ResizeBilinearV2):
+    """Linear resizing of the last axis of a tensor with three dimensions."""
+
     _dims = 1
 
     def __init__(self, coordinate_transformation_mode: str = "align_corners") -> None:
@@ -49,17 +59,21 @@ class ResizeLinear1D(ResizeBilinearV2):
 
 
 class ResizeBilinear(ResizeBilinearV2):
+    """Bilinear resizing to a fixed size."""
+
     def __init__(
-        self, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
+        self, size: Ints, align_corners: bool = False, half_pixel_centers: bool = False
     ) -> None:
         super().__init__(align_corners, half_pixel_centers)
         self.size = ints(self, "size", size, 2)
 
-    def __call__(self, input_x: Any) -> Any:  # type: ignore[override]
+    def __call__(self, input_x: torch.Tensor) -> Result:  # type: ignore[override]
         return super().__call__(input_x, self.size)
 
 
 class ResizeNearestNeighbor(ResizeBilinear):
+    """Nearest-neighbour resizing to a fixed size."""
+
     _method = "nearest"
 
 
@@ -73,34 +87,38 @@ def _pairs(owner: Any, paddings: Any) -> tuple[Any, ...]:
 class Pad(Primitive):
     """Adds zeros: `paddings` says how many, before and after each dimension."""
 
-    def __init__(self, paddings: Any) -> None:
+    def __init__(self, paddings: Sequence[Sequence[int]] | torch.Tensor) -> None:
         super().__init__()
         self.paddings = _pairs(self, paddings)
 
-    def __call__(self, input_x: Any) -> Any:
+    def __call__(self, input_x: torch.Tensor) -> Result:
         return self._run(pad, input_x, self.paddings, "constant")
 
 
 class MirrorPad(Primitive):
-    """SYMMETRIC repeats the element at the border, and REFLECT does not."""
+    """Pads with a mirror image. SYMMETRIC repeats the border element, and REFLECT does not."""
 
     def __init__(self, mode: str = "REFLECT") -> None:
         super().__init__()
         self.mode = choice(self, "mode", mode, ("REFLECT", "SYMMETRIC"))
 
-    def __call__(self, input_x: Any, paddings: Any) -> Any:
+    def __call__(
+        self, input_x: torch.Tensor, paddings: Sequence[Sequence[int]] | torch.Tensor
+    ) -> Result:
         return self._run(pad, input_x, _pairs(self, paddings), self.mode.lower())
 
 
 class PadV3(Primitive):
-    """Paddings begin at the last dimension: in pairs if contiguous, or else all fronts first."""
+    """Pads from the last axis on. Paddings are in pairs if contiguous, or else fronts first."""
 
     def __init__(self, mode: str = "constant", paddings_contiguous: bool = True) -> None:
         super().__init__()
         self.mode = choice(self, "mode", mode, ("constant", "reflect", "edge", "circular"))
         self.paddings_contiguous = paddings_contiguous
 
-    def __call__(self, x: Any, paddings: Any, constant_value: Any = None) -> Any:
+    def __call__(
+        self, x: torch.Tensor, paddings: Sizes, constant_value: Scalar | None = None
+    ) -> Result:
         paddings = listed(paddings)
         half, odd = divmod(len(paddings), 2)
         if odd:
@@ -130,50 +148,56 @@ class ROIAlign(Primitive):
             raise NotOffered(f"{at(self)} needs a fixed sample_num of at least 1.")
         self.roi_end_mode = choice(self, "roi_end_mode", roi_end_mode, (0, 1))
 
-    def __call__(self, features: Any, rois: Any) -> Any:
+    def __call__(self, features: torch.Tensor, rois: torch.Tensor) -> Result:
         options = self.spatial_scale, self.sample_num, self.roi_end_mode
         return self._run(roi_align, features, rois, self._size, *options)
 
 
 class CropAndResize(Primitive):
-    """Crops images with channels last. A box is y1, x1, y2, x2, as shares of the image."""
+    """Crops images with channels last. A box is y1, x1, y2, x2, as fractions of the image."""
 
     def __init__(self, method: str = "bilinear", extrapolation_value: float = 0.0) -> None:
         super().__init__()
         self.method = choice(self, "method", method, ("bilinear", "nearest", "bilinear_v2"))
         self.extrapolation_value = within(self, "extrapolation_value", extrapolation_value, -inf)
 
-    def __call__(self, x: Any, boxes: Any, box_index: Any, crop_size: Any) -> Any:
+    def __call__(
+        self, x: torch.Tensor, boxes: torch.Tensor, box_index: torch.Tensor, crop_size: Sizes
+    ) -> Result:
         size, options = ints(self, "crop_size", listed(crop_size), 2), self.extrapolation_value
         return self._run(crop_and_resize, x, boxes, box_index, size, self.method, options)
 
 
 class IOU(Primitive):
-    """A row for each of `gt_boxes`. A box includes the pixels at both of its ends."""
+    """The overlap of boxes, with a row for each of `gt_boxes`. A box includes both end pixels."""
 
     def __init__(self, mode: str = "iou") -> None:
         super().__init__()
         self.mode = choice(self, "mode", mode, ("iou", "iof"))
 
-    def __call__(self, anchor_boxes: Any, gt_boxes: Any) -> Any:
+    def __call__(self, anchor_boxes: torch.Tensor, gt_boxes: torch.Tensor) -> Result:
         return self._run(overlaps, anchor_boxes, gt_boxes, self.mode == "iou")
 
 
 class BoundingBoxEncode(Primitive):
-    def __init__(self, means: Any = (0.0,) * 4, stds: Any = (1.0,) * 4) -> None:
+    """The normalised offsets and log scales that take anchors to ground-truth boxes."""
+
+    def __init__(
+        self, means: Sequence[float] = (0.0,) * 4, stds: Sequence[float] = (1.0,) * 4
+    ) -> None:
         super().__init__()
         self.means, self.stds = tuple(map(float, means)), tuple(map(float, stds))
         if len(means) != 4 or len(stds) != 4:
             raise ValueError(f"{at(self)} needs four means and four stds.")
 
-    def __call__(self, anchor_box: Any, groundtruth_box: Any) -> Any:
+    def __call__(self, anchor_box: torch.Tensor, groundtruth_box: torch.Tensor) -> Result:
         return self._run(encode_boxes, anchor_box, groundtruth_box, self.means, self.stds)
 
 
 class CheckValid(Primitive):
     """Whether each box lies in an image whose height, width and scale are `img_metas`."""
 
-    def __call__(self, bboxes: Any, img_metas: Any) -> Any:
+    def __call__(self, bboxes: torch.Tensor, img_metas: torch.Tensor) -> Result:
         return self._run(valid_boxes, bboxes, img_metas)
 
 

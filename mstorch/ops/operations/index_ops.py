@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,13 +18,16 @@ from ..._runtime.random import new_token, seeded_token, shared_generator
 from ..._runtime.rank import current
 from ...common._methods import gather_call, points, slabs
 from ...common.tensor import Tensor
+from .._types import Operand, Result, Sizes
 from ..primitive import Primitive
 from ._arguments import also, ints, placed
-from ._table import defined_in
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class StridedSlice(Primitive):
-    """Bit `i` of a mask is about entry `i` of begin, end and strides. Any axis may be cut."""
+    """Slices any axes, sharded or not. Bit `i` of a mask applies to entry `i` of the bounds."""
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class StridedSlice(Primitive):
         start = None if self.begin_mask & bit else begin
         return slice(start, None if self.end_mask & bit else end, stride)
 
-    def __call__(self, input_x: Any, begin: Any, end: Any, strides: Any) -> Any:
+    def __call__(self, input_x: torch.Tensor, begin: Sizes, end: Sizes, strides: Sizes) -> Result:
         begin, end, strides = ints(begin), ints(end), ints(strides)
         if not len(begin) == len(end) == len(strides) or 0 in strides:
             raise ValueError(
@@ -66,10 +69,10 @@ class StridedSlice(Primitive):
 
 
 class Slice(Primitive):
-    """A size of -1 takes the rest. Any axis may be cut."""
+    """The block of `size` that starts at `begin`. A size of -1 takes the rest of its axis."""
 
     @also(input_x="input")
-    def __call__(self, input: Any, begin: Any, size: Any) -> Any:
+    def __call__(self, input: torch.Tensor, begin: Sizes, size: Sizes) -> Result:
         begin, size, shape = ints(begin), ints(size), input.shape
         items = [slice(b, n if s == -1 else b + s) for b, s, n in zip(begin, size, shape)]
         inside = all(0 <= item.start <= item.stop <= n for item, n in zip(items, shape))
@@ -82,26 +85,30 @@ class Slice(Primitive):
 
 
 class MaskedSelect(Primitive):
-    def __call__(self, input: Any, mask: Any) -> Any:
+    """The elements where `mask` is true, as a vector."""
+
+    def __call__(self, input: torch.Tensor, mask: torch.Tensor) -> Result:
         return dispatch(torch.masked_select, placed(self, input, mask))
 
 
 class NonZero(Primitive):
-    def __call__(self, input: Any) -> Any:
+    """The coordinates of the nonzero elements, one per row."""
+
+    def __call__(self, input: torch.Tensor) -> Result:
         return self._run(torch.nonzero, input)
 
 
 class GatherD(Primitive):
-    """torch's `gather`. Any axis may be cut."""
+    """Picks an element along `dim` for each index, like `torch.gather`. Any axis may be sharded."""
 
-    def __call__(self, x: Any, dim: Any, index: Any) -> Any:
+    def __call__(self, x: torch.Tensor, dim: int | torch.Tensor, index: torch.Tensor) -> Result:
         return self._run(pick, x, index, slabs(x, int(dim), elements=True, wraps=True))
 
 
 class GatherNd(Primitive):
-    """The last dimension of the indices holds coordinates, and is the only one never cut."""
+    """The entries at the coordinates in the last axis of `indices`, which cannot be sharded."""
 
-    def __call__(self, input_x: Any, indices: Any) -> Any:
+    def __call__(self, input_x: torch.Tensor, indices: torch.Tensor) -> Result:
         return self._run(pick, input_x, indices, points(indices))
 
 
@@ -110,7 +117,7 @@ class _Lookup(Primitive):
 
     _blocks: tuple[tuple[int, int], ...] = ()
 
-    def add_prim_attr(self, name: str, value: Any) -> Any:
+    def add_prim_attr(self, name: str, value: Any) -> Self:
         if name in ("manual_split", "manual_split_with_offset"):
             self._blocks = _row_blocks(self.name, value)
         return super().add_prim_attr(name, value)
@@ -142,7 +149,9 @@ class Gather(_Lookup):
         super().__init__()
         self.batch_dims = batch_dims
 
-    def __call__(self, input_params: Any, input_indices: Any, axis: Any) -> Any:
+    def __call__(
+        self, input_params: torch.Tensor, input_indices: Operand, axis: int | torch.Tensor
+    ) -> Result:
         if self.batch_dims:
             return self._run(*gather_call(input_params, input_indices, int(axis), self.batch_dims))
         return self._look_up(input_params, input_indices, axis=int(axis), sparse=self._sparse)
@@ -161,14 +170,14 @@ class SparseGatherV2(Gather):
 class EmbeddingLookup(_Lookup):
     """Row `index - offset`, or zeros if there is none. The gradient is a RowTensor."""
 
-    def __call__(self, params: Any, indices: Any, offset: int = 0) -> Any:
+    def __call__(self, params: torch.Tensor, indices: Operand, offset: int = 0) -> Result:
         return self._look_up(params, indices, sparse=True, outside="zero", offset=int(offset))
 
 
 class Unique(Primitive):
     """The distinct values in order of appearance, and each element's position among them."""
 
-    def __call__(self, x: Any) -> tuple[Any, Any]:
+    def __call__(self, x: torch.Tensor) -> tuple[Result, Result]:
         positions, values = self._run(segments.unique, x)
         return values, positions
 
@@ -178,23 +187,33 @@ class _Segments(Primitive):
 
     _op: str
 
-    def __call__(self, x: Any, segment_ids: Any, num_segments: Any) -> Any:
+    def __call__(
+        self, x: torch.Tensor, segment_ids: torch.Tensor, num_segments: int | torch.Tensor
+    ) -> Result:
         return self._run(segments.segment_reduce, x, segment_ids, int(num_segments), self._op)
 
 
 class UnsortedSegmentSum(_Segments):
+    """The sum of the entries of each segment. Negative ids are left out."""
+
     _op = "sum"
 
 
 class UnsortedSegmentProd(_Segments):
+    """The product of the entries of each segment. Negative ids are left out."""
+
     _op = "prod"
 
 
 class UnsortedSegmentMax(_Segments):
+    """The maximum of the entries of each segment. Negative ids are left out."""
+
     _op = "max"
 
 
 class UnsortedSegmentMin(_Segments):
+    """The minimum of the entries of each segment. Negative ids are left out."""
+
     _op = "min"
 
 
@@ -237,10 +256,10 @@ class UniformCandidateSampler(Primitive):
         drawn = np.random.default_rng(token).choice(
             count, self.num_sampled, replace=not self.unique
         )
-        # The n-th class that is left lies past all the true ones with at most n others before them.
+        # `drawn` numbers the classes that remain. Add how many removed classes precede each one.
         return drawn + np.searchsorted(hits - np.arange(len(hits)), drawn, "right")
 
-    def __call__(self, true_classes: Any) -> tuple[Any, Any, Any]:
+    def __call__(self, true_classes: torch.Tensor) -> tuple[Result, Result, Result]:
         if true_classes.ndim != 2 or true_classes.shape[1] != self.num_true:
             raise ShapeError(
                 f"UniformCandidateSampler at {user_line()} needs true classes of shape "
@@ -252,4 +271,21 @@ class UniformCandidateSampler(Primitive):
         return sampled, true_count, count
 
 
-__all__ = defined_in(globals())
+__all__ = [
+    "EmbeddingLookup",
+    "Gather",
+    "GatherD",
+    "GatherNd",
+    "GatherV2",
+    "MaskedSelect",
+    "NonZero",
+    "Slice",
+    "SparseGatherV2",
+    "StridedSlice",
+    "UniformCandidateSampler",
+    "Unique",
+    "UnsortedSegmentMax",
+    "UnsortedSegmentMin",
+    "UnsortedSegmentProd",
+    "UnsortedSegmentSum",
+]

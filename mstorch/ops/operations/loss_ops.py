@@ -1,4 +1,4 @@
-"""Losses. A sum or mean is that of the whole tensor, however it is cut."""
+"""Losses. A sum or mean is that of the global tensor, however it is sharded."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ..._rules import losses
 from ..._rules import pointwise_losses as formulas
 from ..._rules.pointwise_losses import pointwise_loss
 from .._arguments import choice, shape_of, within
+from .._types import Result
 from ..primitive import Primitive
 
 REDUCTIONS = "mean", "sum", "none"
@@ -30,45 +31,63 @@ class _Loss(Primitive):
 class L2Loss(Primitive):
     """Half the sum of the squares."""
 
-    def __call__(self, input_x: Any) -> Any:
+    def __call__(self, input_x: torch.Tensor) -> Result:
         return self._run(pointwise_loss, formulas.half_square, "sum", input_x)
 
 
 class SigmoidCrossEntropyWithLogits(Primitive):
-    def __call__(self, logits: Any, label: Any) -> Any:
+    """The binary cross entropy of each logit, without reduction."""
+
+    def __call__(self, logits: torch.Tensor, label: torch.Tensor) -> Result:
         return self._run(pointwise_loss, formulas.logit_entropy, "none", logits, label)
 
 
 class BCEWithLogitsLoss(_Loss):
-    def __call__(self, input: Any, target: Any, weight: Any = None, posWeight: Any = None) -> Any:
+    """Binary cross entropy on logits, with optional weights for elements and positives."""
+
+    def __call__(
+        self,
+        input: torch.Tensor,
+        target: torch.Tensor,
+        weight: torch.Tensor | None = None,
+        posWeight: torch.Tensor | None = None,
+    ) -> Result:
         return self._reduce(formulas.logit_entropy, input, target, weight, posWeight)
 
 
 class BinaryCrossEntropy(_Loss):
-    def __call__(self, input: Any, target: Any, weight: Any = None) -> Any:
+    """Binary cross entropy on probabilities, with optional weights."""
+
+    def __call__(
+        self, input: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None
+    ) -> Result:
         return self._reduce(formulas.binary_entropy, input, target, weight)
 
 
 class SoftMarginLoss(_Loss):
-    def __call__(self, input: Any, target: Any) -> Any:
+    """The logistic loss `log(1 + exp(-target * input))`, for targets of 1 and -1."""
+
+    def __call__(self, input: torch.Tensor, target: torch.Tensor) -> Result:
         return self._reduce(formulas.soft_margin, input, target)
 
 
 class SmoothL1Loss(_Loss):
+    """A loss that is quadratic for errors below `beta` and linear above. Unreduced by default."""
+
     def __init__(self, beta: float = 1.0, reduction: str = "none") -> None:
         super().__init__(reduction)
         self.beta = within(self, "beta", beta, 0)
 
-    def __call__(self, prediction: Any, target: Any) -> Any:
+    def __call__(self, prediction: torch.Tensor, target: torch.Tensor) -> Result:
         return self._reduce(formulas.smooth_l1, prediction, target, self.beta)
 
 
 class KLDivLoss(_Loss):
-    """`logits` are log-probabilities. "batchmean" divides the sum by the number of rows."""
+    """KL divergence from log-probabilities. "batchmean" divides the sum by the batch size."""
 
     _reductions = (*REDUCTIONS, "batchmean")
 
-    def __call__(self, logits: Any, labels: Any) -> Any:
+    def __call__(self, logits: torch.Tensor, labels: torch.Tensor) -> Result:
         if self.reduction != "batchmean":
             return self._reduce(formulas.divergence, logits, labels)
         total = self._run(pointwise_loss, formulas.divergence, "sum", logits, labels)
@@ -76,13 +95,15 @@ class KLDivLoss(_Loss):
 
 
 class NLLLoss(_Loss):
-    """Returns the loss, and the sum of the weights of the labels that are not ignored."""
+    """The negative log-likelihood, and the total weight of the labels that are not ignored."""
 
     def __init__(self, reduction: str = "mean", ignore_index: int = -100) -> None:
         super().__init__(reduction)
         self.ignore_index = ignore_index
 
-    def __call__(self, logits: Any, labels: Any, weight: Any) -> Any:
+    def __call__(
+        self, logits: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor
+    ) -> tuple[Result, Result]:
         options = self.ignore_index, self.reduction, 0, True
         return self._run(losses.nll_loss, logits, labels, weight, *options)
 
@@ -94,7 +115,7 @@ class SparseSoftmaxCrossEntropyWithLogits(Primitive):
         super().__init__()
         self.is_grad = is_grad
 
-    def __call__(self, logits: Any, labels: Any) -> Any:
+    def __call__(self, logits: torch.Tensor, labels: torch.Tensor) -> Result:
         shape_of(self, logits, 2)
         shape_of(self, labels, 1)
         func = losses.cross_entropy_slope if self.is_grad else F.cross_entropy

@@ -1,6 +1,6 @@
-"""The updates that hand-written optimizers call. They run where the weight lies.
+"""The updates that hand-written optimizers call. Each rank updates its own shard.
 
-The state takes the weight's layout and the gradient moves to it, so a strategy has no effect.
+The state and the gradient are redistributed to the weight's layout, so a strategy has no effect.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from ..._runtime.rows import Rows
 from ..._runtime.shard import whole_shape
 from ..._runtime.torch_private import no_dispatch
 from ..._runtime.writes import after_write, before_write
+from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from .. import _formulas
+from .._types import Result, Scalar
 from .._updates import gradient_for, state_for
 from ..primitive import Primitive
-from ._table import defined_in
 
 
 def _scalar(value: Any) -> Any:
@@ -55,11 +56,15 @@ class _Update(Primitive):
 
 
 class ApplyGradientDescent(_Update):
-    def __call__(self, var: Any, alpha: Any, delta: Any) -> Any:
+    """`var -= alpha * delta`, in place."""
+
+    def __call__(self, var: torch.Tensor, alpha: Scalar, delta: torch.Tensor | RowTensor) -> Result:
         return self._apply(_formulas.descent, [var], delta, alpha)[0]
 
 
 class ApplyMomentum(_Update):
+    """One step of SGD with momentum, in place. Returns the variable."""
+
     def __init__(
         self, use_nesterov: bool = False, use_locking: bool = False, gradient_scale: float = 1.0
     ) -> None:
@@ -67,8 +72,13 @@ class ApplyMomentum(_Update):
         self.use_nesterov, self.gradient_scale = use_nesterov, gradient_scale
 
     def __call__(
-        self, variable: Any, accumulation: Any, learning_rate: Any, gradient: Any, momentum: Any
-    ) -> Any:
+        self,
+        variable: torch.Tensor,
+        accumulation: torch.Tensor,
+        learning_rate: Scalar,
+        gradient: torch.Tensor | RowTensor,
+        momentum: Scalar,
+    ) -> Result:
         if self.gradient_scale != 1:
             gradient = gradient * self.gradient_scale
         numbers = learning_rate, momentum, self.use_nesterov
@@ -76,110 +86,143 @@ class ApplyMomentum(_Update):
 
 
 class ApplyAdagrad(_Update):
+    """One Adagrad step, in place. Returns the variable and the accumulator."""
+
     def __init__(self, update_slots: bool = True) -> None:
         super().__init__()
         self.update_slots = update_slots
 
-    def __call__(self, var: Any, accum: Any, lr: Any, grad: Any) -> Any:
+    def __call__(
+        self, var: torch.Tensor, accum: torch.Tensor, lr: Scalar, grad: torch.Tensor | RowTensor
+    ) -> tuple[Result, ...]:
         return self._apply(_formulas.adagrad, [var, accum], grad, lr, self.update_slots)
 
 
 class Adam(_Update):
+    """One Adam step with bias correction, in place. Returns `var`, `m` and `v`."""
+
     def __init__(self, use_locking: bool = False, use_nesterov: bool = False) -> None:
         super().__init__()
         self.use_nesterov = use_nesterov
 
     def __call__(
         self,
-        var: Any,
-        m: Any,
-        v: Any,
-        beta1_power: Any,
-        beta2_power: Any,
-        lr: Any,
-        beta1: Any,
-        beta2: Any,
-        epsilon: Any,
-        gradient: Any,
-    ) -> Any:
+        var: torch.Tensor,
+        m: torch.Tensor,
+        v: torch.Tensor,
+        beta1_power: Scalar,
+        beta2_power: Scalar,
+        lr: Scalar,
+        beta1: Scalar,
+        beta2: Scalar,
+        epsilon: Scalar,
+        gradient: torch.Tensor | RowTensor,
+    ) -> tuple[Result, ...]:
         rate = lr * (1 - beta2_power) ** 0.5 / (1 - beta1_power)
         numbers = rate, beta1, beta2, epsilon, 0.0, self.use_nesterov
         return self._apply(_formulas.adam, [var, m, v], gradient, *numbers)
 
 
 class AdamWeightDecay(_Update):
+    """One Adam step with decoupled weight decay and no bias correction, in place."""
+
     def __call__(
         self,
-        var: Any,
-        m: Any,
-        v: Any,
-        lr: Any,
-        beta1: Any,
-        beta2: Any,
-        epsilon: Any,
-        decay: Any,
-        gradient: Any,
-    ) -> Any:
+        var: torch.Tensor,
+        m: torch.Tensor,
+        v: torch.Tensor,
+        lr: Scalar,
+        beta1: Scalar,
+        beta2: Scalar,
+        epsilon: Scalar,
+        decay: Scalar,
+        gradient: torch.Tensor | RowTensor,
+    ) -> tuple[Result, ...]:
         numbers = lr, beta1, beta2, epsilon, decay, False
         return self._apply(_formulas.adam, [var, m, v], gradient, *numbers)
 
 
 class ApplyAdaMax(_Update):
+    """One AdaMax step, in place. Returns `var`, `m` and `v`."""
+
     def __call__(
         self,
-        var: Any,
-        m: Any,
-        v: Any,
-        beta1_power: Any,
-        lr: Any,
-        beta1: Any,
-        beta2: Any,
-        epsilon: Any,
-        grad: Any,
-    ) -> Any:
+        var: torch.Tensor,
+        m: torch.Tensor,
+        v: torch.Tensor,
+        beta1_power: Scalar,
+        lr: Scalar,
+        beta1: Scalar,
+        beta2: Scalar,
+        epsilon: Scalar,
+        grad: torch.Tensor | RowTensor,
+    ) -> tuple[Result, ...]:
         numbers = beta1_power, lr, beta1, beta2, epsilon
         return self._apply(_formulas.ada_max, [var, m, v], grad, *numbers)
 
 
 class ApplyAdadelta(_Update):
+    """One Adadelta step, in place. Returns the variable and both accumulators."""
+
     def __call__(
-        self, var: Any, accum: Any, accum_update: Any, lr: Any, rho: Any, epsilon: Any, grad: Any
-    ) -> Any:
+        self,
+        var: torch.Tensor,
+        accum: torch.Tensor,
+        accum_update: torch.Tensor,
+        lr: Scalar,
+        rho: Scalar,
+        epsilon: Scalar,
+        grad: torch.Tensor | RowTensor,
+    ) -> tuple[Result, ...]:
         return self._apply(_formulas.adadelta, [var, accum, accum_update], grad, lr, rho, epsilon)
 
 
 class ApplyRMSProp(_Update):
+    """One RMSProp step, in place, with `epsilon` inside the root. Returns the variable."""
+
     def __call__(
         self,
-        var: Any,
-        mean_square: Any,
-        moment: Any,
-        learning_rate: Any,
-        grad: Any,
-        decay: Any,
-        momentum: Any,
-        epsilon: Any,
-    ) -> Any:
+        var: torch.Tensor,
+        mean_square: torch.Tensor,
+        moment: torch.Tensor,
+        learning_rate: Scalar,
+        grad: torch.Tensor | RowTensor,
+        decay: Scalar,
+        momentum: Scalar,
+        epsilon: Scalar,
+    ) -> Result:
         numbers = learning_rate, decay, momentum, epsilon
         return self._apply(_formulas.rms_prop, [var, mean_square, moment], grad, *numbers)[0]
 
 
 class ApplyCenteredRMSProp(_Update):
+    """One RMSProp step that divides by the gradient's standard deviation, in place."""
+
     def __call__(
         self,
-        var: Any,
-        mean_gradient: Any,
-        mean_square: Any,
-        moment: Any,
-        grad: Any,
-        learning_rate: Any,
-        decay: Any,
-        momentum: Any,
-        epsilon: Any,
-    ) -> Any:
+        var: torch.Tensor,
+        mean_gradient: torch.Tensor,
+        mean_square: torch.Tensor,
+        moment: torch.Tensor,
+        grad: torch.Tensor | RowTensor,
+        learning_rate: Scalar,
+        decay: Scalar,
+        momentum: Scalar,
+        epsilon: Scalar,
+    ) -> Result:
         targets = [var, mean_gradient, mean_square, moment]
         numbers = learning_rate, decay, momentum, epsilon
         return self._apply(_formulas.centered_rms_prop, targets, grad, *numbers)[0]
 
 
-__all__ = defined_in(globals())
+__all__ = [
+    "Adam",
+    "AdamWeightDecay",
+    "ApplyAdaMax",
+    "ApplyAdadelta",
+    "ApplyAdagrad",
+    "ApplyCenteredRMSProp",
+    "ApplyGradientDescent",
+    "ApplyMomentum",
+    "ApplyRMSProp",
+]

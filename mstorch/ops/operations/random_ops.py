@@ -1,4 +1,4 @@
-"""Random operators. An element's value depends on its position, and so on no strategy.
+"""Random operators. A value depends only on its global position, so no strategy changes it.
 
 With seeds of its own, an operator gives the same sequence of results in every run.
 """
@@ -15,8 +15,8 @@ from ..._rules.ordering import top
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import ShapeError, user_line
 from ...common.tensor import Tensor
+from .._types import Operand, Result, Scalar, Sizes
 from ._made import Maker, sizes
-from ._table import defined_in
 
 
 def _tensor(value: Any) -> Any:
@@ -40,7 +40,7 @@ class _Random(Maker):
         return dispatch(draws.uniform_draws, (like, recipe, *parameters), name=self.name)
 
     def _draw(self, shape: Any, dtype: Any, distribution: Any, *parameters: Any) -> Any:
-        """Of `shape`, broadcast with the distribution's parameters."""
+        """Samples of `shape`, which is broadcast with the distribution's parameters."""
         tensors = [_tensor(parameter) for parameter in parameters]
         shapes = [sizes(shape), *(tuple(tensor.shape) for tensor in tensors)]
         try:
@@ -50,81 +50,89 @@ class _Random(Maker):
         return self._like(self._blank(shape, dtype), distribution, *tensors)
 
     def _like_input(self, x: Any, dtype: Any, distribution: Any, *parameters: Any) -> Any:
-        """One for each element of an input, which the strategy describes."""
+        """One sample for each element of an input, which the strategy describes."""
         like = self._run(torch.zeros_like, _tensor(x).detach()).to(dtype)
         return self._like(like, distribution, *map(_tensor, parameters))
 
 
 class UniformReal(_Random):
-    def __call__(self, shape: Any) -> Any:
+    """float32 samples, uniform in `[0, 1)`."""
+
+    def __call__(self, shape: Sizes) -> Result:
         return self._draw(shape, torch.float32, draws.uniform)
 
 
 class StandardNormal(_Random):
-    def __call__(self, shape: Any) -> Any:
+    """float32 samples from the normal distribution with mean 0 and variance 1."""
+
+    def __call__(self, shape: Sizes) -> Result:
         return self._draw(shape, torch.float32, draws.normal)
 
 
 class StandardLaplace(_Random):
-    def __call__(self, shape: Any) -> Any:
+    """float32 samples from the Laplace distribution with mean 0 and scale 1."""
+
+    def __call__(self, shape: Sizes) -> Result:
         return self._draw(shape, torch.float32, draws.laplace)
 
 
 class TruncatedNormal(_Random):
-    """Within two standard deviations."""
+    """Standard normal samples that lie within two standard deviations."""
 
-    def __init__(self, dtype: Any = torch.float32, seed: int = 0, seed2: int = 0) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float32, seed: int = 0, seed2: int = 0) -> None:
         super().__init__(seed, seed2)
         self.dtype = dtype
 
-    def __call__(self, shape: Any) -> Any:
+    def __call__(self, shape: Sizes) -> Result:
         return self._draw(shape, self.dtype, draws.truncated_normal)
 
 
 class UniformInt(_Random):
-    """From `minval` up to, but without, `maxval`."""
+    """int32 samples, uniform in `[minval, maxval)`."""
 
     _inputs = 3
 
-    def __call__(self, shape: Any, minval: Any, maxval: Any) -> Any:
+    def __call__(self, shape: Sizes, minval: Operand, maxval: Operand) -> Result:
         return self._draw(shape, torch.int32, draws.integers, minval, maxval)
 
 
 class Gamma(_Random):
-    """`alpha` is the shape of the distribution and `beta` its scale."""
+    """Samples from the gamma distribution with shape `alpha` and scale `beta`."""
 
     _inputs = 3
 
-    def __call__(self, shape: Any, alpha: Any, beta: Any) -> Any:
+    def __call__(self, shape: Sizes, alpha: Operand, beta: Operand) -> Result:
         return self._draw(shape, torch.float32, draws.gamma, alpha, beta)
 
 
 class RandomGamma(_Random):
-    """`shape` draws for each element of `alpha`."""
+    """Gamma samples of scale 1. The result's shape is `shape` followed by that of `alpha`."""
 
     _inputs = 2
 
-    def __call__(self, shape: Any, alpha: Any) -> Any:
+    def __call__(self, shape: Sizes, alpha: torch.Tensor) -> Result:
         return self._draw((*sizes(shape), *alpha.shape), alpha.dtype, draws.gamma, alpha)
 
 
 class Poisson(_Random):
+    """int32 samples from the Poisson distribution with the given mean."""
+
     _inputs = 2
 
-    def __call__(self, shape: Any, mean: Any) -> Any:
+    def __call__(self, shape: Sizes, mean: Operand) -> Result:
         return self._draw(shape, torch.int32, draws.poisson, mean)
 
 
 class RandomPoisson(_Random):
-    """`shape` draws for each element of `rate`."""
+    """Poisson samples. The result's shape is `shape` followed by that of `rate`."""
 
     _inputs = 2
 
-    def __init__(self, seed: int = 0, seed2: int = 0, dtype: Any = torch.int64) -> None:
+    def __init__(self, seed: int = 0, seed2: int = 0, dtype: torch.dtype = torch.int64) -> None:
         super().__init__(seed, seed2)
         self.dtype = dtype
 
-    def __call__(self, shape: Any, rate: Any) -> Any:
+    def __call__(self, shape: Sizes, rate: torch.Tensor) -> Result:
         return self._draw((*sizes(shape), *rate.shape), self.dtype, draws.poisson, rate)
 
 
@@ -136,7 +144,7 @@ class Bernoulli(_Random):
     def __init__(self, seed: int = -1, offset: int = 0) -> None:
         super().__init__(*((seed + 1, offset) if seed != -1 else ()))
 
-    def __call__(self, x: Any, p: Any) -> Any:
+    def __call__(self, x: torch.Tensor, p: Scalar) -> Result:
         if not isinstance(p, torch.Tensor) and not 0 <= p <= 1:
             raise ValueError(f"{self.name} at {user_line()} needs 0 <= p <= 1, not {p}.")
         return self._like_input(x, x.dtype, draws.bernoulli, p)
@@ -145,11 +153,11 @@ class Bernoulli(_Random):
 class Multinomial(_Random):
     """For each row of weights, the indices of `num_samples` draws with replacement."""
 
-    def __init__(self, seed: int = 0, seed2: int = 0, dtype: Any = torch.int32) -> None:
+    def __init__(self, seed: int = 0, seed2: int = 0, dtype: torch.dtype = torch.int32) -> None:
         super().__init__(seed, seed2)
         self.dtype = dtype
 
-    def __call__(self, x: Any, num_samples: int) -> Any:
+    def __call__(self, x: torch.Tensor, num_samples: int) -> Result:
         return self._sample(x, int(num_samples), replacement=True)
 
     def _sample(self, x: Any, count: int, replacement: bool) -> Any:
@@ -158,7 +166,9 @@ class Multinomial(_Random):
                 f"{self.name} at {user_line()} cannot draw {count} times from shape {x.shape}. "
                 "It needs one or two dimensions, and at least one draw."
             )
-        if not replacement:  # The order in which clocks with these rates ring.
+        if not replacement:
+            # Dividing the weights by exponential samples and taking the top k is equivalent to
+            # drawing k times without replacement.
             waits = -self._like_input(x, torch.float64, draws.Source.fraction).log()
             return dispatch(top, (x.detach() / waits, count, -1, True))[1].to(self.dtype)
         edges = self._run(torch.detach, x).double().cumsum(-1)
@@ -169,11 +179,13 @@ class Multinomial(_Random):
 
 
 class RandomCategorical(_Random):
-    def __init__(self, dtype: Any = torch.int64) -> None:
+    """For each row of logits, `num_sample` class indices drawn with replacement."""
+
+    def __init__(self, dtype: torch.dtype = torch.int64) -> None:
         super().__init__()
         self.dtype = dtype
 
-    def __call__(self, logits: Any, num_sample: int, seed: int = 0) -> Any:
+    def __call__(self, logits: torch.Tensor, num_sample: int, seed: int = 0) -> Result:
         sampler = Multinomial(int(seed), 0, self.dtype)
         sampler._stream = self._stream
         return sampler(self._run(torch.softmax, logits, -1), num_sample)
@@ -188,7 +200,7 @@ class RandomChoiceWithMask(_Random):
             raise ValueError(f"{self.name} at {user_line()} needs count > 0, not {count}.")
         self.count = count
 
-    def __call__(self, input_x: Any) -> tuple[Any, Any]:
+    def __call__(self, input_x: torch.Tensor) -> tuple[Result, Result]:
         keys = self._like_input(input_x, torch.float64, draws.Source.fraction)
         keys = torch.where(input_x.bool(), keys, -1.0).reshape(-1)
         found = min(self.count, len(keys))
@@ -203,11 +215,13 @@ class RandomChoiceWithMask(_Random):
 
 
 class RandpermV2(_Random):
-    def __init__(self, seed: int = 0, offset: int = 0, dtype: Any = torch.int64) -> None:
+    """A random permutation of the integers below `n`."""
+
+    def __init__(self, seed: int = 0, offset: int = 0, dtype: torch.dtype = torch.int64) -> None:
         super().__init__(max(seed, 0), offset)
         self.dtype = dtype
 
-    def __call__(self, n: Any) -> Any:
+    def __call__(self, n: int | torch.Tensor) -> Result:
         keys = self._draw(n, torch.float64, draws.Source.fraction)
         return torch.argsort(keys, stable=True).to(self.dtype)
 
@@ -215,11 +229,27 @@ class RandpermV2(_Random):
 class RandomShuffle(_Random):
     """The rows in a random order."""
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: torch.Tensor) -> Result:
         order = RandpermV2(self.seed, self.seed2)
         order._stream = self._stream
         x = self._run(torch.clone, x)
         return torch.index_select(x, 0, order(len(x))) if x.ndim else x
 
 
-__all__ = defined_in(globals())
+__all__ = [
+    "Bernoulli",
+    "Gamma",
+    "Multinomial",
+    "Poisson",
+    "RandomCategorical",
+    "RandomChoiceWithMask",
+    "RandomGamma",
+    "RandomPoisson",
+    "RandomShuffle",
+    "RandpermV2",
+    "StandardLaplace",
+    "StandardNormal",
+    "TruncatedNormal",
+    "UniformInt",
+    "UniformReal",
+]

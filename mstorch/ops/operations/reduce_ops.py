@@ -15,19 +15,23 @@ from ..._rules.scans import scan
 from ..._rules.statistics import square_sums
 from ..._runtime.dispatch import dispatch
 from ..._runtime.errors import user_line
+from .._types import Ints, Result, Scalar, Sizes
 from ..primitive import Primitive
 from ._made import Maker, sizes
-from ._table import defined_in
 from .math_ops import _axes, _Reduce
 
 
 class SquareSumAll(Primitive):
-    def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
+    """The sum of the squares of `x`, and that of `y`."""
+
+    def __call__(self, x: torch.Tensor, y: torch.Tensor) -> tuple[Result, Result]:
         return self._run(square_sums, x, y)
 
 
 class EuclideanNorm(_Reduce):
-    def __call__(self, x: Any, axis: Any = ()) -> Any:
+    """The 2-norm over axes, by default all."""
+
+    def __call__(self, x: torch.Tensor, axis: Sizes = ()) -> Result:
         return self._run(torch.linalg.vector_norm, x, 2, _axes(axis) or None, self.keep_dims)
 
 
@@ -35,12 +39,12 @@ class LpNorm(Primitive):
     """The norm of order `p`, and at least `epsilon`."""
 
     def __init__(
-        self, axis: Any, p: int = 2, keep_dims: bool = False, epsilon: float = 1e-12
+        self, axis: Ints, p: int = 2, keep_dims: bool = False, epsilon: float = 1e-12
     ) -> None:
         super().__init__()
         self.axis, self.p, self.keep_dims, self.epsilon = axis, p, keep_dims, epsilon
 
-    def __call__(self, input: Any) -> Any:
+    def __call__(self, input: torch.Tensor) -> Result:
         dims = _axes(self.axis) or None
         norm = self._run(torch.linalg.vector_norm, input, self.p, dims, self.keep_dims)
         return norm.clamp(min=self.epsilon)
@@ -49,18 +53,18 @@ class LpNorm(Primitive):
 class ReduceStd(Primitive):
     """The standard deviation and the mean."""
 
-    def __init__(self, axis: Any = (), unbiased: bool = True, keep_dims: bool = False) -> None:
+    def __init__(self, axis: Ints = (), unbiased: bool = True, keep_dims: bool = False) -> None:
         super().__init__()
         self.axis, self.unbiased, self.keep_dims = axis, unbiased, keep_dims
 
-    def __call__(self, x: Any) -> tuple[Any, Any]:
+    def __call__(self, x: torch.Tensor) -> tuple[Result, Result]:
         dims = _axes(self.axis) or None
         deviation = self._run(torch.std, x, dims, self.unbiased, self.keep_dims)
         return deviation, self._run(torch.mean, x, dims, self.keep_dims)
 
 
 class CumSum(Primitive):
-    """With `exclusive` an element is left out of its own sum; `reverse` starts from the end."""
+    """Running sums. `exclusive` leaves out each element itself; `reverse` starts from the end."""
 
     _product = False
 
@@ -68,7 +72,7 @@ class CumSum(Primitive):
         super().__init__()
         self.exclusive, self.reverse = exclusive, reverse
 
-    def __call__(self, input: Any, axis: int) -> Any:
+    def __call__(self, input: torch.Tensor, axis: int) -> Result:
         return self._run(scan, input, int(axis), self._product, self.exclusive, self.reverse)
 
 
@@ -83,11 +87,11 @@ class Argmax(Primitive):
 
     _func: Any = staticmethod(torch.argmax)
 
-    def __init__(self, axis: int = -1, output_type: Any = torch.int32) -> None:
+    def __init__(self, axis: int = -1, output_type: torch.dtype = torch.int32) -> None:
         super().__init__()
         self.axis, self.output_type = axis, output_type
 
-    def __call__(self, input_x: Any) -> Any:
+    def __call__(self, input_x: torch.Tensor) -> Result:
         return self._run(self._func, input_x, self.axis).to(self.output_type)
 
 
@@ -106,7 +110,7 @@ class ArgMaxWithValue(Primitive):
         super().__init__()
         self.axis, self.keep_dims = axis, keep_dims
 
-    def __call__(self, input: Any) -> tuple[Any, Any]:
+    def __call__(self, input: torch.Tensor) -> tuple[Result, Result]:
         value, index = self._run(self._func, input, self.axis, self.keep_dims)
         return index, value
 
@@ -124,40 +128,42 @@ class TopK(Primitive):
         super().__init__()
         self.sorted = sorted
 
-    def __call__(self, input_x: Any, k: Any) -> tuple[Any, Any]:
+    def __call__(self, input_x: torch.Tensor, k: int | torch.Tensor) -> tuple[Result, Result]:
         values, indices = self._run(top, input_x, int(k), -1, True)
         return values, indices.int()
 
 
 class Sort(Primitive):
-    """The sorted values and their indices, ties by index. A rank sorts whole rows."""
+    """The sorted values and their int32 indices. Ties keep their order; the axis is not sharded."""
 
     def __init__(self, axis: int = -1, descending: bool = False) -> None:
         super().__init__()
         self.axis, self.descending = axis, descending
 
-    def __call__(self, x: Any) -> tuple[Any, Any]:
+    def __call__(self, x: torch.Tensor) -> tuple[Result, Result]:
         values, indices = self._run(stable_sort, x, self.axis, self.descending)
         return values, indices.int()
 
 
 class Einsum(Primitive):
+    """The Einstein summation that `equation` describes, of a sequence of tensors."""
+
     def __init__(self, equation: str) -> None:
         super().__init__()
         self.equation = equation
 
-    def __call__(self, x: Sequence[Any]) -> Any:
+    def __call__(self, x: Sequence[torch.Tensor]) -> Result:
         return self._run(torch.einsum, self.equation, *x)
 
 
 class TensorDot(Primitive):
-    """The sum over paired axes, which a strategy must cut alike."""
+    """Contracts two tensors over paired axes, which a strategy must shard alike."""
 
-    def __init__(self, axes: Any) -> None:
+    def __init__(self, axes: int | Sequence[int] | Sequence[Ints]) -> None:
         super().__init__()
         self.axes = axes
 
-    def __call__(self, x1: Any, x2: Any) -> Any:
+    def __call__(self, x1: torch.Tensor, x2: torch.Tensor) -> Result:
         equation = dot_equation(tuple(x1.shape), tuple(x2.shape), self.axes)
         return self._run(torch.einsum, equation, x1, x2)
 
@@ -165,7 +171,7 @@ class TensorDot(Primitive):
 class Ger(Primitive):
     """The outer product."""
 
-    def __call__(self, x1: Any, x2: Any) -> Any:
+    def __call__(self, x1: torch.Tensor, x2: torch.Tensor) -> Result:
         return self._run(torch.outer, x1, x2)
 
 
@@ -178,20 +184,20 @@ class Cdist(Primitive):
             raise ValueError(f"{self.name} at {user_line()} needs p >= 0, not {p}.")
         self.p = p
 
-    def __call__(self, x1: Any, x2: Any) -> Any:
+    def __call__(self, x1: torch.Tensor, x2: torch.Tensor) -> Result:
         return self._run(torch.cdist, x1, x2, float(self.p), "donot_use_mm_for_euclid_dist")
 
 
 class Range(Maker):
-    """From `start` up to, but without, `end`. A strategy cuts the result."""
+    """From `start` up to, but without, `end`. A strategy shards the result."""
 
     _inputs = 3
 
-    def __init__(self, maxlen: Any = 1000000) -> None:
+    def __init__(self, maxlen: float = 1000000) -> None:
         super().__init__()
         self.maxlen = maxlen
 
-    def __call__(self, start: Any, end: Any, step: Any) -> Any:
+    def __call__(self, start: Scalar, end: Scalar, step: Scalar) -> Result:
         return self._range(start, end, step, None)
 
     def _range(self, start: Any, end: Any, step: Any, dtype: torch.dtype | None) -> Any:
@@ -213,14 +219,33 @@ class Range(Maker):
 
 
 class LinSpace(Maker):
-    """`num` evenly spaced values from `start` to `stop`. A strategy cuts the result."""
+    """`num` evenly spaced values from `start` to `stop`. A strategy shards the result."""
 
     _inputs = 3
 
-    def __call__(self, start: Any, stop: Any, num: Any) -> Any:
+    def __call__(self, start: Scalar, stop: Scalar, num: int | torch.Tensor) -> Result:
         (length,), wide = sizes(num), getattr(start, "dtype", None) == torch.float64
-        share = dispatch(positions, (self._blank([length], torch.float64),)) / max(length - 1, 1)
-        return ((1 - share) * start + share * stop).to(torch.float64 if wide else torch.float32)
+        t = dispatch(positions, (self._blank([length], torch.float64),)) / max(length - 1, 1)
+        return ((1 - t) * start + t * stop).to(torch.float64 if wide else torch.float32)
 
 
-__all__ = defined_in(globals())
+__all__ = [
+    "ArgMaxWithValue",
+    "ArgMinWithValue",
+    "Argmax",
+    "Argmin",
+    "Cdist",
+    "CumProd",
+    "CumSum",
+    "Einsum",
+    "EuclideanNorm",
+    "Ger",
+    "LinSpace",
+    "LpNorm",
+    "Range",
+    "ReduceStd",
+    "Sort",
+    "SquareSumAll",
+    "TensorDot",
+    "TopK",
+]
