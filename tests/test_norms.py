@@ -164,5 +164,5 @@ def test_second_derivatives_cross_halos_and_statistics():
 
 
 def test_group_size_warns_that_it_has_no_effect():
-    with pytest.warns(UserWarning, match="whole batch"):
+    with pytest.warns(UserWarning, match="global batch"):
         nn.BatchNorm2d(2).bn_train.add_prim_attr("group_size", 2)
