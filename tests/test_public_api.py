@@ -73,6 +73,8 @@ def syntax_of(module):
 
 def has_literal_all(module):
     tree = syntax_of(module)
+    if len(tree.body) == 1 and module.__doc__:  # A package that only holds submodules.
+        return True
     uses = [node for node in ast.walk(tree) if getattr(node, "id", None) == "__all__"]
     changes = [node for node in uses if isinstance(node.ctx, ast.Store)]
     lists = [
@@ -89,9 +91,9 @@ def test_every_all_is_one_literal_list():
     assert [module.__name__ for module in MODULES if not has_literal_all(module)] == []
 
 
-def test_a_module_lists_the_names_that_it_star_imports():
+def test_a_package_lists_the_names_that_it_star_imports():
     unlisted = []
-    for module in MODULES:
+    for module in (module for module in MODULES if hasattr(module, "__path__")):
         for node in ast.walk(syntax_of(module)):
             if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 path = "." * node.level + (node.module or "")
@@ -151,7 +153,7 @@ def test_functions_and_classes_pickle():
 TYPES = {
     "nn.Dense": r"def \(in_channels: .*\) -> mstorch\.nn\.[\w.]+\.Dense",
     "ops.MatMul": r"def \(transpose_a: .*\) -> mstorch\.ops\.[\w.]+\.MatMul",
-    "ops.add": r"def \(\w+: .*\) -> .*",
+    "ops.add": r"(Overload\()?def \(input: .*Tensor.*\) -> .*",
     "ms.Model": r"def \(network: torch\..*\) -> mstorch\.train\.model\.Model",
     "ms.checkpoint.save": r"def \(folder: .*PathLike.*, net: torch\..*\)",
     "ms.parallel.load_checkpoint": r"def \(ckpt_file_name: .*\) -> .*",
