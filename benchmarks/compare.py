@@ -42,8 +42,8 @@ import by_hand
 import front_ends
 import with_mstorch
 from chart import draw, label
-from mstorch._runtime.rank import Rank, acting_as
-from mstorch._runtime.shared_memory import SharedMemory
+from mstorch._runtime.comm import SharedMemoryTransport
+from mstorch._runtime.state import Rank, acting_as, new_rank
 from mstorch.communication import init
 from workloads import (
     WORKLOADS,
@@ -63,7 +63,7 @@ def _rank(name: str, shared_memory: bool) -> Rank:
     """Each contender has a connected rank of its own, and so its own transport and context."""
     with (
         patch.dict(os.environ, MSTORCH_SHARED_MEMORY=str(int(shared_memory))),
-        acting_as(Rank()) as rank,
+        acting_as(new_rank(None, {}, {})) as rank,
     ):
         init()
     return rank
@@ -71,7 +71,7 @@ def _rank(name: str, shared_memory: bool) -> Rank:
 
 def _mstorch(name: str, w: Workload, shared_memory: bool = False, **options: Any) -> Step | None:
     rank = _rank(name, shared_memory)
-    if shared_memory and not isinstance(rank.transport, SharedMemory):
+    if shared_memory and not isinstance(rank.transport, SharedMemoryTransport):
         return None
     with acting_as(rank):
         step = with_mstorch.mstorch(w, **options)

@@ -29,10 +29,11 @@ if TYPE_CHECKING:
         runtime,
         train,
     )
-    from ._planning.dry_run import explain
+    from ._planning.explanation import explain
+    from ._planning.recording import record
     from ._planning.verification import verify
-    from ._runtime.errors import ParallelError, StrategyError
-    from ._runtime.simulation import simulate
+    from ._runtime.base import ParallelError, StrategyError
+    from ._runtime.step import simulate
     from .amp import *
     from .common import *
     from .common._decorators import (
@@ -206,6 +207,7 @@ __all__ = [
     "rank_list_for_transform",
     "rearrange_inputs",
     "recompute",
+    "record",
     "reset_algo_parameters",
     "reset_auto_parallel_context",
     "reset_cost_model_context",
@@ -246,10 +248,10 @@ _REPEATED = ("common", "common.dtype", "context", "parallel", "train", "amp")
 # The modules that define the other names.
 _DEFINED_IN = {
     "JitConfig": "common._decorators",
-    "ParallelError": "_runtime.errors",
-    "StrategyError": "_runtime.errors",
+    "ParallelError": "_runtime.base",
+    "StrategyError": "_runtime.base",
     "constexpr": "ops.primitive",
-    "explain": "_planning.dry_run",
+    "explain": "_planning.explanation",
     "grad": "ops.composite",
     "jit": "common._decorators",
     "jit_class": "common._decorators",
@@ -257,7 +259,8 @@ _DEFINED_IN = {
     "ms_class": "common._decorators",
     "ms_function": "common._decorators",
     "recompute": "common._decorators",
-    "simulate": "_runtime.simulation",
+    "record": "_planning.recording",
+    "simulate": "_runtime.step",
     "tensor": "common.tensor",
     "value_and_grad": "ops.composite",
     "verify": "_planning.verification",

@@ -5,16 +5,15 @@ It is read when a net is called or compiled, not when it is built.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
 
 from ._missing import NotOffered
-from ._runtime.errors import user_line
-from ._runtime.process import position
-from ._runtime.rank import PER_RANK_MODES, SPREAD_MODES, current
+from ._runtime.base import user_line
+from ._runtime.state import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, current, position
 from ._sharding.named import Layout
 
 __all__ = [
@@ -37,9 +36,9 @@ class ParallelMode:
     """The values of the option `parallel_mode`."""
 
     STAND_ALONE = "stand_alone"
-    DATA_PARALLEL, HYBRID_PARALLEL = PER_RANK_MODES
-    SEMI_AUTO_PARALLEL, AUTO_PARALLEL = SPREAD_MODES
-    MODE_LIST = (STAND_ALONE, *PER_RANK_MODES, *SPREAD_MODES)
+    DATA_PARALLEL, HYBRID_PARALLEL = LOCAL_VIEW_MODES
+    SEMI_AUTO_PARALLEL, AUTO_PARALLEL = GLOBAL_VIEW_MODES
+    MODE_LIST = (STAND_ALONE, *LOCAL_VIEW_MODES, *GLOBAL_VIEW_MODES)
 
 
 class _Option(NamedTuple):
@@ -252,7 +251,7 @@ def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> d
     return values
 
 
-def with_options(caller: str, before: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def with_options(caller: str, before: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The parallel options `before`, with those that a user has given."""
     options, values = dict(before), _checked(caller, _PARALLEL, given)
     full_batch = values.pop("full_batch", None)
@@ -267,30 +266,27 @@ def with_options(caller: str, before: dict[str, Any], given: dict[str, Any]) -> 
 
 def set_auto_parallel_context(**options: Any) -> None:
     """Set parallel options. Those not named keep their values."""
-    rank = current()
-    rank.options = with_options("set_auto_parallel_context", rank.options, options)
-    rank.options_changed()
+    current().configure(lambda before: with_options("set_auto_parallel_context", before, options))
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
     """The value of a parallel option, or its default."""
     rank, key = current(), _known("get_auto_parallel_context", _PARALLEL, attr_key)
     if key == "full_batch":
-        return rank.options.get("dataset_strategy") == "full_batch"
+        return rank.config.options.get("dataset_strategy") == "full_batch"
     if key in ("global_rank", "device_num"):
-        return rank.options.get(key, position(rank)[key == "device_num"])
-    return _copied(rank.options.get(key, _PARALLEL[key].default))
+        return rank.config.options.get(key, position(rank)[key == "device_num"])
+    return _copied(rank.config.options.get(key, _PARALLEL[key].default))
 
 
 def reset_auto_parallel_context() -> None:
     """Restore the parallel options' defaults. What `set_context` set stays."""
-    current().options.clear()
-    current().options_changed()
+    current().configure(lambda _: {})
 
 
 def set_context(**settings: Any) -> None:
     """Set general options, such as `device_target`. Most of MindSpore's have no effect."""
-    current().settings.update(_checked("set_context", _SETTINGS, settings))
+    current().context.settings.update(_checked("set_context", _SETTINGS, settings))
 
 
 def set_device(device_target: str, device_id: int | None = None) -> None:
@@ -306,9 +302,9 @@ def set_deterministic(deterministic: bool) -> None:
 def get_context(attr_key: str) -> Any:
     """The value of an option of `set_context`, or its default."""
     rank, key = current(), _known("get_context", _SETTINGS, attr_key)
-    if key == "device_target" and key not in rank.settings:
+    if key == "device_target" and key not in rank.context.settings:
         return "GPU" if rank.device.type == "cuda" else "CPU"
-    return _copied(rank.settings.get(key, _SETTINGS[key].default))
+    return _copied(rank.context.settings.get(key, _SETTINGS[key].default))
 
 
 def _copied(value: Any) -> Any:

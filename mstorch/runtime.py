@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ._missing import explain_missing
-from ._runtime.rank import current
+from ._runtime.state import current
 
 __all__ = [
     "empty_cache",
@@ -25,7 +25,7 @@ def set_memory(
     huge_page_reserve_size: str = "0GB",
 ) -> None:
     """`max_size` is the limit for a search of strategies. torch's allocator grows as needed."""
-    current().settings["max_device_memory"] = max_size
+    current().context.settings["max_device_memory"] = max_size
 
 
 def launch_blocking() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mstorch import nn, ops
-from mstorch._runtime.rule import REWRITES, RULES, Example, Rule, Sample
+from mstorch._runtime.dispatch import REWRITES, RULES, Example, Rule, Sample
 
 INTRODUCTION = """# Operators
 
@@ -55,7 +55,9 @@ def described(rule: Rule, example: Example) -> tuple[str, str]:
         return "".join(names) or "()"
 
     sides = [", ".join(map(tensor, side)) for side in (signature.inputs, signature.outputs)]
-    return " -> ".join(sides), " ".join(sorted(letters[f] for f in signature.coded if f in letters))
+    return " -> ".join(sides), " ".join(
+        sorted(letters[f] for f in signature.custom if f in letters)
+    )
 
 
 def names(functions: Iterable[Any]) -> list[str]:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # scripts/two_hosts.sh [options of `mstorch run`, such as --shared-memory]
 #
-# Runs tests/on_two_hosts.py as a job of two hosts with two ranks each. The hosts are network
+# Runs tests/programs/on_two_hosts.py as a job of two hosts with two ranks each. The hosts are network
 # namespaces joined by a veth pair, so the machine's own network is not touched. Once the ranks have
 # trained to the numbers of one device, it cuts the link, and checks that both hosts end with a
 # report. It needs `ip`, `unshare` and `nsenter`, and user namespaces or root.
@@ -35,9 +35,10 @@ for host in 0 1; do
   on_host $host ip link set wire$host up
 done
 for host in 0 1; do
-  GLOO_SOCKET_IFNAME=wire$host OMP_NUM_THREADS=1 on_host $host timeout 400 \
+  PYTHONPATH=$root/tests GLOO_SOCKET_IFNAME=wire$host OMP_NUM_THREADS=1 on_host $host timeout 400 \
     "${PYTHON:-python3}" -m mstorch run -n 2 "$@" --nnodes 2 --node-rank $host \
-    --master-addr 10.0.0.1 --master-port 29500 "$root/tests/on_two_hosts.py" >"$logs/$host" 2>&1 &
+    --master-addr 10.0.0.1 --master-port 29500 \
+    "$root/tests/programs/on_two_hosts.py" >"$logs/$host" 2>&1 &
   launchers+=($!)
 done
 

@@ -11,11 +11,12 @@ import torch.distributed as dist
 
 import mstorch as ms
 from mstorch import nn
-from mstorch._planning.observer import observing
-from mstorch._runtime.rank import current
+from mstorch._runtime.comm import groups
+from mstorch._runtime.state import current
 from mstorch._sharding.layout import Cut, Layout, matrix_axes, merged
 
 ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS, SAMPLES = ROOT / "tests" / "programs", ROOT / "tests" / "samples"
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -70,11 +71,6 @@ def same_as_one_device(fn, world, **options):
     matches(fn, want, world, **options)
 
 
-def recording():
-    """A context manager that yields the plan of what this rank really does meanwhile."""
-    return observing(current())
-
-
 def kinds(plan):
     return [(c.phase, c.kind) for c in plan.collectives]
 
@@ -117,16 +113,21 @@ def random_layout(rng, shape, world, partial=False):
     return Layout(world, cuts, [a for a, role in zip(axes, roles) if role == -2])
 
 
+def program_environment():
+    """For the programs that tests start, which import the tests' helpers."""
+    paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def launch(ranks, script, *args, timeout=200, check=True, cwd=None):
     """Run a script in real processes under torchrun, on loopback."""
-    paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
         [sys.executable, "-m", "mstorch", "run", "-n", str(ranks), str(script), *map(str, args)],
         capture_output=True,
         text=True,
         timeout=timeout,
         cwd=cwd,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)},
+        env=program_environment(),
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
@@ -148,8 +149,8 @@ def refuse_what_nccl_refuses(patch, device="cpu"):
 
         return checked
 
-    def new_group(*args, create=dist.new_subgroups_by_enumeration, **kwargs):
-        assert not (current().call and current().call.backward), "a group was opened in backward"
+    def new_group(*args, create=groups.named_group, **kwargs):
+        assert not (current().step and current().step.backward), "a group was opened in backward"
         return create(*args, **kwargs)
 
     names = "all_reduce broadcast all_to_all_single all_gather_single reduce_scatter_single"
@@ -160,5 +161,5 @@ def refuse_what_nccl_refuses(patch, device="cpu"):
         }
         name = name if hasattr(dist, name) else older[name]
         patch(dist, name, strict(name))
-    patch(dist, "new_subgroups_by_enumeration", new_group)
+    patch(groups, "named_group", new_group)
     return called

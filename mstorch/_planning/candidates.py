@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._runtime.guide import Choice
-from .._runtime.plan import _arrangement
-from .._runtime.rank import Rank
-from .._runtime.rule import Request
-from .._runtime.storage import stored_layout
+from .._runtime.data_parallel import stored_layout
+from .._runtime.dispatch import Choice, RuleCall, arrangement
+from .._runtime.state import Rank
 from .._sharding.arrange import Arrangement, Malformed
 from .._sharding.layout import Axes, Cut, Layout, count_of, independent, matrix_axes, merged
 from .._sharding.signature import Signature, declaration, layout_of, names, parse
@@ -53,7 +51,7 @@ def meshes(world: int, depth: int) -> list[Mesh]:
 def _label(node: Node) -> Any:
     """All that a node's options and their costs depend on."""
     signature = node.signature
-    form = signature and (signature.inputs, signature.outputs, signature.coded)
+    form = signature and (signature.inputs, signature.outputs, signature.custom)
     reads = tuple(
         (read.node.widths[read.output], read.tracked, read.saved, read.node.sparse)
         for read in node.reads
@@ -120,7 +118,9 @@ class Candidates:
 
     def __init__(self, graph: Graph, rank: Rank) -> None:
         self.graph, self.rank, self.seeds = graph, rank, _seeds(graph)
-        self.all_devices = rank.settings.get("cost_model", {}).get("fully_use_devices", False)
+        self.all_devices = rank.context.settings.get("cost_model", {}).get(
+            "fully_use_devices", False
+        )
         known: dict[Any, int] = {}
         self.labels = {node: known.setdefault(_label(node), len(known)) for node in graph.nodes}
         self.made: dict[Any, Option | None] = {}
@@ -178,9 +178,9 @@ class Candidates:
         key = self.labels[node], first
         if key not in self.made:
             assert node.rule and node.signature
-            rest = (Layout.whole(t.shape, first.world) for t in node.traced.inputs[1:])
-            request = Request(node.signature, (first, *rest))
-            self.made[key] = Option(_arrangement(node.rule, request, node.writes), None, first)
+            rest = (Layout.replicated(t.shape, first.world) for t in node.traced.inputs[1:])
+            request = RuleCall(node.signature, (first, *rest))
+            self.made[key] = Option(arrangement(node.rule, request, node.writes), None, first)
         option = self.made[key]
         assert option
         return option
@@ -218,7 +218,7 @@ class Candidates:
             return Option(resting([], held))
         choice = Choice.of(held)
         try:
-            layouts = _arrangement(node.rule, Request(signature, held), False)
+            layouts = arrangement(node.rule, RuleCall(signature, held), False)
         except Malformed:
             return None
         return Option(layouts, choice)

@@ -13,7 +13,7 @@ import torch
 
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Axes, Cut, Layout, count_of
-from .._sharding.route import LATENCY, route
+from .._sharding.redistribution import LATENCY, plan_redistribution
 from .graph import Graph, Node, Role
 
 _BUCKET = 2**23  # bytes of gradients that the mirror sums at a time, roughly
@@ -74,7 +74,7 @@ def _longest(bounds: tuple[int, ...]) -> int:
 
 
 def _planned(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
-    return [(step.axes, step.cost - LATENCY) for step in route(source, target)]
+    return [(step.axes, step.cost - LATENCY) for step in plan_redistribution(source, target)]
 
 
 @lru_cache(maxsize=2**14)
@@ -168,7 +168,7 @@ class Prices:
         if not node.reads or node.free:
             return Cost()
         read = [elements(t) * r.node.widths[r.output] for t, r in zip(layouts.inputs, node.reads)]
-        if rule and rule.unmoved == 0 and (node.reads[0].node.sparse or not tracked):
+        if rule and rule.is_lookup and (node.reads[0].node.sparse or not tracked):
             read[0] = 0  # A lookup touches few rows of its table.
         seconds = (sum(read) + sum(sizes)) / machine.memory_bandwidth
         if node.flops and node.signature:
@@ -194,9 +194,9 @@ class Prices:
 
     def _local_code(self, node: Node, layouts: Arrangement, kernel: float, tracked: bool) -> float:
         """A rule declares only that it combines a coded factor: say with two sums each way."""
-        if node.signature is None or node.signature.coded.isdisjoint(layouts.cuts):
+        if node.signature is None or node.signature.custom.isdisjoint(layouts.cuts):
             return 0.0
-        coded, dims = node.signature.coded, node.signature.outputs[0]
+        coded, dims = node.signature.custom, node.signature.outputs[0]
         axes = tuple(axis for f, cut in layouts.cuts.items() if f in coded for axis in cut.axes)
         others = (cut for dim, cut in zip(dims, layouts.outputs[0].cuts) if dim.factor not in coded)
         size = 2 * node.widths[0] * prod(_longest(cut.bounds) for cut in others)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,22 +10,28 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.guide import Turn, may_run_again
-from .._runtime.operate import follows_input
-from .._runtime.placement import is_unplaced
-from .._runtime.plan import Plan
-from .._runtime.rank import Rank
-from .._runtime.rule import Function, Rule, Strategy
-from .._runtime.shard import held_layout, layout_of, whole_shape
-from .._runtime.storage import level
-from .._runtime.torch_private import in_checkpoint, no_dispatch
-from .._runtime.tree import map_tensors, tensors_in
+from .._runtime.base import Function, map_tensors, no_dispatch, tensors_in, user_line
+from .._runtime.base.torch_private import in_checkpoint
+from .._runtime.data_parallel import SavedTensor, SparseGrads
+from .._runtime.dispatch import Constrained, OpEvent, OpKey, OpPlan, PlanCursor, Rule, may_run_again
+from .._runtime.manual import ManualCollective
+from .._runtime.state import Rank
+from .._runtime.step import Batch, Reachable
+from .._runtime.tensor import Role as TensorRole
+from .._runtime.tensor import (
+    global_shape,
+    held_layout,
+    is_optimizer_state,
+    is_unplaced,
+    layout_of,
+    meta,
+    role_of,
+)
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Layout
 from .._sharding.signature import Signature
-from .observer import Observer
-from .report import Op
+from .observer import PlanWriter
+from .report import Op, Plan
 
 
 class Role(Enum):
@@ -53,7 +59,7 @@ class Node:
     reads: tuple[Read, ...] = ()
     rule: Rule | None = None
     signature: Signature | None = None
-    turn: Turn | None = None
+    key: OpKey | None = None
     writes: bool = False
     free: bool = False  # a view or a bare move computes nothing
     flops: int = 0  # of the whole product, if it is one
@@ -97,22 +103,35 @@ def _memory(tensor: Any) -> Any:
     return None if tensor.is_sparse else tensor.untyped_storage()
 
 
-class GraphObserver(Observer):
+class GraphObserver(PlanWriter):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self.graph = Graph(rank.world, regathers=level(rank) == 3)
+        self.graph = Graph(rank.world, regathers=rank.config.zero_level == 3)
         self.values: dict[Any, tuple[Node, int]] = {}  # by id, and by memory and shape for aliases
         self.alive: list[Any] = []  # so that no id is used twice
         self.sums: list[Any] = []  # partial sums that are not yet taken
         self.saved: list[Any] = []  # by the running operator
         self.unread: set[Node] = set()  # parameters that no operator has placed yet
 
+    def handle(self, event: object) -> None:
+        if isinstance(event, SavedTensor):
+            self.saves(event.tensor)
+        elif isinstance(event, ManualCollective):
+            where = f"the {event.name} at {user_line()}"
+            self.graph.obstacle = f"{where} depends on the layouts as they are."
+        elif isinstance(event, Constrained):
+            layouts = resting(*[[held_layout(self.rank, event.result)]] * 2)
+            node = Node(Role.FIXED, layouts, (event.result.element_size(),), free=True)
+            self._add(node, [event.tensor], [event.result], [False])
+        else:
+            super().handle(event)
+
     def saves(self, tensor: Any) -> None:
         if not self.saw_backward:  # Later micro-batches take the room of the first.
             self.saved.append(tensor)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def observing(self) -> Iterator[Plan]:
         kept: list[Any] = []
 
         def pack(tensor: Any) -> int:
@@ -121,8 +140,11 @@ class GraphObserver(Observer):
             return len(kept) - 1
 
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, kept.__getitem__):
-                yield
+            with (
+                torch.autograd.graph.saved_tensors_hooks(pack, kept.__getitem__),
+                super().observing() as plan,
+            ):
+                yield plan
         finally:
             kept.clear()
 
@@ -130,7 +152,7 @@ class GraphObserver(Observer):
         memory = _memory(tensor)
         self.alive.append((tensor, memory))
         self.values[id(tensor)] = node, output
-        self.values.setdefault((id(memory), whole_shape(tensor)), (node, output))
+        self.values.setdefault((id(memory), global_shape(tensor)), (node, output))
         if getattr(tensor, "_pending", None):
             self.sums.append(tensor)
 
@@ -140,7 +162,7 @@ class GraphObserver(Observer):
         self.sums = [term for term in self.sums if term._pending.result is None]
         if id(tensor) in self.values or isinstance(tensor, torch.nn.Parameter) or tensor.is_sparse:
             return self.values.get(id(tensor))
-        return self.values.get((id(_memory(tensor)), whole_shape(tensor)))
+        return self.values.get((id(_memory(tensor)), global_shape(tensor)))
 
     def _source(self, tensor: Any) -> tuple[Node, int]:
         layouts = resting([], [held_layout(self.rank, tensor)])
@@ -155,14 +177,14 @@ class GraphObserver(Observer):
     def _is_update(self, tensor: Any) -> bool:
         """Gradients and optimizer state lie like their parameters, and are not the search's."""
         if isinstance(tensor, torch.nn.Parameter):
-            return getattr(tensor, "_is_state", False)
-        given = self.rank.call and id(tensor) in self.rank.call.slices
+            return is_optimizer_state(tensor)
+        given = self.rank.step and id(tensor) in self.rank.step.parts[Batch].given
         return self.saw_backward and bool(layout_of(tensor)) and not (given or self._find(tensor))
 
     def _add(
         self, node: Node, inputs: Sequence[Any], outputs: Sequence[Any], saved: list[bool]
     ) -> None:
-        if (self.rank.call and self.rank.call.backward) or any(map(self._is_update, inputs)):
+        if (self.rank.step and self.rank.step.backward) or any(map(self._is_update, inputs)):
             return
         tracked = any(out.requires_grad for out in outputs) and torch.is_grad_enabled()
         node.reads = tuple(
@@ -170,7 +192,9 @@ class GraphObserver(Observer):
             for t, kept in zip(inputs, saved)
         )
         for tensor, read in zip(inputs, node.reads):
-            read.node.sparse |= bool(self.rank.call and id(tensor) in self.rank.call.tables)
+            read.node.sparse |= bool(
+                self.rank.step and id(tensor) in self.rank.step.parts[SparseGrads].tables
+            )
         if node.role is not Role.FOLLOWS:
             for source in self.unread.intersection(read.node.origin for read in node.reads):
                 self.unread.remove(source)
@@ -179,67 +203,50 @@ class GraphObserver(Observer):
         for i, out in enumerate(outputs):
             self._note(out, node, i)
 
-    def by_hand(self, name: str) -> None:
-        self.graph.obstacle = f"the {name} at {user_line()} depends on the layouts as they are."
-
-    def moved(self, tensor: Any, result: Any) -> None:
-        layouts = resting([result._layout], [result._layout])
-        node = Node(Role.FIXED, layouts, (result.element_size(),), free=True)
-        self._add(node, [tensor], [result], [False])
-
-    def computed(
-        self,
-        func: Function,
-        strategy: Strategy | None,
-        plan: Plan | None,
-        inputs: Sequence[Any],
-        local_args: Sequence[Any],
-        local_result: Any,
-        result: Any,
-        writes: bool = False,
-    ) -> Op | None:
-        facts = func, strategy, plan, inputs, local_args, local_result, result
-        op = super().computed(*facts, writes)
+    def computed(self, event: OpEvent) -> Op | None:
+        op, plan = super().computed(event), event.plan
         if may_run_again() and not in_checkpoint():
             self.graph.obstacle = f"an autograd.Function hides its backward at {user_line()}."
         kept = [_memory(tensor) for tensor in self.saved]
         self.saved.clear()
-        if op is None or plan is None:
+        if op is None or plan is None or not plan.held:
             return op
 
         def is_kept(tensor: Any) -> bool:
             return any(_memory(tensor) is memory for memory in kept)
 
-        outputs, shards = tensors_in(result), tensors_in(local_args)
-        node = self._node(strategy, plan, op, outputs)
-        node.saved = tuple(map(is_kept, tensors_in(local_result)))
-        node.writes, node.free = writes, bool(plan.rule and plan.rule.view)
-        if plan.site and not strategy and (node.writes or follows_input(plan.rule)):
-            node.role = Role.FOLLOWS
-        if plan.rule and plan.rule.flops:
-            node.flops = _whole_flops(plan.rule.flops, inputs, local_args, outputs[0])
-        # A product keeps both sides, also one that its local code moves.
-        saved = [is_kept(shard) or bool(node.flops and kept) for shard in shards]
-        unchanged = not (writes or strategy) and any(out is t for out in outputs for t in inputs)
-        if not unchanged:
+        inputs, outputs = event.inputs, tensors_in(event.result)
+        node = self._node(plan, op, outputs)
+        node.saved = tuple(map(is_kept, tensors_in(event.local_result)))
+        if plan.rule and plan.rule.flops and plan.context:
+            node.flops = _global_flops(plan.rule.flops, inputs, event.local_args, outputs[0])
+        # A product keeps both sides, also one that its local code redistributes.
+        saved = [is_kept(t) or bool(node.flops and kept) for t in tensors_in(event.local_args)]
+        if plan.is_inplace or plan.has_strategy or {*map(id, outputs)}.isdisjoint(map(id, inputs)):
             self._add(node, inputs, outputs[: len(node.widths)], saved)
         return op
 
-    def _node(self, strategy: Strategy | None, plan: Plan, op: Op, outputs: list[Any]) -> Node:
-        if plan.site is None:
-            made = [held_layout(self.rank, out) for out in outputs]
-            layouts, signature = resting(plan.stored, made), None
-        else:
-            layouts, signature = plan.site.layouts, plan.site.signature
-        loaded = self.rank.guide and op.turn in self.rank.guide.choices
-        role = Role.FREE if signature and op.turn and not (strategy or loaded) else Role.FIXED
-        widths = tuple(out.element_size() for out in outputs[: len(layouts.outputs)])
-        return Node(role, layouts, widths, (), plan.rule, signature, op.turn)
+    def _node(self, plan: OpPlan, op: Op, outputs: list[Any]) -> Node:
+        context, rule, role = plan.context, plan.rule, Role.FIXED
+        if context is None or rule is None:
+            layouts = resting(plan.stored, [held_layout(self.rank, out) for out in outputs])
+            return Node(
+                role, layouts, tuple(out.element_size() for out in outputs), writes=plan.is_inplace
+            )
+        loaded = self.rank.step and op.key in self.rank.step.parts[PlanCursor].choices
+        if not plan.has_strategy and (plan.is_inplace or rule.follows_input):
+            role = Role.FOLLOWS
+        elif op.key and not (plan.has_strategy or loaded):
+            role = Role.FREE
+        widths = tuple(out.element_size() for out in outputs[: len(plan.outputs)])
+        facts = rule, context.signature, op.key, plan.is_inplace, rule.view
+        return Node(role, context.layouts, widths, (), *facts)
 
-    def returned(self, result: Any, training: bool, tensors: Sequence[Any]) -> None:
-        graph, rank = self.graph, self.rank
-        originals = {id(twin): original for original, twin in rank.shadows.twins.values()}
-        planned = rank.guide.stored if rank.guide else {}
+    def finished(self, result: object, found: Reachable, planned: Container[str] = ()) -> Graph:
+        """The graph of a dry run that has returned. A file places the `planned` parameters."""
+        graph, rank, tensors = self.graph, self.rank, [*found.tensors.values()]
+        training = any(module.training for module in found.modules) or not found.modules
+        originals = {id(twin): original for original, twin in rank.caches[meta.Twins].values()}
         with no_dispatch():
             later = training and any(t.requires_grad for t in tensors_in(result))
             graph.backward = self.saw_backward or later
@@ -250,19 +257,27 @@ class GraphObserver(Observer):
                 if node in self.unread or not free:
                     node.role = Role.FREE if free else Role.FIXED
             graph.states = _states(tensors)
+        return graph
 
 
-def _whole_flops(flops: Function, inputs: Sequence[Any], args: Sequence[Any], out: Any) -> int:
+def _global_flops(flops: Function, inputs: Sequence[Any], args: Sequence[Any], out: Any) -> int:
     def like(tensor: Any) -> torch.Tensor:
-        return torch.empty(whole_shape(tensor), device="meta")
+        return torch.empty(global_shape(tensor), device="meta")
 
-    wholes = map(like, inputs)
-    return flops(like(out), *map_tensors(lambda _: next(wholes), list(args)))
+    likes = map(like, inputs)
+    return flops(like(out), *map_tensors(lambda _: next(likes), list(args)))
 
 
 def _states(tensors: Sequence[Any]) -> float:
-    states = [t for t in tensors if getattr(t, "_is_state", False)]
-    trained = sum(torch.Size(whole_shape(t)).numel() for t in tensors if t.requires_grad)
+    states = [t for t in tensors if is_optimizer_state(t)]
+    trained = sum(torch.Size(global_shape(t)).numel() for t in tensors if t.requires_grad)
     if not states or not trained:
         return Graph.states
-    return sum(torch.Size(whole_shape(t)).numel() for t in states if not t._on_host) / trained
+    return (
+        sum(
+            torch.Size(global_shape(t)).numel()
+            for t in states
+            if role_of(t) is not TensorRole.HOST_COUNTER
+        )
+        / trained
+    )

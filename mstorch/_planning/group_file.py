@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.errors import user_line
-from .._runtime.rank import Rank
+from .._runtime.base import user_line
+from .._runtime.state import Rank
 from .._sharding.layout import Layout, block_of
 from .strategy_file import replace_file
 
@@ -26,7 +26,7 @@ def write(path: str, rank: Rank, parameters: Iterable[tuple[Any, Layout]]) -> No
     ranks = np.arange(rank.world)
     for tensor, layout in parameters:
         ranks = ranks[block_of(layout.axes, ranks) == block_of(layout.axes, rank.index)]
-        if getattr(tensor, "layerwise_parallel", False) and not rank.spread:
+        if getattr(tensor, "layerwise_parallel", False) and not rank.config.global_view:
             ranks = ranks[ranks == rank.index]
     replace_file(path, json.dumps({"format": FORMAT, "version": VERSION, "ranks": ranks.tolist()}))
 

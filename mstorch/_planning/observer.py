@@ -5,157 +5,114 @@ from __future__ import annotations
 import linecache
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import repeat
 
 import torch
 
-from .._runtime.errors import frames, user_line
-from .._runtime.guide import Turn
-from .._runtime.operate import follows_input
-from .._runtime.plan import Plan as OperatorPlan
-from .._runtime.plan import name_of
-from .._runtime.rank import Rank
-from .._runtime.rule import RULES, Function, Strategy
-from .._runtime.tree import tensors_in
+from .._runtime.base import Function, frames, tensors_in, user_line
+from .._runtime.comm import CollectiveEvent
+from .._runtime.dispatch import Fallback, OpEvent, name_of
+from .._runtime.state import Rank
+from .._runtime.step import BackwardStarts
 from .._sharding.layout import Layout
-from .._sharding.route import Step
 from .report import Collective, Op, Plan
 
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
 
-def _shown(tensor: torch.Tensor, layout: Layout | None) -> str:
+def _type_of(tensor: torch.Tensor, layout: Layout | None) -> str:
     name = str(tensor.dtype).removeprefix("torch.")
     kind = name.rstrip("0123456789")
     return f"{_SHORT.get(kind, kind)}{name[len(kind) :]}{layout or list(tensor.shape)}"
 
 
-# Why a collective runs, by the innermost of these modules on the stack. Moves speak for themselves.
-_CAUSES = {
-    "mirror": "sums the gradients of parameters that several ranks hold",
-    "reducer": "sums the gradients of parameters that several ranks hold",
-    "fetcher": "gathers sharded parameters for use",
-    "fetch": "exchanges the rows of a cut table",
-    "rows": "exchanges the rows of a sparse gradient",
-    "matmul": "sums the gradient of an input that several ranks used",
-    "collectives": "is called by the program",
-}
+def _shown(tensors: Sequence[torch.Tensor], layouts: Sequence[Layout]) -> tuple[str, ...]:
+    return tuple(map(_type_of, tensors, layouts or repeat(None)))
 
 
-def _cause(phase: str) -> str:
-    for frame in frames():
-        package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
-        if not package.startswith("mstorch._"):
-            continue
-        if isinstance(step := getattr(frame.f_locals.get("self"), "step", None), Step):
-            what = "a gradient " if phase == "backward" else ""
-            return f"moves {what}from {step.source} to {step.target}"
-        if module in _CAUSES:
-            return _CAUSES[module]
-        if package == "mstorch._rules" or module == "site":
-            break
-    return "combines what the ranks computed along a cut dimension"
+def _flops(event: OpEvent, outputs: list[torch.Tensor]) -> int:
+    rule = event.plan and event.plan.rule
+    if rule and rule.flops:
+        return rule.flops(outputs[0], *event.local_args)
+    if rule and (rule.view or rule.is_lookup):
+        return 0
+    return max(t.numel() for t in tensors_in(event.local_args) + outputs)
 
 
-class Observer:
+class PlanWriter:
+    """An observer that turns a rank's events into a `Plan`."""
+
     def __init__(self, rank: Rank) -> None:
-        self.rank = rank
-        self.plan = Plan(rank.world, rank.index)
-        self.line: str | None = None  # of an earlier operator, whose collectives are running now
-        self.phase = "forward"
-        self.running: tuple[Any, str | None, Turn | None] = None, None, None
-        self.gathering: Function | None = None  # an operator that is about to run whole
+        self.rank, self.plan = rank, Plan(rank.world, rank.index)
+        self.places: dict[CollectiveEvent, int] = {}  # among the plan's steps
+        self.falling_back: Function | None = None
         self.saw_backward = False
+        self.is_open = False  # An autograd node may tell of its collectives much later.
 
-    def calls(self, func: Function, name: str | None, turn: Turn | None) -> None:
-        """An operator is dispatched: `name` is its primitive's."""
-        self.running, self.gathering = (func, name, turn), None
+    def __call__(self, event: object) -> None:
+        if self.is_open:
+            self.handle(event)
 
-    def moved(self, tensor: Any, result: Any) -> None:
-        """A tensor is put into a given layout."""
+    def handle(self, event: object) -> None:
+        if isinstance(event, OpEvent):
+            self.computed(event)
+        elif isinstance(event, CollectiveEvent):
+            self.collective(event)
+        elif isinstance(event, Fallback):
+            self.falling_back = event.func
+        elif isinstance(event, BackwardStarts):
+            self.saw_backward = True
 
-    def returned(self, result: Any, training: bool, tensors: Sequence[Any]) -> None:
-        """A dry run has ended. `tensors` are all that the net reaches."""
+    @contextmanager
+    def observing(self) -> Iterator[Plan]:
+        """Listen to what this thread does as the rank."""
+        before, self.is_open = self.rank.observers, True
+        self.rank.observers = (*before, self)
+        try:
+            yield self.plan
+        finally:
+            self.rank.observers, self.is_open = before, False
 
-    def saves(self, tensor: Any) -> None:
-        """Autograd keeps a tensor for backward."""
-
-    def watching(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def by_hand(self, name: str) -> None:
-        """The program calls a collective itself."""
-
-    def _line(self) -> str:
-        source = user_line()
-        if source not in self.plan.code:
+    def _noted(self, source: str) -> str:
+        """Keep the text of a source line, for the plan's page."""
+        if not self.plan.code.get(source):
             places = ((f.f_code.co_filename, f.f_lineno) for f in frames())
             found = (p for p in places if f"{os.path.basename(p[0])}:{p[1]}" == source)
             self.plan.code[source] = linecache.getline(*next(found, ("", 0))).strip()
         return source
 
-    def collective(self, kind: str, group_size: int, sent: int) -> None:
-        phase = "backward" if self.rank.call and self.rank.call.backward else self.phase
-        source = self.line or self._line()
-        self.plan.steps.append(Collective(kind, phase, sent, source, group_size, _cause(phase)))
+    def collective(self, event: CollectiveEvent) -> None:
+        steps, (why, line, backward, _) = self.plan.steps, event.cause
+        at = self.places.setdefault(event, len(steps))
+        phase = "backward" if backward else "forward"
+        step = Collective(event.kind, phase, event.sent, self._noted(line), event.group_size, why)
+        steps[at : at + 1] = [replace(step, seconds=0.0 if self.rank.is_dry_run else event.seconds)]
 
-    def computed(
-        self,
-        func: Function,
-        strategy: Strategy | None,
-        plan: OperatorPlan | None,
-        inputs: Sequence[Any],
-        local_args: Sequence[Any],
-        local_result: Any,
-        result: Any,
-        writes: bool = False,
-    ) -> Op | None:
-        shards, outputs = tensors_in(local_args), tensors_in(local_result)
-        name = turn = None
-        if self.running[0] is func:  # Otherwise it is a cast or transpose that has waited.
-            (_, name, turn), self.running = self.running, (None, None, None)
+    def computed(self, event: OpEvent) -> Op | None:
+        plan, outputs = event.plan, tensors_in(event.local_result)
         if not outputs:
             return None
-        given: Sequence[Any] = [None] * len(inputs)
-        made: Sequence[Any] = [None] * len(outputs)
-        if plan and plan.site:
-            given, made = plan.site.layouts.inputs, plan.site.layouts.outputs
-        elif plan:
-            given = plan.stored
+        given, made = ([step.target for step in plan.inputs], plan.outputs) if plan else ([], ())
         op = Op(
-            name or name_of(func, strategy),
-            self._line(),
-            tuple(map(_shown, inputs, given)),
-            tuple(map(_shown, outputs, made)),
-            tuple(layout.counts for layout in given) if strategy and plan else None,
+            event.name or name_of(event.func),
+            self._noted(user_line()),
+            _shown(event.inputs, given),
+            _shown(outputs, made),
+            tuple(layout.counts for layout in given) if plan and plan.has_strategy else None,
+            _flops(event, outputs),
         )
-        if self.gathering is func:
-            op.fallback, self.gathering = True, None
-        rule = RULES.get(func)
-        if plan and plan.site:
-            op.layouts = plan.site.layouts
-            op.turn = None if writes or follows_input(rule) else turn
-        if rule and rule.flops:
-            op.flops = forward = rule.flops(outputs[0], *local_args)
-        else:
-            free = bool(rule and (rule.view or rule.unmoved == 0))
-            op.flops = forward = 0 if free else max(t.numel() for t in shards + outputs)
-        if outputs[0].grad_fn is not None and forward:
-            again = forward * max(1, sum(t.requires_grad for t in shards[:2]))
-            outputs[0].grad_fn.register_prehook(lambda _: setattr(op, "flops", op.flops + again))
+        if self.falling_back is event.func:
+            op.fallback, self.falling_back = True, None
+        if plan and plan.context and plan.rule:
+            op.layouts = plan.context.layouts
+            op.key = None if plan.is_inplace or plan.rule.follows_input else event.op_key
+        self._count_backward(op, outputs[0], tensors_in(event.local_args))
         self.plan.steps.append(op)
         return op
 
-
-@contextmanager
-def observing(rank: Rank, observer: Observer | None = None) -> Iterator[Plan]:
-    """Record what this rank does meanwhile."""
-    observer = observer or Observer(rank)
-    rank.observer, rank.transport.log = observer, observer.collective
-    rank.shortcuts.clear()
-    try:
-        with observer.watching():
-            yield observer.plan
-    finally:
-        rank.observer = rank.transport.log = None
+    def _count_backward(self, op: Op, output: torch.Tensor, shards: list[torch.Tensor]) -> None:
+        if output.grad_fn is not None and op.flops:
+            again = op.flops * max(1, sum(t.requires_grad for t in shards[:2]))
+            output.grad_fn.register_prehook(lambda _: setattr(op, "flops", op.flops + again))

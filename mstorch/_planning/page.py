@@ -158,7 +158,7 @@ class _Page:
             "".join(map(self.figure, texts, [*layouts, *[None] * len(texts)]))
             for texts, layouts in ((step.inputs, given), (step.outputs, made))
         )
-        note = "<br><b>no rule for this cut: runs whole</b>" if step.fallback else ""
+        note = "<br><b>no rule for this cut: runs replicated</b>" if step.fallback else ""
         kind = "fallback" if step.fallback else ""
         return _row(self.source(step.source), escape(step.name) + note, *figures, kind=kind)
 
@@ -166,7 +166,7 @@ class _Page:
 def render(plan: Plan) -> str:
     page, title = _Page(plan), f"Plan for rank {plan.rank} of {plan.device_num}"
     sections = {
-        "Costliest moves": page.costliest(),
+        "Costliest collectives": page.costliest(),
         "Memory per rank": page.memory(),
         "Steps": _table(
             ("Source", "Step", "Inputs", "Outputs or cause"), map(page.step, plan.steps)
@@ -174,7 +174,9 @@ def render(plan: Plan) -> str:
         "Parameters": page.parameters(),
     }
     whole = sum(op.fallback for op in plan.ops)
-    alert = f'<p class="fallback"><b>Operators that run whole: {whole}.</b></p>' if whole else ""
+    alert = (
+        f'<p class="fallback"><b>Operators that run replicated: {whole}.</b></p>' if whole else ""
+    )
     drawings = "".join(f'<g id="{name}">{blocks}</g>' for name, blocks in page.pictures.values())
     return (
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'

@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from .._runtime.guide import Turn
+from .._runtime.dispatch import OpKey
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Layout
 
@@ -23,17 +23,19 @@ class Op:
     flops: int = 0  # on this rank, backward included if the call runs it
     fallback: bool = False  # it has no rule for its cut inputs, and runs whole on every rank
     layouts: Arrangement | None = field(default=None, repr=False, compare=False)
-    turn: Turn | None = field(default=None, repr=False, compare=False)  # if a plan may cut it
+    key: OpKey | None = field(default=None, repr=False, compare=False)  # if a plan may shard it
+    seconds: float = field(default=0.0, compare=False)  # under `record`: forward and backward
 
 
 @dataclass(frozen=True)
 class Collective:
-    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all or broadcast
+    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or send
     phase: str  # forward or backward
     bytes: int  # that this rank sends to others
     source: str  # file:line of the operator that needs it
     group_size: int
     cause: str = ""
+    seconds: float = field(default=0.0, compare=False)  # under `record`: starting and waiting
 
 
 class Stored(NamedTuple):
@@ -52,13 +54,14 @@ def amount(value: float, unit: str = "B", base: int = 1024) -> str:
 
 @dataclass(repr=False)
 class Plan:
-    """What `explain` returns. Printed, it is a table in the order of execution."""
+    """What `explain` and `record` give. Printed, it is a table in the order of execution."""
 
     device_num: int
     rank: int
     steps: list[Op | Collective] = field(default_factory=list)
     parameter_bytes_per_rank: int = 0  # without the optimizer's state
-    # The cost model's estimates, with backward and an update if the net is training.
+    # The cost model's estimates, with backward and an update if the net is training. Under
+    # `record`, the time is measured and the memory is left at 0.
     seconds: float = 0.0
     memory_per_rank: int = 0  # parameters, gradients, optimizer state and saved activations
     parameters: list[Stored] = field(default_factory=list)
@@ -90,7 +93,7 @@ class Plan:
         )
 
     def __repr__(self) -> str:
-        rows = [("source", "step", ""), *map(_row, self.steps)]
+        rows = [("source", "step", ""), *map(_timed_row, self.steps)]
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
         lines = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in rows]
         return "\n".join([f"Plan for rank {self.rank} of {self.device_num}", *lines, self.summary])
@@ -110,9 +113,14 @@ class Plan:
         return f'<iframe sandbox style="{style}" srcdoc="{escape(self.to_html())}"></iframe>'
 
 
+def _timed_row(step: Op | Collective) -> tuple[str, str, str]:
+    source, name, detail = _row(step)
+    return source, name, f"{detail}  {step.seconds * 1e3:.3f} ms" if step.seconds else detail
+
+
 def _row(step: Op | Collective) -> tuple[str, str, str]:
     if isinstance(step, Collective):
         detail = f"{amount(step.bytes)} among {step.group_size} ranks, {step.phase}"
         return step.source, f"  {step.kind}", detail
-    note = "  (no rule for this cut: runs whole)" if step.fallback else ""
+    note = "  (no rule for this layout: runs replicated)" if step.fallback else ""
     return step.source, step.name, f"{', '.join(step.inputs)} -> {', '.join(step.outputs)}{note}"

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .._runtime.errors import StrategyError, user_line
-from .._runtime.guide import Choice, Turn
-from .._runtime.rank import Rank
+from .._runtime.base import StrategyError, user_line
+from .._runtime.dispatch import Choice, OpKey
+from .._runtime.state import Rank
 from .._sharding.layout import Layout
-from .._sharding.route import route
+from .._sharding.redistribution import plan_redistribution
 from .._sharding.signature import layout_of
 from .candidates import Candidates, Mesh, Option, factor_cuts_of, meshes
 from .costs import Prices, machine_of
@@ -67,17 +67,20 @@ def _stored(graph: Graph, best: Mapping[Node, Option]) -> dict[str, Layout]:
                 cuts = factor_cuts_of(signature, read.output, used)
                 read, used = read.node.reads[0], layout_of(signature.inputs[0], cuts, graph.world)
             layout = best[source].layouts.outputs[0]
-            gathered = [step.kind for step in route(layout, used)] == ["all_gather"]
+            gathered = [step.kind for step in plan_redistribution(layout, used)] == ["all_gather"]
             stored.setdefault(source.parameter.name, layout.used_as(used) if gathered else layout)
     return stored
 
 
-def search(graph: Graph, rank: Rank) -> tuple[dict[Turn, Choice], dict[str, Layout]]:
+def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Layout]]:
     """A choice for each free operator, and a layout for each free parameter.
 
     If the user has set no limit, the plan fits in the GPU or else is as small as can be.
     """
-    prices, limit = Prices(graph, machine_of(rank.settings)), memory_limit(rank.settings)
+    prices, limit = (
+        Prices(graph, machine_of(rank.context.settings)),
+        memory_limit(rank.context.settings),
+    )
     candidates = Candidates(graph, rank)
     programs = [Program(candidates, candidates.on(mesh), prices) for mesh in _meshes(candidates)]
 
@@ -94,5 +97,5 @@ def search(graph: Graph, rank: Rank) -> tuple[dict[Turn, Choice], dict[str, Layo
             "parameters, gradients, optimizer state and saved activations. Raise the limit, use "
             "more devices or a smaller batch, or recompute."
         )
-    choices = {node.turn: o.choice for node, o in best.items() if node.turn and o.choice}
+    choices = {node.key: o.choice for node, o in best.items() if node.key and o.choice}
     return choices, _stored(graph, best)

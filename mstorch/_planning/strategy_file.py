@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._runtime.errors import StrategyError, user_line
-from .._runtime.guide import Choice, Turn, interned
+from .._runtime.base import StrategyError, user_line
+from .._runtime.dispatch import Choice, OpKey, interned
 from .._sharding.layout import Axes, Axis, Cut, Layout, Shape, count_of, independent, merged
 
 FORMAT, VERSION = "mstorch strategies", 1
@@ -32,7 +32,7 @@ class Operator(NamedTuple):
 class Strategies:
     device_num: int
     parameters: dict[str, Layout] = field(default_factory=dict)  # optimizer state too
-    operators: dict[Turn, Operator] = field(default_factory=dict)
+    operators: dict[OpKey, Operator] = field(default_factory=dict)
 
     def layout_of(self, name: str, shape: Shape | None = None) -> Layout | None:
         """A tensor's layout. State that the net did not reach, as `moments.w`, has `w`'s."""
@@ -71,13 +71,13 @@ def write(path: str | os.PathLike[str], content: Strategies) -> None:
     """Replace the file in one step, so that ranks may share a path."""
     parameters = {name: _entry(layout) for name, layout in content.parameters.items()}
     operators = {
-        "/".join(map(str, turn)): {
+        "/".join(map(str, op_key)): {
             "name": op.name,
             "source": op.source,
             "strategy": _counts(op.choice),
             "axes": op.choice.axes,
         }
-        for turn, op in content.operators.items()
+        for op_key, op in content.operators.items()
     }
     text = (
         f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n'
@@ -135,7 +135,7 @@ def _parsed(data: Any) -> Strategies:
     return Strategies(
         world,
         _entries(data, "parameters", lambda name, entry: (name, _layout(entry, world))),
-        _entries(data, "operators", lambda key, entry: (_turn(key), _operator(entry, world))),
+        _entries(data, "operators", lambda key, entry: (_op_key(key), _operator(entry, world))),
     )
 
 
@@ -192,7 +192,7 @@ def _layout(entry: Any, world: int) -> Layout:
     return layout.used_as(in_use)
 
 
-def _turn(key: str) -> Turn:
+def _op_key(key: str) -> OpKey:
     parts = key.rsplit("/", 2)
     if len(parts) != 3 or not parts[2].isdecimal():
         raise _Bad("the key must read parameter/function/count")

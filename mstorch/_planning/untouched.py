@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.survey import Survey
+from .._runtime.step import Reachable
 
 
 @contextmanager
-def left_as_it_was(found: Survey) -> Iterator[None]:
+def left_as_it_was(found: Reachable) -> Iterator[None]:
     """Restore the cells' attributes, and the lists, dicts, counters and generators in reach."""
     tables: list[Any] = [vars(module) for module in found.modules]
     tables += [v for table in tables for v in table.values() if isinstance(v, (dict, list))]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,22 +15,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import boundary
-from .._runtime.backward import gradients, tagged_like
-from .._runtime.errors import IndexRangeError, ParallelError, user_line
-from .._runtime.inputs import dataset_counts
-from .._runtime.lazy import Lazy
-from .._runtime.options import options_of, under
-from .._runtime.rank import PER_RANK_MODES, Rank, acting_as, current
-from .._runtime.rows import Rows
-from .._runtime.shard import Shard, is_cut, layout_of, replace_data, tag
-from .._runtime.simulation import simulate
-from .._runtime.survey import survey
-from .._runtime.torch_private import no_dispatch
-from .._runtime.transport import Solo, accumulator
-from .._runtime.tree import map_tensors, tensors_in, with_tensors
+from .._runtime.base import (
+    IndexRangeError,
+    ParallelError,
+    accumulator,
+    map_tensors,
+    no_dispatch,
+    tensors_in,
+    user_line,
+    with_tensors,
+)
+from .._runtime.comm import SoloTransport
+from .._runtime.dispatch import OpEvent, resolve
+from .._runtime.manual import ManualCollective
+from .._runtime.redistribute import SparseGrad
+from .._runtime.state import LOCAL_VIEW_MODES, Rank, acting_as, current, new_rank
+from .._runtime.step import dataset_counts, gradients, options_of, reachable, simulate, tagged_like
+from .._runtime.tensor import DeferredInit, ShardedTensor, is_sharded, layout_of, replace_data, tag
+from .auto_sharding import call_root
 from .dry_run import planned_position
-from .observer import Observer, observing
+from .observer import PlanWriter
 from .report import Op
 
 # Relative to the largest value of a tensor: room for a reordered sum, and no more.
@@ -64,7 +69,7 @@ class _Traced:
     values: list[Tensor] = field(default_factory=list)
 
 
-class _Tracer(Observer):
+class _Tracer(PlanWriter):
     """Refuses per-rank programs, and with `keep` remembers every operator's tensors."""
 
     def __init__(self, rank: Rank, keep: bool) -> None:
@@ -74,23 +79,30 @@ class _Tracer(Observer):
         self.traced: list[_Traced] = []
         self.grads: dict[int, Any] = {}
 
-    def by_hand(self, name: str) -> None:
-        raise NotImplementedError(
-            f"verify cannot check the {name} at {user_line()}: a program with hand-written "
-            "collectives has no meaning on one device."
-        )
+    def handle(self, event: object) -> None:
+        if isinstance(event, ManualCollective):
+            raise NotImplementedError(
+                f"verify cannot check the {event.name} at {user_line()}: a program with "
+                "hand-written collectives has no meaning on one device."
+            )
+        super().handle(event)
 
-    def computed(self, *facts: Any, **more: Any) -> Op | None:
-        op, inputs, outputs = super().computed(*facts, **more), facts[3], tensors_in(facts[-1])
+    def computed(self, event: OpEvent) -> Op | None:
+        op, inputs, outputs = super().computed(event), event.inputs, tensors_in(event.result)
         for out in outputs:
             self.coarsest = max(self.coarsest, out.dtype, key=lambda d: _TOLERANCE.get(d, 0))
-        in_backward = self.rank.call and self.rank.call.backward
-        if op and self.keep and not in_backward and any(isinstance(t, Shard) for t in outputs):
+        in_backward = self.rank.step and self.rank.step.backward
+        if (
+            op
+            and self.keep
+            and not in_backward
+            and any(isinstance(t, ShardedTensor) for t in outputs)
+        ):
             self.traced.append(_Traced(op, list(inputs), outputs))
             for tensor in (*inputs, *outputs):
                 if (
                     tensor.requires_grad
-                    and isinstance(tensor, Shard)
+                    and isinstance(tensor, ShardedTensor)
                     and id(tensor) not in self.grads
                 ):
                     self.grads[id(tensor)] = None
@@ -113,14 +125,14 @@ class _Outcome:
     grads: list[list[Tensor | None]]  # of each traced operator's inputs
 
 
-def _whole(value: Any) -> Tensor:
+def _gathered(value: Any) -> Tensor:
     value = value.to_dense() if not isinstance(value, Tensor) or value.is_sparse else value
     return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().cpu().clone()
 
 
 def _part(value: Any) -> _Part:
-    if not (isinstance(value, Shard) and is_cut(value)) or value.is_sparse:
-        whole = _whole(value)
+    if not (isinstance(value, ShardedTensor) and is_sharded(value)) or value.is_sparse:
+        whole = _gathered(value)
         return _Part(whole, ..., tuple(whole.shape))
     layout, shard = value.sharding, value.to_local()  # type: ignore[attr-defined]
     return _Part(shard.detach(), layout.box(current().index), layout.shape)
@@ -139,8 +151,10 @@ def _cpu_copy(tensor: Any) -> Any:
     result = copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
     pending = getattr(result, "_pending", None)
     if layout_of(tensor) or tensor.device.type != "cpu":
-        lazy = isinstance(pending, Lazy)
-        data = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) if lazy else _whole(tensor)
+        lazy = isinstance(pending, DeferredInit)
+        data = (
+            torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) if lazy else _gathered(tensor)
+        )
         with no_dispatch():
             replace_data(result, data, None)
         if lazy:
@@ -153,7 +167,7 @@ def _cpu_copy(tensor: Any) -> Any:
 def _copy(net: Any, memo: dict[int, Any]) -> Any:
     """A deep copy that also reaches into closures, such as those of gradient functions."""
     pairs: list[tuple[CellType, CellType]] = []
-    for fn in survey(net).functions:
+    for fn in reachable(net).functions:
         if fn.__closure__:
             cells = tuple(CellType() for _ in fn.__closure__)
             twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
@@ -162,16 +176,16 @@ def _copy(net: Any, memo: dict[int, Any]) -> Any:
     for cell, twin_cell in pairs:
         with suppress(ValueError):  # A variable may have no value yet.
             value = cell.cell_contents
-            holds = isinstance(value, FunctionType) or survey(value).tensors
+            holds = isinstance(value, FunctionType) or reachable(value).tensors
             twin_cell.cell_contents = copy.deepcopy(value, memo) if holds else value
     return copy.deepcopy(net, memo)
 
 
 def _template(net: Any) -> Any:
-    originals = survey(net).tensors
+    originals = reachable(net).tensors
     template = _copy(net, {id(t): _cpu_copy(t) for t in originals.values()})
     known = set(map(id, originals.values()))
-    for name, tensor in survey(template).tensors.items():
+    for name, tensor in reachable(template).tensors.items():
         if id(tensor) in known and isinstance(tensor, torch.nn.Parameter):
             raise ParallelError(
                 f"verify at {user_line()} cannot copy {name}, which a function reaches as a "
@@ -193,36 +207,61 @@ def _jitter(tensors: list[Any]) -> None:
                 tensor.mul_(1 + 2 * torch.finfo(tensor.dtype).eps * _cotangent(i, tensor))
 
 
-def _trial(template: Any, inputs: Any, differentiate: bool, keep: bool, jitter: bool) -> _Outcome:
-    rank, net = current(), _copy(template, {})
-    rank.rehearsal, tracer = True, _Tracer(rank, keep)
-    held = {t.name or path: t for path, t in survey(net).tensors.items()}
-    leaves = [
-        t.clone().requires_grad_(differentiate and t.is_floating_point())
-        for t in tensors_in(inputs)
-    ]
-    if jitter:
+def _widen(rank: Rank, tensors: list[Any]) -> None:
+    """The same values in float64."""
+    with no_dispatch(), torch.no_grad():
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                replace_data(tensor, resolve(rank, tensor).double(), None)
+
+
+class _Trial(NamedTuple):
+    """How to run a copy of the net."""
+
+    template: Any
+    inputs: Any  # the arguments and the keywords
+    differentiate: bool = False
+    keep: bool = False  # every operator's tensors
+    jitter: bool = False
+    in_float64: bool = False
+
+
+def _gradients(outputs: list[Any], asked: dict[str, Any]) -> dict[str, Any]:
+    """Under a random cotangent."""
+    roots = [(i, t) for i, t in enumerate(outputs) if getattr(t, "requires_grad", False)]
+    seeds, values = [_cotangent(*root) for root in roots], {}
+    found = gradients([t for _, t in roots], seeds, list(asked.values())) if roots else []
+    with no_dispatch():
+        for name, (grad, leaf) in zip(asked, found):
+            if grad is not None:
+                grad = grad.dense(leaf.shape) if isinstance(grad, SparseGrad) else grad
+                values[f"the gradient of {name}"] = tagged_like(grad, leaf)
+    return values
+
+
+def _run(trial: _Trial) -> _Outcome:
+    rank, net = current(), _copy(trial.template, {})
+    tracer = _Tracer(rank, trial.keep)
+    held = {getattr(t, "name", None) or path: t for path, t in reachable(net).tensors.items()}
+    leaves = [t.clone() for t in tensors_in(trial.inputs)]
+    if trial.in_float64:
+        _widen(rank, [*leaves, *held.values()])
+    if trial.jitter:
         _jitter([*leaves, *held.values()])
-    with observing(rank, tracer):
-        args = with_tensors(inputs, [tag(t.clone(), None) for t in leaves])
-        outputs = _results(boundary.run(net, net, args, {}))
+    for leaf in leaves:
+        leaf.requires_grad_(trial.differentiate and leaf.is_floating_point())
+    with tracer.observing():
+        args, kwargs = with_tensors(trial.inputs, [tag(t.clone(), None) for t in leaves])
+        outputs = _results(call_root(net, net, args, kwargs))
         values = {f"output {i}": out for i, out in enumerate(outputs)}
-        roots = [(i, t) for i, t in enumerate(outputs) if getattr(t, "requires_grad", False)]
-        if differentiate and roots:
-            asked = {**{f"input {i}": t for i, t in enumerate(leaves)}, **held}
-            seeds = [_cotangent(*root) for root in roots]
-            found = gradients([t for _, t in roots], seeds, list(asked.values()))
-            with no_dispatch():
-                for name, (grad, leaf) in zip(asked, found):
-                    if grad is not None:
-                        grad = grad.dense(leaf.shape) if isinstance(grad, Rows) else grad
-                        values[f"the gradient of {name}"] = tagged_like(grad, leaf)
+        if trial.differentiate:
+            values |= _gradients(outputs, {f"input {i}": t for i, t in enumerate(leaves)} | held)
     values |= {f"{name} afterwards": tensor for name, tensor in held.items()}
     grads = []
     for step in tracer.traced:
-        step.values = [_whole(out) for out in step.outputs]
+        step.values = [_gathered(out) for out in step.outputs]
         seen = (tracer.grads.get(id(t)) for t in step.inputs)
-        grads.append([None if grad is None else _whole(grad) for grad in seen])
+        grads.append([None if grad is None else _gathered(grad) for grad in seen])
     return _Outcome({name: _part(value) for name, value in values.items()}, tracer, grads)
 
 
@@ -242,40 +281,50 @@ def _room(want: Tensor, coarsest: torch.dtype, jittered: Tensor | None = None) -
     return room
 
 
-def _gap(got: Tensor, want: Tensor, room: float) -> str | None:
+class _Problem(NamedTuple):
+    text: str
+    may_be_rounding: bool = False  # Another shape, type, infinity or NaN is never excused.
+
+
+def _gap(got: Tensor, want: Tensor, room: float) -> _Problem | None:
     if torch.equal(got, want):
         return None
     if not want.is_floating_point():
-        return f"differs in {int((got != want).sum())} places"
+        return _Problem(f"differs in {int((got != want).sum())} places", True)
     got, want = (t.to(accumulator(t.dtype)) for t in (got, want))
     close = torch.isclose(got, want, rtol=0, atol=room, equal_nan=True)
     if close.all():
         return None
     error = float((got - want)[~close].abs().max())
-    return f"differs by up to {error:.3g} on values up to {_largest(want):.3g}"
+    text = f"differs by up to {error:.3g} on values up to {_largest(want):.3g}"
+    return _Problem(text, math.isfinite(error))
 
 
-def _part_difference(got: _Part | None, want: _Part | None, room: float) -> str | None:
+def _part_difference(got: _Part | None, want: _Part | None, room: float) -> _Problem | None:
     if got is None or want is None:
         present = want or got
-        return "is missing" if present and present.shard.any() else None
+        return _Problem("is missing") if present and present.shard.any() else None
     if (got.shape, got.shard.dtype) != (want.shape, want.shard.dtype):
-        return f"is {got.shard.dtype} {got.shape} instead of {want.shard.dtype} {want.shape}"
+        return _Problem(
+            f"is {got.shard.dtype} {got.shape} instead of {want.shard.dtype} {want.shape}"
+        )
     return _gap(got.shard, want.shard[got.box], room)
 
 
-def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) -> str | None:
+def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) -> _Problem | None:
     parts = (None if t is None else _Part(t, ..., tuple(t.shape)) for t in (got, want))
     return _part_difference(next(parts), next(parts), 0 if want is None else _room(want, coarsest))
 
 
-def _first_difference(ranks: Sequence[_Outcome], one: _Outcome, jittered: _Outcome) -> str | None:
+def _first_difference(
+    ranks: Sequence[_Outcome], one: _Outcome, jittered: _Outcome
+) -> _Problem | None:
     for name in {**one.values, **ranks[0].values}:
         want, other = one.values.get(name), jittered.values.get(name)
         room = _room(want.shard, one.tracer.coarsest, other.shard if other else None) if want else 0
         for index, outcome in enumerate(ranks):
             if problem := _part_difference(outcome.values.get(name), want, room):
-                return f"On rank {index}, {name} {problem}"
+                return problem._replace(text=f"On rank {index}, {name} {problem.text}")
     return None
 
 
@@ -295,51 +344,88 @@ def _culprit(ranks: Sequence[_Outcome], one: _Outcome) -> tuple[Op, str] | None:
     return None
 
 
-def verify(net: Any, *inputs: Any) -> Report:
+def verify(net: Callable[..., Any], *inputs: Any, **keywords: Any) -> Report:
     """Run CPU copies of `net` on `device_num` simulated ranks and on one device, and compare.
 
-    It compares the outputs, the gradients under a random cotangent (unless the net runs backward
-    itself) and the parameters afterwards. The inputs are whole unless `dataset_strategy` was set.
-    If the net's parameters are cut already, every rank must call this.
+    It compares the outputs of `net(*inputs, **keywords)`, the gradients under a random cotangent
+    (unless the net runs backward itself) and the parameters afterwards. A difference is checked
+    again in float64 before it is reported. The inputs are the full batch unless `dataset_strategy`
+    was set. If the net's parameters are sharded already, every rank must call this.
     """
-    with under(current(), options_of(net)):
-        return _verify(current(), net, inputs)
+    with current().under(options_of(net)):
+        return _verify(current(), net, (inputs, keywords))
+
+
+class _Hosts:
+    """Runs trials on one device and on the mesh, whatever is going on in the caller's rank."""
+
+    def __init__(self, parent: Rank) -> None:
+        self.parent, self.world = parent, planned_position(parent)[1]
+
+    def _simulate(self, trial: _Trial, world: int, **options: Any) -> list[_Outcome]:
+        host = new_rank(
+            SoloTransport(), {**options, "is_trial": True}, self.parent.context.settings
+        )
+        with acting_as(host), torch.enable_grad():
+            return simulate(partial(_run, trial), world)
+
+    def alone(self, trial: _Trial) -> _Outcome:
+        # To be compared operator by operator, it must be taken apart as on the mesh.
+        return self._simulate(trial, 1, decomposes=trial.keep)[0]
+
+    def on_mesh(self, trial: _Trial) -> list[_Outcome]:
+        own = {"device_num": self.world, "dataset_strategy": "full_batch"}
+        return self._simulate(trial, self.world, **{**self.parent.config.options, **own})
+
+    def difference(self, trial: _Trial) -> _Problem | None:
+        one, jittered = self.alone(trial), self.alone(trial._replace(jitter=True))
+        return _first_difference(self.on_mesh(trial), one, jittered)
+
+    def agree_in_float64(self, trial: _Trial) -> bool:
+        """A ReLU's input within rounding of 0, say, changes a whole row of a gradient."""
+        try:
+            return self.difference(trial._replace(in_float64=True)) is None
+        except (RuntimeError, TypeError, ValueError):  # The net insists on its own types.
+            return False
+
+
+def _full_batch(parent: Rank, inputs: Any, world: int) -> Any:
+    """The global inputs, where those given are one rank's slices."""
+    given, config = tensors_in(inputs), parent.config.with_options(is_trial=True)
+    counts = config.global_view and dataset_counts(config, [tuple(t.shape) for t in given], world)
+    if not counts:
+        return inputs
+    return with_tensors(inputs, [t.repeat(c) if c else t for t, c in zip(given, counts)])
 
 
 def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
-    if parent.mode in PER_RANK_MODES:
+    if (mode := parent.config.mode) in LOCAL_VIEW_MODES:
         raise NotImplementedError(
-            f"verify at {user_line()} cannot check a {parent.mode} program: each rank has its own "
+            f"verify at {user_line()} cannot check a {mode} program: each rank has its own "
             "tensors, so it has no meaning on one device. Use semi_auto_parallel."
         )
-    world, template = planned_position(parent)[1], _template(net)
-    inputs = map_tensors(_whole, inputs)
-    alone = Rank(Solo(), {}, parent.settings)
-    spread = Rank(Solo(), {**parent.options, "device_num": world}, parent.settings)
-    spread.rehearsal = True
-    given = tensors_in(inputs)
-    if parent.spread and (counts := dataset_counts(spread, [tuple(t.shape) for t in given], world)):
-        inputs = with_tensors(inputs, [t.repeat(c) if c else t for t, c in zip(given, counts)])
-    spread.options["dataset_strategy"] = "full_batch"
-
-    def run(host: Rank, differentiate: bool, keep: bool = False, jitter: bool = False) -> Any:
-        with acting_as(host), torch.enable_grad():
-            trial = partial(_trial, template, inputs, differentiate, keep, jitter)
-            return simulate(trial, world if host is spread else 1)
-
+    hosts = _Hosts(parent)
+    trial = _Trial(_template(net), _full_batch(parent, map_tensors(_gathered, inputs), hosts.world))
     try:
-        differentiate = not run(alone, False)[0].tracer.saw_backward
+        trial = trial._replace(differentiate=not hosts.alone(trial).tracer.saw_backward)
     except IndexRangeError as error:
         raise _NoMeaning(
             f"{error} One device refuses this too: there is nothing to verify."
         ) from None
-    (one,), (jittered,) = run(alone, differentiate), run(alone, differentiate, jitter=True)
-    problem = _first_difference(run(spread, differentiate), one, jittered)
+    agreement, problem = (
+        f"{hosts.world} ranks give the numbers of one device",
+        hosts.difference(trial),
+    )
     if problem is None:
-        return Report(True, f"{world} ranks give the numbers of one device.")
-    found = _culprit(run(spread, differentiate, keep=True), *run(alone, differentiate, keep=True))
+        return Report(True, f"{agreement}.")
+    if problem.may_be_rounding and hosts.agree_in_float64(trial):
+        return Report(
+            True, f"{agreement} in float64. {problem.text} in the net's own types, by rounding."
+        )
+    trial = trial._replace(keep=True)
+    found = _culprit(hosts.on_mesh(trial), hosts.alone(trial))
     if found is None:
-        return Report(False, f"{problem}, though every operator agrees.")
+        return Report(False, f"{problem.text}, though every operator agrees.")
     op, what = found
     cause = f"The first {what} that differs is that of {op.name} at {op.source}."
-    return Report(False, f"{problem}.\n{cause}", op.name, op.source)
+    return Report(False, f"{problem.text}.\n{cause}", op.name, op.source)

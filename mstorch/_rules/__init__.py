@@ -1,7 +1,7 @@
 """The sharding rules, one file for each family of operators. Importing them registers them."""
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
-for _family in iter_modules(__path__):
-    import_module(f".{_family.name}", __name__)
+for _family in walk_packages(__path__, f"{__name__}."):
+    import_module(_family.name)

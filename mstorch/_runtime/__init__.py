@@ -1,1 +1,4 @@
-"""The engine: ranks, transports, operator dispatch, gradients and randomness."""
+"""The engine, in rooms. Each imports only earlier ones, and only through their `__init__`.
+
+base, comm, state, tensor, redistribute, data_parallel, dispatch, manual, step
+"""

@@ -9,7 +9,7 @@ from math import prod
 
 from .layout import Cut, Layout, Shape, count_of, independent, matrix_axes, merged
 from .named import Mapped
-from .route import cost
+from .redistribution import cost
 from .signature import Dim, Signature, layout_of
 
 Counts = tuple[tuple[int, ...], ...]
@@ -38,7 +38,7 @@ def arrange(signature: Signature, cuts: Mapping[str, Cut], world: int) -> Arrang
         for layout, dims in zip(inputs, signature.inputs)
     )
     outputs = tuple(
-        layout_of(dims, cuts, world, signature.lacking(dims, cuts, signature.coded))
+        layout_of(dims, cuts, world, signature.lacking(dims, cuts, signature.custom))
         for dims in signature.outputs
     )
     stored = tuple(
@@ -167,7 +167,7 @@ def _handovers(
         {**cuts, factor: Cut.even(size, cut.axes)}
         for cut in lost[:1]
         for factor, size in signature.sizes.items()
-        if factor not in cuts and factor not in signature.coded and size % count_of(cut.axes) == 0
+        if factor not in cuts and factor not in signature.custom and size % count_of(cut.axes) == 0
     ]
 
 

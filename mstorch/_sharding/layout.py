@@ -155,7 +155,7 @@ class Layout:
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def whole(shape: Shape, world: int) -> Layout:
+    def replicated(shape: Shape, world: int) -> Layout:
         """Every rank holds everything."""
         return Layout(world, map(Cut.even, shape))
 

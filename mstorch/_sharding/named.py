@@ -106,6 +106,7 @@ class Layout:
         return Mapped(tuple(nested), prod(sizes))
 
     def to_dict(self) -> dict[str, Any]:
+        """The device matrix, the names of its axes and the tensor map, as MindSpore gives them."""
         position = {_UNCUT: -1} | {name: i for i, name in enumerate(reversed(self._names))}
         maps = [tuple(position[name] for name in entry) for entry in self._mapping()]
         return {

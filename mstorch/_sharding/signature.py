@@ -54,7 +54,7 @@ class Signature:
     inputs: tuple[Dims, ...]
     outputs: tuple[Dims, ...]
     sizes: Mapping[str, int]  # of the factors that may be cut, in the device matrix's order
-    coded: frozenset[str] = frozenset()
+    custom: frozenset[str] = frozenset()
 
     def lacking(self, dims: Dims, cuts: Mapping[str, Cut], skip: Iterable[str] = ()) -> Axes:
         """The axes of the cut factors that are not among `dims`."""
@@ -67,7 +67,12 @@ def layout_of(dims: Dims, cuts: Mapping[str, Cut], world: int, partial: Axes = (
 
 
 def parse(
-    text: str, shapes: Sequence[Shape], whole: str = "", coded: str = "", last: str = "", **new: int
+    text: str,
+    shapes: Sequence[Shape],
+    replicated: str = "",
+    custom: str = "",
+    last: str = "",
+    **new: int,
 ) -> Signature:
     """Bind a declaration such as `"... m k, ... k n -> ... m n"` to the shapes of a call.
 
@@ -92,7 +97,7 @@ def parse(
     order = [name for name in order if name not in last.split()] + last.split()
     operands = [expanded(names, max(count, 0)) for names, count in zip(operands, spare)]
     sizes = _factor_sizes(operands, shapes) | new | {"1": 1}
-    fixed = {"1", *new, *whole.split()}
+    fixed = {"1", *new, *replicated.split()}
 
     def dim(name: str, size: int | None = None) -> Dim:
         name = name.rstrip("?")
@@ -103,7 +108,7 @@ def parse(
         tuple(tuple(map(dim, names, shape)) for names, shape in zip(operands, shapes)),
         tuple(tuple(map(dim, expanded(names, width))) for names in results),
         {name: sizes[name] for name in order if name not in fixed},
-        frozenset(coded.split()),
+        frozenset(custom.split()),
     )
 
 

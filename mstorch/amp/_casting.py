@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from .. import nn, ops
-from .._runtime.errors import user_line
-from .._runtime.rank import current
-from .._runtime.tree import map_tensors
+from .._runtime.base import map_tensors, user_line
+from .._runtime.state import current
 
 LEVELS = ("O0", "O1", "O2", "O3", "auto")
 

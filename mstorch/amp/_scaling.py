@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from ..common.parameter import Parameter
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._missing import NotOffered
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import TrainOneStepCell, WithLossCell
 from ..nn.wrap.loss_scale import TrainOneStepWithLossScaleCell

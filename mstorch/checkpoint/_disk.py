@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from .._sharding.layout import Box, Shape
 from ._stored import CheckpointError, StoredTensor, bytes_of, shape_of
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._runtime.errors import user_line
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import no_dispatch, user_line
 from . import _ckpt, _safetensors
 from ._disk import Extent, FileReader, replacing
 from ._stored import CheckpointError, StoredTensor

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.torch_private import record_place
+from .._runtime.base import user_line
+from .._runtime.base.torch_private import record_place
 from ._disk import Extent, FileReader, MissingCheckpointError, Sink, replacing, sync_folder
 from ._files import PathLike
 from ._stored import CheckpointError, StoredTensor, box_at, joined

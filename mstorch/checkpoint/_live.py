@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from .._runtime.dtensor import adopt
-from .._runtime.errors import user_line
-from .._runtime.lazy import Lazy, allocate, lazy_tensor
-from .._runtime.moves import move_between
-from .._runtime.pending import settle
-from .._runtime.process import position
-from .._runtime.rank import Rank
-from .._runtime.shard import Shard, alias, held_layout, home, is_cut, replace_data
-from .._runtime.writes import after_write, before_write
+from .._runtime.base import user_line
+from .._runtime.dispatch import after_write, before_write, resolve
+from .._runtime.redistribute import redistribution
+from .._runtime.state import Rank, position
+from .._runtime.tensor import (
+    DeferredInit,
+    ShardedTensor,
+    alias,
+    allocate,
+    deferred_tensor,
+    held_layout,
+    home,
+    is_optimizer_state,
+    is_sharded,
+    replace_data,
+)
+from .._runtime.tensor.dtensor import adopt, open_groups
 from .._sharding.layout import Layout
 from ._stored import CheckpointError, Slice, StoredTensor, whole_box
 
@@ -25,30 +32,23 @@ T = TypeVar("T")
 _WORTH_DEFERRING = 2**20  # bytes
 
 
-@dataclass(frozen=True)
-class _Reading(Lazy):
-    """A pending read from a file. The ranks compare its origin in place of its values."""
-
-    origin: str
-
-
 def is_lazy(tensor: Any) -> bool:
-    return isinstance(getattr(tensor, "_pending", None), Lazy)
+    return isinstance(getattr(tensor, "_pending", None), DeferredInit)
 
 
 def held_by(rank: Rank, tensor: Any) -> StoredTensor:
     """This rank's shard, with no copy. A lazy tensor is drawn as it is read, and stays lazy."""
     if is_lazy(tensor):
         twin, device = copy.deepcopy(tensor), home(rank, tensor)
-        draw, origin = twin._pending.draw, getattr(twin._pending, "origin", f"token {twin._token}")
+        draw, origin = twin._pending.draw, twin._pending.origin or f"token {twin._state.token}"
         return StoredTensor(
             twin.dtype, tuple(twin.shape), lambda b: draw(twin, b, device), None, origin
         )
-    tensor = settle(rank, adopt(rank, tensor))
+    tensor = resolve(rank, adopt(rank, tensor))
     if tensor.is_meta:
         raise CheckpointError(f"A tensor at {user_line()} is on the meta device, and has no data.")
     data = alias(torch.detach(tensor)).to_dense()
-    slice_of = Slice(tensor._layout, rank.index) if is_cut(tensor) else None
+    slice_of = Slice(tensor._layout, rank.index) if is_sharded(tensor) else None
     return StoredTensor(data.dtype, tuple(data.shape), data.__getitem__, slice_of)
 
 
@@ -61,12 +61,12 @@ def moved(rank: Rank, shard: StoredTensor, layout: Layout) -> torch.Tensor:
     assert shard.slice_of is not None
     data = torch.empty(shard.shape, dtype=shard.dtype, device=rank.device)
     shard.read_into(data, whole_box(shard.shape))
-    return move_between(rank, shard.slice_of.layout, layout).apply(data)
+    return redistribution(rank, shard.slice_of.layout, layout)(data)
 
 
 def new_tensor(rank: Rank, stored: StoredTensor, dtype: torch.dtype | None = None) -> Any:
     """An mstorch tensor with a file's value."""
-    tensor = lazy_tensor(rank, stored.shape, dtype or stored.dtype, stored.read_into, None)
+    tensor = deferred_tensor(rank, stored.shape, dtype or stored.dtype, stored.read_into, None)
     assign(rank, tensor, stored, True)
     return tensor
 
@@ -85,9 +85,9 @@ def assign(rank: Rank, tensor: Any, value: StoredTensor, durable: bool) -> None:
     tensor = _with_room(rank, tensor)
     with torch.inference_mode(False), torch.no_grad():
         if is_lazy(tensor):
-            tensor._pending = _Reading(value.read_into, value.origin)
+            tensor._pending = DeferredInit(value.read_into, value.origin)
             if not durable or value.nbytes < _WORTH_DEFERRING or position(rank)[1] == 1:
-                settle(rank, tensor)
+                resolve(rank, tensor)
             return
         before_write(rank, [tensor])
         value.read_into(alias(torch.detach(tensor)), held_layout(rank, tensor).box(rank.index))
@@ -99,15 +99,14 @@ def assign_shard(rank: Rank, tensor: Any, shard: StoredTensor) -> None:
     assert shard.slice_of is not None
     tensor, layout = _with_room(rank, tensor), shard.slice_of.layout
     with torch.inference_mode(False), torch.no_grad():
-        free = isinstance(tensor, Shard) and tensor._is_param and tensor._layout is None
-        if free and (rank.spread or tensor._is_state):
+        free = isinstance(tensor, ShardedTensor) and tensor._is_param and tensor._layout is None
+        if free and (rank.config.global_view or is_optimizer_state(tensor)):
             replace_data(tensor, moved(rank, shard, layout).to(tensor.dtype), layout)
-            tensor._agreed = True
-            for axis in layout.mesh_axes:
-                rank.transport.process_group((axis,))
+            tensor._state.agreed = True
+            open_groups(rank, layout)
             return
         data = moved(rank, shard, held_layout(rank, tensor))
-        before_write(rank, [settle(rank, tensor)])
+        before_write(rank, [resolve(rank, tensor)])
         torch.detach(tensor).copy_(data)
         after_write(rank, [tensor])
 
@@ -117,9 +116,9 @@ def together(rank: Rank, work: Callable[[], T], what: str) -> T:
     try:
         result = work()
     except Exception as error:
-        rank.transport.share(f"{type(error).__name__}: {error}")
+        rank.transport.all_gather_object(f"{type(error).__name__}: {error}")
         raise
-    for peer, failure in enumerate(rank.transport.share(None)):
+    for peer, failure in enumerate(rank.transport.all_gather_object(None)):
         if failure:
             raise CheckpointError(f"{what} at {user_line()} failed on rank {peer}. {failure}")
     return result

@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.dtensor import adopt
-from .._runtime.errors import listing, user_line
-from .._runtime.lazy import lazy_tensor
-from .._runtime.placement import cut_in_place, is_unplaced, laid_out_like
-from .._runtime.rank import PER_RANK_MODES, Rank, current
-from .._runtime.shard import Shard, layout_of, whole_shape
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import listing, no_dispatch, user_line
+from .._runtime.dispatch import laid_out_like, shard_in_place
+from .._runtime.state import LOCAL_VIEW_MODES, Rank, current
+from .._runtime.tensor import (
+    Role,
+    ShardedTensor,
+    deferred_tensor,
+    global_shape,
+    is_unplaced,
+    layout_of,
+)
+from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Shape
 from ._files import PathLike, is_model_folder, read_file
 from ._folder import Saved, exists
@@ -60,9 +65,9 @@ class _PendingLoad:
         self.changes: list[Callable[[], Any]] = []
         self.keys: dict[int, str] = {}  # the saved key, by the id of the tensor that it fills
         self.me = rank.index if saved.world == rank.world else 0  # the saving rank to read from
-        modes = {saved.index["mode"], rank.mode}
+        modes = {saved.index["mode"], rank.config.mode}
         self.own_values = saved.world == rank.world and (
-            modes <= set(PER_RANK_MODES) or modes == {"stand_alone"}
+            modes <= set(LOCAL_VIEW_MODES) or modes == {"stand_alone"}
         )
 
     def refusal(self, reason: str) -> CheckpointError:
@@ -74,7 +79,7 @@ class _PendingLoad:
     def value(self, key: str, like: Any) -> StoredTensor:
         """The saved tensor that holds the global value of `like`."""
         parts, own = self.saved.parts(key), self.own_values and layout_of(like) is None
-        shapes = self.shapes.get(id(like), [whole_shape(adopt(self.rank, like))])
+        shapes = self.shapes.get(id(like), [global_shape(adopt(self.rank, like))])
         index = self.rank.index if len(shapes) > 1 else 0
         if len(parts) == 1:
             parts = [self.saved.tensor(key, self.me if own else 0)]
@@ -138,7 +143,7 @@ class _PendingLoad:
         def state(parameter: Any, group: dict[str, Any], key: str) -> Any:
             stored = self.saved.tensor(key, self.me if self.own_values else 0)
             saved_like = self.saved.tensors.get(self.keys.get(id(parameter), ""))
-            shape = saved_like.shape if saved_like else whole_shape(adopt(self.rank, parameter))
+            shape = saved_like.shape if saved_like else global_shape(adopt(self.rank, parameter))
             if key.endswith(".step") and not (group.get("fused") or group.get("capturable")):
                 return stored.read()
             if not shape or self.saved.tensor(key).shape != shape:
@@ -174,15 +179,15 @@ class _PendingLoad:
 
 def _state_like(rank: Rank, parameter: Any, value: StoredTensor) -> Any:
     """New state for a torch optimizer, sharded like its parameter."""
-    if not isinstance(parameter, Shard):
+    if not isinstance(parameter, ShardedTensor):
         tensor = torch.empty_like(parameter, dtype=value.dtype)
         assign(rank, tensor, value, True)
     elif layout := layout_of(parameter):
-        tensor = lazy_tensor(rank, value.shape, value.dtype, value.read_into, None)
-        cut_in_place(rank, tensor, layout)
+        tensor = deferred_tensor(rank, value.shape, value.dtype, value.read_into, None)
+        shard_in_place(rank, tensor, layout)
     else:
         tensor = new_tensor(rank, value)
-        tensor._follows = True
+        tensor._state.role = Role.LIKE_PARAMETER
     return tensor
 
 
@@ -239,7 +244,7 @@ def load(
 
     with no_dispatch():
         saved, owners, layerwise = together(rank, open_folder, what)
-        shapes = rank.transport.share([whole_shape(tensor) for tensor in layerwise])
+        shapes = rank.transport.all_gather_object([global_shape(tensor) for tensor in layerwise])
         plan, progress = together(rank, make_plan, what)
         together(rank, lambda: [change() for change in plan.changes], what)
     return progress

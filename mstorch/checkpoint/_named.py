@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from .._missing import NotOffered
-from .._runtime.agreement import checksum
-from .._runtime.dtensor import adopt
-from .._runtime.errors import listing, user_line
-from .._runtime.rank import Rank
-from .._runtime.shard import held_layout, is_cut, whole_shape
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import listing, no_dispatch, user_line
+from .._runtime.state import Rank
+from .._runtime.tensor import global_shape, held_layout, is_sharded
+from .._runtime.tensor.consistency import digest
+from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Layout, Shape
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
@@ -85,7 +84,7 @@ def same_kind(a: torch.dtype, b: torch.dtype) -> bool:
 def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> StoredTensor:
     """Check a value against its target, and return it as global or as this rank's slice."""
     stored = value if isinstance(value, StoredTensor) else held_by(rank, value)
-    layout, shape = held_layout(rank, target), whole_shape(target)
+    layout, shape = held_layout(rank, target), global_shape(target)
     refusal = f"{name} cannot be loaded at {user_line()}"
     if stored.dtype != target.dtype and (strict or not same_kind(stored.dtype, target.dtype)):
         raise CheckpointError(f"{refusal}: it is {target.dtype} in the net, not {stored.dtype}.")
@@ -122,11 +121,11 @@ def _is_even(layout: Layout) -> bool:
 def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, StoredTensor]) -> None:
     """Refuse a value of a slice's shape that is equal on all ranks: it is from a smaller net."""
     sums = {
-        name: checksum(data)
+        name: digest(data)
         for name, stored in slices.items()
         if (data := stored.read()).numel() and (data != data.reshape(-1)[0]).any()
     }
-    answers = rank.transport.share(sums)
+    answers = rank.transport.all_gather_object(sums)
     for name in answers[0]:
         if all(answer.get(name) == sums.get(name) for answer in answers):
             raise CheckpointError(
@@ -158,7 +157,7 @@ def load_by_name(
         guessed = {
             name: stored
             for name, stored in fitted.items()
-            if stored.slice_of and not _note(chosen[name]) and not is_cut(chosen[name])
+            if stored.slice_of and not _note(chosen[name]) and not is_sharded(chosen[name])
             if _is_even(stored.slice_of.layout)  # Only then do all ranks come to the same guess.
         }
         if guessed:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.rank import Rank
-from .._runtime.shard import layout_of
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import no_dispatch
+from .._runtime.state import Rank
+from .._runtime.tensor import is_optimizer_state, layout_of
 from .._sharding.layout import Shape
 from ._disk import Sink
 from ._files import PathLike
@@ -37,7 +37,7 @@ class _Held(NamedTuple):
 def _describe(rank: Rank, tensor: Any, stored: StoredTensor) -> _Held:
     layout, checksum = layout_of(tensor), None
     trusted = stored.slice_of or (layout and layout.world == rank.world)
-    if rank.world > 1 and not trusted and not (rank.spread and is_lazy(tensor)):
+    if rank.world > 1 and not trusted and not (rank.config.global_view and is_lazy(tensor)):
         checksum = 0
         for _, piece in stored.pieces():
             checksum = zlib.crc32(bytes_of(piece), checksum)
@@ -118,13 +118,13 @@ def _facts(
                 layerwise += [t for t in slots.values() if getattr(t, "ndim", 0)]
     return {
         "world": rank.world,
-        "mode": rank.mode,
+        "mode": rank.config.mode,
         "names": names,
         "layerwise": [encoder.keys[id(tensor)] for tensor in layerwise],
         "optimizer_keys": [
             key
             for key, tensor in encoder.tensors.items()
-            if getattr(tensor, "_is_state", False) or not key.startswith("model.")
+            if is_optimizer_state(tensor) or not key.startswith("model.")
         ],
     }
 
@@ -168,7 +168,7 @@ def save(
     arrays, numbers and strings, in dicts, lists and tuples.
     """
     rank, what = connected(), f"Saving to {folder}"
-    share, first = rank.transport.share, rank.index == 0
+    share, first = rank.transport.all_gather_object, rank.index == 0
 
     def prepare() -> _Contribution:
         number = None if step is None else operator.index(step)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .._planning.strategy_file import Strategies
-from .._runtime.errors import listing, user_line
+from .._runtime.base import listing, user_line
 from .._sharding.layout import Box, Layout, block_of, first_of
 from ._files import FORMATS, PathLike, read_file
 from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, joined, whole_box

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.process import join, position
-from .._runtime.rank import Rank, current
-from .._runtime.shard import layout_of
+from .._runtime.base import user_line
+from .._runtime.state import Rank, current, position, process_group
+from .._runtime.tensor import layout_of
 
 Optimizer = torch.nn.Module | torch.optim.Optimizer  # MindSpore's optimizers are Cells.
 Optimizers = Optimizer | Sequence[Optimizer | None] | None
@@ -21,7 +20,7 @@ Optimizers = Optimizer | Sequence[Optimizer | None] | None
 def connected() -> Rank:
     rank = current()
     if position(rank)[1] > 1:
-        join(rank)
+        process_group.join(rank)
     return rank
 
 
@@ -63,7 +62,7 @@ def optimizer_state(net: torch.nn.Module, optimizer: Any) -> dict[str, Any]:
 def is_layerwise(rank: Rank, tensor: Any) -> bool:
     """Whether each rank has its own part of a tensor that the user has sharded by hand."""
     marked = getattr(tensor, "layerwise_parallel", False)
-    return marked and not rank.spread and layout_of(tensor) is None
+    return marked and not rank.config.global_view and layout_of(tensor) is None
 
 
 def generators(rank: Rank) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 
 Path = tuple[str | int, ...]
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from .._rules.indexing import as_meant
-from .._runtime.dialect import MINDSPORE, TORCH, dialect
-from .._runtime.dispatch import dispatch
-from .._runtime.rank import current
-from .._runtime.torch_private import dispatch_is_off
-from .._runtime.writes import Replaced, replace_with
+from .._rules.indexing.subscripts import as_meant
+from .._runtime.base.torch_private import dispatch_is_off
+from .._runtime.dispatch import Replaced, dispatch, replace_with
+from .._runtime.state import current
+from .._runtime.tensor.semantics import MINDSPORE, TORCH, meant_by
 
 _SETITEM = torch.Tensor.__setitem__
 
@@ -37,11 +36,11 @@ def augmented(name: str) -> Callable[..., Any]:
     def operator(self: Any, other: Any) -> Any:
         if dispatch_is_off():
             return in_place(self, other)
-        meant = dialect(sys._getframe(1))
+        meant = meant_by(sys._getframe(1))
         if self._is_param or meant == TORCH or (meant != MINDSPORE and _fits(self, other, name)):
             return _write(self, lambda target: dispatch(in_place, (target, other)))
         result = dispatch(fresh, (self, other))
-        if current().shadows and not self.is_meta and _alike(self, result):
+        if current().is_dry_run and not self.is_meta and _alike(self, result):
             return self.copy_(result)  # It may be a Cell's attribute, which a dry run must keep.
         return result
 
@@ -72,7 +71,7 @@ def setitem(self: Any, index: Any, value: Any) -> None:
     owed, index = self._pending, as_meant(index, lambda: caller)
     if isinstance(owed, Replaced) and not owed.read and self._indexed is None:
         self = owed.result
-    elif _is_recorded(self) and dialect(caller) == MINDSPORE:
+    elif _is_recorded(self) and meant_by(caller) == MINDSPORE:
         copy = torch.clone(self)
         replace_with(self, copy)
         self = copy

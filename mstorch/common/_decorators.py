@@ -8,9 +8,9 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from .._runtime import boundary
-from .._runtime.rank import current
-from .._runtime.recomputation import recomputed
+from .._planning.auto_sharding import call_root
+from .._runtime.state import current
+from .._runtime.step import recomputed
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -32,10 +32,10 @@ def jit(function: Any = None, **options: Any) -> Any:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if current().call:
+        if current().step:
             return function(*args, **kwargs)
         is_method = args and isinstance(args[0], torch.nn.Module)
-        return boundary.run(args[0] if is_method else function, function, args, kwargs)
+        return call_root(args[0] if is_method else function, function, args, kwargs)
 
     return call
 

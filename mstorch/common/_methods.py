@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .._rules.entries import Address, pick, put, put_
-from .._rules.lookup import Form, lookup
+from .._rules.indexing.entries import Address, pick, put, put_
+from .._rules.indexing.lookup import Form, lookup
+from .._runtime.base import user_line
 from .._runtime.dispatch import dispatch
-from .._runtime.errors import user_line
 from .dtype import pytype_to_dtype
 
 Method = Callable[..., Any]

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .._rules.ordering import top
-from .._rules.reductions import neutral
+from .._rules.reduction.ordering import top
+from .._rules.reduction.reductions import neutral
+from .._runtime.base import user_line
 from .._runtime.dispatch import dispatch
-from .._runtime.errors import user_line
 from ._methods import CLASHING, WIDER, Method, meaning, tensor_of, torch_keywords
 from .dtype import pytype_to_dtype
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._planning.dry_run import compile_net
+from .._planning.explanation import compile_net
 
 __all__ = ["_cell_graph_executor", "_executor"]
 

@@ -6,16 +6,15 @@ import math
 from collections.abc import Sequence
 from numbers import Number
 from random import Random
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.lazy import lazy_tensor
-from .._runtime.random import centred, new_token, random_bits
-from .._runtime.rank import current
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import no_dispatch, user_line
+from .._runtime.state import current
+from .._runtime.tensor import deferred_tensor
+from .._runtime.tensor.rng import centred, new_token, random_bits
 from .._sharding.layout import Box, Shape
 from .dtype import pytype_to_dtype
 from .tensor import Tensor
@@ -78,7 +77,7 @@ class Initializer:
         dtype = torch.float32 if dtype is None else pytype_to_dtype(dtype)
         with no_dispatch():
             token = new_token() if self._draws else None
-            return lazy_tensor(current(), shape, dtype, self._fill, token)
+            return cast(Tensor, deferred_tensor(current(), shape, dtype, self._fill, token))
 
 
 def _require(init: Initializer, holds: bool, what: str) -> None:

@@ -9,13 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .._runtime.dispatch import dispatch, register_class
-from .._runtime.errors import ShapeError, user_line
-from .._runtime.lazy import Lazy, placeholder
-from .._runtime.placement import cut_in_place
-from .._runtime.rank import current
-from .._runtime.shard import layout_of, replace_data, whole_shape
-from .._runtime.torch_private import dispatch_is_off, no_dispatch
+from .._runtime.base import ShapeError, no_dispatch, user_line
+from .._runtime.base.torch_private import dispatch_is_off
+from .._runtime.dispatch import dispatch, shard_in_place
+from .._runtime.state import current
+from .._runtime.tensor import (
+    DeferredInit,
+    TensorState,
+    global_shape,
+    layout_of,
+    placeholder,
+    replace_data,
+)
 from .initializer import initializer
 from .tensor import Tensor, copy_of
 
@@ -27,7 +32,7 @@ UNNAMED = "Parameter"
 
 
 def _is_lazy(value: Any) -> bool:
-    return isinstance(getattr(value, "_pending", None), Lazy)
+    return isinstance(getattr(value, "_pending", None), DeferredInit)
 
 
 class Parameter(Tensor):
@@ -57,7 +62,10 @@ class Parameter(Tensor):
         with no_dispatch():
             if _is_lazy(default_input):
                 self: Any = torch.detach(default_input)
-                vars(self).update(_pending=default_input._pending, _token=default_input._token)
+                vars(self).update(
+                    _pending=default_input._pending,
+                    _state=TensorState(token=default_input._state.token),
+                )
             else:
                 self = copy_of(default_input, torch.int32 if type(default_input) is int else None)
             self.__class__ = cls
@@ -100,20 +108,21 @@ class Parameter(Tensor):
                 f"set_data at {user_line()} cannot give {self.name}, of shape {self.shape}, "
                 f"a value of shape {tuple(data.shape)}."
             )
-        if _is_lazy(data) and tuple(data.shape) == self.shape and not rank.shadows:
+        if _is_lazy(data) and tuple(data.shape) == self.shape and not rank.is_dry_run:
             with no_dispatch():
                 if _is_lazy(self):
-                    self._pending, self._token, self._agreed = data._pending, data._token, False
+                    self._pending = data._pending
+                    self._state.token, self._state.agreed = data._state.token, False
                     return self
                 data = copy.deepcopy(data)
                 if self._layout is not None:
-                    data._token = rank.transport.share(data._token)[0]
-                    cut_in_place(rank, data, self._layout)
-        elif _is_lazy(self) and not rank.shadows:
+                    data._state.token = rank.transport.all_gather_object(data._state.token)[0]
+                    shard_in_place(rank, data, self._layout)
+        elif _is_lazy(self) and not rank.is_dry_run:
             with no_dispatch(), torch.inference_mode(False):  # Nothing needs the old value.
-                replace_data(self, self.new_empty(whole_shape(self)), None)
-        if self._layout is None and not rank.shadows:
-            self._agreed = False
+                replace_data(self, self.new_empty(global_shape(self)), None)
+        if self._layout is None and not rank.is_dry_run:
+            self._state.agreed = False
         dispatch(
             torch.Tensor.copy_,
             (self, data if tuple(data.shape) == self.shape else data.reshape(self.shape)),
@@ -125,7 +134,7 @@ class Parameter(Tensor):
 
         While a network runs, a bare `clone()` is torch's: a copy through which gradients flow.
         """
-        if kwargs or dispatch_is_off() or (init is None and current().call):
+        if kwargs or dispatch_is_off() or (init is None and current().step):
             return torch.clone(self, **kwargs)
         if init is None or (isinstance(init, str) and init == "same"):
             result = copy.deepcopy(self)
@@ -143,9 +152,6 @@ class Parameter(Tensor):
     __str__ = __repr__
 
 
-register_class(Parameter)
-
-
 def like(model: Any, init: Any, lazy: bool = False) -> Parameter:
     """A Parameter that has the attributes of another and, unless it stays lazy, its layout."""
     data = initializer(init, tuple(model.shape), model.dtype)
@@ -155,10 +161,10 @@ def like(model: Any, init: Any, lazy: bool = False) -> Parameter:
     with no_dispatch():
         if _is_lazy(result) and result.device != model.device:
             pending = result._pending
-            replace_data(result, placeholder(whole_shape(model), model.dtype, model.device), None)
+            replace_data(result, placeholder(global_shape(model), model.dtype, model.device), None)
             result._pending = pending
         if not lazy and (layout := layout_of(model)):
-            cut_in_place(current(), result, layout)
+            shard_in_place(current(), result, layout)
     return result
 
 

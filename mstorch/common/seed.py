@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.rank import current
+from .._runtime.base import user_line
+from .._runtime.state import current
 
 __all__ = ["get_seed", "set_seed"]
 
@@ -17,12 +17,12 @@ def set_seed(seed: int) -> None:
         raise TypeError(f"set_seed at {user_line()} takes an int, not {seed!r}.")
     if seed < 0:
         raise ValueError(f"set_seed at {user_line()} takes no negative seed: {seed}.")
-    current().settings["seed"] = int(seed)
-    current().streams.clear()
+    current().context.settings["seed"] = int(seed)
+    current().context.streams.clear()
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
 
 
 def get_seed() -> int | None:
     """The seed last given to `set_seed`, or None."""
-    return current().settings.get("seed")
+    return current().context.settings.get("seed")

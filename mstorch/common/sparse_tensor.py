@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.errors import ShapeError, user_line
-from .._runtime.rank import current
-from .._runtime.rows import Rows, move_rows, prepare_rows_move
-from .._runtime.shard import alias, layout_of, tag, whole_shape
-from .._runtime.torch_private import no_dispatch
-from .._runtime.transport import accumulator
-from .._sharding.layout import Layout, members, unordered
+from .._runtime.base import ShapeError, accumulator, no_dispatch, user_line
+from .._runtime.redistribute import Peers, SparseGrad, prepare_rows, redistribute_rows
+from .._runtime.state import current
+from .._runtime.tensor import alias, global_shape, layout_of, tag
+from .._sharding.layout import Layout, unordered
 from .tensor import Tensor
 
 __all__ = ["RowTensor"]
@@ -42,12 +40,12 @@ class RowTensor:
                     f"RowTensor at {user_line()} cannot make shape {self.dense_shape} from indices "
                     f"of shape {tuple(ids.shape)} and values of shape {tuple(values.shape)}."
                 )
-            self._rows = Rows(ids.long(), values)
+            self._rows = SparseGrad(ids.long(), values)
         self._layout: Layout | None = None
-        self._gathered: Rows | None = None
+        self._gathered: SparseGrad | None = None
 
     @classmethod
-    def _of(cls, rows: Rows, shape: Sequence[int], layout: Layout | None) -> RowTensor:
+    def _of(cls, rows: SparseGrad, shape: Sequence[int], layout: Layout | None) -> RowTensor:
         self = cls.__new__(cls)
         self._rows, self.dense_shape, self._layout, self._gathered = (
             rows,
@@ -62,28 +60,28 @@ class RowTensor:
         """A sparse torch tensor, such as `.grad`, as a RowTensor; anything else as it is."""
         with no_dispatch():
             if isinstance(value, torch.Tensor) and value.is_sparse:
-                return cls._of(Rows.of(value), whole_shape(value), layout_of(value))
+                return cls._of(SparseGrad.of(value), global_shape(value), layout_of(value))
         return value
 
-    def _in(self, layout: Layout | None) -> Rows:
+    def _in(self, layout: Layout | None) -> SparseGrad:
         """This rank's rows under a layout of the table. Dispatch must be off."""
         rank = current()
-        whole = Layout.whole(self.dense_shape, rank.world)
+        whole = Layout.replicated(self.dense_shape, rank.world)
         source, target = (
             given if given and given.axes else whole for given in (self._layout, layout)
         )
         if source is target:
             return self._rows
-        prepare_rows_move(rank, source, target)
-        return move_rows(rank, self._rows, source, target)
+        prepare_rows(rank, source, target)
+        return redistribute_rows(rank, self._rows, source, target)
 
-    def _whole(self) -> Rows:
+    def _whole(self) -> SparseGrad:
         if self._gathered is None:
             self._gathered = self._in(None).listed()
         return self._gathered
 
     def _tagged(self, part: torch.Tensor) -> Tensor:
-        layout = self._layout and Layout.whole(tuple(part.shape), self._layout.world)
+        layout = self._layout and Layout.replicated(tuple(part.shape), self._layout.world)
         return tag(alias(part), layout)
 
     @property
@@ -137,9 +135,10 @@ class RowTensor:
         with no_dispatch():
             total = self._rows.merged().values.to(accumulator(self.dtype)).square().sum()
             if self._layout and self._layout.axes:
-                axes = unordered(self._layout.axes)
-                rank.transport.prepare(axes)
-                total = rank.transport.all_reduce(total.detach(), members(axes, rank.index))()
+                group = rank.mesh.group(unordered(self._layout.axes))
+                total = Peers(rank, group, "sums the squares of a sparse gradient").all_reduce(
+                    total
+                )
             return self._tagged(total)
 
     def _scaled(self, op: Any, factor: Any) -> Any:
@@ -171,7 +170,7 @@ class RowTensor:
             raise ShapeError(f"At {user_line()}, shapes {self.shape} and {other.shape} differ.")
         with no_dispatch():
             layout = self._layout or other._layout
-            rows = Rows.joined([self._in(layout), other._in(layout)])
+            rows = SparseGrad.joined([self._in(layout), other._in(layout)])
         return self._of(rows, self.dense_shape, layout)
 
     __radd__ = __add__

@@ -13,22 +13,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.utils.checkpoint
 
-from .._rules import segments
-from .._rules.entries import pick, put, put_rows
-from .._runtime.dialect import TORCH, dialect
-from .._runtime.dispatch import dispatch, register_class
-from .._runtime.dtensor import adopt
-from .._runtime.errors import ShapeError, user_line
-from .._runtime.lazy import Lazy, placeholder
-from .._runtime.pending import finished
-from .._runtime.rank import current
-from .._runtime.shard import Pending, Shard, lasting, layout_of, raw_shape, tag, whole_shape
-from .._runtime.torch_private import dispatch_is_off, never_compile, no_dispatch
+from .._rules.indexing.entries import pick, put, put_rows
+from .._rules.reduction import segments
+from .._runtime.base import ShapeError, lasting, no_dispatch, user_line
+from .._runtime.base.torch_private import dispatch_is_off, is_checkpoint_code, never_compile
+from .._runtime.dispatch import dispatch, resolved
+from .._runtime.state import current
+from .._runtime.tensor import (
+    DeferredInit,
+    Pending,
+    global_shape,
+    layout_of,
+    placeholder,
+    raw_shape,
+    tag,
+)
+from .._runtime.tensor.dtensor import adopt
+from .._runtime.tensor.semantics import TORCH, meant_by
 from . import _assignment, _methods, _reducing
+from ._global import GlobalTensor
 from ._shared_methods import SharedMethods
-from ._whole import Whole
 from .dtype import pytype_to_dtype
 
 __all__ = ["Tensor", "tensor"]
@@ -39,7 +44,7 @@ def copy_of(data: Any, dtype: Any = None) -> Any:
     rank, dtype = current(), None if dtype is None else pytype_to_dtype(dtype)
     device = None if rank.device.type == "cpu" else rank.device
     if isinstance(data, torch.Tensor):
-        data = finished(rank, adopt(rank, data))
+        data = resolved(rank, adopt(rank, data))
         device = None if data.is_meta else device
         shard = data.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         return tag(shard, layout_of(data))
@@ -56,14 +61,14 @@ def copy_of(data: Any, dtype: Any = None) -> Any:
 def _nested_values(items: Any) -> Any:
     """A list of numbers as it is, and one that holds arrays or tensors as an array."""
     if isinstance(items, torch.Tensor):
-        return items.asnumpy() if isinstance(items, Whole) else items.detach().cpu().numpy()
+        return items.asnumpy() if isinstance(items, GlobalTensor) else items.detach().cpu().numpy()
     if not isinstance(items, (list, tuple)):
         return items
     values = [_nested_values(item) for item in items]
     return np.array(values) if any(isinstance(v, np.ndarray) for v in values) else values
 
 
-class Tensor(SharedMethods):
+class Tensor(SharedMethods, result=True):
     """A copy of `input_data`, which keeps NumPy's data type; or with `init`, a lazy tensor.
 
     With only a `shape`, in which None is any size, it describes an input for `set_inputs`.
@@ -101,12 +106,12 @@ class Tensor(SharedMethods):
     @property
     def has_init(self) -> builtins.bool:
         """Whether an initializer is still to run."""
-        return isinstance(self._pending, Lazy)
+        return isinstance(self._pending, DeferredInit)
 
     def init_data(self) -> Tensor:
         """Run the initializer now, if it is still pending, and return the tensor."""
         with no_dispatch():
-            finished(current(), self)
+            resolved(current(), self)
         return self
 
     @property
@@ -114,14 +119,14 @@ class Tensor(SharedMethods):
         """The global shape: a tuple, or within a plain torch Module a torch.Size."""
         caller = sys._getframe(1)
         # A checkpoint compares the shapes of saved shards, once with dispatch off and once on.
-        if dispatch_is_off() or caller.f_code.co_filename == torch.utils.checkpoint.__file__:
+        if dispatch_is_off() or is_checkpoint_code(caller):
             return raw_shape(self)
         if self._layout is not None:
             shape = self._layout.shape
         else:
             with no_dispatch():
-                shape = whole_shape(self)
-        return torch.Size(shape) if dialect(caller) == TORCH else shape
+                shape = global_shape(self)
+        return torch.Size(shape) if meant_by(caller) == TORCH else shape
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -263,7 +268,7 @@ def tensor(
 
 
 class _NoValue(Pending):
-    def settle(self, rank: Any, tensor: Any, wanted: Any) -> Any:
+    def resolve(self, rank: Any, tensor: Any, wanted: Any) -> Any:
         raise ShapeError(
             f"The tensor used at {user_line()} has sizes that are None, so it only describes an "
             "input for set_inputs. Pass a tensor with values."
@@ -319,6 +324,3 @@ for _name in ["matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge"]:
     _define_operator(_name, _operator(_name))
 
 never_compile(Tensor.shape.fget, *filter(inspect.isfunction, vars(Tensor).values()))  # type: ignore[attr-defined]
-
-Shard.result_class = Tensor
-register_class(Tensor)

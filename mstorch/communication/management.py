@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from .._runtime import collectives, process
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.rank import current
+from .._runtime.base import ParallelError, user_line
+from .._runtime.manual import collectives
+from .._runtime.state import current, process_group
 
 __all__ = [
     "HCCL_WORLD_COMM_GROUP",
@@ -55,21 +55,21 @@ def init(
         raise kind(f"init at {user_line()} takes one of {_BACKENDS}, not {backend_name!r}.")
     if check_collectives not in (None, True, False):
         raise TypeError(f"init at {user_line()} takes True or False for check_collectives.")
-    process.init(current(), backend_name, timeout, check_collectives)
+    process_group.init(current(), backend_name, timeout, check_collectives)
 
 
 def release() -> None:
     """Close the process group. This also happens when the program ends."""
-    process.leave(current(), user_line())
+    process_group.leave(current(), user_line())
 
 
 def _members(group: str) -> tuple[int, ...]:
-    return collectives.group_named(current(), group, process.position(current())[1])
+    return collectives.group_named(current(), group, process_group.position(current())[1])
 
 
 def get_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
     """This rank's position in a group."""
-    index = process.position(current())[0]
+    index = process_group.position(current())[0]
     if index not in _members(group):
         raise ParallelError(f"get_rank at {user_line()}: rank {index} is not in {group!r}.")
     return _members(group).index(index)
@@ -82,7 +82,7 @@ def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
 
 def get_local_rank() -> int:
     """This rank's position on its host."""
-    return int(os.environ.get("LOCAL_RANK", 0)) if current().is_process else current().index
+    return int(os.environ.get("LOCAL_RANK", 0)) if current().mesh.is_process else current().index
 
 
 def create_group(group: str, rank_ids: Sequence[int], options: Any = None) -> None:
@@ -90,21 +90,21 @@ def create_group(group: str, rank_ids: Sequence[int], options: Any = None) -> No
     rank = current()
     if not isinstance(group, str) or not isinstance(rank_ids, (list, tuple, range)):
         raise TypeError(f"create_group at {user_line()} takes a name and a list of ranks.")
-    if process.position(rank)[1] > 1:
-        process.join(rank)
+    if process_group.position(rank)[1] > 1:
+        process_group.join(rank)
     members = tuple(sorted(rank_ids))
-    world = max(rank.world, rank.options.get("device_num", 1))
+    world = max(rank.world, rank.config.options.get("device_num", 1))
     if not members or len(set(members)) < len(members) or not set(members) <= set(range(world)):
         raise ParallelError(
             f"create_group at {user_line()} needs distinct ranks below {world}, not {rank_ids}."
         )
-    if group in collectives.WORLD_NAMES or rank.groups.setdefault(group, members) != members:
+    if group in collectives.WORLD_NAMES or rank.mesh.groups.setdefault(group, members) != members:
         raise ParallelError(f"create_group at {user_line()}: the name {group!r} is taken.")
     if rank.index in members:
-        rank.transport.prepare_group(members)
+        rank.transport.prepare(members)
 
 
 def destroy_group(group: str) -> None:
     """Free a group's name."""
-    if current().groups.pop(group, None) is None:
+    if current().mesh.groups.pop(group, None) is None:
         raise ParallelError(f"destroy_group at {user_line()}: create_group made no {group!r}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 
 
 class DataError(RuntimeError, ValueError):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from . import _random
 from ._checks import count as checked
 from ._checks import listed, require

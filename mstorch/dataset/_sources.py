@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from ..common.dtype import dtype_to_nptype
 from ._checks import listed, require
 from ._pipeline import Dataset

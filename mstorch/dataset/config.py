@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.rank import current
+from .._runtime.state import current
 from ._checks import count
 
 __all__ = [
@@ -28,14 +28,14 @@ _DEFAULT_SEED = 5489  # MindSpore's. With a constant, ranks agree without commun
 
 def set_seed(seed: int) -> None:
     """Seed shuffling and random transforms, and the global generators of NumPy and Python."""
-    current().settings["dataset_seed"] = count("set_seed", "seed", seed, 0)
+    current().context.settings["dataset_seed"] = count("set_seed", "seed", seed, 0)
     random.seed(int(seed))
     np.random.seed(seed % 2**32)
 
 
 def get_seed() -> int:
     """The seed given here, or else to `mstorch.set_seed`, or else a constant."""
-    settings = current().settings
+    settings = current().context.settings
     return settings.get("dataset_seed", settings.get("seed", _DEFAULT_SEED))
 
 
@@ -44,41 +44,43 @@ def set_enable_shared_mem(
     value: bool = True, *, enable: bool | None = None, **ignored: Any
 ) -> None:
     """Store whether to use shared memory. Only `get_enable_shared_mem` reads it."""
-    current().settings["dataset_enable"] = value if enable is None else enable
+    current().context.settings["dataset_enable"] = value if enable is None else enable
 
 
 def get_enable_shared_mem() -> bool:
     """The value given to `set_enable_shared_mem`, or else True."""
-    return current().settings.get("dataset_enable", True)
+    return current().context.settings.get("dataset_enable", True)
 
 
 def set_num_parallel_workers(value: int = 8, *, num: int | None = None, **ignored: Any) -> None:
     """Store a number of workers. Only `get_num_parallel_workers` reads it."""
-    current().settings["dataset_num"] = value if num is None else num
+    current().context.settings["dataset_num"] = value if num is None else num
 
 
 def get_num_parallel_workers() -> int:
     """The value given to `set_num_parallel_workers`, or else 8."""
-    return current().settings.get("dataset_num", 8)
+    return current().context.settings.get("dataset_num", 8)
 
 
 def set_numa_enable(
     value: bool = False, *, numa_enable: bool | None = None, **ignored: Any
 ) -> None:
     """Store whether to bind to NUMA nodes. Only `get_numa_enable` reads it."""
-    current().settings["dataset_numa_enable"] = value if numa_enable is None else numa_enable
+    current().context.settings["dataset_numa_enable"] = (
+        value if numa_enable is None else numa_enable
+    )
 
 
 def get_numa_enable() -> bool:
     """The value given to `set_numa_enable`, or else False."""
-    return current().settings.get("dataset_numa_enable", False)
+    return current().context.settings.get("dataset_numa_enable", False)
 
 
 def set_prefetch_size(value: int = 16, *, size: int | None = None, **ignored: Any) -> None:
     """Store a number of rows to prefetch. Only `get_prefetch_size` reads it."""
-    current().settings["dataset_size"] = value if size is None else size
+    current().context.settings["dataset_size"] = value if size is None else size
 
 
 def get_prefetch_size() -> int:
     """The value given to `set_prefetch_size`, or else 16."""
-    return current().settings.get("dataset_size", 16)
+    return current().context.settings.get("dataset_size", 16)

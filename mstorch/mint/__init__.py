@@ -193,10 +193,10 @@ from torch import (
 
 from .. import ops
 from .._missing import NotOffered, explain_missing
-from .._rules.ordering import top
+from .._rules.reduction.ordering import top
+from .._runtime.base import user_line
 from .._runtime.dispatch import dispatch
-from .._runtime.errors import user_line
-from .._runtime.rank import current
+from .._runtime.state import current
 from ..ops._types import Ints, Result, Scalar, Sizes
 from . import nn
 

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._planning.dry_run import compile_net, recorded
-from .._runtime import boundary, dtensor
-from .._runtime.backward import with_gradient
-from .._runtime.errors import user_line
-from .._runtime.rank import current, local
-from .._runtime.recomputation import recomputed
-from .._runtime.torch_private import has_forward_hooks, module_tables
-from .._runtime.tree import map_tensors, tensors_in, with_tensors
+from .._planning.auto_sharding import call_root, saving_plan
+from .._planning.explanation import compile_net
+from .._runtime.base import map_tensors, tensors_in, user_line, with_tensors
+from .._runtime.base.torch_private import has_forward_hooks, module_tables
+from .._runtime.state import current, local
+from .._runtime.step import recomputed, with_gradient
+from .._runtime.tensor import dtensor
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..ops._sharded import Sharded
 
@@ -46,6 +45,7 @@ class Cell(torch.nn.Module):
 
     _compute_dtype: torch.dtype | None = None
     _prefix = ""  # of its parameters' names
+    _is_cell = True  # so that tensors' methods have MindSpore's meanings in it
     _casting = False
     _outermost = False
     _has_bprop = False
@@ -70,19 +70,19 @@ class Cell(torch.nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rank = local.rank
-        if rank.call is not None:
+        if rank.step is not None:
             if not self._outermost:
                 return super().__call__(*args, **kwargs)
             # A checkpoint around the outermost cell runs it again during backward.
-            if not rank.call.backward:
+            if not rank.step.backward:
                 self._outermost = False
                 return super().__call__(*args, **kwargs)
         elif not self._outermost:
             self._outermost = True
-        if rank.settings.get("save_graphs"):
-            with recorded(rank, self):
-                return boundary.run(self, super().__call__, args, kwargs, not self.training)
-        return boundary.run(self, super().__call__, args, kwargs, not self.training)
+        if rank.context.settings.get("save_graphs"):
+            with saving_plan(rank, self):
+                return call_root(self, super().__call__, args, kwargs, not self.training)
+        return call_root(self, super().__call__, args, kwargs, not self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run `construct` with the cell's casts, layouts, `bprop` and recomputation applied."""
@@ -347,7 +347,9 @@ def _by_input(cell: Cell, args: tuple[Any, ...], answer: Any, count: int) -> lis
     """A gradient or None for each tensor among `args`, from what `bprop` returned."""
     answers = list(answer) if isinstance(answer, (tuple, list)) else [answer]
     if len(answers) == len(args):
-        pairs = [(tensors_in(arg), tensors_in(grad)) for arg, grad in zip(args, answers)]
+        pairs: list[tuple[Any, Any]] = [
+            (tensors_in(arg), tensors_in(grad)) for arg, grad in zip(args, answers)
+        ]
         answers = [g for tensors, grads in pairs if tensors for g in grads or [None] * len(tensors)]
     if len(answers) != count:
         raise TypeError(

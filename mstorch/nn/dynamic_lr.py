@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 
 __all__ = [
     "cosine_decay_lr",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from .._runtime.errors import ShapeError, user_line
+from .._runtime.base import ShapeError, user_line
 
 
 def at(owner: Any) -> str:

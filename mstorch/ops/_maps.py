@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from ..common.sparse_tensor import RowTensor
 
 _TYPES: dict[str, Any] = {

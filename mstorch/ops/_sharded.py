@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .._rules.constraint import constrain
-from .._runtime.errors import StrategyError, user_line
-from .._runtime.rank import current
+from .._rules.pointwise.constraint import constrain
+from .._runtime.base import StrategyError, user_line
+from .._runtime.state import current
 from .._sharding.named import Layout
 from .primitive import Primitive
 
@@ -23,7 +23,11 @@ class Edge(Primitive):
         self.shard(None if entry is None else (entry,))
 
     def __call__(self, value: Any) -> Any:
-        if self._strategy is None or not isinstance(value, torch.Tensor) or not current().spread:
+        if (
+            self._strategy is None
+            or not isinstance(value, torch.Tensor)
+            or not current().config.global_view
+        ):
             return value
         return self._run(constrain, value)
 
@@ -87,7 +91,7 @@ def _through(edges: Sequence[Edge], values: Sequence[Any], side: str) -> list[An
     places = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
     if len(edges) == len(values):
         places = list(range(len(values)))
-    elif len(edges) != len(places) and current().spread:
+    elif len(edges) != len(places) and current().config.global_view:
         raise StrategyError(
             f"The sharded call at {user_line()} has {len(values)} {side}, "
             f"and a strategy for {len(edges)}."

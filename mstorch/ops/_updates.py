@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
-from .._runtime.backward import shard_like
-from .._runtime.errors import ShapeError, user_line
-from .._runtime.pending import finished
-from .._runtime.placement import laid_out_like
-from .._runtime.rank import Rank, current
-from .._runtime.shard import held_layout, layout_of, replace_data, whole_shape
-from .._runtime.transport import accumulator
-from .._sharding.layout import Axes, members, unordered
+from .._runtime.base import ShapeError, accumulator, user_line
+from .._runtime.dispatch import laid_out_like, resolved
+from .._runtime.redistribute import Peers
+from .._runtime.state import Rank, current
+from .._runtime.step import shard_like
+from .._runtime.tensor import global_shape, held_layout, layout_of, meta, replace_data
+from .._sharding.layout import Axes, unordered
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 
@@ -28,20 +27,20 @@ def _matches(tensor: Any, weight: Any) -> bool:
     """Whether a tensor has the weight's layout, type and device, as it does after one step."""
     if not isinstance(tensor, Tensor) or tensor._pending or tensor._layout is not layout_of(weight):
         return False
-    alike = tensor._layout or whole_shape(tensor) == whole_shape(weight)
+    alike = tensor._layout or global_shape(tensor) == global_shape(weight)
     return bool(alike) and tensor.dtype == weight.dtype and tensor.device == weight.device
 
 
 def gradient_for(rank: Rank, grad: Any, weight: Any) -> Any:
     """The part of a gradient that belongs to this rank's shard: a tensor, `Rows` or None."""
-    if _matches(grad, weight) and not grad.is_sparse and not rank.shadows:
+    if _matches(grad, weight) and not grad.is_sparse and not rank.is_dry_run:
         return grad
     grad, name = RowTensor._from(grad), getattr(weight, "name", None) or "a weight"
     if isinstance(grad, RowTensor):
-        if grad.dense_shape != whole_shape(weight):
+        if grad.dense_shape != global_shape(weight):
             raise ShapeError(
                 f"The gradient of {name} at {user_line()} has shape {grad.dense_shape}, "
-                f"not {whole_shape(weight)}."
+                f"not {global_shape(weight)}."
             )
         return grad._in(layout_of(weight))
     if grad is None:
@@ -52,10 +51,10 @@ def gradient_for(rank: Rank, grad: Any, weight: Any) -> Any:
 
 def state_for(rank: Rank, state: Any, weight: Any) -> Any:
     """Convert optimizer state, in place, to the weight's layout, type and device."""
-    if _matches(state, weight) and not rank.shadows:
+    if _matches(state, weight) and not rank.is_dry_run:
         return state
-    state = laid_out_like(rank, rank.shadows.of(state) if rank.shadows else state, weight)
-    state = finished(rank, state)
+    state = laid_out_like(rank, meta.twin(rank, state), weight)
+    state = resolved(rank, state)
     if (state.dtype, state.device) != (weight.dtype, weight.device):
         replace_data(state, state.to(weight.device, weight.dtype), layout_of(state))
     return state
@@ -76,8 +75,8 @@ def total(term: torch.Tensor, axes: Axes) -> torch.Tensor:
     if not axes:
         return term
     rank = current()
-    rank.transport.prepare(axes)
-    return rank.transport.all_reduce(term.contiguous(), members(axes, rank.index))()
+    why = "sums over the shards of a weight for its update"
+    return Peers(rank, rank.mesh.group(axes), why).all_reduce(term.contiguous())
 
 
 def norms(tensors: Sequence[torch.Tensor], weights: Sequence[Any]) -> list[torch.Tensor]:
@@ -102,7 +101,7 @@ def centralized(grad: torch.Tensor, weight: Any) -> torch.Tensor:
 
     That condition is MindSpore's.
     """
-    shape = whole_shape(weight)
+    shape = global_shape(weight)
     if len(shape) < 2 or shape[1] % 16:
         return grad
     dims = range(1, len(shape))

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from .._runtime.errors import user_line
-from .._runtime.transport import accumulator
-from .._runtime.tree import tensors_in
+from .._runtime.base import accumulator, tensors_in, user_line
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 from ._gradients import at_boundary, differentiate

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
-from .._runtime.dispatch import dispatch
-from .._runtime.errors import user_line
-from .._runtime.rank import current
-from .._runtime.rule import Strategy
+from .._runtime.base import user_line
+from .._runtime.dispatch import Strategy, dispatch
+from .._runtime.state import current
 from .._sharding.named import Layout, as_counts
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class Primitive:
             flags = [name for name in _FLAGS if self.attrs.get(name)]
             flags += [f"{name}={self.attrs[name]}" for name in _SPLITS if name in self.attrs]
             # If a net sets a strategy as it runs, the ranks compare it only in the first call.
-            compared = current().call is not None
+            compared = current().step is not None
             counts = counts if callable(counts) else tuple(map(as_counts, counts))
             out_counts = out_counts and tuple(map(as_counts, out_counts))
             self._strategy = Strategy(
@@ -95,8 +94,12 @@ class Primitive:
 
     def _run(self, func: Callable[..., Any], *args: Any) -> Any:
         strategy = self._strategy
-        if strategy and not (rank := current()).spread:
-            if rank.world > 1 and rank.mode == "stand_alone" and not callable(strategy.counts):
+        if strategy and not (rank := current()).config.global_view:
+            if (
+                rank.world > 1
+                and rank.config.mode == "stand_alone"
+                and not callable(strategy.counts)
+            ):
                 warnings.warn(
                     f"The strategy set at {strategy.line} is ignored in stand_alone mode. "
                     "Call set_auto_parallel_context(parallel_mode='semi_auto_parallel').",

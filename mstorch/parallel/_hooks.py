@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 
-from .._runtime.dtensor import adopt
-from .._runtime.errors import StrategyError, user_line
-from .._runtime.moves import move_between
-from .._runtime.operate import moved
-from .._runtime.pending import settle
-from .._runtime.rank import Rank, current
-from .._runtime.shard import held_layout, tag, whole_shape
-from .._runtime.torch_private import no_dispatch
-from .._runtime.tree import map_tensors, tensors_in, with_tensors
+from .._runtime.base import (
+    StrategyError,
+    map_tensors,
+    no_dispatch,
+    tensors_in,
+    user_line,
+    with_tensors,
+)
+from .._runtime.dispatch import redistribute, resolve
+from .._runtime.redistribute import redistribution
+from .._runtime.state import Rank, current
+from .._runtime.tensor import global_shape, held_layout, tag
+from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Axis, Cut, Layout, independent, merged
 from ._styles import Spec, Style, copy_axes, group_size, is_table, strategy_specs
 
@@ -51,11 +55,11 @@ class Hooks:
                 layouts = [self._layout(rank, tensor, True) for tensor in tensors[:1]]
             else:
                 specs = strategy_specs(module, self.style, group_size(self.tp_size, rank.world))[0]
-                shapes = [whole_shape(tensor) for tensor in tensors]
+                shapes = [global_shape(tensor) for tensor in tensors]
                 layouts = self._by_strategy(rank.world, shapes, specs)
             for i, layout in enumerate(layouts):
                 if held_layout(rank, tensors[i]) is not layout:
-                    tensors[i] = moved(rank, tensors[i], layout)
+                    tensors[i] = redistribute(rank, tensors[i], layout)
             return with_tensors(args, tensors)
 
     def _by_strategy(self, world: int, shapes: list[Any], specs: list[Spec]) -> list[Layout]:
@@ -89,11 +93,11 @@ class Hooks:
 
         def move(tensor: Any) -> Any:
             layout = self._layout(rank, tensor, by_sequence)
-            tensor = settle(rank, tensor, layout)
+            tensor = resolve(rank, tensor, layout)
             held = held_layout(rank, tensor)
             if held is layout:
                 return tensor
-            return tag(move_between(rank, held, layout).apply(tensor), layout)
+            return tag(redistribution(rank, held, layout)(tensor), layout)
 
         with no_dispatch():
             return map_tensors(move, result)

@@ -11,20 +11,27 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._runtime import agreement, boundary, options
-from .._runtime.dispatch import register_class
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.operate import moved
-from .._runtime.placement import place
-from .._runtime.process import position, require_world
-from .._runtime.rank import Rank, current
-from .._runtime.rule import Strategy
-from .._runtime.shard import Shard, held_layout, is_cut, layout_of, tag, whole_shape
-from .._runtime.survey import survey
-from .._runtime.torch_private import no_dispatch, offer_list_kernels
-from .._runtime.tree import map_distinct, map_tensors, tensors_in
+from .._planning.auto_sharding import call_root
+from .._runtime.base import (
+    ParallelError,
+    map_tensors,
+    no_dispatch,
+    user_line,
+)
+from .._runtime.base.torch_private import offer_list_kernels
+from .._runtime.dispatch import Strategy, place
+from .._runtime.state import Rank, current, position, require_world
+from .._runtime.step import bring, reachable, root_call, shard_batch
+from .._runtime.tensor import (
+    ShardedTensor,
+    consistency,
+    is_sharded,
+    layout_of,
+    meta,
+    tag,
+)
 from .._sharding.layout import Cut, Layout
-from ..common._whole import Whole
+from ..common._global import GlobalTensor
 from ..common.parameter import Parameter
 from . import _hooks, _state
 from ._styles import (
@@ -44,11 +51,8 @@ class TorchParameter(Parameter):
     """A torch Module's parameter that a plan shards. Its `data` and `clone` remain torch's."""
 
     layerwise_parallel, parallel_optimizer = False, True
-    data = Whole.data
+    data = GlobalTensor.data
     clone: Any = torch.Tensor.clone
-
-
-register_class(TorchParameter)
 
 
 def parallelize(
@@ -68,7 +72,7 @@ def parallelize(
             f"{type(module).__name__} and {plan!r}."
         )
     rank = current()
-    world = rank.options.get("device_num", position(rank)[1])
+    world = rank.config.options.get("device_num", position(rank)[1])
     if tp_size is not None and (type(tp_size) is not int or tp_size < 1 or world % tp_size):
         raise ParallelError(
             f"parallelize at {user_line()} needs a tp_size that divides the {world} ranks, "
@@ -95,9 +99,9 @@ def parallelize(
         _make_ours(tensor, names[id(tensor)])
     if real:
         with no_dispatch():
-            forward.cut(rank)
+            forward.shard(rank)
     forward.install([parameter for parameter, _ in layouts])
-    offer_list_kernels(TorchParameter, Shard.result_class)
+    offer_list_kernels(TorchParameter, ShardedTensor.result_class)
     return module
 
 
@@ -107,10 +111,10 @@ def _names(module: torch.nn.Module) -> dict[int, str]:
 
 def _make_ours(tensor: Any, name: str) -> None:
     """Change a parameter's or buffer's class in place, so that optimizers and ties keep it."""
-    if not isinstance(tensor, Shard):
+    if not isinstance(tensor, ShardedTensor):
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        tensor.__class__ = TorchParameter if is_parameter else Shard.result_class
-        tensor._agreed = True
+        tensor.__class__ = TorchParameter if is_parameter else ShardedTensor.result_class
+        tensor._state.agreed = True
         if is_parameter:
             tensor.name = name
 
@@ -118,15 +122,15 @@ def _make_ours(tensor: Any, name: str) -> None:
 def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:
     """Check all that can fail before anything is sharded."""
     for parameter, layout in layouts:
-        foreign = not isinstance(parameter, Shard) and hasattr(parameter, "placements")
-        if foreign or (is_cut(parameter) and parameter._layout is not layout):
+        foreign = not isinstance(parameter, ShardedTensor) and hasattr(parameter, "placements")
+        if foreign or (is_sharded(parameter) and parameter._layout is not layout):
             name = _names(module)[id(parameter)]
             raise ParallelError(
                 f"parallelize at {user_line()} finds {name} already sharded in another layout."
             )
-    agreement.same_step(rank, f"shards weights as {[layout for _, layout in layouts]}")
+    consistency.same_step(rank, f"shards weights as {[layout for _, layout in layouts]}")
     with no_dispatch():
-        boundary.check_values(rank, survey(module))
+        root_call.check_values(rank, reachable(module))
 
 
 class Forward:
@@ -136,26 +140,26 @@ class Forward:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.options: dict[str, Any] = {"parallel_mode": self.mode, "whole_by_default": True}
+        self.options: dict[str, Any] = {"parallel_mode": self.mode, "full_batch_by_default": True}
         self.__wrapped__ = module.forward  # Hugging Face reads its signature.
         self.gathers = False  # whether results are gathered
 
     def layouts(self, world: int) -> Layouts:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
 
-    def cut(self, rank: Rank) -> None:
+    def shard(self, rank: Rank) -> None:
         """Each parameter is sharded at its first use."""
 
     def install(self, parameters: list[Any]) -> None:
         _state.install(self.module, parameters)
-        options.bring(self.module, self.options)
+        bring(self.module, self.options)
         vars(self.module)["forward"] = self
         if inspect.ismethod(getattr(self.module, "generate", None)):
             vars(self.module)["generate"] = Generate(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rows = hasattr(self.module, "construct") and not self.module.training
-        result = boundary.run_under(self.options, self.module, self.inside, args, kwargs, rows)
+        result = call_root(self.module, self.inside, args, kwargs, rows, self.options)
         return map_tensors(_gathered, result) if self.gathers else result
 
     def inside(self, *args: Any, **kwargs: Any) -> Any:
@@ -163,11 +167,11 @@ class Forward:
 
 
 def _gathered(tensor: Any) -> Any:
-    if not is_cut(tensor):
+    if not is_sharded(tensor):
         return tensor
     whole = tensor.full_tensor()
     with no_dispatch():
-        return tag(whole, Layout.whole(tensor._layout.shape, tensor._layout.world))
+        return tag(whole, Layout.replicated(tensor._layout.shape, tensor._layout.world))
 
 
 class Generate:
@@ -215,17 +219,15 @@ class Planned(Forward):
                     found.setdefault(id(parameter), (parameter, layout))
         return list(found.values())
 
-    def cut(self, rank: Rank) -> None:
+    def shard(self, rank: Rank) -> None:
         """Shard the parameters that are not sharded yet; in a dry run, their meta tensors."""
         for parameter, layout in self.layouts(rank.world):
             held = layout_of(parameter)
             if held is layout or (held and held.axes and held.world == rank.world):
                 continue
-            if rank.shadows:
-                twin = rank.shadows.meta(parameter)
-                rank.shadows.twins[id(parameter)] = parameter, twin
-                parameter = twin
-            if isinstance(parameter, Shard):
+            if rank.is_dry_run:
+                parameter = meta.new_twin(rank, parameter)
+            if isinstance(parameter, ShardedTensor):
                 place(rank, parameter, layout)
 
     def install(self, parameters: list[Any]) -> None:
@@ -236,25 +238,10 @@ class Planned(Forward):
         rank = current()
         if rank.world > 1:
             with no_dispatch():
-                if rank.call and rank.call.first:
-                    self.cut(rank)
+                if rank.step and rank.step.first:
+                    self.shard(rank)
                 if self.cuts_batch:
-                    args, kwargs = self._share_batch(rank, (args, kwargs))
+                    args, kwargs = shard_batch(
+                        rank, (args, kwargs), copy_axes(self.tp_size, rank.world)
+                    )
         return self.__wrapped__(*args, **kwargs)
-
-    def _share_batch(self, rank: Rank, inputs: Any) -> Any:
-        """Shard over the data-parallel ranks every input with as many rows as the first."""
-        axes = copy_axes(self.tp_size, rank.world)
-        length = next((shape[0] for t in tensors_in(inputs) if (shape := whole_shape(t))), 0)
-        enough = length * group_size(self.tp_size, rank.world) >= rank.world
-        rows = Cut.even(length, axes if enough else ())
-
-        def share(tensor: Any) -> Any:
-            held = held_layout(rank, tensor)
-            if held.shape[:1] != (length,) or held.cuts[0] == rows:
-                return tensor
-            if isinstance(tensor, torch.nn.Parameter) or any(cut.axes for cut in held.cuts[1:]):
-                return tensor
-            return moved(rank, tensor, held.with_cut(0, rows))
-
-        return map_distinct(share, inputs)

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from .._runtime import dtensor
-from .._runtime.lazy import allocate
-from .._runtime.rank import Rank, current
-from .._runtime.shard import Shard, is_cut
-from .._runtime.torch_private import module_tables, no_dispatch
+from .._runtime.base import no_dispatch
+from .._runtime.base.torch_private import module_tables
+from .._runtime.state import Rank, current
+from .._runtime.tensor import ShardedTensor, allocate, dtensor, is_sharded
 
 
 def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[str, Any]:
@@ -24,7 +23,7 @@ def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[st
         for name, value in module.state_dict(keep_vars=True).items():
             if isinstance(value, torch.Tensor) and id(value) not in wholes:
                 whole = value.full_tensor() if hasattr(value, "full_tensor") else value
-                own = is_cut(value)
+                own = is_sharded(value)
                 wholes[id(value)] = whole.detach().to("cpu", copy=not own) if keep else value
             state[name] = wholes.get(id(value), value)
     return state if keep else {}
@@ -57,11 +56,11 @@ def _before_loading(
         value = state.get(name)
         if not isinstance(value, torch.Tensor) or value.is_meta or value.shape != tensor.shape:
             continue
-        if hasattr(value, "full_tensor") and not isinstance(tensor, Shard):
+        if hasattr(value, "full_tensor") and not isinstance(tensor, ShardedTensor):
             state[name] = value.full_tensor()
         if tensor.is_meta:
             allocate(current(), tensor)
-        if metadata.get("assign_to_params_buffers") and is_cut(tensor):
+        if metadata.get("assign_to_params_buffers") and is_sharded(tensor):
             with torch.no_grad():
                 tensor.data = tensor.to(value.dtype).copy_(value)
             state[name] = tensor

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._runtime.errors import StrategyError, user_line
+from .._runtime.base import StrategyError, user_line
 from .._sharding.arrange import Counts, Malformed, check_counts
 from .._sharding.layout import Axes, Axis, matrix_axes, merged
 

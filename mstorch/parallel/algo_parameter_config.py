@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._planning.costs import MACHINES, machine_of
-from .._runtime.rank import current
+from .._runtime.state import current
 from ..context import _OFF, _between, _checked, _known, _one_of, _Option
 
 __all__ = [
@@ -56,15 +56,15 @@ _COST_MODEL = {
 
 
 def _given() -> dict[str, Any]:
-    return current().settings.get("cost_model", {})
+    return current().context.settings.get("cost_model", {})
 
 
 def _set(caller: str, table: dict[str, _Option], options: dict[str, Any]) -> None:
-    current().settings["cost_model"] = {**_given(), **_checked(caller, table, options)}
+    current().context.settings["cost_model"] = {**_given(), **_checked(caller, table, options)}
 
 
 def _reset(table: dict[str, _Option]) -> None:
-    current().settings["cost_model"] = {k: v for k, v in _given().items() if k not in table}
+    current().context.settings["cost_model"] = {k: v for k, v in _given().items() if k not in table}
 
 
 def set_algo_parameters(**kwargs: Any) -> None:
@@ -96,7 +96,7 @@ def set_cost_model_context(**kwargs: Any) -> None:
 def get_cost_model_context(attr_key: str) -> Any:
     """The value of an option of `set_cost_model_context`, or the machine's own figure."""
     key = _known("get_cost_model_context", _COST_MODEL, attr_key)
-    figures = vars(machine_of(current().settings))
+    figures = vars(machine_of(current().context.settings))
     return _given().get(key, figures.get(key, _COST_MODEL[key].default))
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._missing import NotOffered
-from .._runtime import boundary
-from .._runtime.errors import user_line
-from .._runtime.options import bring
+from .._planning.auto_sharding import call_root
+from .._runtime.base import user_line
+from .._runtime.step import bring
 from ..context import with_options
 from ..nn import Cell
 
@@ -46,7 +46,7 @@ class AutoParallel(Cell):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rows = isinstance(self.network, Cell) and not self.network.training
         run = super(Cell, self).__call__
-        return boundary.run_under(self._own_options, self, run, args, kwargs, rows)
+        return call_root(self, run, args, kwargs, rows, self._own_options)
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped network."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from .._sharding.named import Layout
 from ..ops._gradients import at_boundary
 from ..ops._sharded import Edge, Sharded

@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runtime.agreement import checksum
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.inputs import input_strategy, is_data
-from .._runtime.torch_private import no_dispatch
-from .._runtime.tree import map_tensors, tensors_in
+from .._runtime.base import ParallelError, map_tensors, no_dispatch, tensors_in, user_line
+from .._runtime.step import is_data
+from .._runtime.tensor.consistency import digest
 from ..common.tensor import Tensor
 from ..dataset import Dataset, config
 from ._team import Point, Team
@@ -42,7 +40,9 @@ class Reader:
         if not hasattr(data, "create_tuple_iterator") and not hasattr(data, "__iter__"):
             raise TypeError(f"Model at {user_line()} cannot read batches from {data!r:.80}.")
         self.data, self.team = data, team
-        self.alike = team.rank.spread and input_strategy(team.rank) != "data_parallel"
+        self.alike = (
+            team.rank.config.global_view and team.rank.config.dataset_strategy != "data_parallel"
+        )
         sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
         sampler = getattr(data, "sampler", None) if sampler is None else sampler
         self.sampler: Any = sampler if hasattr(sampler, "set_epoch") else None
@@ -108,7 +108,9 @@ class Reader:
         A rank that has run out gets empty shards, or None when it evaluates in a local-view mode.
         """
         team, rank = self.team, self.team.rank
-        whole = self.alike and input_strategy(rank) == "full_batch" and len(team.members) > 1
+        whole = (
+            self.alike and rank.config.dataset_strategy == "full_batch" and len(team.members) > 1
+        )
         if self.alike:
             _draw_alike(team)
         while True:
@@ -130,12 +132,12 @@ class Reader:
             yield batch
 
     def _stand_in(self, batch: Batch | None, short: int, training: bool) -> Batch | None:
-        if self.alike or (training and not self.team.rank.spread):
+        if self.alike or (training and not self.team.rank.config.global_view):
             raise ParallelError(
                 f"At {user_line()}, rank {short} has run out of batches before the others. Give "
                 "all ranks equally many, as num_shards and DistributedSampler do."
             )
-        if not self.team.rank.spread:
+        if not self.team.rank.config.global_view:
             return batch
         with no_dispatch():
             own = batch and map_tensors(_no_rows, batch)
@@ -164,4 +166,4 @@ def _fingerprint(batch: Batch) -> tuple[Any, ...]:
     with no_dispatch():
         hosted = [t for t in tensors_in(batch) if is_data(t) and t.is_cpu and not t.is_sparse]
         samples = [t.reshape(-1)[:: t.numel() // _SAMPLED + 1] for t in hosted]
-        return tuple(checksum(sample) for sample in samples if sample.numel())
+        return tuple(digest(sample) for sample in samples if sample.numel())

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from .._planning import group_file, strategy_file
-from .._runtime.errors import user_line
-from .._runtime.rank import current
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import no_dispatch, user_line
+from .._runtime.state import current
 from .._sharding.layout import Cut, Layout, block_of, count_of, matrix_axes, merged
 from ..checkpoint._files import PathLike, write_file
 from ..checkpoint._live import held_by
@@ -206,7 +205,7 @@ def load_distributed_checkpoint(
     if format == "safetensors" and not checkpoint_filenames:
         values = _unified(unified_safetensors_dir)
     elif isinstance(checkpoint_filenames, (list, tuple)) and checkpoint_filenames:
-        path = train_strategy_filename or strategy_file.path_for(rank.options, "load")
+        path = train_strategy_filename or strategy_file.path_for(rank.config.options, "load")
         values = merge_files(dict(enumerate(checkpoint_filenames)), _strategies(path or None))
     else:
         raise ValueError(f"{what} at {user_line()} needs a list of files, one for each rank.")

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.rank import Rank
-from .._runtime.shard import is_cut
-from .._runtime.tree import map_tensors, tensors_in
+from .._runtime.base import ParallelError, map_tensors, tensors_in, user_line
+from .._runtime.state import Rank
+from .._runtime.tensor import is_sharded
 from ..common.tensor import Tensor
 from ._team import Point, Team
 from .metrics import Loss, Metric, get_metric_fn
@@ -34,21 +33,23 @@ def evaluators(rank: Rank) -> Team:
     try:
         team = Team(rank, tuple(Team(rank).meet(Point.EVAL)))
     except ParallelError as error:
-        if rank.spread:
+        if rank.config.global_view:
             raise
         warnings.warn(f"Rank {rank.index} evaluates its own rows alone. {error}", stacklevel=3)
         return Team(rank, (rank.index,))
-    if rank.spread and len(team.members) < rank.world:
+    if rank.config.global_view and len(team.members) < rank.world:
         raise ParallelError(
             f"Only the ranks {list(team.members)} call Model.eval at {user_line()}. In "
-            f"{rank.mode} mode every rank must."
+            f"{rank.config.mode} mode every rank must."
         )
     return team
 
 
 def unsharded(outputs: Any) -> Any:
     """The outputs with sharded tensors gathered, so that one rank can read them alone."""
-    return map_tensors(lambda t: Tensor(t.full_tensor()) if is_cut(t) else t, outputs)
+    return map_tensors(
+        lambda t: Tensor(cast(Tensor, t).full_tensor()) if is_sharded(t) else t, outputs
+    )
 
 
 def joined(team: Team, batch: Any, outputs: tuple[Any, ...] | None, sums: bool) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from ..checkpoint._files import FORMATS
 
 

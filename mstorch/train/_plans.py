@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._planning.dry_run import compile_net, planned_position
-from .._runtime import options
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.inputs import input_strategy
-from .._runtime.pending import settle
-from .._runtime.process import position, require_world
-from .._runtime.rank import Rank, current
-from .._runtime.torch_private import no_dispatch
+from .._planning.dry_run import planned_position
+from .._planning.explanation import compile_net
+from .._runtime.base import ParallelError, no_dispatch, user_line
+from .._runtime.dispatch import resolve
+from .._runtime.state import Rank, current, position, require_world
+from .._runtime.step import options_of
 from ._batches import Batch, Reader
 from ._team import Team
 
@@ -23,7 +21,7 @@ from ._team import Team
 def context_of(net: Any) -> Iterator[Rank]:
     """Apply the options of an `AutoParallel` in the net to its data and callbacks too."""
     rank = current()
-    with options.under(rank, options.options_of(net)):
+    with rank.under(options_of(net)):
         yield rank
 
 
@@ -33,7 +31,7 @@ def _lacks_launcher(rank: Rank) -> bool:
 
 def only_plans(rank: Rank, outcome: str) -> bool:
     if not _lacks_launcher(rank):
-        if rank.mode != "stand_alone":
+        if rank.config.mode != "stand_alone":
             require_world(rank)
         return False
     world = planned_position(rank)[1]
@@ -51,15 +49,18 @@ def first_batch(data: Any) -> Batch:
 
 def plan(net: Any, batch: Batch) -> Any:
     """Plan for a Model's local batch. By default, `compile` would take it for the global one."""
-    with context_of(net) as rank, options.under(rank, {"dataset_strategy": input_strategy(rank)}):
+    with (
+        context_of(net) as rank,
+        rank.under({"dataset_strategy": rank.config.dataset_strategy}),
+    ):
         return compile_net(net, batch, {})
 
 
 def place(net: Any, batch: Batch) -> dict[str, Any]:
     with context_of(net) as rank:
-        if not rank.spread:
+        if not rank.config.global_view:
             raise ParallelError(
-                f"At {user_line()}, parameters have no layouts in {rank.mode} mode. "
+                f"At {user_line()}, parameters have no layouts in {rank.config.mode} mode. "
                 "Use semi_auto_parallel or auto_parallel."
             )
         placed = plan(net, batch)
@@ -67,5 +68,5 @@ def place(net: Any, batch: Batch) -> dict[str, Any]:
             require_world(rank)
             with no_dispatch():
                 for parameter, layout in placed:
-                    settle(rank, parameter, layout)
+                    resolve(rank, parameter, layout)
     return getattr(net, "parameter_layout_dict", {})

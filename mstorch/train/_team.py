@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import IntEnum, auto
 from typing import Any
 
-from .._runtime.errors import ParallelError, user_line
-from .._runtime.rank import Rank
+from .._runtime.base import ParallelError, user_line
+from .._runtime.state import Rank
 
 
 class Point(IntEnum):
@@ -29,14 +29,16 @@ class Team:
 
     def __init__(self, rank: Rank, members: tuple[int, ...] | None = None) -> None:
         self.rank = rank
-        self.members = members or ((rank.index,) if rank.mode == "stand_alone" else rank.everyone)
+        self.members = members or (
+            (rank.index,) if rank.config.mode == "stand_alone" else rank.transport.everyone
+        )
 
     def meet(self, point: Point, value: Any = None) -> dict[int, Any]:
         """The values of the members that come to this point, by rank."""
         if len(self.members) == 1:
             return {self.rank.index: value}
         while True:
-            answers = self.rank.transport.share((point, value), self.members)
+            answers = self.rank.transport.all_gather_object((point, value), self.members)
             points = [a[0] if isinstance(a, tuple) and a else None for a in answers]
             known = [p for p in points if isinstance(p, Point)]
             first = min(known)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import amp
-from .._runtime.errors import user_line
+from .._runtime.base import user_line
 from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
 from ..ops._gradients import at_boundary
@@ -186,7 +186,7 @@ class Model:
             network=self._network,
             loss_fn=self._loss_fn,
             optimizer=self._optimizer or getattr(self._network, "optimizer", None),
-            parallel_mode=team.rank.mode,
+            parallel_mode=team.rank.config.mode,
             device_number=len(team.members),
             list_callback=hooks.callbacks,
         )
@@ -287,10 +287,10 @@ class Model:
             batch = self._checked(batch) if self._evaluates_loss_fn else batch
             result = unsharded(at_boundary(net, net, batch, {}))  # A direct call gives local rows.
             outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
-        if outputs is not None and (team.rank.spread or len(team.members) == 1):
+        if outputs is not None and (team.rank.config.global_view or len(team.members) == 1):
             return outputs
         outputs = joined(team, batch, outputs, getattr(self._loss_fn, "reduction", "") == "sum")
-        if self._evaluates_loss_fn and team.rank.mode == "data_parallel":
+        if self._evaluates_loss_fn and team.rank.config.mode == "data_parallel":
             # With class weights or ignored labels, no mean of the ranks' losses is the batch's.
             return self._loss_fn(*outputs[1:]), *outputs[1:]
         return outputs

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from .._missing import NotOffered, explain_missing
-from .._runtime.errors import user_line
-from .._runtime.rank import Rank, current
-from .._runtime.torch_private import no_dispatch
+from .._runtime.base import no_dispatch, user_line
+from .._runtime.state import Rank, current
+from .._runtime.tensor import is_optimizer_state
 from .._sharding.layout import Box, Layout
 from ..checkpoint._files import PathLike, read_file, write_file
 from ..checkpoint._live import held_by, is_lazy, moved, together
@@ -97,7 +97,7 @@ def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) ->
     order = sorted(values) if path.endswith("safetensors") else values
     shards = {name: values[name] for name in order if getattr(values[name], "slice_of", None)}
     layouts = [(name, shard.dtype, shard.slice_of.layout) for name, shard in shards.items()]
-    places, plans = zip(*rank.transport.share(((socket.gethostname(), path), layouts)))
+    places, plans = zip(*rank.transport.all_gather_object(((socket.gethostname(), path), layouts)))
     if any(plan != layouts for plan in plans):
         raise CheckpointError(f"The ranks give save_checkpoint at {user_line()} different tensors.")
     waiting = {
@@ -108,7 +108,7 @@ def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) ->
         shape = shards[name].slice_of.layout.shape
 
         def fetch(box: Box) -> torch.Tensor:
-            return moved(rank, waiting.pop(name), Layout.whole(shape, rank.world))[box]
+            return moved(rank, waiting.pop(name), Layout.replicated(shape, rank.world))[box]
 
         return StoredTensor(shards[name].dtype, shape, fetch)
 
@@ -129,7 +129,12 @@ def _lazy_state_slices(tensors: dict[str, Any], values: dict[str, Any]) -> dict[
     slices = {}
     for name, tensor in tensors.items():
         note = getattr(values.get(name.partition(".")[2]), "slice_of", None)
-        if note and is_lazy(tensor) and tensor._is_state and tensor.shape == note.layout.shape:
+        if (
+            note
+            and is_lazy(tensor)
+            and is_optimizer_state(tensor)
+            and tensor.shape == note.layout.shape
+        ):
             slices[name] = values[name].part(note.layout.box(note.rank), note)
     return slices
 

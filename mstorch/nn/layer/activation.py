@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ... import ops
-from ..._runtime.errors import user_line
+from ..._runtime.base import user_line
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops import operations as P

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._rules.dropout import dropout
+from ..._rules.pointwise.dropout import dropout
+from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import ShapeError, user_line
 from ...common.initializer import HeUniform, Uniform, initializer
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor

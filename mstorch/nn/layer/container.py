@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._runtime.errors import user_line
-from ..._runtime.torch_private import module_tables
+from ..._runtime.base import user_line
+from ..._runtime.base.torch_private import module_tables
 from ..cell import Cell, prefix_names
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ... import ops
-from ..._rules.padding import padded_with
+from ..._rules.shape.padding import padded_with
 from ...common.initializer import HeUniform, Uniform, initializer
 from ...common.parameter import Parameter
 from ...ops import operations as P

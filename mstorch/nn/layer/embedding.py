@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._rules.lookup import Form
-from ..._rules.pooling import Pooling, clipped, field_sums, pooled_lookup
+from ..._rules.indexing.lookup import Form
+from ..._rules.indexing.pooled_lookup import Pooling, clipped, field_sums, pooled_lookup
+from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import ShapeError, user_line
-from ..._runtime.lazy import Fill, Lazy
+from ..._runtime.tensor import DeferredInit, Fill
 from ..._sharding.layout import Box, Shape
 from ...common.initializer import initializer
 from ...common.parameter import Parameter
@@ -70,8 +70,8 @@ class Embedding(Cell):
                 raise ValueError(
                     f"Embedding at {user_line()} has no row {padding_idx} to pad with."
                 )
-            if isinstance(table._pending, Lazy):
-                table._pending = Lazy(_ZeroRow(table._pending.fill, padding_idx))
+            if isinstance(table._pending, DeferredInit):
+                table._pending = DeferredInit(_ZeroRow(table._pending.fill, padding_idx))
             else:
                 table[padding_idx] = 0
         self.embedding_table, self.gather = table, P.Gather()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ... import communication
-from ..._rules.batch_norms import synchronised
-from ..._runtime.rank import current
+from ..._rules.reduction.batch_norms import synchronised
+from ..._runtime.state import current
 from ...common.initializer import initializer
 from ...common.parameter import Parameter
 from ...ops import operations as P
@@ -209,18 +209,18 @@ class SyncBatchNorm(BatchNorm2d):
         if len(own) < 2:
             return None
         name = f"batch norm of {own}"
-        if name not in current().groups:
+        if name not in current().mesh.groups:
             communication.create_group(name, own)
         return P.AllGather(name)
 
     def construct(self, x: torch.Tensor) -> Any:
         rank = current()
-        if rank.spread and self.process_groups is not None:
+        if rank.config.global_view and self.process_groups is not None:
             raise ValueError(
-                f"{at(self)}: in {rank.mode} mode there is one batch, so process_groups has no "
-                "meaning. Use data_parallel mode."
+                f"{at(self)}: in {rank.config.mode} mode there is one batch, so process_groups has "
+                "no meaning. Use data_parallel mode."
             )
-        if rank.spread or rank.world == 1 or not (self._gather and self._uses_batch()):
+        if rank.config.global_view or rank.world == 1 or not (self._gather and self._uses_batch()):
             return super().construct(x)
         shape_of(self, x, *self._ranks)
         y, *new, count = synchronised(self._gather, x, self.gamma, self.beta, self.eps)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._rules.windows import both_sides
+from ..._rules.spatial.windows import both_sides
 from ...ops import operations as P
 from ...ops._arguments import at, ints, shape_of
 from .._types import Sizes

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from ... import ops
-from ..._rules.pointwise_losses import poisson
+from ..._rules.pointwise.losses import poisson
+from ..._runtime.base import ShapeError
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import ShapeError
 from ...ops import operations as P
 from ...ops._arguments import at, within
 from ...ops.function.loss_func import _reduced

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..._runtime.errors import user_line
+from ..._runtime.base import user_line
 from ...common.tensor import Tensor
 
 if TYPE_CHECKING:

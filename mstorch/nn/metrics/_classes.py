@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..._runtime.errors import user_line
+from ..._runtime.base import user_line
 from ._base import Tally, one_of, require
 
 

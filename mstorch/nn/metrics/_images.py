@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._runtime.errors import user_line
+from ..._runtime.base import user_line
 from ...common.tensor import Tensor
 from ._base import Latest, Tally, one_of, require
 

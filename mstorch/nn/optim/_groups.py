@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..._runtime.errors import user_line
-from ..._runtime.rank import Rank, acting_as
-from ..._runtime.torch_private import no_dispatch
-from ..._runtime.transport import Solo
+from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.comm import SoloTransport
+from ..._runtime.state import acting_as, new_rank
+from ..._runtime.tensor import Role
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from .._types import LearningRate, WeightDecay
@@ -23,9 +23,9 @@ _KEYS = "params", "lr", "weight_decay", "grad_centralization", "order_params"
 
 def host_scalar(value: Any, name: str, dtype: torch.dtype = torch.float32) -> Parameter:
     """A counter or setting that is saved like a parameter, but kept on the CPU for cheap reads."""
-    with acting_as(Rank(Solo())):  # whose device is the CPU
+    with acting_as(new_rank(SoloTransport(), {}, {})):  # whose device is the CPU
         scalar = Parameter(Tensor(value, dtype), name, requires_grad=False)
-    scalar._on_host = scalar._is_state = True
+    scalar._state.role = Role.HOST_COUNTER
     return scalar
 
 
@@ -56,7 +56,9 @@ class Rate:
         if not self.varies:
             return self.given if self.held is None else read(self.held, self.given)
         if callable(self.given):
-            with acting_as(Rank(Solo())):  # Keeps the schedule out of the net's plan.
+            with acting_as(
+                new_rank(SoloTransport(), {}, {})
+            ):  # Keeps the schedule out of the net's plan.
                 return float(self.given(Tensor(step, torch.int32)))
         if step >= len(self.given):
             raise ValueError(

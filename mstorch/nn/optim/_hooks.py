@@ -8,19 +8,18 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._runtime.errors import user_line
-from ..._runtime.pending import finished
-from ..._runtime.rank import current
-from ..._runtime.rows import Rows
-from ..._runtime.shard import layout_of, tag, whole_shape
-from ..._runtime.torch_private import no_dispatch
+from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.dispatch import resolved
+from ..._runtime.redistribute import SparseGrad
+from ..._runtime.state import current
+from ..._runtime.tensor import global_shape, layout_of, tag
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from ...ops._updates import centralized, gradient_for
 from ._groups import Grouped
 
 
-def decayed_rows(rows: Rows, weight: torch.Tensor, decay: float) -> Rows:
+def decayed_rows(rows: SparseGrad, weight: torch.Tensor, decay: float) -> SparseGrad:
     """A row decays once for each lookup."""
     repeats = rows.repeats.view(-1, *[1] * (weight.ndim - 1)).to(rows.values.dtype)
     looked_up = weight.index_select(0, rows.ids)
@@ -29,8 +28,8 @@ def decayed_rows(rows: Rows, weight: torch.Tensor, decay: float) -> Rows:
 
 def as_gradient(shard: Any, weight: Any) -> Any:
     """Wrap a local gradient, dense or sparse, as a global value with the weight's layout."""
-    if isinstance(shard, Rows):
-        return RowTensor._of(shard, whole_shape(weight), layout_of(weight))
+    if isinstance(shard, SparseGrad):
+        return RowTensor._of(shard, global_shape(weight), layout_of(weight))
     return tag(shard, layout_of(weight))
 
 
@@ -81,7 +80,7 @@ class SubclassSupport(Grouped):
         with no_dispatch(), torch.no_grad():
             for i, (weight, option) in enumerate(zip(self._weights, options)):
                 if option:
-                    weight = finished(rank, weight)
+                    weight = resolved(rank, weight)
                     shard = gradient_for(rank, result[i], weight)
                     changed = change(shard, weight, option)
                     if changed is not shard:
@@ -92,7 +91,7 @@ class SubclassSupport(Grouped):
         """Add each weight's decay, times `loss_scale`, to its gradient. Call `scale_grad` after."""
 
         def add(grad: Any, weight: Any, decay: float) -> Any:
-            if isinstance(grad, Rows):
+            if isinstance(grad, SparseGrad):
                 return decayed_rows(grad, weight, decay * self.loss_scale)
             return torch.add(grad, weight, alpha=decay * self.loss_scale)
 
@@ -102,7 +101,7 @@ class SubclassSupport(Grouped):
         """Centre the gradients of the groups that set "grad_centralization" on a mean of zero."""
 
         def centre(grad: Any, weight: Any, _: bool) -> Any:
-            if isinstance(grad, Rows):
+            if isinstance(grad, SparseGrad):
                 rows = grad.merged()
                 return rows._replace(values=centralized(rows.values, weight))
             return centralized(grad, weight)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..._runtime.rank import Rank
-from ..._runtime.shard import layout_of, tag, whole_shape
-from ..._runtime.transport import accumulator
+from ..._runtime.base import accumulator
+from ..._runtime.state import Rank
+from ..._runtime.tensor import global_shape, layout_of, tag
 from ..._sharding.layout import Layout
 from ...common.initializer import initializer
 from ...common.parameter import Parameter, ParameterTuple
@@ -35,7 +35,7 @@ def _reduced_like(weight: torch.Tensor, dim: int | None) -> Any:
 
 def _mean(x: torch.Tensor, along: int, weight: torch.Tensor, dim: int) -> torch.Tensor:
     """The global mean along `along`, which is sharded like dimension `dim` of the weight."""
-    return total(x.sum(along), cutting(weight, [dim])) / whole_shape(weight)[dim]
+    return total(x.sum(along), cutting(weight, [dim])) / global_shape(weight)[dim]
 
 
 class AdaFactor(Optimizer):
@@ -140,7 +140,7 @@ class AdaFactor(Optimizer):
         updates = [self._direction(step, *three) for three in zip(weights, grads, seconds)]
         found = norms([*updates, *weights], weights * 2)
         for i, (weight, update) in enumerate(zip(weights, updates)):
-            root = math.sqrt(math.prod(whole_shape(weight)))
+            root = math.sqrt(math.prod(global_shape(weight)))
             rate: Any = lr
             if self.scale_parameter:
                 rate = lr * (found[len(weights) + i] / root).clamp(min=self.eps[1])

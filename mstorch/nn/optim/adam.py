@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime.torch_private import foreach_op, fused_adam
+from ..._runtime.base.torch_private import foreach_op, fused_adam
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, require
 from .optimizer import Optimizer, Shards

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..._runtime.torch_private import foreach_op
+from ..._runtime.base.torch_private import foreach_op
 from ...common.parameter import ParameterTuple
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, read

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime.torch_private import foreach_op
+from ..._runtime.base.torch_private import foreach_op
 from ...ops._updates import centralized, norms
 from .._types import LearningRate, WeightDecay
 from .adam import checked_betas

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from ..._runtime.errors import user_line
-from ..._runtime.pending import finished
-from ..._runtime.rank import current
-from ..._runtime.rows import Rows
-from ..._runtime.torch_private import no_dispatch
+from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.dispatch import resolved
+from ..._runtime.redistribute import SparseGrad
+from ..._runtime.state import current
 from ...ops._updates import gradient_for, norms
 from ._groups import require
 from ._hooks import as_gradient
@@ -59,7 +58,7 @@ class LARS(Optimizer):
         rates, decays = self._rates_at(self._step), self._decays_at(self._step)
         chosen = [i for i, flag in enumerate(self.lars_flag) if flag and grads[i] is not None]
         with no_dispatch(), torch.no_grad():
-            weights = [finished(rank, self._weights[i]) for i in chosen]
+            weights = [resolved(rank, self._weights[i]) for i in chosen]
             shards = [_dense(gradient_for(rank, grads[i], w), w) for i, w in zip(chosen, weights)]
             found = norms([*weights, *shards], weights * 2)
             for i, weight, grad, size, slope in zip(
@@ -73,4 +72,6 @@ class LARS(Optimizer):
 
 
 def _dense(grad: Any, weight: torch.Tensor) -> torch.Tensor:
-    return grad.dense(tuple(weight.shape)).to(weight.dtype) if isinstance(grad, Rows) else grad
+    return (
+        grad.dense(tuple(weight.shape)).to(weight.dtype) if isinstance(grad, SparseGrad) else grad
+    )

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..._runtime.errors import user_line
-from ..._runtime.pending import finished
-from ..._runtime.rank import Rank, current
-from ..._runtime.rows import Rows, put_rows
-from ..._runtime.shares import own_shares, send_shares
-from ..._runtime.torch_private import foreach_op, no_dispatch
-from ..._runtime.writes import after_write, before_write
+from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.base.torch_private import foreach_op
+from ..._runtime.data_parallel import gather_updates, own_shards
+from ..._runtime.dispatch import after_write, before_write, resolved
+from ..._runtime.redistribute import SparseGrad, put_rows
+from ..._runtime.state import Rank, current
+from ..._runtime.tensor import Role
 from ...common.parameter import Parameter, ParameterTuple, like
 from ...ops._updates import centralized, gradient_for, state_for
 from .._types import LearningRate, WeightDecay
@@ -33,7 +33,9 @@ def opt_init_args_register(fn: Any) -> Any:
 
 
 def as_state(item: Parameter, name: str) -> Parameter:
-    item.name, item._is_state, item._agreed = name, True, True
+    item.name, item._state.agreed = name, True
+    if item._state.role is not Role.HOST_COUNTER:
+        item._state.role = Role.OPTIMIZER_STATE
     with no_dispatch():
         item.requires_grad_(False)
     return item
@@ -96,17 +98,17 @@ class Optimizer(SubclassSupport):
         step = self._step
         rates, decays = self._rates_at(step), self._decays_at(step)
         with no_dispatch(), torch.no_grad():
-            wholes = [finished(rank, weight) for weight in self._weights]
-            weights = own_shares(rank, wholes, gradients)
+            held = [resolved(rank, weight) for weight in self._weights]
+            weights = own_shards(rank, held, gradients)
             grads = [gradient_for(rank, grad, weight) for grad, weight in zip(gradients, weights)]
             slots = self._state(rank, weights)
-            before_write(rank, wholes)
+            before_write(rank, held)
             self._update_all(step + 1, rates, decays, weights, grads, slots)
-            send_shares(rank, wholes, weights)
-            if rank.shadows:
+            gather_updates(rank, held, weights)
+            if rank.is_dry_run:
                 return True
-            torch.autograd.graph.increment_version(wholes)  # The fused kernels do not.
-            after_write(rank, wholes)
+            torch.autograd.graph.increment_version(held)  # The fused kernels do not.
+            after_write(rank, held)
             self.global_step.add_(1)
             self._stepped(step + 1)
         return True
@@ -122,7 +124,7 @@ class Optimizer(SubclassSupport):
     ) -> None:
         """Update the tables one by one, and the rest in batches that share their settings."""
         batches: dict[Any, list[int]] = defaultdict(list)
-        dry = bool(current().shadows)
+        dry = current().is_dry_run
         for i, (weight, grad, setting) in enumerate(zip(weights, grads, self._settings)):
             options = rates[i], decays[i], setting.centralizes
             shared = self._communicates or setting.centralizes
@@ -130,7 +132,7 @@ class Optimizer(SubclassSupport):
                 continue
             if not shared and (dry or not weight.numel()):
                 continue
-            if isinstance(grad, Rows):
+            if isinstance(grad, SparseGrad):
                 if not self._dense_only:
                     self._update_rows(step, *options, weight, grad, [slot[i] for slot in slots])
                     continue
@@ -177,7 +179,7 @@ class Optimizer(SubclassSupport):
         decay: float,
         centralizes: bool,
         weight: torch.Tensor,
-        rows: Rows,
+        rows: SparseGrad,
         state: Shards,
     ) -> None:
         rows = rows.merged()

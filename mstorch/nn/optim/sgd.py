@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..._runtime.lazy import Lazy
-from ..._runtime.torch_private import fused_sgd, module_tables
+from ..._runtime.base.torch_private import fused_sgd, module_tables
+from ..._runtime.tensor import DeferredInit
 from ...common.initializer import Zero
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, read, require
@@ -81,7 +81,7 @@ class SGD(Descent):
         if step == 1 and self._slots:
             for stat in self.stat:
                 if stat.has_init:
-                    stat._pending = Lazy(Zero()._fill)
+                    stat._pending = DeferredInit(Zero()._fill)
                 else:
                     stat.zero_()
 

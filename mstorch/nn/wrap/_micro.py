@@ -7,8 +7,8 @@ from functools import partial, reduce
 from typing import Any
 
 from ..._missing import NotOffered
-from ..._runtime.errors import user_line
-from ..._runtime.micro import added, micro_batches
+from ..._runtime.base import user_line
+from ..._runtime.step import added, micro_batches
 from .._types import Network
 from ..cell import Cell
 

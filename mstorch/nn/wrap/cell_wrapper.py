@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..._runtime.buckets import Store
-from ..._runtime.pending import finished
-from ..._runtime.rank import Rank, current
-from ..._runtime.reducer import Reduction
-from ..._runtime.torch_private import has_hooks, no_dispatch
+from ..._runtime.base import no_dispatch
+from ..._runtime.base.torch_private import has_hooks
+from ..._runtime.data_parallel import BucketStore, ReplicaSums, SparseGrads
+from ..._runtime.dispatch import resolved
+from ..._runtime.state import Rank, current
 from ...common.parameter import Parameter, ParameterTuple
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
@@ -138,7 +138,7 @@ class TrainOneStepCell(Cell):
         self.sens, self.return_grad = 1.0 if sens is None else sens, return_grad
         self.grad = GradOperation(get_by_list=True, sens_param=True)
         self.grad_reducer: Any = StepReducer(optimizer.parameters)
-        self._store = Store()
+        self._store = BucketStore()
 
     @property
     def weights(self) -> Any:
@@ -153,7 +153,7 @@ class TrainOneStepCell(Cell):
         """Whether no code of the user's could hold on to a gradient."""
         ours = getattr(type(self.optimizer), "construct", None) is Optimizer.construct
         if (
-            rank.shadows
+            rank.is_dry_run
             or self.return_grad
             or not ours
             or type(self.grad_reducer) is not StepReducer
@@ -167,14 +167,18 @@ class TrainOneStepCell(Cell):
         rank, reducer, weights = current(), self.grad_reducer, self.weights
         overlap = isinstance(reducer, StepReducer) and reducer._active(rank)
         store = self._store if self._keeps_gradients_private(rank) else None
-        started: list[Reduction] = []
+        started: list[ReplicaSums] = []
         handles: list[Any] = []
 
         def before_backward() -> None:
-            if overlap and rank.call:
+            if overlap and rank.step:
                 with no_dispatch():
-                    leaves = [finished(rank, p) for p in reducer._shared.values()]
-                tables = {at for at, leaf in enumerate(leaves) if id(leaf) in rank.call.tables}
+                    leaves = [resolved(rank, p) for p in reducer._shared.values()]
+                tables = {
+                    at
+                    for at, leaf in enumerate(leaves)
+                    if id(leaf) in rank.step.parts[SparseGrads].tables
+                }
                 started.append(reducer._begin(rank, tables, store))
                 with no_dispatch():
                     handles.extend(started[0].watch())

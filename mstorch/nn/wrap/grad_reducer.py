@@ -7,15 +7,12 @@ from typing import Any
 
 import torch
 
-from ..._runtime import agreement, collectives
-from ..._runtime.buckets import Store
-from ..._runtime.errors import user_line
-from ..._runtime.linear import charge
-from ..._runtime.pending import finished
-from ..._runtime.process import require_world
-from ..._runtime.rank import PER_RANK_MODES, Rank, current
-from ..._runtime.reducer import Reduction
-from ..._runtime.torch_private import no_dispatch
+from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.data_parallel import BucketStore, ReplicaSums
+from ..._runtime.dispatch import resolved
+from ..._runtime.manual import collectives
+from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current, require_world
+from ..._runtime.tensor import Role, consistency, role_of
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from ...ops._gradients import public
@@ -56,34 +53,32 @@ class DistributedGradReducer(Cell):
 
     def _active(self, rank: Rank) -> bool:
         require_world(rank)
-        return not rank.spread and rank.world > 1
+        return not rank.config.global_view and rank.world > 1
 
     def _compare(self, rank: Rank) -> None:
         """Check once that the replicas start equal, since equal updates would keep them apart."""
         if not self._compared and len(collectives.group_named(rank, self.group)) == rank.world:
             with no_dispatch():
                 named = {f"{p.name or i}": p for i, p in self._shared.items()}
-                agreement.same_values(rank, named, strict=False)
-            self._compared = not rank.rehearsal
+                consistency.same_values(rank, named, strict=False)
+            self._compared = not rank.config.is_trial
 
-    def _begin(self, rank: Rank, tables: set[int], store: Store | None = None) -> Reduction:
-        group = collectives.enter(rank, "DistributedGradReducer", self.group, False)
-        mean = rank.options.get("gradients_mean", False) if self.mean is None else self.mean
-        scale = 1 / (self.degree or len(group)) if mean else 1.0
+    def _begin(self, rank: Rank, tables: set[int], store: BucketStore | None = None) -> ReplicaSums:
+        peers = collectives.enter(rank, "DistributedGradReducer", self.group, False)
+        mean = rank.config.options.get("gradients_mean", False) if self.mean is None else self.mean
+        scale = 1 / (self.degree or peers.size) if mean else 1.0
         with no_dispatch():
-            leaves = [finished(rank, p) for p in self._shared.values()]
-            return Reduction(rank, group, leaves, tables, scale, store)
+            leaves = [resolved(rank, p) for p in self._shared.values()]
+            return ReplicaSums(peers, leaves, tables, scale, store)
 
-    def _finish(self, rank: Rank, reduction: Reduction, grads: Sequence[Any]) -> tuple[Any, ...]:
+    def _finish(self, rank: Rank, reduction: ReplicaSums, grads: Sequence[Any]) -> tuple[Any, ...]:
         result = list(grads)
         with no_dispatch(), torch.no_grad():
             own = [
                 _local(rank, grads[i], at in reduction.tables) for at, i in enumerate(self._shared)
             ]
-            charge(rank, reduction.line)
             for i, total, like in zip(self._shared, reduction.finish(own), reduction.parameters):
                 result[i] = public(rank, total, like)
-            charge(rank, None)
         return tuple(result)
 
     def construct(self, grads: Sequence[Any]) -> tuple[Any, ...]:
@@ -103,13 +98,13 @@ def _local(rank: Rank, grad: Any, is_table: bool) -> Any:
     if grad is None or isinstance(grad, RowTensor):
         return grad and grad._rows
     # A table that this rank has not looked up must not make the others' gradients dense.
-    if is_table and getattr(grad, "_unused", False) and (grad.is_meta or not grad.any()):
+    if is_table and role_of(grad) is Role.UNUSED_GRADIENT and (grad.is_meta or not grad.any()):
         return None
-    return finished(rank, grad).detach()
+    return resolved(rank, grad).detach()
 
 
 class StepReducer(DistributedGradReducer):
     """A training step's own reducer, which asks the context at each call whether it is needed."""
 
     def _active(self, rank: Rank) -> bool:
-        return rank.mode in PER_RANK_MODES and super()._active(rank)
+        return rank.config.mode in LOCAL_VIEW_MODES and super()._active(rank)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._runtime.errors import user_line
-from ..._runtime.pending import finished
-from ..._runtime.process import require_world
-from ..._runtime.rank import current
-from ..._runtime.shard import is_cut, tag
-from ..._runtime.torch_private import no_dispatch
+from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.dispatch import resolved
+from ..._runtime.redistribute import Peers
+from ..._runtime.state import current, require_world
+from ..._runtime.tensor import is_sharded, tag
 from ...common.parameter import Parameter
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
@@ -38,12 +37,12 @@ def _members(value: Any) -> list[Any]:
 def _overflows(values: Any) -> Tensor:
     """Whether any rank holds an infinity or a NaN among the values. A dry run finds none."""
     rank, members = current(), _members(values)
-    if rank.mode != "stand_alone":
+    if rank.config.mode != "stand_alone":
         require_world(rank)
     with no_dispatch(), torch.no_grad():
-        members = [m if isinstance(m, RowTensor) else finished(rank, m) for m in members]
+        members = [m if isinstance(m, RowTensor) else resolved(rank, m) for m in members]
         shards = [m._rows.values if isinstance(m, RowTensor) else m for m in members]
-        device = "meta" if rank.shadows else rank.device
+        device = "meta" if rank.is_dry_run else rank.device
         # An infinity or a NaN shows in the minimum or maximum, which need no temporary tensor.
         ends = [
             end.to(device, torch.float64)
@@ -52,10 +51,11 @@ def _overflows(values: Any) -> Tensor:
             for end in torch.aminmax(shard)
         ]
         found = (~torch.stack([*ends, torch.zeros((), device=device)]).isfinite()).any()
-        cut = any(m._layout if isinstance(m, RowTensor) else is_cut(m) for m in members)
-        if rank.mode != "stand_alone" or cut:
-            found = rank.transport.all_reduce(found.float(), rank.everyone, "max")() > 0
-        return tag(torch.tensor(False) if rank.shadows else found, None)
+        sharded = any(m._layout if isinstance(m, RowTensor) else is_sharded(m) for m in members)
+        if rank.config.mode != "stand_alone" or sharded:
+            peers = Peers(rank, rank.transport.everyone, "tells every rank of an overflow")
+            found = peers.all_reduce(found.float(), "max") > 0
+        return tag(torch.tensor(False) if rank.is_dry_run else found, None)
 
 
 def _assign(parameter: Parameter, value: Any) -> None:

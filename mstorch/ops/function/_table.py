@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..._runtime.base import user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import user_line
 from ...common.tensor import Tensor
 from ..operations._table import Renamed
 

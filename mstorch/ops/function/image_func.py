@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..._rules.convolution import convolution
-from ..._rules.image_pooling import avg_pool
-from ..._rules.layers import bias_add
-from ..._rules.padding import padded_with, pairs_from_the_end
-from ..._rules.resampling import resize
-from ..._rules.windows import both_sides, each, windows_for
+from ..._rules.pointwise.layers import bias_add
+from ..._rules.shape.padding import padded_with, pairs_from_the_end
+from ..._rules.spatial.convolution import convolution
+from ..._rules.spatial.pooling import avg_pool
+from ..._rules.spatial.resampling import resize
+from ..._rules.spatial.windows import both_sides, each, windows_for
 from ..._runtime.dispatch import dispatch
 from .. import operations as P
 from .._arguments import at, choice, ints, listed, shape_of

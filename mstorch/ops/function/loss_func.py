@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..._rules import losses
-from ..._rules import pointwise_losses as formulas
+from ..._rules.pointwise import losses as formulas
+from ..._rules.reduction import class_losses
 from ..._runtime.dispatch import dispatch
 from .. import operations as P
 from .._arguments import choice, within
@@ -109,7 +109,7 @@ def nll_loss(
         inputs, target = ours(inputs)[None], ours(target).reshape(1)
         return nll_loss(inputs, target, weight, ignore_index, reduction, label_smoothing).sum()
     options = ignore_index, reduction, label_smoothing, False
-    return dispatch(losses.nll_loss, (inputs, target, weight, *options))
+    return dispatch(class_losses.nll_loss, (inputs, target, weight, *options))
 
 
 def _reduced(name: str, formula: Any, reduction: str, *args: Any) -> Any:

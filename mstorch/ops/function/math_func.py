@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ..._runtime.base import user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import user_line
 from ...common.sparse_tensor import RowTensor
 from .. import operations as P
 from .._types import Ints, Operand, Result, Scalar

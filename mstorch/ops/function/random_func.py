@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._rules import draws
-from ..._runtime.errors import user_line
+from ..._rules.pointwise import draws
+from ..._runtime.base import user_line
 from .._types import Operand, Result, Scalar, Sizes
 from ..operations import random_ops as P
 

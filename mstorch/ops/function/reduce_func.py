@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..._rules.ordering import top
+from ..._rules.reduction.ordering import top
+from ..._runtime.base import user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import user_line
 from ...common.tensor import Tensor
 from .. import operations as P
 from .._types import DTypeLike, Ints, Operand, Result, Sizes

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from ..._runtime.errors import ShapeError, StrategyError, user_line
-from ..._runtime.lazy import placeholder
-from ..._runtime.rank import current
-from ..._runtime.torch_private import no_dispatch
+from ..._runtime.base import ShapeError, StrategyError, no_dispatch, user_line
+from ..._runtime.state import current
+from ..._runtime.tensor import placeholder
 from ..primitive import Primitive
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..._rules import patterns
+from ..._rules.shape import patterns
+from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import ShapeError, user_line
 from ...common._methods import CLASHING
 from ...common.tensor import Tensor
 from .._types import Operand, Result, Sizes

@@ -7,9 +7,9 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from ..._rules.elementwise import with_numbers
+from ..._rules.pointwise.elementwise import with_numbers
 from ..._runtime.dispatch import dispatch
-from ..._runtime.rank import local
+from ..._runtime.state import local
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from .._types import Operand, Result
@@ -33,7 +33,7 @@ class Renamed(Primitive):
         for item in inputs:
             if not isinstance(item, torch.Tensor):
                 return self._mixed(inputs)
-        if self._strategy and not local.rank.spread:
+        if self._strategy and not local.rank.config.global_view:
             return self._run(self._func, *inputs)
         return dispatch(self._func, inputs, None, self._strategy, self.name)
 

@@ -6,7 +6,7 @@ import operator
 
 import torch
 
-from ..._rules import elementwise
+from ..._rules.pointwise import elementwise
 from .._types import Result
 from ..primitive import Primitive
 from ._table import Renamed

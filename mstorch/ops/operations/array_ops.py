@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from ..._rules import elementwise
-from ..._rules.shapes import concat
+from ..._rules.pointwise import elementwise
+from ..._rules.shape.shapes import concat
+from ..._runtime.base import map_tensors, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import user_line
-from ..._runtime.rank import current
-from ..._runtime.tree import map_tensors
+from ..._runtime.state import current
 from ...common.dtype import pytype_to_dtype
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
@@ -263,7 +262,7 @@ class Print(Primitive):
     """Prints global values, one per line, so every rank must call it. A dry run prints nothing."""
 
     def __call__(self, *inputs: Any) -> None:
-        if not current().rehearsal:
+        if not current().config.is_trial:
             print(*map_tensors(_shown, inputs), sep="\n")
 
 
@@ -286,7 +285,7 @@ class GetNext(Primitive):
         self.types, self.shapes, self.output_num = types, shapes, output_num
 
     def __call__(self) -> tuple[Result, ...]:
-        if not current().shadows:
+        if not current().is_dry_run:
             raise NotImplementedError(
                 f"GetNext at {user_line()} has no queue to read. Pass the batch to the net as "
                 "arguments, or train with Model."

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from ..._runtime import collectives, neighbors
-from ..._runtime.errors import ShapeError, user_line
-from ..._runtime.rank import current
-from ..._runtime.rows import gather_rows
-from ..._runtime.torch_private import no_dispatch
+from ..._runtime.base import ShapeError, no_dispatch, user_line
+from ..._runtime.manual import collectives, neighbors
+from ..._runtime.redistribute import gather_rows
+from ..._runtime.state import current
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from .._arguments import at, choice, shape_of
@@ -36,11 +35,11 @@ class _Collective(Primitive):
             raise ValueError(f"{self.name} at {user_line()} takes a ReduceOp, not {op!r}.")
         self.group, self.op = group, op
         # The members compare shapes on first use, unless the net makes a new one in every call.
-        self._compare = current().call is None
+        self._compare = current().step is None
 
     def _send(self, collective: Any, x: Any, *options: Any) -> Any:
         result = collective(x, self.group, self._compare, *options)
-        self._compare &= current().rehearsal
+        self._compare &= current().config.is_trial
         return result
 
 
@@ -56,11 +55,11 @@ class AllReduce(_Collective):
         if self.op != ReduceOp.SUM:
             raise ValueError(f"AllReduce at {user_line()} can only sum a RowTensor.")
         rank = current()
-        group = collectives.enter(
+        peers = collectives.enter(
             rank, "all_reduce", self.group, bool(x._layout and x._layout.axes)
         )
         with no_dispatch():
-            return RowTensor._of(gather_rows(rank, x._rows.merged(), group), x.dense_shape, None)
+            return RowTensor._of(gather_rows(peers, x._rows.merged()), x.dense_shape, None)
 
 
 class AllGather(_Collective):
@@ -122,7 +121,7 @@ class _Neighbors(Primitive):
     def __init__(self, send_rank_ids: Any, recv_rank_ids: Any, group: str) -> None:
         super().__init__()
         self.send_rank_ids, self.recv_rank_ids, self.group = send_rank_ids, recv_rank_ids, group
-        self._compare = current().call is None
+        self._compare = current().step is None
 
     def _listed(self, name: str, value: Any, least: int, count: int | None = None) -> list[int]:
         if not isinstance(value, list) or any(type(item) is not int for item in value):
@@ -138,7 +137,7 @@ class _Neighbors(Primitive):
         if not isinstance(self.group, str):
             raise TypeError(f"{at(self)} takes a group's name, not {self.group!r}.")
         result = neighbors.exchange(self.name, self.group, self._compare, sends, receives, dtype)
-        self._compare &= current().rehearsal
+        self._compare &= current().config.is_trial
         return result
 
 

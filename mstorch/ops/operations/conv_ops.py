@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..._rules.convolution import convolution, transposed_convolution
-from ..._rules.image_pooling import avg_pool, max_pool
-from ..._rules.resampling import indexed_adaptive_max, resize
-from ..._rules.windows import Windows, both_sides, channels_first, windows_for
-from ..._runtime.errors import ShapeError
+from ..._rules.spatial.convolution import convolution, transposed_convolution
+from ..._rules.spatial.pooling import avg_pool, max_pool
+from ..._rules.spatial.resampling import indexed_adaptive_max, resize
+from ..._rules.spatial.windows import Windows, both_sides, channels_first, windows_for
+from ..._runtime.base import ShapeError
 from .._arguments import at, choice, ints, listed, shape_of
 from .._types import Ints, Result, Sizes
 from ..primitive import Primitive

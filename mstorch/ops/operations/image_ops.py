@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..._missing import NotOffered
-from ..._rules.boxes import crop_and_resize, encode_boxes, overlaps, roi_align, valid_boxes
-from ..._rules.padding import pad, pairs_from_the_end
-from ..._rules.resampling import resize
+from ..._rules.shape.padding import pad, pairs_from_the_end
+from ..._rules.spatial.boxes import crop_and_resize, encode_boxes, overlaps, roi_align, valid_boxes
+from ..._rules.spatial.resampling import resize
 from .._arguments import at, choice, ints, listed, shape_of, within
 from .._types import Ints, Result, Scalar, Sizes
 from ..primitive import Primitive

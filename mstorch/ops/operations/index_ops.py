@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..._rules import segments
-from ..._rules.entries import pick
-from ..._rules.indexing import Selection
-from ..._rules.lookup import Form, lookup
+from ..._rules.indexing.entries import pick
+from ..._rules.indexing.lookup import Form, lookup
+from ..._rules.indexing.subscripts import Selection
+from ..._rules.reduction import segments
+from ..._runtime.base import ShapeError, StrategyError, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import ShapeError, StrategyError, user_line
-from ..._runtime.random import new_token, seeded_token, shared_generator
-from ..._runtime.rank import current
+from ..._runtime.state import current
+from ..._runtime.tensor.rng import new_token, seeded_token, shared_generator
 from ...common._methods import gather_call, points, slabs
 from ...common.tensor import Tensor
 from .._types import Operand, Result, Sizes
@@ -241,7 +241,7 @@ class UniformCandidateSampler(Primitive):
 
     def _draw(self, true_classes: Any) -> np.ndarray:
         rank = current()
-        if rank.shadows:
+        if rank.is_dry_run:
             return np.zeros(self.num_sampled, np.int64)
         hits = np.unique(Tensor(true_classes).asnumpy() if self.remove_accidental_hits else [])
         hits = hits[(hits >= 0) & (hits < self.range_max)]
@@ -251,7 +251,7 @@ class UniformCandidateSampler(Primitive):
                 f"UniformCandidateSampler at {user_line()} has only {count} classes left to draw "
                 f"{self.num_sampled} from, once the true ones are removed."
             )
-        with shared_generator(rank, rank.spread):
+        with shared_generator(rank, rank.config.global_view):
             token = seeded_token(self._stream, (self.seed,)) if self.seed else new_token()
         drawn = np.random.default_rng(token).choice(
             count, self.num_sampled, replace=not self.unique

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..._rules import losses
-from ..._rules import pointwise_losses as formulas
-from ..._rules.pointwise_losses import pointwise_loss
+from ..._rules.pointwise import losses as formulas
+from ..._rules.pointwise.losses import pointwise_loss
+from ..._rules.reduction import class_losses
 from .._arguments import choice, shape_of, within
 from .._types import Result
 from ..primitive import Primitive
@@ -105,7 +105,7 @@ class NLLLoss(_Loss):
         self, logits: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor
     ) -> tuple[Result, Result]:
         options = self.ignore_index, self.reduction, 0, True
-        return self._run(losses.nll_loss, logits, labels, weight, *options)
+        return self._run(class_losses.nll_loss, logits, labels, weight, *options)
 
 
 class SparseSoftmaxCrossEntropyWithLogits(Primitive):
@@ -118,7 +118,7 @@ class SparseSoftmaxCrossEntropyWithLogits(Primitive):
     def __call__(self, logits: torch.Tensor, labels: torch.Tensor) -> Result:
         shape_of(self, logits, 2)
         shape_of(self, labels, 1)
-        func = losses.cross_entropy_slope if self.is_grad else F.cross_entropy
+        func = class_losses.cross_entropy_slope if self.is_grad else F.cross_entropy
         return self._run(func, logits, labels.to(torch.int64))
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from ..._rules import elementwise, reductions
-from ..._rules.matmul import matmul
-from ..._runtime.errors import ShapeError, user_line
+from ..._rules.linalg.matmul import matmul
+from ..._rules.pointwise import elementwise
+from ..._rules.reduction import reductions
+from ..._runtime.base import ShapeError, user_line
 from ...common.sparse_tensor import RowTensor
 from .._types import Operand, Result, Sizes
 from ..primitive import Primitive

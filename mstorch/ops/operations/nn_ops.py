@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..._rules import elementwise, layers, losses
-from ..._rules.constraint import constrain
-from ..._rules.dropout import apply_mask, dropout, dropout_mask, plane_dropout
+from ..._rules.pointwise import elementwise, layers
+from ..._rules.pointwise.constraint import constrain
+from ..._rules.pointwise.dropout import apply_mask, dropout, dropout_mask, plane_dropout
+from ..._rules.reduction import class_losses
 from ..._runtime.dispatch import dispatch
 from ...common.tensor import Tensor
 from .._arguments import at, choice, ints, listed, shape_of, within
@@ -313,7 +314,7 @@ class SoftmaxCrossEntropyWithLogits(Primitive):
     """Returns each row's loss and `softmax(logits) - labels`, which is taken as its gradient."""
 
     def __call__(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[Result, Result]:
-        return self._run(losses.softmax_cross_entropy, logits, labels)
+        return self._run(class_losses.softmax_cross_entropy, logits, labels)
 
 
 __all__ = [

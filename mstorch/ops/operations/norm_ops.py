@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._rules import norms
-from ..._rules.batch_norms import channel_norm, update_statistics
-from ..._runtime.rank import current
+from ..._rules.reduction import norms
+from ..._rules.reduction.batch_norms import channel_norm, update_statistics
+from ..._runtime.state import current
 from .._arguments import at, choice, ints, within
 from .._types import Ints, Result
 from ..primitive import Primitive
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def _track(running: Any, new: Any, count: Any, momentum: float) -> None:
     """A recomputation during backward must not count the batch again."""
-    call = current().call
+    call = current().step
     if not (call and call.backward):
         update_statistics(running, new, count, momentum)
 

@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 
-from ..._runtime.errors import ShapeError, user_line
-from ..._runtime.pending import finished
-from ..._runtime.rank import current
-from ..._runtime.rows import Rows
-from ..._runtime.shard import whole_shape
-from ..._runtime.torch_private import no_dispatch
-from ..._runtime.writes import after_write, before_write
+from ..._runtime.base import ShapeError, no_dispatch, user_line
+from ..._runtime.dispatch import after_write, before_write, resolved
+from ..._runtime.redistribute import SparseGrad
+from ..._runtime.state import current
+from ..._runtime.tensor import global_shape
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from .. import _formulas
@@ -39,16 +37,16 @@ class _Update(Primitive):
         """Update `targets`, which are the weight and its state, and return them."""
         rank = current()
         with no_dispatch(), torch.no_grad():
-            shapes = [whole_shape(target) for target in targets]
+            shapes = [global_shape(target) for target in targets]
             if len(set(shapes)) > 1:
                 raise ShapeError(
                     f"{self.name} at {user_line()} needs state of the weight's shape: {shapes}."
                 )
-            weight = finished(rank, targets[0])
+            weight = resolved(rank, targets[0])
             shards = [weight, *(state_for(rank, state, weight) for state in targets[1:])]
             grad = gradient_for(rank, grad, weight)
-            if not rank.shadows:
-                grad = grad.dense(tuple(weight.shape)) if isinstance(grad, Rows) else grad
+            if not rank.is_dry_run:
+                grad = grad.dense(tuple(weight.shape)) if isinstance(grad, SparseGrad) else grad
                 before_write(rank, shards)
                 formula(*shards, grad, *map(_scalar, numbers))
                 after_write(rank, shards)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..._rules import draws
-from ..._rules.ordering import top
+from ..._rules.pointwise import draws
+from ..._rules.reduction.ordering import top
+from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import ShapeError, user_line
 from ...common.tensor import Tensor
 from .._types import Operand, Result, Scalar, Sizes
 from ._made import Maker, sizes

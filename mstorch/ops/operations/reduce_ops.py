@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..._rules.contractions import dot_equation
-from ..._rules.draws import positions
-from ..._rules.ordering import stable_sort, top
-from ..._rules.scans import scan
-from ..._rules.statistics import square_sums
+from ..._rules.linalg.contractions import dot_equation
+from ..._rules.pointwise.draws import positions
+from ..._rules.reduction.ordering import stable_sort, top
+from ..._rules.reduction.scans import scan
+from ..._rules.reduction.statistics import square_sums
+from ..._runtime.base import user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.errors import user_line
 from .._types import Ints, Result, Scalar, Sizes
 from ..primitive import Primitive
 from ._made import Maker, sizes

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._rules.entries import Address, put, put_, put_rows, scattered_sums
-from ..._runtime.errors import user_line
+from ..._rules.indexing.entries import Address, put, put_, put_rows, scattered_sums
+from ..._runtime.base import user_line
 from ...common._methods import points, row_numbers, slabs
 from .._types import Operand, Result, Sizes
 from ..primitive import Primitive

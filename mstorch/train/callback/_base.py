@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._runtime.errors import user_line
-from ..._runtime.process import position
-from ..._runtime.rank import current
+from ..._runtime.base import user_line
+from ..._runtime.state import current, position
 from ...common.tensor import Tensor
 from .._team import Point, Team
 

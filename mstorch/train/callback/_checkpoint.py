@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 
-from ..._runtime.errors import ParallelError, user_line
-from ..._runtime.process import position
-from ..._runtime.rank import current
-from ..._runtime.shard import is_cut
+from ..._runtime.base import ParallelError, user_line
+from ..._runtime.state import current, position
+from ..._runtime.tensor import is_sharded
 from ...checkpoint._files import FORMATS, PathLike
 from ...checkpoint._named import refuse_encryption
 from .._team import Point
@@ -188,9 +187,12 @@ class ModelCheckpoint(Callback):
             return
         self._saved_step, self._saved_time = args["cur_step_num"], monotonic()
         path, tensors = self._path(run), self._network(run).state_dict(keep_vars=True).values()
-        cut = any(map(is_cut, tensors))
+        cut = any(map(is_sharded, tensors))
         gathers = cut and self._config.integrated_save
-        own = any(getattr(t, "layerwise_parallel", False) for t in tensors) and not rank.spread
+        own = (
+            any(getattr(t, "layerwise_parallel", False) for t in tensors)
+            and not rank.config.global_view
+        )
         here = socket.gethostname(), path.resolve()
         places = run._team.meet(Point.CHECKPOINT, here)
         if gathers and len(places) < len(run._team.members):

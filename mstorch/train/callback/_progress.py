@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from ..._runtime.errors import user_line
+from ..._runtime.base import user_line
 from ._base import Callback, RunContext, loss_in, require_count, show
 
 Handler = Callable[[RunContext], object]

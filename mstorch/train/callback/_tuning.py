@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._runtime.errors import user_line
+from ..._runtime.base import user_line
 from .._team import Point
 from ._base import Callback, RunContext, loss_in, require_count, show
 

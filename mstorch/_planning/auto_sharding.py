@@ -1,0 +1,240 @@
+"""Root calls under a searched or loaded plan. The first finds it, shares it, and saves it."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+
+from .._runtime.base import (
+    Args,
+    Function,
+    Kwargs,
+    StrategyError,
+    map_tensors,
+    no_dispatch,
+    tensors_in,
+    user_line,
+)
+from .._runtime.dispatch import Choice, OpKey, PlanCursor, may_run_again
+from .._runtime.state import BoundedCache, Rank, require_world
+from .._runtime.step import RootCall, reachable, root_call
+from .._runtime.tensor import ShardedTensor, dtensor, global_shape
+from .._sharding.layout import Layout
+from . import group_file, strategy_file
+from .dry_run import DryRun
+from .graph import Graph, GraphObserver, Role
+from .observer import PlanWriter
+from .saving import note_parameters, save_group, save_plan, save_strategies
+from .search import search
+from .strategy_file import path_for
+
+
+class Found(NamedTuple):
+    choices: Mapping[OpKey, Choice]
+    stored: Mapping[str, Layout]
+    warning: str = ""
+
+
+class _Plans(WeakKeyDictionary[object, dict[object, Found]]):
+    """For each net, and each way of calling it."""
+
+
+class _RecentPlans(BoundedCache[object, Found]):
+    """For functions, by their code and the tensors that they reach."""
+
+
+class _GroupSaved(WeakSet[object]):
+    """The nets whose group file has been written."""
+
+
+class _PlanSaved(WeakSet[object]):
+    """The nets whose plan has been written for `save_graphs`."""
+
+
+def call_root(
+    owner: object,
+    fn: Function,
+    args: Args,
+    kwargs: Kwargs,
+    rows: bool = False,
+    options: Kwargs | None = None,
+) -> Any:
+    """Call `fn` as the root call of `owner`, a module or function that may bring `options`."""
+    return root_call.run(RootCall(owner, fn, args, kwargs, rows), planner, options)
+
+
+def planner(rank: Rank, call: RootCall) -> AbstractContextManager[PlanCursor | None]:
+    config = rank.config
+    if rank.step:
+        return nullcontext()
+    files = path_for(config.options, "load"), path_for(config.options, "save")
+    searches = config.mode == "auto_parallel" and rank.world > 1
+    following: AbstractContextManager[PlanCursor | None] = nullcontext()
+    if config.global_view and (searches or any(files)) and not may_run_again():
+        name, training = getattr(call.fn, "__name__", ""), getattr(call.owner, "training", True)
+        following = _following(
+            rank, call, (name, training, torch.is_grad_enabled(), searches, files)
+        )
+    saves_group = not config.is_trial and group_file.path_for(config.options)
+    return _saving_group(rank, call.owner, following) if saves_group else following
+
+
+@contextmanager
+def _saving_group(
+    rank: Rank, owner: object, inner: AbstractContextManager[PlanCursor | None]
+) -> Iterator[PlanCursor | None]:
+    with inner as cursor:
+        yield cursor
+    if not inspect.isbuiltin(owner) and owner not in rank.caches[_GroupSaved]:
+        rank.caches[_GroupSaved].add(owner)
+        save_group(rank, reachable(owner).tensors)
+
+
+@contextmanager
+def saving_plan(rank: Rank, net: object) -> Iterator[None]:
+    """Save the plan of a net's first real call."""
+    if rank.config.is_trial or net in rank.caches[_PlanSaved]:
+        yield
+        return
+    if rank.config.mode != "stand_alone":
+        require_world(rank)
+    rank.caches[_PlanSaved].add(net)
+    with PlanWriter(rank).observing() as plan:
+        yield
+    note_parameters(plan, rank, reachable(net).tensors)
+    save_plan(rank, net, plan)
+
+
+@contextmanager
+def _following(rank: Rank, call: RootCall, variant: object) -> Iterator[PlanCursor]:
+    try:
+        known = rank.caches[_Plans].setdefault(call.owner, {})
+    except TypeError:  # A built-in function has no weak references.
+        known = {}
+    first = variant not in known
+    found = _agreed(rank, call, variant) if first else known[variant]
+    saves = first and not rank.config.is_trial and path_for(rank.config.options, "save")
+    with PlanWriter(rank).observing() if saves else nullcontext() as plan:
+        yield PlanCursor(found.choices, found.stored, bool(found.choices))
+    if first:
+        known[variant] = found
+        if plan:
+            save_strategies(rank, rank, reachable(call.owner).tensors, plan)
+        if found.warning:
+            warnings.warn(found.warning, stacklevel=2)
+
+
+def _decides(rank: Rank) -> bool:
+    return rank.index == 0 or rank.is_dry_run
+
+
+def _agreed(rank: Rank, call: RootCall, variant: object) -> Found:
+    """Rank 0's plan, or its error, on every rank."""
+    with no_dispatch():
+        args, kwargs = map_tensors(partial(dtensor.adopt, rank), (call.args, call.kwargs))
+    call = call._replace(args=args, kwargs=kwargs)
+    answer: Any = None
+    # All ranks trace, so that a side effect which cannot be undone at least keeps them alike.
+    if _decides(rank) or not rank.config.is_trial:
+        try:
+            answer = _remembered(rank, call, variant)
+        except Exception as error:
+            answer = error
+    shared = rank.transport.all_gather_object(answer)[0]
+    if isinstance(shared, Exception):
+        raise answer if _decides(rank) else shared
+    return shared
+
+
+def _remembered(rank: Rank, call: RootCall, variant: object) -> Found:
+    """A loop may make a new function for every step, and must not search every time."""
+    if not inspect.isfunction(call.owner):
+        return _find(rank, call)
+    reached, inputs = reachable(call.owner), (call.args, call.kwargs)
+    codes = tuple(function.__code__ for function in reached.functions)
+    key = codes, tuple(map(id, reached.tensors.values())), len(tensors_in(inputs)), variant
+    recent = rank.caches[_RecentPlans]
+    return recent.get(key) or recent.put(key, _find(rank, call))
+
+
+def _find(rank: Rank, call: RootCall) -> Found:
+    path = path_for(rank.config.options, "load")
+    loaded = _load(rank, call.owner, path) if path else Found({}, {})
+    if rank.config.mode != "auto_parallel" or rank.world == 1:
+        return loaded
+
+    def without_search(why: str) -> Found:
+        return loaded._replace(
+            warning=f"The call at {user_line()} runs without a search for strategies, as in "
+            f"semi_auto_parallel mode: {why}"
+        )
+
+    try:
+        graph = _trace(rank, call, loaded)
+    except Exception as error:  # If the program is at fault, the call itself will say so.
+        return without_search(f"it cannot be traced on shapes alone. {error}")
+    if graph.obstacle:
+        return without_search(graph.obstacle)
+    if not _decides(rank) or not any(node.role is Role.FREE for node in graph.nodes):
+        return loaded
+    if find_spec("scipy") is None:
+        return without_search("the search needs SciPy. Install mstorch[search].")
+    choices, stored = search(graph, rank)
+    return Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
+
+
+def _load(rank: Rank, owner: object, path: str) -> Found:
+    content, where = strategy_file.read(path), f"The strategy file {path}, read at {user_line()},"
+    if content.device_num != rank.world:
+        raise StrategyError(
+            f"{where} is for {content.device_num} devices, and this call has {rank.world}."
+        )
+    with no_dispatch():
+        reached = reachable(owner).tensors.values()
+        shapes = {
+            t.name or "": global_shape(t)
+            for t in reached
+            if isinstance(t, ShardedTensor) and t._is_param
+        }
+    common = [name for name in shapes if name in content.parameters]
+    for name in common:
+        if shapes[name] != content.parameters[name].shape:
+            raise StrategyError(
+                f"{where} is for another net: there {name} has shape "
+                f"{content.parameters[name].shape}, and here {shapes[name]}."
+            )
+    if shapes and not common:
+        return Found({}, {}, f"{where} names none of this net's parameters, and is not used.")
+    return Found({key: op.choice for key, op in content.operators.items()}, content.parameters)
+
+
+def _trace(rank: Rank, call: RootCall, loaded: Found) -> Graph:
+    """A dry run of the call as rank 0, which the program must not notice."""
+    options = {
+        key: value for key, value in rank.config.options.items() if "strategy_ckpt" not in key
+    }
+    options.update(
+        parallel_mode="semi_auto_parallel", device_num=rank.world, global_rank=0, strict=False
+    )
+    options["dataset_strategy"] = rank.config.dataset_strategy
+    cursor = PlanCursor(loaded.choices, loaded.stored, shards_inputs=True)
+    # The net may change what it is passed, such as a cache of keys and values.
+    inputs = call.args, call.kwargs
+    reached = reachable((call.owner, inputs))
+    shared = [*tensors_in(inputs), *reached.tensors.values(), *reached.modules]
+    args, kwargs = copy.deepcopy(inputs, {id(item): item for item in shared})
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        call = call._replace(args=args, kwargs=kwargs)
+        run = DryRun(call, options, GraphObserver, lambda *_: nullcontext(cursor))
+    return run.observer.finished(run.result, run.found, loaded.stored)

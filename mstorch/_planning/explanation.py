@@ -1,0 +1,81 @@
+"""`explain` and `compile`: the plan of a call under the context, from a dry run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._runtime.base import Args, Kwargs, no_dispatch
+from .._runtime.state import Rank, current
+from .._runtime.step import input_layouts, options_of, root_call
+from .._sharding.layout import Layout, members
+from .._sharding.redistribution import plan_redistribution
+from .auto_sharding import planner
+from .costs import Prices, machine_of
+from .dry_run import DryRun, W, planned_position
+from .graph import GraphObserver
+from .observer import PlanWriter
+from .report import Plan
+from .saving import parameter_layouts, save_group, save_plan, save_strategies
+
+
+def _dry_run(net: Any, args: Args, kwargs: Kwargs, kind: type[W], strict: bool) -> DryRun[W]:
+    parent, call = current(), root_call.RootCall(net, net, args, kwargs)
+    with parent.under(options_of(net)):
+        index, world = planned_position(parent)
+        options = {**parent.config.options, "device_num": world, "global_rank": index}
+        options["strict"] = strict or parent.config.strict
+    run = DryRun(call, options, kind, planner)
+    again = run.has_hidden_strategy and run.rank.config.dataset_strategy == "full_batch"
+    return DryRun(call, {**options, "keeps_batch": True}, kind, planner) if again else run
+
+
+def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywords: Any) -> Plan:
+    """The plan of `net(*inputs, **keywords)` under the context, from a dry run on shapes.
+
+    It needs no process group and no parameter memory, and leaves the net as it was. The inputs are
+    the full batch unless `dataset_strategy` was set. Backward is in the plan if the net runs it.
+    With `strict`, an operator that has no rule for its sharded inputs is an error.
+    """
+    run = _dry_run(net, inputs, keywords, GraphObserver, strict)
+    plan, graph = run.observer.plan, run.observer.finished(run.result, run.found)
+    prices = Prices(graph, machine_of(run.rank.context.settings))
+    cost = prices.total({node: node.traced for node in graph.nodes})
+    plan.seconds, plan.memory_per_rank = cost.seconds, round(cost.memory)
+    return plan
+
+
+def compile_net(net: Any, args: Args, kwargs: Kwargs) -> list[tuple[torch.Tensor, Layout]]:
+    """Returns each parameter that the call would shard, with its layout."""
+    run = _dry_run(net, tuple(args), kwargs, PlanWriter, False)
+    rank, tensors, plan = run.rank, run.found.tensors, run.observer.plan
+    parameters = parameter_layouts(rank, tensors)
+    if rank.config.global_view and hasattr(net, "construct"):
+        layouts = _named_inputs(rank, net, args) | {name: layout for name, _, layout in parameters}
+        net.parameter_layout_dict = {n: _described(t, rank.index) for n, t in layouts.items()}
+    save_plan(current(), net, plan)
+    save_strategies(current(), rank, tensors, plan)
+    save_group(rank, tensors)
+    return [(parameter, layout) for _, parameter, layout in parameters if layout.axes]
+
+
+def _named_inputs(rank: Rank, net: Any, args: Args) -> dict[str, Layout]:
+    names = inspect.getfullargspec(net.construct).args[1:]
+    if not all(isinstance(arg, torch.Tensor) for arg in args):
+        return {}
+    with no_dispatch():
+        return dict(zip(names, input_layouts(rank, args, False)))
+
+
+def _described(layout: Layout, index: int) -> tuple[Any, ...]:
+    """An entry of `parameter_layout_dict`. The last field names the group that shards it."""
+    group = ""
+    if layout.in_use:
+        peers = members(plan_redistribution(layout, layout.in_use)[0].axes, index)
+        layout, group = layout.in_use, f"{len(peers)}-{peers[0]}"
+    uniform = all(len({b - a for a, b in zip(c.bounds, c.bounds[1:])}) == 1 for c in layout.cuts)
+    shape = list(layout.local_shape(index))
+    return list(layout.device_matrix), list(layout.tensor_map), shape, 0, uniform, group

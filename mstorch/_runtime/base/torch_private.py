@@ -1,0 +1,238 @@
+"""Every private name of torch that mstorch uses, each with its reason."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from types import FrameType, GeneratorType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .pytree import Args, Function, Kwargs
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# torch's stubs leave out or misdescribe much of this module.
+_C: Any = torch._C
+
+# Engine code must see a tensor as its local shard, under neither the subclass nor the mode.
+no_dispatch = _C.DisableTorchFunction
+dispatch_is_off = torch._C._is_torch_function_all_disabled
+
+# Forward-mode gradients are off only inside an autograd.Function, and in inference mode.
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+
+# The public optimizers wrap these in a per-parameter loop, and have torch's formulas.
+fused_sgd, fused_adam = torch._fused_sgd_, torch._fused_adam_
+
+# GradScaler's kernel, which must find an overflow on any rank.
+check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+
+# The public test takes one device type, and refuses meta.
+autocast_enabled = torch._C._is_any_autocast_enabled
+
+# Checks a condition on a GPU without waiting for it.
+assert_async = torch._assert_async
+
+# Also works in inference mode, where views have no `_base`.
+shares_storage = _C._is_alias_of
+
+# Autograd numbers its nodes as it makes them, which tells whether a cast is older than a write.
+next_node_number = torch.autograd._get_sequence_nr
+
+# Every call of a Module passes through this code, whatever its `forward` is.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def in_custom_function() -> bool:
+    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def newest_function() -> str:
+    """The name of the Function that is being applied. This is slow, and only for a message."""
+    for node in gc.get_objects():
+        if issubclass(type(node), torch.autograd.function.BackwardCFunction):
+            with suppress(RuntimeError):  # Its graph may be gone.
+                if node._sequence_nr() == next_node_number() - 1:
+                    return node._forward_cls.__name__
+    return ""
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running on this thread, whoever has started it."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__name__
+
+
+def is_checkpoint_code(frame: FrameType) -> bool:
+    return frame.f_globals is vars(checkpoint)
+
+
+def checkpoint_record(frame: FrameType) -> object:
+    """The object that one checkpoint keeps from forward to backward, if its frame holds that."""
+    values = list(frame.f_locals.values())
+    for value in values:
+        if isinstance(value, (checkpoint._CheckpointFrame, torch.autograd.function.FunctionCtx)):
+            return value
+        if isinstance(value, GeneratorType) and value.gi_frame:
+            values += value.gi_frame.f_locals.values()
+    return None
+
+
+def foreach_op(name: str) -> Function:
+    """One kernel launch for a list of tensors."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def list_kernels(prefix: str) -> dict[str, Function]:
+    """The `_foreach_` or `_fused_` kernels by name: torch.optim calls them on our tensors."""
+    return {n.removeprefix(prefix): getattr(torch, n) for n in dir(torch) if n.startswith(prefix)}
+
+
+def offer_list_kernels(*kinds: type[Tensor]) -> None:
+    """Clipping and torch.optim choose `foreach` only for listed classes. DTensor does this too."""
+    from torch.optim.optimizer import _foreach_supported_types as optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as clipping
+
+    for listed in (optimizers, clipping):
+        listed.extend([kind for kind in kinds if kind not in listed])
+
+
+def never_compile(*functions: Function) -> None:
+    """Keep torch.compile out of these and all that they call. `compiler.disable` imports dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        vars(function)["_torchdynamo_disable"] = True
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def hide_from_compiler(kinds: Iterable[type]) -> None:
+    """torch.compile, once imported, would take a shard of these classes for the global tensor."""
+    if config := sys.modules.get("torch._dynamo.config"):
+        config.nontraceable_tensor_subclasses.update(kinds)
+
+
+def run_engine(
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Tensor],
+    accumulate: bool,
+) -> Sequence[Tensor | None]:
+    """The public entry points dispatch, and so would switch the mode off for all of backward.
+
+    A GPU's nodes run on the calling thread too, which has the step context and the user's frames.
+    """
+    with torch.autograd.set_multithreading_enabled(False):
+        arguments = tuple(seeds), retain_graph, create_graph, tuple(inputs), True, accumulate
+        return torch.autograd.graph._engine_run_backward(tuple(outputs), *arguments) or ()
+
+
+class KernelsSeeShards(TorchDispatchMode):
+    """Many meta kernels are written in Python, and would dispatch like the user's code."""
+
+    def __torch_dispatch__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        with no_dispatch():
+            return func(*args, **(kwargs or {}))
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Function:
+    """`Function.apply` without the wrapper for torch.func, which costs as much as the rest."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def will_run(node: Node | None) -> bool:
+    """Whether this backward pass needs a node; `needs_input_grad` is about any pass."""
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for a leaf that autograd.grad was asked about.
+        return True
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    """Hooks must see a gradient, so it may not bypass autograd."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors merge repeated rows, and weight decay counts them."""
+    return tensor._indices(), tensor._values()
+
+
+def unconnected_mesh(device_type: str, ranks: Tensor, rank: int) -> DeviceMesh:
+    """A DeviceMesh that only describes ranks; the public constructor opens process groups."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return DeviceMesh(device_type, ranks, _init_backend=False, _rank=rank)
+
+
+def named_group(name: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
+    """A process group that only its members open.
+
+    `new_group` derives a name from how many groups a process has made, and with `device_id` it
+    needs every rank for the split. Neither works once sub-meshes run different programs.
+    """
+    c10d: Any = dist.distributed_c10d
+    default = c10d._get_default_group()
+    backend, store = c10d._world.pg_map[default]
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        facts = len(ranks), ranks.index(default.rank()), ranks, backend, store, name
+        group, _ = c10d._new_process_group_helper(*facts, timeout=timeout)
+    finally:
+        default.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
+
+
+def loopback_gloo(store: dist.Store, rank: int, world: int) -> dist.ProcessGroup:
+    """A gloo group outside torch's registry, which holds one rank for each process."""
+    gloo = _C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+    return gloo(store, rank, world, options)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """A module's parameters, buffers and children; the iterators hide repeats and None."""
+    return module._parameters, module._buffers, module._modules
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """A module with hooks must really be called."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written. Hooks on saved tensors switch autograd's own check off."""
+    return tensor._version
+
+
+def record_place(file: str, offset: int, length: int) -> object:
+    """Where DCP's reader finds a record. Only its writer makes these, and that is not atomic."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)

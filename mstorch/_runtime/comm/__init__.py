@@ -1,0 +1,16 @@
+"""Moving bytes between ranks: the transports, and what reports a rank that does not come."""
+
+from .agreement import agree, check_messages
+from .cause import Cause, CollectiveEvent, Observer
+from .debug import DebugTransport
+from .gloo import GlooTransport
+from .groups import torch_limit
+from .hang_report import Status
+from .links import link_host
+from .nccl import NcclTransport
+from .pairwise import SoloTransport
+from .rendezvous import fresh_store
+from .shared_memory import SharedMemoryTransport
+from .threads import Scheduler, Stopped, simulated_transports
+from .transport import MAIN, MIRROR, DryRunTransport, Group, Request, SubTransport, Transport, Wait
+from .watchdog import DEFAULT_LIMIT

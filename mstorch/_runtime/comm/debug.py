@@ -1,0 +1,37 @@
+"""The debugging transport: the members compare each collective before they start it."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..base import user_line
+from .agreement import agree, check_messages
+from .transport import P2P, Group, Request, SubTransport, T, Transport, Wait
+
+
+def _described(x: Tensor) -> str:
+    return f"shape {tuple(x.shape)}" if x.numel() else "nothing"
+
+
+class DebugTransport(SubTransport):
+    """All of another transport, behind one exchange of descriptions for each collective."""
+
+    def __init__(self, parent: Transport) -> None:
+        super().__init__(parent, parent.everyone)
+
+    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+        what = f"a comparison among ranks {list(group or self.everyone)}"
+        return agree(self.parent, f"starts {what} from {user_line()}", value, group)
+
+    def start(self, request: Request) -> Wait[Tensor]:
+        kind, group, sends, receives, channel, op, _ = request
+        own = sends[group.index(self.rank)]
+        what = f"{kind}{'' if receives else f' ({op})'} of {own.dtype}"
+        what += f" {tuple(own.shape)}" * (kind == "all_reduce") + f" among ranks {list(group)}"
+        shapes = [list(map(_described, side)) for side in (sends, receives or [own] * len(group))]
+        line = "" if channel == P2P else f" from {user_line()}"
+        check_messages(what, group, agree(self.parent, f"starts {what}{line}", shapes, group))
+        return self.parent.start(request)
+
+    def close(self) -> None:
+        self.parent.close()

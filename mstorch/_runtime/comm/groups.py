@@ -1,0 +1,41 @@
+"""torch's process groups, opened by their members alone when they are first needed."""
+
+from __future__ import annotations
+
+import hashlib
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ..base.torch_private import named_group
+from .transport import MAIN, Group
+from .watchdog import Watchdog
+
+
+def torch_limit(seconds: float) -> timedelta:
+    """The time-out to give to torch. It comes after ours, which has the better report."""
+    return timedelta(seconds=seconds + 120)
+
+
+def reduce_op(name: str) -> dist.ReduceOp:
+    return getattr(dist.ReduceOp, "PRODUCT" if name == "prod" else name.upper())
+
+
+class ProcessGroups:
+    """Groups on the default backend. `prefix` keeps their names apart from an earlier init's."""
+
+    def __init__(self, prefix: str, watchdog: Watchdog) -> None:
+        self.prefix, self.watchdog = prefix, watchdog
+        assert dist.group.WORLD
+        self.opened = {(tuple(range(dist.get_world_size())), MAIN): dist.group.WORLD}
+
+    def get(self, group: Group, channel: int = MAIN) -> dist.ProcessGroup:
+        key = tuple(sorted(group)), channel
+        if key not in self.opened:
+            name = f"mstorch-{self.prefix}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+            opening = self.watchdog.queue(self, group)
+            try:
+                self.opened[key] = named_group(name, [*key[0]], torch_limit(self.watchdog.limit))
+            finally:
+                opening.done = True
+        return self.opened[key]

@@ -1,0 +1,142 @@
+"""Collectives built from direct messages between ranks."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from abc import abstractmethod
+from functools import lru_cache
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..base import Function, accumulator, no_dispatch
+from .transport import SIDE, Group, Pieces, Request, T, Transport, Wait
+
+Messages = list[tuple[int, Tensor]]
+
+# An object that fits in this many bytes takes one round of messages.
+_ENVELOPE = 512
+
+_COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+
+
+def combined(terms: Pieces, op: str, out: Tensor) -> Tensor:
+    """The terms' reduction, in their order and rounded once. `out` may be one of them."""
+    combine, wide = cast(Function, _COMBINE[op]), accumulator(out.dtype)
+    if len(terms) == 2:
+        return combine(*terms, out=out)
+    direct = wide == out.dtype and all(term.data_ptr() != out.data_ptr() for term in terms[2:])
+    total = combine(terms[0].to(wide), terms[1], out=out if direct else None)
+    for term in terms[2:-1]:
+        combine(total, term, out=total)
+    return combine(total, terms[-1], out=out)
+
+
+@lru_cache(4096)
+def stamp(kind: str, channel: int, dtype: torch.dtype, count: int) -> int:
+    """A number that a message's sender and receiver share only if they mean the same."""
+    return zlib.crc32(f"{kind} {channel} {dtype} {count}".encode()) >> 1
+
+
+class PairwiseTransport(Transport):
+    """On CPUs these beat gloo's own collectives, which pass through a worker thread, and they
+    need no subgroups. Each element is summed once, in rank order, so all copies get the same bits.
+    """
+
+    @abstractmethod
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
+        """Start sending and receiving contiguous, non-empty tensors."""
+
+    def start(self, request: Request) -> Wait[Tensor]:
+        kind, group, sends, receives, channel, _, _ = request
+        if kind == "all_reduce" and len(group) > 2:
+            return self._all_reduce_in_shares(request)
+        if not receives:  # Between two ranks, an all-reduce sends the same bytes in one round.
+            return self._reduce(request, sends)
+        arrived, own = self._swap(kind, sends, receives, group, channel), group.index(self.rank)
+        receives[own].copy_(sends[own])
+        return lambda: arrived() or receives[own]
+
+    def _swap(
+        self, kind: str, sends: Pieces, receives: Pieces, group: Group, channel: int
+    ) -> Wait[None]:
+        packed: dict[int, Tensor] = {}
+        outgoing, incoming, late = [], [], []
+        for peer, piece, place in zip(group, sends, receives):
+            if peer != self.rank and piece.numel():
+                if id(piece) not in packed:
+                    packed[id(piece)] = piece.contiguous()
+                outgoing.append((peer, packed[id(piece)]))
+            if peer != self.rank and place.numel():
+                buffer = place if place.is_contiguous() else place.new_empty(place.shape)
+                incoming.append((peer, buffer))
+                if buffer is not place:
+                    late.append((place, buffer))
+        arrived = self._post(kind, outgoing, incoming, channel)
+
+        def wait() -> None:
+            arrived()
+            for place, buffer in late:
+                place.copy_(buffer)
+
+        return wait
+
+    def _reduce(self, request: Request, pieces: Pieces, out: Tensor | None = None) -> Wait[Tensor]:
+        """Send each member its piece, and combine those for this rank, in `out` if it is given."""
+        kind, group, _, _, channel, op, _ = request
+        own = pieces[group.index(self.rank)]
+        terms = [own if peer == self.rank else own.new_empty(own.shape) for peer in group]
+        arrived = self._swap(f"{kind} {op}", pieces, terms, group, channel)
+        out = next((term for term in terms if term is not own), None) if out is None else out
+        return lambda: arrived() or (own.clone() if out is None else combined(terms, op, out))
+
+    def _all_reduce_in_shares(self, request: Request) -> Wait[Tensor]:
+        """Each member sums one share, and then sends it to the others."""
+        group, x = request.group, request.sends[0].detach().contiguous()
+        result = x if request.scratch else torch.empty_like(x)
+        edges = [x.numel() * i // len(group) for i in range(1, len(group))]
+        places = result.view(-1).tensor_split(edges)
+        share = places[group.index(self.rank)]
+        summed = self._reduce(request, x.view(-1).tensor_split(edges), share)
+
+        def wait() -> Tensor:
+            summed()
+            self._swap("all_reduce", [share] * len(group), places, group, request.channel)()
+            return result
+
+        return wait
+
+    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+        group, data = group or self.everyone, pickle.dumps(value)
+        letter = (len(data).to_bytes(8, "little") + data).ljust(_ENVELOPE, b"\0")
+        heads = self._gather_bytes(letter[:_ENVELOPE], [_ENVELOPE] * len(group), group)
+        left = [max(0, 8 + int.from_bytes(head[:8], "little") - _ENVELOPE) for head in heads]
+        if any(left):
+            tails = self._gather_bytes(letter[_ENVELOPE:], left, group)
+            heads = [head + tail for head, tail in zip(heads, tails)]
+        return [pickle.loads(head[8:]) for head in heads]
+
+    def _gather_bytes(self, data: bytes, sizes: list[int], group: Group) -> list[bytearray]:
+        buffers = [bytearray(data if p == self.rank else n) for p, n in zip(group, sizes)]
+        with no_dispatch():
+            views = [
+                torch.frombuffer(b, dtype=torch.uint8) if b else torch.empty(0, device="cpu")
+                for b in buffers
+            ]
+            self._swap("object", [views[group.index(self.rank)]] * len(group), views, group, SIDE)()
+        return buffers
+
+
+class SoloTransport(PairwiseTransport):
+    """A world of one rank."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+        return [value]
+
+    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
+        return lambda: None

@@ -1,0 +1,157 @@
+"""What the engine asks of a network."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..._sharding.redistribution import all_reduce_sent
+from .cause import Cause, CollectiveEvent
+from .watchdog import Watchdog
+
+T = TypeVar("T")
+Group = tuple[int, ...]
+Wait = Callable[[], T]
+Pieces = Sequence[Tensor]
+
+# Messages keep their order only within a channel. Mirrors run behind the other collectives, sends
+# go ahead of them, and SIDE carries Python objects.
+MAIN, MIRROR, P2P, SIDE = CHANNELS = range(4)
+
+
+class Request(NamedTuple):
+    """One collective. Pieces follow the order of the group; a reduction has no `receives`."""
+
+    kind: str  # all_reduce, reduce_scatter, all_gather, all_to_all, broadcast or send
+    group: Group
+    sends: Pieces
+    receives: Pieces = ()
+    channel: int = MAIN
+    op: str = "sum"
+    scratch: bool = False  # whether an all-reduce may overwrite its input
+
+
+class Transport(ABC):
+    """Collectives on plain tensors. Each returns a function that waits for its result.
+
+    Nobody may write to a tensor that is being sent. Several collectives may be in flight on a
+    channel, if all members start them and wait for them in one order.
+    """
+
+    watchdog: Watchdog | None = None  # keeps the time limit, where ranks are processes
+
+    def __init__(self, rank: int, world: int) -> None:
+        self.rank, self.world = rank, world
+        self.everyone: Group = tuple(range(world))
+        self.global_ranks = self.everyone  # the members' numbers in torch.distributed
+
+    def all_reduce(
+        self,
+        x: Tensor,
+        group: Group,
+        cause: Cause | None,
+        op: str = "sum",
+        channel: int = MAIN,
+        scratch: bool = False,
+    ) -> Wait[Tensor]:
+        if len(group) == 1:
+            return x.clone
+        request = Request("all_reduce", group, [x] * len(group), (), channel, op, scratch)
+        return self.run(request, cause)
+
+    def broadcast(self, x: Tensor, root: int, group: Group, cause: Cause | None) -> Tensor:
+        result, nothing = x.new_empty(x.shape), x.new_empty(0)
+        sends = [x if self.rank == root else nothing] * len(group)
+        receives = [result if peer == root else nothing for peer in group]
+        self.run(Request("broadcast", group, sends, receives), cause)()
+        return result
+
+    def send(self, x: Tensor, peer: int, cause: Cause | None) -> Wait[Tensor]:
+        """Two ranks must post their sends and receives to each other in matching order."""
+        return self._one_way(x, self.rank, peer, cause)
+
+    def receive(self, buffer: Tensor, peer: int, cause: Cause | None) -> Wait[Tensor]:
+        return self._one_way(buffer, peer, self.rank, cause)
+
+    def _one_way(self, x: Tensor, sender: int, receiver: int, cause: Cause | None) -> Wait[Tensor]:
+        pair, nothing = (min(sender, receiver), max(sender, receiver)), x.new_empty(0)
+        sends = [x if self.rank == sender != peer else nothing for peer in pair]
+        receives = [x if self.rank == receiver != peer else nothing for peer in pair]
+        self.prepare(pair, P2P)
+        return self.run(Request("send", pair, sends, receives, P2P), cause)
+
+    def run(self, request: Request, cause: Cause | None) -> Wait[Tensor]:
+        """Start any collective. One with `receives` fills them, and its result means nothing."""
+        kind, group, sends = request[:3]
+        if cause is None or len(group) == 1:
+            return self.start(request)
+        event, own = CollectiveEvent(cause, kind, len(group)), group.index(self.rank)
+        if kind == "all_reduce":
+            event.add(all_reduce_sent(sends[0].numel(), len(group), own) * sends[0].itemsize)
+        else:
+            event.add(sum(x.numel() * x.itemsize for i, x in enumerate(sends) if i != own))
+        return partial(event.timed, event.timed(partial(self.start, request)))
+
+    @abstractmethod
+    def start(self, request: Request) -> Wait[Tensor]:
+        """What a transport implements. The engine calls `run`."""
+
+    @abstractmethod
+    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+        """Every member's small Python value, by way of the host and never of a GPU."""
+
+    def prepare(self, group: Group, channel: int = MAIN) -> None:  # noqa: B027
+        """The members call this, in one order and never in backward, before they use a group."""
+
+    def process_group(self, group: Group) -> ProcessGroup | None:
+        """torch's own group, where there is one. The members make the first call together."""
+        return None
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait for the collectives that a failed step has started, which still use its buffers."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the transport holds. Its peers then know that this rank has gone."""
+
+
+class SubTransport(Transport):
+    """Some of another transport's ranks, numbered from 0. The others take no part."""
+
+    def __init__(self, parent: Transport, ranks: Group) -> None:
+        super().__init__(ranks.index(parent.rank), len(ranks))
+        self.parent, self.ranks, self.watchdog = parent, ranks, parent.watchdog
+        self.global_ranks = tuple(parent.global_ranks[rank] for rank in ranks)
+
+    def _in_parent(self, group: Group) -> Group:
+        return tuple(self.ranks[rank] for rank in group)
+
+    def start(self, request: Request) -> Wait[Tensor]:
+        return self.parent.start(request._replace(group=self._in_parent(request.group)))
+
+    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+        return self.parent.all_gather_object(value, self._in_parent(group or self.everyone))
+
+    def prepare(self, group: Group, channel: int = MAIN) -> None:
+        self.parent.prepare(self._in_parent(group), channel)
+
+    def process_group(self, group: Group) -> ProcessGroup | None:
+        return self.parent.process_group(self._in_parent(group))
+
+    def drain(self) -> None:
+        self.parent.drain()
+
+
+class DryRunTransport(Transport):
+    """Sends nothing and answers with shapes, as if every rank were like this one."""
+
+    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+        return [value] * len(group or self.everyone)
+
+    def start(self, request: Request) -> Wait[Tensor]:
+        own = request.sends[request.group.index(self.rank)]
+        return lambda: own.new_empty(own.shape, device="meta")

@@ -1,0 +1,81 @@
+"""Gradients that travel together: flat buffers and their collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..base import lasting
+from ..comm import Cause, Group, Transport, Wait
+from ..redistribute import LocalStep, start_sums
+
+# A gradient's number in its backward pass, its shape and type, and the group that sums it.
+Slot = tuple[int, torch.Size, torch.dtype, Group]
+
+
+class BucketStore:
+    """The flat buffers that a training step keeps, for the next step's gradients to land in."""
+
+    def __init__(self) -> None:
+        self.flats: dict[tuple[Slot, ...], tuple[Tensor, list[Tensor]]] = {}
+        self.views: dict[Slot, Tensor] = {}
+        self.used: set[tuple[Slot, ...]] = set()
+
+    def buffer(self, slots: tuple[Slot, ...], like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        self.used.add(slots)
+        if slots not in self.flats or self.flats[slots][0].device != like.device:
+            flat = lasting([sum(slot[1].numel() for slot in slots)], like.dtype, like.device)
+            self.flats[slots] = flat, _views(flat, slots)
+        return self.flats[slots]
+
+    def end_step(self) -> None:
+        """Keep only what this step used."""
+        self.flats, self.used = {slots: self.flats[slots] for slots in self.used}, set()
+        self.views = {s: v for key, (_, views) in self.flats.items() for s, v in zip(key, views)}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return BucketStore, ()
+
+
+@dataclass
+class Bucket:
+    """Gradients of one type that one collective sums."""
+
+    cause: Cause | None
+    size: int = 0  # in bytes, the same on every rank
+    gradients: list[Tensor] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+    # For sharded weights, of which each rank gets only its shard's sum: the steps to that.
+    scatters: list[Sequence[LocalStep]] = field(default_factory=list)
+    wait: Wait[list[Tensor]] | None = None
+    sums: list[Tensor] = field(default_factory=list)
+
+    def start(
+        self, transport: Transport, store: BucketStore | None, scale: float, channel: int
+    ) -> None:
+        gradients, self.gradients, slots = self.gradients, [], self.slots
+        if self.scatters:
+            self.wait = start_sums(self.scatters, gradients, self.cause)
+            return
+        flat, views = (store or BucketStore()).buffer(tuple(slots), gradients[0])
+        for view, gradient in zip(views, gradients):
+            if scale != 1:
+                torch.mul(gradient, scale, out=view)
+            elif view.data_ptr() != gradient.data_ptr():
+                view.copy_(gradient)
+        summed = transport.all_reduce(flat, slots[0][3], self.cause, "sum", channel, True)
+        self.wait = lambda: views if (total := summed()) is flat else _views(total, slots)
+
+    def finish(self) -> list[Tensor]:
+        if self.wait is not None:
+            self.sums, self.wait = self.wait(), None
+        return self.sums
+
+
+def _views(flat: Tensor, slots: Sequence[Slot]) -> list[Tensor]:
+    # Detached, they do not count as views, so torch lets a user do anything with them.
+    parts = flat.split([slot[1].numel() for slot in slots])
+    return [part.view(slot[1]).detach() for part, slot in zip(parts, slots)]

@@ -1,0 +1,179 @@
+"""The mirror: how parameters' partial gradients reach the reducer in the global view.
+
+An operator reads a parameter through a node that hands the partial gradient to the mirror, and
+passes nothing on. The sums are added to the parameter's other gradients when backward ends, so
+only finished gradients are ever added. Where that cannot be (a hook on the parameter,
+`create_graph`, a backward that mstorch does not see), the node sums at once.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base import no_dispatch
+from ..base.torch_private import has_hooks, quick_apply
+from ..redistribute import Redistribution, SparseGrad, linear
+from ..state import Rank
+from .buckets import BucketStore
+from .reducer import WHY, GradientReducer
+
+_CHEAP_NODES = {"ToCopyBackward0", "TBackward0", "TransposeBackward0", "PermuteBackward0"}
+
+
+class Use:
+    """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
+
+    def __init__(self, source: Tensor, leaf: Tensor, plan: Redistribution) -> None:
+        self.source, self.leaf, self.plan, self.readers = source, leaf, plan, 0
+        self.step, self.origin = plan.rank.step, plan.rank.cause(WHY)
+        self.group = plan.backward[0].group if plan.backward else ()
+
+    def mirror(self) -> Mirror | None:
+        """The running mirror, if these gradients may bypass autograd."""
+        step = self.plan.rank.step
+        if not (step and step.backward) or torch.is_grad_enabled() or has_hooks(self.leaf):
+            return None
+        if self.source is not self.leaf and has_hooks(self.source):
+            return None
+        return step.parts[Mirror] if self.plan.mirrors or self.plan.scatters else None
+
+    def hand_over(self, grad: Tensor, mirror: Mirror | None) -> Tensor | None:
+        """Take one reader's partial gradient. Returns what autograd is to pass on."""
+        if mirror is None or grad.is_sparse:
+            there, back = self.plan.maps(self.origin)
+            return linear(grad, back, there)
+        mirror.add(self, grad)
+        return None
+
+
+class Uses(dict[object, Use]):
+    """Those of a step, by the id of the source and the layout of its gradient."""
+
+
+def count_reader(x: Tensor, leaf: Tensor, plan: Redistribution) -> Use:
+    step, key = plan.rank.step, (id(x), plan.gradient)
+    uses = step.parts[Uses] if step else {}
+    use = uses.get(key) or uses.setdefault(key, Use(x, leaf, plan))
+    use.readers += 1
+    return use
+
+
+class SparseGrads:
+    """A step's sparse gradients. They bypass autograd, whose sparse tensors have no counts."""
+
+    def __init__(self) -> None:
+        self.tables: set[int] = set()  # in forward: the ids of the leaves that will get one
+        self.found: list[tuple[Tensor, SparseGrad]] = []  # in backward
+
+
+class Mirror:
+    """That of one backward pass. Its nodes run in the same order on every rank."""
+
+    def __init__(
+        self,
+        expected: int = 0,
+        store: BucketStore | None = None,
+        accumulation: Accumulation | None = None,
+    ) -> None:
+        self.expected, self.store, self.accumulation = expected, store, accumulation
+        self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
+        self.reducer: GradientReducer | None = None
+        self.sources: list[Tensor] = []
+        self.asked: set[int] = set()  # the ids of the leaves; asking torch about them is slow
+
+    def landing(self, use: Use, like: Tensor) -> Tensor | None:
+        """The place in a bucket that the next gradient had last step, to compute it there."""
+        if self.store is None or use.readers > 1:
+            return None
+        return self.store.views.get((len(self.sources), like.shape, like.dtype, use.group))
+
+    def add(self, use: Use, gradient: Tensor) -> None:
+        if use.readers > 1:
+            before, count = self.waiting.pop(use, (None, 0))
+            gradient = gradient if before is None else before + gradient
+            if count + 1 < use.readers:
+                self.waiting[use] = gradient, count + 1
+                return
+        self.put(use, gradient)
+
+    def put(self, use: Use, gradient: Tensor) -> None:
+        if self.accumulation and self.accumulation.takes(use, gradient):
+            return
+        if self.reducer is None:
+            config = (use.step or use.plan.rank).config
+            self.reducer = GradientReducer(use.plan.rank, config, self.expected, self.store)
+        self.sources.append(use.source)
+        self.reducer.put(gradient, use.plan if use.plan.scatters else use.group, use.origin)
+
+    def finish(self) -> list[tuple[Tensor, Tensor]]:
+        """Each use's source with its summed gradient."""
+        for use, (gradient, _) in self.waiting.items():  # Some of its readers led nowhere.
+            self.put(use, gradient)
+        return list(zip(self.sources, self.reducer.finish())) if self.reducer else []
+
+
+class Accumulation:
+    """Partial gradients that wait, over several backward passes, to be summed once."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.keeps_unsharded = rank.config.zero_level == 1
+        self.held: dict[object, tuple[Use, Tensor]] = {}
+
+    def takes(self, use: Use, gradient: Tensor) -> bool:
+        if use.plan.scatters and not self.keeps_unsharded:
+            return False
+        key = id(use.leaf), use.plan.source, use.plan.gradient, use.source.stride()
+        if key in self.held:
+            self.held[key][1].add_(gradient)
+        else:
+            self.held[key] = use, gradient.to(use.leaf.dtype, copy=True)
+        return True
+
+    def finish(self) -> list[tuple[Tensor, Tensor]]:
+        """Each leaf with a summed gradient."""
+        mirror, uses = Mirror(), [use for use, _ in self.held.values()]
+        for key in list(self.held):
+            mirror.put(*self.held.pop(key))
+        return [(u.leaf, _untransposed(u, total)) for u, (_, total) in zip(uses, mirror.finish())]
+
+
+def _untransposed(use: Use, gradient: Tensor) -> Tensor:
+    source, leaf = use.source, use.leaf
+    if (source.shape, source.stride()) == (leaf.shape, leaf.stride()):
+        return gradient
+    result = torch.empty_like(leaf)
+    result.as_strided(source.shape, source.stride()).copy_(gradient)
+    return result
+
+
+class _ReadWeight(torch.autograd.Function):
+    """`x`, or its gathered value with a function that backward must call before it drops that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, use: Use, gathered: tuple[Tensor, object] | None) -> Tensor:
+        ctx.use, ctx.release = use, gathered and gathered[1]
+        return torch.detach(gathered[0] if gathered else x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        with no_dispatch():
+            if ctx.release:
+                ctx.release()
+            return ctx.use.hand_over(grad, ctx.use.mirror()), None, None
+
+
+read_weight = quick_apply(_ReadWeight)
+
+
+def leaf_behind(x: Tensor, casts: float = inf) -> Tensor | None:
+    """The leaf that `x` is, or is a cast or transpose of. Nothing else waits for its gradient."""
+    node = x.grad_fn
+    if node is None:
+        return x
+    while node and (name := node.name()) in _CHEAP_NODES:
+        node, casts = node.next_functions[0][0], casts - (name == "ToCopyBackward0")
+    return getattr(node, "variable", None) if casts >= 0 else None

@@ -1,0 +1,75 @@
+"""How an operator reads an input that needs a redistribution, in forward or in backward."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from ..comm import MIRROR, Wait
+from ..redistribute import Redistribution, backward_map
+from .mirror import Use, count_reader, leaf_behind, read_weight
+from .unshard import Unsharder
+
+
+class InputSum:
+    """The backward of a read that only all-reduces an activation's gradient.
+
+    If the activation has a single reader, that may `start` the sum while it still has work to do.
+    """
+
+    def __init__(self, plan: Redistribution) -> None:
+        self.plan, self.origin, self.readers, self.is_taken = plan, plan.rank.cause(""), 1, False
+
+    def start(self, grad: Tensor) -> Wait[Tensor] | None:
+        """The reader must then hand autograd the sum in place of `grad`."""
+        if self.readers > 1 or torch.is_grad_enabled():
+            return None
+        self.is_taken, rank, step = True, self.plan.rank, self.plan.backward[0]
+        cause = rank.cause(step.why, self.origin)
+        return rank.transport.all_reduce(grad, step.group, cause, scratch=True)
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        taken, self.is_taken = self.is_taken, False
+        return grad if taken else self.plan.back(grad, self.origin)
+
+
+def mirrored_use(plan: Redistribution, x: Tensor) -> Use | None:
+    """Count one more reader of `x`, if it is a weight and all that the plan needs is a mirror."""
+    if not plan.mirrors or (leaf := leaf_behind(x)) is None:
+        return None
+    plan.prepare(True)
+    plan.prepare(True, MIRROR)
+    return count_reader(x, leaf, plan)
+
+
+def read(plan: Redistribution, x: Tensor) -> Tensor:
+    """The shard in the plan's target layout: `x` itself, with no new node, if that will do."""
+    tracked, step = x.requires_grad and torch.is_grad_enabled(), plan.rank.step
+    if not plan.forward and not (tracked and plan.backward):
+        return x
+    if tracked and (use := mirrored_use(plan, x)):
+        return read_weight(x, use, None)
+    if step and plan.unshards and step.config.global_view and not step.backward:
+        gathered = step.parts[Unsharder].read(plan, x, step.first_node)
+        if gathered is not None:
+            return gathered
+    return _shared_copy(plan, x, tracked)
+
+
+def _shared_copy(plan: Redistribution, x: Tensor, tracked: bool) -> Tensor:
+    """Within a step, and until the next write, all readers share one redistribution."""
+    key, step = id(x), plan.rank.step
+    copies = step.copies if step else {}
+    if key not in copies:
+        copies[key] = weakref.ref(x, lambda _: copies.pop(key, None)), {}
+    known, variant = copies[key][1], (plan.target, plan.gradient if tracked else None)
+    result = known.get(variant)
+    if result is None:
+        result = known[variant] = plan(x, back=InputSum(plan) if plan.mirrors else None)
+    elif isinstance(back := backward_map(result), InputSum):
+        back.readers += 1
+    if step is None:
+        copies.clear()
+    return result

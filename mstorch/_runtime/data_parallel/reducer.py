@@ -1,0 +1,154 @@
+"""The gradient reducer: it fills buckets, and starts each one while backward goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import inf, prod
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ..base import no_dispatch
+from ..comm import MAIN, MIRROR, Cause, Group
+from ..redistribute import ALONE_BYTES, Peers, Redistribution, SparseGrad, gather_rows
+from ..state import Config, Rank
+from .buckets import Bucket, BucketStore
+
+DEFAULT_BUCKET_BYTES = 12 * 2**20
+WHY = "sums the gradients of parameters that several ranks hold"
+
+
+class GradientReducer:
+    """Every rank must put its gradients in the same order. Each is multiplied by `scale`."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        config: Config,
+        expected: int,
+        store: BucketStore | None = None,
+        scale: float = 1.0,
+        channel: int = MIRROR,
+    ) -> None:
+        self.rank, self.expected, self.settings = rank, expected, (store, scale, channel)
+        size, self.scatter_limit = map(config.bucket_bytes, ("allreduce", "reducescatter"))
+        self.ends = config.bucket_ends() if size is None else ()
+        self.limit = size if size is not None else inf if self.ends else DEFAULT_BUCKET_BYTES
+        self.summed = 0  # how many gradients have gone to all-reduce buckets
+        self.open: dict[object, Bucket] = {}
+        self.tickets: list[tuple[Bucket, int]] = []
+        self.scattering: Bucket | None = None
+
+    def put(self, gradient: Tensor, how: Group | Redistribution, origin: Cause | None) -> None:
+        """Sum a gradient over a group, or into the shard that a redistribution has gathered."""
+        if isinstance(how, tuple):
+            key: object = how, gradient.dtype
+            bucket = self._add(key, gradient, gradient.numel() * gradient.itemsize, origin)
+            bucket.slots.append((len(self.tickets) - 1, gradient.shape, gradient.dtype, how))
+            self.summed += 1
+            full = bucket.size >= self.limit or self.summed in self.ends
+        else:
+            size, limit = prod(how.target.local_shape(0)) * gradient.itemsize, self.scatter_limit
+            alone = limit is None and size >= ALONE_BYTES
+            key = *(step.group for step in how.backward), gradient.dtype, alone
+            bucket = self._add(key, gradient, size, origin)
+            bucket.scatters.append(how.backward)
+            full = alone or bucket.size >= (DEFAULT_BUCKET_BYTES if limit is None else limit)
+        if full:
+            self._start(key)
+        if len(self.tickets) == self.expected:  # What is left of backward hides the last sums.
+            self._start(*self.open)
+
+    def _add(self, key: object, gradient: Tensor, size: int, origin: Cause | None) -> Bucket:
+        bucket = self.open.get(key)
+        if bucket is None:
+            bucket = self.open[key] = Bucket(self.rank.cause(WHY, origin, backward=True))
+        self.tickets.append((bucket, len(bucket.gradients)))
+        bucket.gradients.append(gradient)
+        bucket.size += size
+        return bucket
+
+    def _start(self, *keys: object) -> None:
+        for bucket in map(self.open.pop, keys):
+            bucket.start(self.rank.transport, *self.settings)
+            if bucket.scatters:  # Unsharded gradients live only until the next bucket starts.
+                before, self.scattering = self.scattering, bucket
+                if before:
+                    before.finish()
+
+    def finish(self) -> list[Tensor]:
+        """The sums, in the order in which the gradients were put."""
+        self._start(*self.open)
+        tickets, self.tickets, self.scattering = self.tickets, [], None
+        return [bucket.finish()[index] for bucket, index in tickets]
+
+
+class ReplicaSums:
+    """Feeds the reducer in the local view, where each rank may use other parameters.
+
+    Gradients are held back until all that come later in `parameters` have been put. `tables` are
+    the positions of the parameters whose gradient may be sparse on this rank.
+    """
+
+    def __init__(
+        self,
+        peers: Peers,
+        parameters: Sequence[Tensor],
+        tables: set[int],
+        scale: float,
+        store: BucketStore | None,
+    ) -> None:
+        self.peers, self.parameters, self.scale, rank = peers, parameters, scale, peers.rank
+        self.tables = sorted(set().union(*peers.all_gather_object(tables)))
+        self.order = [i for i in reversed(range(len(parameters))) if i not in self.tables]
+        self.missing = set(self.order)
+        self.ready: dict[int, Tensor] = {}
+        # The mesh has a channel of its own for gradients; a group of the user's has only one.
+        channel = MIRROR if peers.size == rank.world else MAIN
+        rank.transport.prepare(peers.group, channel)
+        self.reducer = GradientReducer(rank, rank.config, len(self.order), store, scale, channel)
+
+    def offer(self, position: int, grad: Tensor | None) -> None:
+        if grad is None or position not in self.missing:
+            return
+        with no_dispatch():
+            self.missing.remove(position)
+            self.ready[position], tickets = grad.to_dense(), self.reducer.tickets
+            while (
+                len(tickets) < len(self.order) and (due := self.order[len(tickets)]) in self.ready
+            ):
+                self.reducer.put(self.ready.pop(due), self.peers.group, self.peers.origin)
+
+    def watch(self) -> list[RemovableHandle]:
+        """Take the gradients as backward produces them."""
+        trained = (i for i in self.order if self.parameters[i].requires_grad)
+        return [Tensor.register_hook(self.parameters[i], partial(self.offer, i)) for i in trained]
+
+    def finish(self, grads: Sequence[Tensor | SparseGrad | None]) -> list[Tensor | SparseGrad]:
+        """The sums, given all of this rank's gradients. None stands for zeros."""
+        for i in sorted(self.missing, reverse=True):
+            self.offer(i, self._dense(i, grads[i]))
+        sums: dict[int, Tensor | SparseGrad] = dict(zip(self.order, self.reducer.finish()))
+        if self.tables:
+            own = [isinstance(grads[i], Tensor) for i in self.tables]
+            for i, *dense in zip(self.tables, *self.peers.all_gather_object(own)):
+                sums[i] = self._table_sum(i, grads[i], any(dense))
+        return [sums[i] for i in range(len(grads))]
+
+    def _dense(self, position: int, grad: Tensor | SparseGrad | None) -> Tensor:
+        like = self.parameters[position]
+        if grad is None:
+            return like.new_zeros(like.shape)
+        return grad.dense(like.shape) if isinstance(grad, SparseGrad) else grad
+
+    def _table_sum(
+        self, i: int, grad: Tensor | SparseGrad | None, dense: bool
+    ) -> Tensor | SparseGrad:
+        like = self.parameters[i]
+        if dense or isinstance(grad, Tensor):
+            return self.peers.all_reduce(self._dense(i, grad) * self.scale)
+        empty = SparseGrad(like.new_zeros(0, dtype=torch.int64), like.new_zeros(0, *like.shape[1:]))
+        rows = (grad or empty).merged()
+        return gather_rows(self.peers, rows._replace(values=rows.values * self.scale))

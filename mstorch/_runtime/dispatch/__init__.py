@@ -1,0 +1,26 @@
+"""One operator call: from its rule to a plan, and from the plan to a result."""
+
+from .entry import Intercept, dispatch, follow
+from .execute import Fallback, OpEvent
+from .inplace import Replaced, after_write, before_write, mark_copy, replace_with
+from .local_context import LocalContext, require
+from .op_info import op_info
+from .op_plan import OpPlan, arrangement, name_of
+from .operate import Constrained, SplitInputs, redistribute
+from .pending import PartialSum, resolve, resolve_all, resolved
+from .placement import UnplacedReads, laid_out_like, place, shard_in_place, stand_in, stand_ins_of
+from .plan_cursor import Choice, OpKey, PlanCursor, interned, may_run_again
+from .rule import (
+    REWRITES,
+    RULES,
+    Example,
+    Operand,
+    Rule,
+    RuleCall,
+    Sample,
+    Strategy,
+    declare,
+    example,
+    rewrite,
+    spellings,
+)

@@ -1,0 +1,237 @@
+"""Where every operator call arrives: from a primitive, a tensor's method or a root call's mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..base import Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
+from ..state import BoundedCache, Rank, StepContext, local
+from ..tensor import ShardedTensor, dtensor, global_shape, is_global, meta, rng, tag
+from .cache_key import argument_key, tensor_key
+from .execute import execute
+from .inplace import after_write, before_write
+from .op_info import op_info
+from .op_plan import OpCall, OpPlan
+from .operate import Outcome, ResolveFirst, operate
+from .pending import resolve, resolved
+from .plan_cursor import Choice, OpKey, PlanCursor
+from .rule import REWRITES, Strategy
+
+# Tensors passed by keyword are taken in the order of torch's own parameters.
+_KEYWORDS = "condition input self tensors query key value other mat2 target weight bias"
+
+# These copy a tensor's data without asking its class.
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+_OURS, _SIMPLE = ShardedTensor.classes, {bool, int, str, type(None), torch.dtype}
+
+
+class DispatchCache(BoundedCache[object, OpPlan | ResolveFirst]):
+    """The plans of calls whose arguments need no preparation."""
+
+    has_cursor = False  # whether any step has followed a searched or loaded plan
+
+
+def follow(rank: Rank, step: StepContext, cursor: PlanCursor) -> None:
+    step.parts[PlanCursor], rank.caches[DispatchCache].has_cursor = cursor, True
+
+
+def dispatch(
+    func: Function,
+    args: Args,
+    kwargs: Kwargs | None = None,
+    strategy: Strategy | None = None,
+    name: str | None = None,
+) -> Any:
+    """Call `func` on global values, wherever their shards are. `name` is what plans call it."""
+    rank, kwargs = local.rank, kwargs or {}
+    cache, op_key, choice = rank.caches[DispatchCache], None, None
+    if cache.has_cursor:
+        op_key, choice = PlanCursor.advance(rank, func, args)
+    with no_dispatch():
+        while True:
+            key: tuple[object, ...] | None = _key(
+                rank, func, strategy.key if strategy else choice, args, kwargs
+            )
+            try:
+                known = cache.get(key)
+            except TypeError:  # An argument cannot be hashed, or must be prepared.
+                known = key = None
+            if strategy and (not strategy.compared or ((step := rank.step) and step.first)):
+                break
+            if type(known) is OpPlan:
+                return execute(rank, known, args, kwargs, name, op_key)
+            if not isinstance(known, ResolveFirst):
+                break
+            args = list(args)
+            for i, layout in known.sums:
+                args[i] = resolve(rank, args[i], layout)
+    return _slow_path(rank, func, args, kwargs, (strategy, choice, name, op_key), key)
+
+
+def _key(rank: Rank, func: Function, how: object, args: Args, kwargs: Kwargs) -> tuple[object, ...]:
+    key: tuple[object, ...] = func, how
+    for arg in args:
+        kind = type(arg)
+        if kind in _OURS and arg._layout and not arg._copy_of:
+            key += (arg._layout,)
+        elif kind in _SIMPLE:
+            key += kind, arg
+        elif kind in _OURS or kind is Tensor:
+            key += (tensor_key(rank, arg),)
+        else:
+            key += (argument_key(arg, func, partial(tensor_key, rank)),)
+    return (*key, argument_key(kwargs, func, partial(tensor_key, rank))) if kwargs else key
+
+
+def _slow_path(
+    rank: Rank,
+    func: Function,
+    args: Args,
+    kwargs: Kwargs,
+    how: tuple[Strategy | None, Choice | None, str | None, OpKey | None],
+    key: object,
+) -> object:
+    info, rewrite = op_info(func), None if how[0] else REWRITES.get(func)
+    if info.is_metadata:
+        with no_dispatch():
+            return func(
+                resolved(rank, args[0]) if info.needs_data else args[0], *args[1:], **kwargs
+            )
+    if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
+        result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
+        if result is not NotImplemented:
+            return result
+    with no_dispatch():
+        call = _call(rank, func, args, kwargs, *how)
+        result, next_time = _by_kind(rank, call)
+        if key and next_time and _fits_key(rank, call, next_time, kwargs):
+            rank.caches[DispatchCache].put(key, next_time)
+        return result
+
+
+def _has_global(value: object) -> bool:
+    return any(map(is_global, tensors_in(value)))
+
+
+def _call(
+    rank: Rank,
+    func: Function,
+    args: Args,
+    kwargs: Kwargs,
+    strategy: Strategy | None = None,
+    choice: Choice | None = None,
+    name: str | None = None,
+    op_key: OpKey | None = None,
+) -> OpCall:
+    """With arrays and DTensors as tensors of ours, and keywords in a fixed order."""
+    args = [torch.tensor(a, device=rank.device) if type(a) is np.ndarray else a for a in args]
+    if len(kwargs) > 1:
+        first = [name for name in _KEYWORDS.split() if name in kwargs]
+        kwargs = {name: kwargs[name] for name in (*first, *kwargs)}
+    args, kwargs = map_tensors(partial(dtensor.adopt, rank), (args, kwargs))
+    is_inplace = op_info(func).is_inplace or bool(kwargs.get("inplace"))
+    how = (
+        strategy,
+        None if strategy else choice,
+        name or (strategy.name if strategy else None),
+        op_key,
+    )
+    return OpCall(func, args, kwargs, tensors_in((args, kwargs)), is_inplace, *how)
+
+
+def _fits_key(rank: Rank, call: OpCall, entry: OpPlan | ResolveFirst, kwargs: Kwargs) -> bool:
+    """Whether every call with this call's key needs just the same."""
+    if rank.is_dry_run or not call.tensors or list(kwargs) != list(call.kwargs):
+        return False
+    # Outside the global view, the key leaves out the shape of a tensor with no layout.
+    is_local = isinstance(entry, OpPlan) and not entry.held
+    return rank.config.global_view or is_local or all(map(is_global, call.tensors))
+
+
+def _by_kind(rank: Rank, call: OpCall) -> Outcome:
+    info, out = op_info(call.func), call.kwargs.get("out")
+    if info.is_factory:
+        return Outcome(_make(rank, call))
+    writes_out = out is not None and (rank.config.global_view or _has_global(call.tensors))
+    if not (writes_out or info.is_random):
+        return operate(rank, call)
+    lockstep = bool(call.strategy) or _in_global_step(rank) or _has_global(call.tensors)
+    with rng.shared_generator(rank, info.is_random and lockstep):
+        return Outcome(_into(rank, call, out) if writes_out else operate(rank, call).result)
+
+
+def _in_global_step(rank: Rank) -> bool:
+    return rank.step is not None and rank.step.config.global_view
+
+
+def _make(rank: Rank, call: OpCall) -> object:
+    """`x.new_zeros(...)` and its kin, which need nothing of `x` from other ranks."""
+    on_meta = call.args[0].is_meta and rank.is_dry_run
+    args = call.args[0].new_empty(0, device=rank.device if on_meta else None), *call.args[1:]
+    if call.tensors[1:]:
+        return operate(rank, _call(rank, call.func, args, call.kwargs)).result
+    made = (
+        meta.create(call.func, args, call.kwargs)
+        if rank.is_dry_run
+        else call.func(*args, **call.kwargs)
+    )
+    return tag(made, None)
+
+
+def _into(rank: Rank, call: OpCall, out: object) -> object:
+    """A call with `out=`."""
+    kwargs = {name: value for name, value in call.kwargs.items() if name != "out"}
+    results = tensors_in(operate(rank, _call(rank, call.func, call.args, kwargs)).result)
+    for place, value in zip(tensors_in(out), results):
+        if not place.numel() and not is_global(place):
+            place.resize_(global_shape(value))
+        operate(rank, _call(rank, Tensor.copy_, (place, value), {}))
+    return out
+
+
+class Intercept(TorchFunctionMode):
+    """Sees what a subclass cannot: constructors, random factories and writes to plain tensors."""
+
+    def __torch_function__(
+        self, func: Function, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if not _OURS.isdisjoint(types) or func in _BACKWARDS:
+            return dispatch(func, args, kwargs)
+        rank, kwargs = local.rank, kwargs or {}
+        if op_info(func).is_metadata:
+            return func(*args, **kwargs)
+        if func in _CONSTRUCTORS and not _OURS.isdisjoint(map(type, tensors_in((args, kwargs)))):
+            return dispatch(func, args, kwargs)
+        return (_on_plain_in_dry_run if rank.is_dry_run else _on_plain)(rank, func, args, kwargs)
+
+
+def _on_plain(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
+    info, targets = op_info(func), []
+    if info.is_inplace or kwargs.get("inplace") or kwargs.get("out") is not None:
+        targets = tensors_in(kwargs.get("out")) or tensors_in((args, kwargs))[:1]
+        with no_dispatch():
+            before_write(rank, targets)
+    with rng.shared_generator(rank, info.is_random and _in_global_step(rank)):
+        result = func(*args, **kwargs)
+    if targets:
+        after_write(rank, targets)
+    return result
+
+
+def _on_plain_in_dry_run(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
+    with no_dispatch():
+        call = _call(rank, func, args, kwargs)
+        given, result = call.tensors, operate(rank, call, plain=True).result
+    for out in tensors_in(result):
+        if not any(out is tensor for tensor in given):
+            out.__class__ = Tensor  # as in a real call, so that both dispatch the same operators
+    return result

@@ -1,0 +1,97 @@
+"""What a rule's local code knows about its call, and its only way to the other ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..._sharding.arrange import Arrangement
+from ..._sharding.layout import Axes, Box, Layout, Shape, merged, unordered
+from ..._sharding.signature import Signature
+from ..base import IndexRangeError, user_line
+from ..base.torch_private import assert_async
+from ..data_parallel import Use, mirrored_use, read
+from ..redistribute import Peers, Redistribution, linear, unchanged
+from ..state import Rank
+from ..tensor import consistency
+
+Factors = Iterable[str] | None  # None stands for the signature's custom ones
+
+
+@dataclass(frozen=True)
+class LocalContext:
+    rank: Rank
+    signature: Signature
+    layouts: Arrangement
+    held: tuple[Layout, ...]  # the inputs' layouts before the call
+    redistributions: tuple[Redistribution, ...]
+
+    def axes(self, factors: Factors = None) -> Axes:
+        """The axes that shard these factors, outermost factor first."""
+        chosen, cuts = self.signature.custom if factors is None else set(factors), self.layouts.cuts
+        order = (factor for factor in self.signature.sizes if factor in chosen and factor in cuts)
+        return merged(axis for factor in order for axis in cuts[factor].axes)
+
+    def box(self, input: int = 0) -> Box:
+        return self.layouts.inputs[input].box(self.rank.index)
+
+    def length(self, factor: str) -> int:
+        """How much of a factor this rank has."""
+        if factor not in self.layouts.cuts:
+            return self.signature.sizes[factor]
+        span = self.layouts.cuts[factor].span(self.rank.index)
+        return span.stop - span.start
+
+    def output_shape(self, output: int = 0) -> Shape:
+        return self.layouts.outputs[output].local_shape(self.rank.index)
+
+    def read(self, input: int, x: Tensor) -> Tensor:
+        """The shard of an input that the rule `reads_itself`."""
+        return read(self.redistributions[input], x)
+
+    def mirrored(self, input: int, x: Tensor) -> Use | None:
+        """In place of `read`: where to hand a weight's partial gradient, if that is enough."""
+        return mirrored_use(self.redistributions[input], x)
+
+    def peers(self, axes: Axes, why: str) -> Peers:
+        """The ranks along `axes`, with their collectives. `why` is for plans and errors."""
+        if axes and consistency.is_first_call(self.rank):
+            consistency.same_step(self.rank, f"{why}, for {self.layouts.inputs}")
+        return Peers(self.rank, self.rank.mesh.group(axes), why)
+
+    def sum(self, x: Tensor, factors: Factors = None, reused: bool = False) -> Tensor:
+        """The sum over the ranks that share the factors. `reused` if it meets shards again."""
+        if not (axes := unordered(self.axes(factors))):
+            return x
+        add = self.peers(axes, "sums along a sharded dimension").all_reduce
+        return linear(x, add, add if reused else unchanged)
+
+    def extreme(self, x: Tensor, op: str, factors: Factors = None) -> Tensor:
+        """The `max` or `min` over the ranks that share the factors, with no gradient."""
+        why = f"takes the {op} along a sharded dimension"
+        return self.peers(unordered(self.axes(factors)), why).all_reduce(x, op)
+
+    def stack(self, x: Tensor) -> Tensor:
+        """The values of the ranks that share the custom factors, along a new first dimension."""
+        peers = self.peers(self.axes(), "gathers what the ranks computed along a sharded dimension")
+        return linear(x, lambda t: peers.all_gather(t[None]), lambda t: t[peers.index].detach())
+
+    def require(self, input: int, ids: Tensor, valid: Tensor, problem: str, sync: bool) -> None:
+        """Raise on every rank unless `valid` holds all over an input, in its held layout."""
+        require(self.rank if self.held[input].axes else None, ids, valid, problem, sync)
+
+
+def require(rank: Rank | None, ids: Tensor, valid: Tensor, problem: str, sync: bool) -> None:
+    """Check indices. On a GPU, unless the caller waits for it anyway, the device does the check."""
+    if valid.is_meta:
+        return
+    if valid.device.type != "cpu" and not sync:
+        assert_async(valid.all(), f"An index {problem}")
+        return
+    bad = None if valid.all() else ids[~valid][:1].tolist()[0]
+    for peer, index in enumerate(rank.transport.all_gather_object(bad) if rank else [bad]):
+        if isinstance(index, int):
+            where = f" on rank {peer}" if rank else ""
+            raise IndexRangeError(f"At {user_line()}{where}, the index {index} {problem}")

@@ -1,0 +1,274 @@
+"""The plan of one operator call: built once for given shapes, layouts and strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from ..._sharding import arrange
+from ..._sharding.arrange import Arrangement, Counts, Malformed
+from ..._sharding.layout import Layout, Shape
+from ..._sharding.named import Mapped
+from ..._sharding.signature import Mismatch, Signature
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    ShapeError,
+    StrategyError,
+    listing,
+    path_to,
+    tensors_in,
+    user_line,
+)
+from ..data_parallel import read
+from ..redistribute import Map, Redistribution, redistribution
+from ..state import BoundedCache, Rank
+from ..tensor import global_shape, held_layout, is_unplaced, meta
+from .cache_key import argument_key
+from .local_context import LocalContext
+from .op_info import op_info
+from .placement import stand_in
+from .plan_cursor import Choice, OpKey
+from .rule import RULES, Rule, RuleCall, Strategy
+
+
+@dataclass(slots=True)
+class OpCall:
+    """An operator call on the slow path. `tensors` replace those in the arguments as it goes."""
+
+    func: Function
+    args: Args
+    kwargs: Kwargs
+    tensors: list[Tensor]
+    is_inplace: bool
+    strategy: Strategy | None = None
+    choice: Choice | None = None
+    name: str | None = None  # what plans call it
+    op_key: OpKey | None = None
+
+
+def name_of(func: Function, strategy: Strategy | None = None) -> str:
+    return strategy.name if strategy else getattr(func, "__name__", str(func)).strip("_")
+
+
+def bind(func: Function, args: Args, kwargs: Kwargs, strategy: Strategy | None) -> Signature | None:
+    try:
+        return RULES[func].bind(args, kwargs) if func in RULES else None
+    except Mismatch as problem:
+        shapes = listing(map(global_shape, tensors_in((args, kwargs))))
+        where = f"{name_of(func, strategy)} at {user_line()}"
+        raise ShapeError(f"{where} cannot take shapes {shapes}.\n{problem}") from None
+
+
+def _counts(strategy: Strategy, shapes: list[Shape], world: int, args: Args) -> Counts:
+    """The strategy's counts. A Python number may be given (), as MindSpore makes it a tensor."""
+    if callable(strategy.counts):
+        return strategy.counts(shapes, world)
+    numbers = sum(isinstance(arg, (int, float)) for arg in args)
+    filled = [entry for entry in strategy.counts if entry]
+    if 0 < len(strategy.counts) - len(shapes) <= numbers and len(filled) == sum(map(bool, shapes)):
+        return tuple(filled.pop(0) if shape else () for shape in shapes)
+    return strategy.counts
+
+
+def _refusal(
+    strategy: Strategy, counts: Counts, shapes: list[Shape], why: Malformed, options: list[Counts]
+) -> StrategyError:
+    used = f"{counts} with out_strategy {strategy.out_counts}" if strategy.out_counts else counts
+    hint = f" Try {' or '.join(map(str, options))}." if options and counts not in options else ""
+    path = path_to(strategy.owner)
+    return StrategyError(
+        f"{strategy.name} at {user_line()} cannot use {used} for "
+        f"{'shapes' if len(shapes) > 1 else 'shape'} {listing(shapes)}.\n{why}{hint}\n"
+        f"The strategy{f' of {path}' if path else ''} was set at {strategy.line}."
+    )
+
+
+def entry_layouts(strategy: Strategy, shapes: list[Shape], world: int, args: Args) -> list[Layout]:
+    """Where a strategy puts the inputs of an operator that has no device matrix."""
+    counts = _counts(strategy, shapes, world, args)
+    try:
+        arrange.check_counts(counts, [len(shape) for shape in shapes])
+        return [arrange.lone_layout(*pair, world) for pair in zip(shapes, counts)]
+    except Malformed as why:
+        options = [tuple((1,) * len(shape) for shape in shapes)]
+        raise _refusal(strategy, counts, shapes, why, options) from None
+
+
+def exit_layouts(
+    strategy: Strategy, outputs: list[Layout], shapes: list[Shape]
+) -> Sequence[Layout]:
+    """Where the `out_strategy` of such an operator puts its results."""
+    assert strategy.out_counts is not None and not callable(strategy.counts)
+    try:
+        return arrange.final_layouts(outputs, strategy.out_counts)
+    except Malformed as why:
+        raise _refusal(strategy, strategy.counts, shapes, why, []) from None
+
+
+def _by_layouts(rule: Rule, request: RuleCall, counts: Counts) -> Arrangement:
+    """A strategy of `Layout`s says where the inputs are, and the operator goes to them."""
+    signature, shapes = request.signature, [layout.shape for layout in request.held]
+    if "enable_nd_tp" in request.attributes:  # The inputs may then shard a dimension differently.
+        arrange.check_counts(counts, [len(shape) for shape in shapes])
+    else:
+        arrange.factor_counts(signature, counts)
+    named = tuple(arrange.lone_layout(*pair, request.world) for pair in zip(shapes, counts))
+    held = arrange.reconciled(signature, named)
+    return replace(arrangement(rule, RuleCall(signature, held), False), stored=named)
+
+
+def arrangement(rule: Rule, request: RuleCall, is_inplace: bool) -> Arrangement:
+    if request.counts and any(isinstance(entry, Mapped) for entry in request.counts):
+        layouts = _by_layouts(rule, request, request.counts)
+    elif rule.arrange:
+        layouts = rule.arrange(request)
+    elif request.counts is None:
+        layouts = arrange.by_inputs(request.signature, request.held, pinned=is_inplace)
+    else:
+        layouts = arrange.by_strategy(request.signature, request.counts, request.world)
+    if request.out_counts is not None and layouts.finals is None:
+        return replace(layouts, finals=arrange.final_layouts(layouts.outputs, request.out_counts))
+    return layouts
+
+
+def _by_strategy(rule: Rule, request: RuleCall, strategy: Strategy, call: OpCall) -> Arrangement:
+    shapes = [layout.shape for layout in request.held]
+    counts = _counts(strategy, shapes, request.world, call.args)
+    request = RuleCall(
+        request.signature, request.held, counts, strategy.out_counts, strategy.attributes
+    )
+    try:
+        return arrangement(rule, request, call.is_inplace)
+    except Malformed as why:
+        options = arrange.nearest_strategies(request.signature, counts, request.world)
+        raise _refusal(strategy, counts, shapes, why, options) from None
+
+
+def _by_inputs(rule: Rule, request: RuleCall, call: OpCall) -> Arrangement:
+    """Optimizer sharding only saves memory, so it must not steer an operator with other inputs."""
+    signature, held = request.signature, request.held
+    in_use = tuple(layout.in_use or layout for layout in held)
+    only_stored = all(layout.in_use or prod(layout.shape) == 1 for layout in held)
+    seen = held if call.is_inplace or rule.is_lookup or only_stored else in_use
+    wanted = call.choice.layouts(signature, held) if call.choice else seen
+    layouts = arrangement(rule, RuleCall(signature, wanted), call.is_inplace)
+    if seen != held or in_use == held or rule.is_lookup:
+        return layouts
+    # What is computed from such shards alone, such as a cast, is to be used as its inputs are.
+    pairs = zip(layouts.outputs, arrangement(rule, RuleCall(signature, in_use), False).outputs)
+    outputs = (out if out.partial or used.partial else out.used_as(used) for out, used in pairs)
+    return replace(layouts, outputs=tuple(outputs))
+
+
+class OpPlan:
+    """How an operator reads its inputs, what it computes on shards, and its results' layouts.
+
+    With no `held` layouts, the tensors are this rank's own. With those and no `context`, the
+    operator has no rule for this call, and runs on replicated inputs.
+    """
+
+    context: LocalContext | None = None
+    stored: Sequence[Layout] = ()  # where a parameter is kept if this is its first use
+    inputs: Sequence[Redistribution] = ()
+    outputs: Sequence[Layout] = ()
+    finals: Sequence[Redistribution] = ()  # of the outputs, where a strategy fixes their layouts
+    check: Function | None = None
+    is_proven = False  # whether its results have had the shapes that it promises
+
+    def __init__(self, rank: Rank, call: OpCall, held: Sequence[Layout], facts: Facts) -> None:
+        self.func, self.held, self.is_inplace = call.func, held, call.is_inplace
+        self.rule, self.has_strategy = RULES.get(call.func), call.strategy is not None
+        self.kernel = partial(meta.compute, call.func) if rank.is_dry_run else call.func
+        self.meets_sharded = any(layout.axes for layout in held)
+        if held:
+            self._arrange(rank, call, tuple(held))
+        self.positions, unplaced, has_copy = facts
+        self.falls_back = self.meets_sharded and self.context is None
+        self.writes_back = call.is_inplace and bool(self.inputs and self.inputs[0].forward)
+        self.stand_ins = unplaced
+        self.reads = self._reads(rank)
+        # For most calls there is nothing to do afterwards, but to tag one tensor with this layout.
+        self.layout = self.outputs[0] if self.outputs else None
+        gathers = has_copy or any(plan.forward for plan in self.inputs)
+        may_alias = gathers and (self.rule is None or self.rule.follows_input)
+        special = call.is_inplace, self.finals, unplaced, may_alias, op_info(call.func).makes_like
+        self.only_tags = not any(special) and bool(self.layout or not held)
+
+    def _arrange(self, rank: Rank, call: OpCall, held: tuple[Layout, ...]) -> None:
+        rule, signature = self.rule, bind(call.func, call.args, call.kwargs, call.strategy)
+        if rule is None or signature is None:
+            self.stored = [Layout.replicated(layout.shape, rank.world) for layout in held]
+            self.inputs = [redistribution(rank, *pair) for pair in zip(held, self.stored)]
+            return
+        if call.strategy:
+            layouts = _by_strategy(rule, RuleCall(signature, held), call.strategy, call)
+        else:
+            layouts = _by_inputs(rule, RuleCall(signature, held), call)
+        if call.is_inplace and layouts.outputs[0].shape != held[0].shape:
+            raise ShapeError(
+                f"{name_of(call.func, call.strategy)} at {user_line()} cannot write a result of "
+                f"shape {layouts.outputs[0].shape} into a tensor of shape {held[0].shape}."
+            )
+        plan = partial(redistribution, rank)
+        self.inputs = tuple(map(plan, held, layouts.inputs, layouts.gradients))
+        self.finals = tuple(map(plan, layouts.outputs, layouts.finals or ()))
+        self.context = LocalContext(rank, signature, layouts, held, self.inputs)
+        self.stored, self.outputs = layouts.stored, layouts.outputs
+        self.meets_sharded |= bool(layouts.cuts or layouts.finals)
+        self.check = rule.check and partial(rule.check, self.context)
+        if rule.local and (rule.always_local or not signature.custom.isdisjoint(layouts.cuts)):
+            self.kernel = partial(rule.local, self.context)
+
+    def _reads(self, rank: Rank) -> list[tuple[int, Map]]:
+        """What is done to which tensor before the kernel, in order."""
+        reads: list[tuple[int, Map]] = [(i, partial(stand_in, rank)) for i in self.stand_ins]
+        own = self.rule.reads_itself if self.rule and self.context else None
+        for i, plan in enumerate(self.inputs):
+            if (plan.forward or plan.backward) and i != own:
+                reads.append((i, partial(read, plan)))
+        if self.writes_back and op_info(self.func).reshapes:
+            raise ParallelError(
+                f"{self.func.__name__} at {user_line()} would change the shape of a sharded tensor "
+                "in place. Use the form without the trailing underscore."
+            )
+        return reads + [(0, torch.clone)] * self.writes_back
+
+
+# Of a call's tensors: their positions if all are plain arguments, the numbers of those that are
+# parameters with no layout yet, and whether one is a view that is really a copy.
+Facts = tuple[tuple[int, ...] | None, tuple[int, ...], bool]
+
+
+class OpPlans(BoundedCache[object, OpPlan]):
+    """By everything that a plan is built from."""
+
+
+def _facts(rank: Rank, call: OpCall) -> Facts:
+    positions = tuple([i for i, arg in enumerate(call.args) if isinstance(arg, Tensor)])
+    written = call.tensors[0] if call.is_inplace else None
+    readable = enumerate(call.tensors) if rank.config.global_view else ()
+    unplaced = tuple([i for i, t in readable if is_unplaced(t) and t is not written])
+    has_copy = any(getattr(t, "_copy_of", None) for t in call.tensors)
+    return positions if len(positions) == len(call.tensors) else None, unplaced, has_copy
+
+
+def plan_for(rank: Rank, call: OpCall, is_global: bool = True) -> OpPlan:
+    held = tuple([held_layout(rank, t) for t in call.tensors]) if is_global else ()
+    facts, cache, constants = _facts(rank, call), rank.caches[OpPlans], None
+    if is_global and call.func in RULES:
+        constants = argument_key((call.args, call.kwargs), call.func, lambda _: Tensor)
+    how = call.strategy.key if call.strategy else call.choice
+    key = call.func, how, held, call.is_inplace, facts, constants
+    try:
+        known = cache.get(key)
+    except TypeError:  # An argument cannot be hashed.
+        return OpPlan(rank, call, held, facts)
+    return known or cache.put(key, OpPlan(rank, call, held, facts))

@@ -1,0 +1,244 @@
+"""The slow path: it brings a call's tensors to the state in which a plan can run on them."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import replace
+from operator import is_
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Layout
+from ..base import Args, Kwargs, ParallelError, map_tensors, tensors_in, user_line, with_tensors
+from ..data_parallel import read
+from ..redistribute import redistribution
+from ..state import Rank, require_world
+from ..tensor import (
+    Role,
+    ShardedTensor,
+    alias,
+    consistency,
+    global_shape,
+    held_layout,
+    is_global,
+    is_unplaced,
+    layout_of,
+    meta,
+    pending_of,
+    role_of,
+    tag,
+)
+from .execute import announce_fallback, execute
+from .inplace import after_write, before_write, mark_copy
+from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for
+from .pending import DeferredOp, PartialSum, can_defer, resolve
+from .placement import shard_in_place
+from .plan_cursor import OpKey, PlanCursor
+from .rule import RULES, Strategy
+
+
+class ResolveFirst(NamedTuple):
+    """For the dispatch cache: the layouts to which the partial sums among the arguments go."""
+
+    sums: tuple[tuple[int, Layout], ...]
+
+
+class Outcome(NamedTuple):
+    result: object
+    next_time: OpPlan | ResolveFirst | None = None  # what the same call may go straight to
+
+
+class Constrained(NamedTuple):
+    """An event: a tensor has been put into a given layout."""
+
+    tensor: Tensor
+    result: Tensor
+
+
+class SplitInputs(dict[int, tuple[Tensor, Tensor]]):
+    """By id: an input that a step has sharded for lack of strategies, and the input before."""
+
+
+def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
+    """Run an operator, with dispatch off. It is `plain` if no tensor of ours is involved."""
+    given, rule = call.tensors, RULES.get(call.func)
+    if rank.is_dry_run:
+        if not given:
+            made = meta.create(call.func, call.args, call.kwargs)
+            return Outcome(map_tensors(lambda t: tag(t, None), made))
+        call.tensors = meta.operands(rank, given, call.is_inplace, call.strategy is not None)
+    if call.strategy:
+        _compare(rank, call.strategy, call.tensors)
+    call.tensors = _unsplit(rank, call.tensors)
+    if call.strategy and (rule is None or rule.shards_inputs_only):
+        return Outcome(_constrained(rank, call, call.strategy))
+    in_global_view = not plain and _is_global_call(rank, call)
+    if in_global_view and (deferred := _defer(rank, call)) is not None:
+        return Outcome(deferred)
+    return _run(rank, call, given, in_global_view)
+
+
+def _unsplit(rank: Rank, tensors: list[Tensor]) -> list[Tensor]:
+    """A net that turns out to set strategies as it runs gets its inputs as they came."""
+    step = rank.step
+    if not (step and step.first and step.has_strategy):
+        return tensors
+    return [step.parts[SplitInputs].get(id(t), (t, t))[1] for t in tensors]
+
+
+def _is_global_call(rank: Rank, call: OpCall) -> bool:
+    in_step = call.tensors and rank.step and rank.step.config.global_view
+    return bool(call.strategy or in_step) or any(map(is_global, call.tensors))
+
+
+def _run(rank: Rank, call: OpCall, given: list[Tensor], in_global_view: bool) -> Outcome:
+    rule = RULES.get(call.func)
+    if call.is_inplace or rule is None or rule.follows_input:
+        call.choice = None
+    if call.is_inplace:
+        call.tensors = [_writable(rank, call.tensors), *call.tensors[1:]]
+    sums = _resolve_inputs(rank, call) if in_global_view else None
+    used = call.tensors = [resolve(rank, tensor) for tensor in call.tensors]
+    plan, unchanged = plan_for(rank, call, in_global_view), all(map(is_, given, used))
+    args, kwargs = call.args, call.kwargs
+    if not unchanged:
+        args, kwargs = with_tensors((args, kwargs), used)
+    result = (_write if call.is_inplace else execute)(
+        rank, plan, args, kwargs, call.name, call.op_key
+    )
+    if not plan.is_proven:
+        _prove(rank, plan, result)
+    if unchanged:
+        return Outcome(result, None if call.is_inplace else plan)
+    mine = {id(new): old for old, new in zip(given, used)}
+    return Outcome(map_tensors(lambda t: mine.get(id(t), t), result), sums)
+
+
+def _write(
+    rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs, name: str | None, op_key: OpKey | None
+) -> object:
+    """As in MindSpore, writing to a Parameter needs no `no_grad` and records nothing."""
+    target = tensors_in((args, kwargs))[0]
+    with torch.no_grad() if getattr(target, "_is_param", False) else nullcontext():
+        result = execute(rank, plan, args, kwargs, name, op_key)
+    after_write(rank, [target])
+    return result
+
+
+def _resolve_inputs(rank: Rank, call: OpCall) -> ResolveFirst | None:
+    """Take pending inputs straight to the operator's layouts, and place parameters there."""
+    tensors, step = call.tensors, rank.step
+    if not any(pending_of(t) or is_unplaced(t) for t in tensors):
+        return None
+    _place_as_planned(rank, call)
+    plan = plan_for(rank, call)
+    if plan.falls_back:  # Once a partial sum is replicated, its gather would go unnoticed.
+        announce_fallback(rank, plan)
+    places = call.strategy or (step and not call.is_inplace and len(set(map(id, tensors))) > 1)
+    wanted = [want if places or is_global(t) else None for t, want in zip(tensors, plan.stored)]
+    call.tensors = [resolve(rank, *pair) for pair in zip(tensors, wanted)]
+    return None if plan.falls_back or call.is_inplace else _sums(plan, tensors)
+
+
+def _sums(plan: OpPlan, tensors: list[Tensor]) -> ResolveFirst | None:
+    each = zip(plan.positions or (), plan.stored, map(pending_of, tensors))
+    sums = tuple((i, layout) for i, layout, pending in each if isinstance(pending, PartialSum))
+    return ResolveFirst(sums) if sums else None
+
+
+def _place_as_planned(rank: Rank, call: OpCall) -> None:
+    stored, rule = rank.step.parts[PlanCursor].stored if rank.step else {}, RULES.get(call.func)
+    if not stored or call.strategy or (rule and rule.defers):
+        return
+    for tensor in call.tensors:
+        while isinstance(pending := pending_of(tensor), DeferredOp):
+            tensor = pending.source
+        layout = stored.get(getattr(tensor, "name", "")) if is_unplaced(tensor) else None
+        if layout and layout.shape == global_shape(tensor):
+            resolve(rank, tensor, layout)
+
+
+def _prove(rank: Rank, plan: OpPlan, result: object) -> None:
+    for out, layout in zip(tensors_in(result), () if plan.finals else plan.outputs):
+        if layout_of(out) is layout and tuple(out.shape) != layout.local_shape(rank.index):
+            raise ParallelError(
+                f"The rule of the operator at {user_line()} promises {layout} and its shard has "
+                f"shape {tuple(out.shape)}. This is a fault in mstorch; please report it."
+            )
+    plan.is_proven = True
+
+
+def _writable(rank: Rank, tensors: list[Tensor]) -> Tensor:
+    target = resolve(rank, tensors[0])
+    before_write(rank, [target])
+    if role_of(target) is Role.LIKE_PARAMETER and layout_of(target) is None:
+        # Optimizer state that was made before its parameter was sharded.
+        for layout in filter(None, map(layout_of, tensors[1:])):
+            if layout.axes and layout.shape == global_shape(target):
+                shard_in_place(rank, target, layout)
+                break
+    return target
+
+
+def _compare(rank: Rank, strategy: Strategy, tensors: list[Tensor]) -> None:
+    if rank.step:
+        rank.step.has_strategy = True
+    else:
+        require_world(rank)
+    if not strategy.compared or consistency.is_first_call(rank):
+        counts = getattr(strategy.counts, "__name__", strategy.counts)
+        parts = [counts, *filter(None, [strategy.out_counts]), *sorted(strategy.attributes)]
+        how, shapes = ", ".join(map(str, parts)), [global_shape(t) for t in tensors]
+        consistency.same_step(rank, f"runs {strategy.name} with {how} on {shapes}")
+        strategy.compared |= not rank.config.is_trial
+
+
+def _defer(rank: Rank, call: OpCall) -> Tensor | None:
+    """Put off a cast or transpose of a parameter until its consumer has placed the parameter."""
+    rule = RULES.get(call.func)
+    if call.strategy or not (rank.step and rule and rule.defers and len(call.tensors) == 1):
+        return None
+    source, arguments = call.tensors[0], (call.args, call.kwargs)
+    if not can_defer(source) or not (signature := bind(call.func, *arguments, None)):
+        return None
+    probe = source.new_empty((1,) * source.ndim)
+    args, kwargs = with_tensors(arguments, [probe])
+    like = (
+        meta.compute(call.func, *args, **kwargs) if rank.is_dry_run else call.func(*args, **kwargs)
+    )
+    if like is probe:
+        return source
+    call.args, call.kwargs = with_tensors(arguments, [source])
+
+    def run() -> Tensor:
+        return tensors_in(_run(rank, call, [source], _is_global_call(rank, call)).result)[0]
+
+    return DeferredOp(source, signature, run).handle(rank, tensors_in(like)[0])
+
+
+def redistribute(rank: Rank, tensor: Tensor, layout: Layout) -> ShardedTensor:
+    """The same value in another layout. An unplaced parameter takes that layout."""
+    tensor = resolve(rank, tensor, layout)
+    source = held_layout(rank, tensor)
+    result = tag(alias(read(redistribution(rank, source, layout), tensor)), layout)
+    if source is not layout or getattr(tensor, "_copy_of", None):
+        mark_copy(rank, result, tensor)
+    rank.notify(Constrained(tensor, result))
+    return result
+
+
+def _constrained(rank: Rank, call: OpCall, strategy: Strategy) -> object:
+    """The strategy of an operator that has no device matrix only places its inputs and outputs."""
+    shapes = [global_shape(t) for t in call.tensors]
+    layouts = entry_layouts(strategy, shapes, rank.world, call.args)
+    tensors: list[Tensor] = [redistribute(rank, *pair) for pair in zip(call.tensors, layouts)]
+    args, kwargs = with_tensors((call.args, call.kwargs), tensors)
+    plain = replace(call, args=args, kwargs=kwargs, tensors=tensors, strategy=None)
+    result = operate(rank, plain).result
+    if strategy.out_counts is None:
+        return result
+    outputs = tensors_in(result)
+    finals = exit_layouts(strategy, [held_layout(rank, t) for t in outputs], shapes)
+    return with_tensors(result, [redistribute(rank, *pair) for pair in zip(outputs, finals)])

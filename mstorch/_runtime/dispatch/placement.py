@@ -1,0 +1,112 @@
+"""Giving a parameter its layout, once, at its first real use."""
+
+from __future__ import annotations
+
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Layout
+from ..base import is_function_input, lasting, no_dispatch
+from ..base.torch_private import run_engine
+from ..data_parallel import stored_layout
+from ..redistribute import redistribution
+from ..state import Rank
+from ..tensor import (
+    ShardedTensor,
+    consistency,
+    deferred_init_of,
+    dtensor,
+    held_layout,
+    home,
+    is_sharded,
+    is_unplaced,
+    layout_of,
+    raw_grad,
+    replace_data,
+    tag,
+)
+
+
+def place(rank: Rank, parameter: ShardedTensor, layout: Layout) -> None:
+    """Shard a parameter that the ranks agree on."""
+    if not parameter._state.agreed:
+        consistency.same_values(rank, {parameter.name or "": parameter})
+    # An autograd.Function that is running on it has noted its shape, which must then stay.
+    noted = is_function_input(parameter)
+    layout = held_layout(rank, parameter) if noted else stored_layout(rank, parameter, layout)
+    shard_in_place(rank, parameter, layout)
+    if layout.axes:
+        dtensor.open_groups(rank, layout)
+
+
+def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
+    """Keep only this rank's shard of a replicated leaf. An initializer draws no more than that."""
+    assert isinstance(leaf, ShardedTensor)
+    device, box = home(rank, leaf), layout.box(rank.index)
+    with torch.inference_mode(False), torch.no_grad():
+        if init := deferred_init_of(leaf):
+            data = init.draw(leaf, box, device)
+        elif layout.axes or device != leaf.device:
+            data = lasting(layout.local_shape(rank.index), leaf.dtype, device).copy_(leaf[box])
+        else:
+            leaf._layout = layout
+            return
+        grad, before = raw_grad.__get__(leaf), held_layout(rank, leaf)
+        raw_grad.__set__(leaf, None)
+        replace_data(leaf, data, layout)
+        if grad is not None:
+            raw_grad.__set__(leaf, redistribution(rank, before, layout)(grad).to(device, copy=True))
+
+
+class UnplacedReads(list[Tensor]):
+    """The parameters that a step has read without placing them. Its end makes them replicated."""
+
+
+class _StandIns(list["ref[Tensor]"]):
+    """A parameter's."""
+
+
+def stand_in(rank: Rank, parameter: Tensor) -> Tensor:
+    """What to read in place of a parameter that may still be sharded before backward runs."""
+    if not (
+        isinstance(parameter, ShardedTensor) and is_unplaced(parameter) and rank.config.global_view
+    ):
+        return parameter
+    if rank.step and not rank.step.backward:
+        rank.step.parts[UnplacedReads].append(parameter)
+    if not (parameter.requires_grad and torch.is_grad_enabled()) or rank.world == 1:
+        return parameter
+
+    def hand_on(leaf: Tensor) -> None:
+        with no_dispatch():
+            grad, leaf.grad = raw_grad.__get__(leaf), None
+            plan = redistribution(rank, held_layout(rank, leaf), held_layout(rank, parameter))
+            run_engine([parameter], [plan(grad)], False, torch.is_grad_enabled(), (), True)
+
+    leaf = torch.detach(parameter).requires_grad_()
+    leaf.register_post_accumulate_grad_hook(hand_on)
+    parameter._state.caches[_StandIns][:] = map(ref, [*stand_ins_of(parameter), leaf])
+    return leaf
+
+
+def stand_ins_of(tensor: Tensor) -> list[Tensor]:
+    """The stand-ins that a graph still uses."""
+    state = vars(tensor).get("_state")
+    refs = state and state.caches.get(_StandIns)
+    return [leaf for known in refs if (leaf := known()) is not None] if refs else []
+
+
+def laid_out_like(rank: Rank, state: Tensor, parameter: Tensor) -> Tensor:
+    """Optimizer state in its parameter's layout. Replicated state is sharded when it is met."""
+    layout, held = held_layout(rank, parameter), held_layout(rank, state)
+    if held is not layout or is_unplaced(state) != is_unplaced(parameter):
+        if not isinstance(state, ShardedTensor):
+            tag(state, None)
+        if is_sharded(state):
+            shard = redistribution(rank, held, layout)(torch.detach(state))
+            replace_data(state, shard.clone(), layout_of(parameter))
+        elif layout_of(parameter):
+            shard_in_place(rank, state, layout)
+    return state

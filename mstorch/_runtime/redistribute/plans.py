@@ -1,0 +1,160 @@
+"""Carrying out a redistribution plan on one rank, with gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Box, Layout, members
+from ..._sharding.redistribution import Step, plan_redistribution
+from ..base import ParallelError, user_line
+from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait
+from ..state import BoundedCache, Rank
+from ..tensor import consistency
+from .autograd import Map, linear
+from .sparse import SparseGrad, last_order, prepare_rows, redistribute_rows
+
+
+class LocalStep:
+    """A step of a plan, as one rank sees it."""
+
+    def __init__(self, rank: Rank, step: Step, what: str) -> None:
+        self.rank, self.step, self.kind, self.what = rank, step, step.kind, what
+        self.group, self.shape = members(step.axes, rank.index), step.target.local_shape(rank.index)
+
+    @cached_property
+    def pieces(self) -> tuple[list[Box], list[Box]]:
+        return self.step.pieces(self.rank.index)
+
+    @cached_property
+    def why(self) -> str:
+        return f"redistributes {self.what}from {self.step.source} to {self.step.target}"
+
+    def sent(self, itemsize: int) -> int:
+        return self.step.sent(self.rank.index) * itemsize
+
+    def __call__(self, x: Tensor, origin: Cause | None) -> Tensor:
+        if (
+            self.kind == "slice"
+        ):  # An empty box may lie anywhere, so slicing need not give its shape.
+            empty = x.is_meta or 0 in self.shape
+            return x.new_empty(self.shape) if empty else x[self.pieces[0][0]].detach()
+        transport, cause = self.rank.transport, self.rank.cause(self.why, origin)
+        if x.is_meta:  # A dry run must not make a view for each of a thousand peers.
+            if cause:
+                CollectiveEvent(cause, self.kind, len(self.group)).add(self.sent(x.itemsize))
+            return x.new_empty(self.shape)
+        if self.kind == "all_reduce":
+            return transport.all_reduce(x, self.group, cause)()
+        sends, receives = self.pieces
+        same = self.kind == "all_gather"
+        parts = [x[sends[0]]] * len(sends) if same else [x[box] for box in sends]
+        if self.kind == "reduce_scatter":
+            total = transport.run(Request(self.kind, self.group, parts), cause)()
+            return total if total.shape == self.shape else total.new_empty(self.shape)
+        result = x.new_empty(self.shape)
+        places = [result[box] for box in receives]
+        transport.run(Request(self.kind, self.group, parts, places), cause)()
+        return result
+
+
+class Redistribution:
+    """From `source` to `target`, for a consumer whose backward leaves the layout `gradient`.
+
+    An `origin` says which line its collectives are for, if that is not the running one.
+    """
+
+    def __init__(self, rank: Rank, source: Layout, target: Layout, gradient: Layout) -> None:
+        if source.world != rank.world:
+            raise ParallelError(
+                f"The tensor at {user_line()} is sharded over {source.world} ranks and this mesh "
+                f"has {rank.world}. Read its global value where it was made, with asnumpy()."
+            )
+        self.rank, self.source, self.target, self.gradient = rank, source, target, gradient
+        back = plan_redistribution(gradient, source.summed)
+        self.forward = [LocalStep(rank, step, "") for step in plan_redistribution(source, target)]
+        self.backward = [LocalStep(rank, step, "a gradient ") for step in back]
+        there, back_kinds = [s.kind for s in self.forward], [s.kind for s in back]
+        self.communicates = there not in ([], ["slice"])
+        self.mirrors = not there and bool(back)  # only the gradient needs a collective
+        # A weight that is stored finer than it is used is gathered, and its gradient scattered.
+        self.unshards = bool(source.in_use) and there == ["all_gather"]
+        sums = ["reduce_scatter"], ["reduce_scatter", "all_reduce"]
+        self.scatters = self.unshards and back_kinds in sums
+        self.prepared: set[tuple[bool, int]] = set()
+
+    def prepare(self, tracked: bool, channel: int = MAIN) -> None:
+        """Open the groups now, since that must not happen in backward."""
+        if (tracked, channel) not in self.prepared:
+            self.prepared.add((tracked, channel))
+            for step in self.forward + self.backward * tracked:
+                self.rank.transport.prepare(step.group, channel)
+
+    def there(self, x: Tensor, origin: Cause | None = None) -> Tensor:
+        if not (x.is_sparse and self.forward):
+            return _run(self.forward, x, origin)
+        rows = SparseGrad.of(torch.detach(x))
+        prepare_rows(self.rank, self.source, self.target)
+        rows = redistribute_rows(self.rank, rows, self.source, self.target, origin)
+        return rows.sparse(self.target.local_shape(self.rank.index))
+
+    def back(self, grad: Tensor, origin: Cause | None = None) -> Tensor:
+        return _run(self.backward, grad, origin)
+
+    def sparse_back(self) -> Callable[[SparseGrad], SparseGrad] | None:
+        """`back` for a sparse gradient, if one is needed. Call this in forward."""
+        rank, source, target, origin = self.rank, self.gradient, self.source, self.rank.cause("")
+
+        def back(rows: SparseGrad) -> SparseGrad:
+            with torch.no_grad():
+                result = redistribute_rows(rank, rows, source, target, origin)
+            return result._replace(values=last_order(result.values, rows.values))
+
+        prepare_rows(rank, source, target)
+        return None if source is target else back
+
+    def maps(self, origin: Cause | None = None) -> tuple[Map, Map]:
+        """`there` and `back` for an autograd node, which remember this line for observers."""
+        if (origin := origin or self.rank.cause("")) is None:
+            return self.there, self.back
+        return partial(self.there, origin=origin), partial(self.back, origin=origin)
+
+    def __call__(
+        self,
+        x: Tensor,
+        origin: Cause | None = None,
+        started: Wait[Tensor] | None = None,
+        back: Map | None = None,
+    ) -> Tensor:
+        """The shard in the target layout. If the collective has `started`, that gives it."""
+        if self.communicates and consistency.is_first_call(self.rank):
+            step = f"redistributes {x.dtype} {self.source} to {self.target}"
+            consistency.same_step(self.rank, step)
+        self.prepare(x.requires_grad and torch.is_grad_enabled())
+        there, own_back = self.maps(origin)
+        early = [started] if started else []
+        first = (lambda t: early.pop()() if early else there(t)) if early else there
+        return linear(x, first, back or own_back)
+
+
+def _run(steps: list[LocalStep], x: Tensor, origin: Cause | None) -> Tensor:
+    x = torch.detach(x)
+    if steps and x.is_sparse:
+        x = x.new_empty(x.shape, layout=torch.strided) if x.is_meta else x.to_dense()
+    for step in steps:
+        x = step(x, origin)
+    return x
+
+
+class Redistributions(BoundedCache[tuple[Layout, Layout, Layout], Redistribution]):
+    """By source, target and gradient."""
+
+
+def redistribution(
+    rank: Rank, source: Layout, target: Layout, gradient: Layout | None = None
+) -> Redistribution:
+    key, cache = (source, target, gradient or target), rank.caches[Redistributions]
+    return cache.get(key) or cache.put(key, Redistribution(rank, *key))

@@ -1,0 +1,8 @@
+"""What a rank knows: its mesh, its config, its caches, and the step that a thread is running."""
+
+from . import process_group
+from .caches import BoundedCache, ByClass
+from .config import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, Config
+from .process_group import position, require_world
+from .rank import Rank, acting_as, current, local, new_rank
+from .step_context import StepContext

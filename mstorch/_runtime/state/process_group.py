@@ -1,0 +1,163 @@
+"""Joining the process group that torchrun describes."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import warnings
+from contextlib import suppress
+from datetime import timedelta
+from numbers import Real
+
+import torch
+import torch.distributed as dist
+
+from .. import comm
+from ..base import ParallelError, user_line
+from .rank import Rank
+
+CHECK_COLLECTIVES, SHARED_MEMORY = "MSTORCH_CHECK_COLLECTIVES", "MSTORCH_SHARED_MEMORY"
+TIMEOUT = "MSTORCH_TIMEOUT"
+
+_LONGEST_LIMIT = 365 * 86400.0
+
+# torch draws an unset seed from 2**53 or more values; people pick small ones.
+_SEEDS_BY_HAND = 2**32
+
+
+def switched_on(name: str) -> bool:
+    value = os.environ.get(name, "").lower()
+    if value not in ("1", "true", "on", "yes", "0", "false", "off", "no", ""):
+        raise ValueError(f"{name} takes 1 or 0, not {os.environ[name]!r}.")
+    return value in ("1", "true", "on", "yes")
+
+
+def _seconds(timeout: object) -> float:
+    """The time limit that init was given, or else the environment's."""
+    what = f"The timeout of init at {user_line()}"
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if timeout is None:
+        what, timeout = TIMEOUT, os.environ.get(TIMEOUT) or comm.DEFAULT_LIMIT
+        with suppress(ValueError):
+            seconds = float(timeout)
+    number = float(seconds) if isinstance(seconds, Real) and type(seconds) is not bool else None
+    if number is None or not number > 0:
+        kind = TypeError if number is None and what != TIMEOUT else ValueError
+        raise kind(f"{what} must be a positive number of seconds, not {timeout!r}.")
+    return min(max(number, 0.001), _LONGEST_LIMIT)  # torch reads 0 ms as no limit.
+
+
+def _launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def position(rank: Rank) -> tuple[int, int]:
+    """This rank's index and its mesh's size, without connecting."""
+    if not rank.mesh.is_process:
+        return rank.index, rank.world
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if _launched() else (0, 1)
+
+
+def _bind_gpu() -> torch.device:
+    index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1)), torch.cuda.device_count()
+    if ranks > gpus:
+        raise ParallelError(
+            f"init() at {user_line()} found {gpus} GPU(s) for {ranks} ranks on this host. "
+            f"Start at most {gpus}, or call set_context(device_target='CPU') first."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def init(rank: Rank, backend: str | None, timeout: object, check: bool | None) -> None:
+    """Join, and apply the options that are given, also if the rank has joined before."""
+    limit = _seconds(timeout)
+    join(rank, backend, timeout, check)
+    transport = rank.transport
+    if transport.watchdog and timeout is not None:
+        transport.watchdog.limit = limit
+    if check is not None:
+        bare = transport.parent if isinstance(transport, comm.DebugTransport) else transport
+        rank.mesh.transport = comm.DebugTransport(bare) if check else bare
+
+
+def _uses_gpu(rank: Rank, backend: str | None) -> bool:
+    if rank.context.settings.get("device_target") == "CPU" or not torch.cuda.is_available():
+        return False
+    if dist.is_initialized():
+        return "nccl" in str(dist.get_backend()).lower() or dist.get_backend() == "undefined"
+    return backend not in ("gloo", "mccl")
+
+
+def join(
+    rank: Rank, backend: str | None = None, timeout: object = None, check: bool | None = None
+) -> None:
+    """Adopt the process group, or open the launcher's, or stay alone."""
+    mesh = rank.mesh
+    if not mesh.is_process or (dist.is_initialized() and mesh.process_group is dist.group.WORLD):
+        return
+    on_gpu, limit = _uses_gpu(rank, backend), _seconds(timeout)
+    mesh.device = _bind_gpu() if on_gpu else torch.device("cpu")
+    if mesh.process_group is not None:
+        _disconnect(rank)
+    if not dist.is_initialized():
+        if not _launched():
+            return
+        wait = comm.torch_limit(limit)
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo", timeout=wait, **comm.fresh_store(wait)
+        )
+        atexit.register(leave, rank, None)
+    _connect(rank, on_gpu, limit, switched_on(CHECK_COLLECTIVES) if check is None else check)
+
+
+def _connect(rank: Rank, on_gpu: bool, limit: float, check: bool) -> None:
+    side = comm.GlooTransport(dist.new_group(backend="gloo", timeout=comm.torch_limit(limit)))
+    watchdog, seed = side.watchdog, torch.initial_seed()
+    own = watchdog.listen(), os.urandom(16), seed, switched_on(SHARED_MEMORY), check
+    addresses, passwords, seeds, in_memory, checks = zip(*side.all_gather_object(own))
+    watchdog.start(addresses, passwords[0], rank.device)
+    transport: comm.Transport = comm.NcclTransport(side) if on_gpu else side
+    if any(in_memory) and side.world > 1 and not on_gpu:
+        try:
+            transport = comm.SharedMemoryTransport(side, comm.link_host(side), watchdog)
+        except OSError as error:
+            warnings.warn(f"mstorch uses gloo, and no shared memory: {error}.", stacklevel=1)
+    rank.connect(comm.DebugTransport(transport) if any(checks) else transport)
+    rank.mesh.process_group, watchdog.limit = dist.group.WORLD, limit
+    if len(set(seeds)) > 1 and min(seeds) >= _SEEDS_BY_HAND:
+        torch.manual_seed(seeds[0])
+
+
+def _disconnect(rank: Rank, status: comm.Status | None = None) -> None:
+    if rank.transport.watchdog:
+        rank.transport.watchdog.close(status)
+    rank.transport.close()
+    rank.mesh.process_group = None
+    rank.connect(comm.SoloTransport())
+
+
+def leave(rank: Rank, line: str | None) -> None:
+    """Close the process group, so that no transport thread outlives the interpreter."""
+    if rank.mesh.is_process:
+        _disconnect(rank, comm.Status("called release()", line, final=True) if line else None)
+        # Closing NCCL waits for the other ranks, which may be waiting for this one.
+        crashed = line is None and rank.device.type == "cuda" and hasattr(sys, "last_value")
+        if dist.is_initialized() and not crashed:
+            dist.destroy_process_group()
+
+
+def require_world(rank: Rank) -> None:
+    """Before real parallel work: be connected, to as many ranks as the context says."""
+    if rank.mesh.process_group or dist.is_initialized() or _launched():
+        join(rank)
+    if (wanted := rank.config.device_num) not in (None, rank.world):
+        raise ParallelError(
+            f"The call at {user_line()} has device_num={wanted}, but the world size is "
+            f"{rank.world}. Start it with `mstorch run -n {wanted}`, leave device_num unset, "
+            "or plan it without running through mstorch.explain."
+        )

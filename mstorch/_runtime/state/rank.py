@@ -1,0 +1,131 @@
+"""One participant in a job, as one thread sees it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..base import Kwargs, user_line
+from ..base.torch_private import in_backward
+from ..comm import Cause, DryRunTransport, Group, Observer, Transport
+from .caches import BoundedCache, ByClass
+from .config import Config
+from .mesh import Mesh
+from .step_context import StepContext
+
+
+@dataclass
+class Context:
+    """What the user has set, on any thread."""
+
+    config: Config  # by set_auto_parallel_context
+    settings: dict[str, Any]  # by set_context and its kin
+    # How many times each operator with seeds of its own has drawn.
+    streams: BoundedCache[object, int] = field(default_factory=BoundedCache)
+
+
+class Rank(threading.local):
+    """A process under torchrun, a simulated rank, or a dry run.
+
+    Python runs `__init__` again, with the same arguments, on each thread that touches it. So all
+    threads share the mesh, the context and the caches, and each has its own step and observers.
+    """
+
+    def __init__(self, mesh: Mesh, context: Context, caches: ByClass) -> None:
+        self.mesh, self.context, self.caches = mesh, context, caches
+        self.is_dry_run = isinstance(mesh.transport, DryRunTransport)
+        self.step: StepContext | None = None
+        self.pinned: Config | None = None  # holds in place of the context's, as during a step
+        self.observers: tuple[Observer, ...] = ()
+        self.has_failed = False  # then a step may have left collectives in flight
+
+    @property
+    def config(self) -> Config:
+        return self.pinned or self.context.config
+
+    @property
+    def index(self) -> int:
+        return self.mesh.index
+
+    @property
+    def world(self) -> int:
+        return self.mesh.world
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+    @property
+    def transport(self) -> Transport:
+        return self.mesh.transport
+
+    def connect(self, transport: Transport) -> None:
+        self.mesh.connect(transport)
+        self.caches.clear()
+
+    def configure(self, change: Callable[[Kwargs], Kwargs]) -> None:
+        """Change the context's options. Another thread's running step keeps those that it has."""
+        self.context.config = Config(change(self.context.config.options))
+        self.pinned = self.pinned and Config(change(self.pinned.options))
+
+    @contextmanager
+    def under(self, options: Kwargs) -> Iterator[None]:
+        """Lay `options` over the config for a while, on this thread."""
+        before = self.pinned
+        self.pinned = self.config.with_options(**options) if options else before
+        try:
+            yield
+        finally:
+            self.pinned = before
+
+    def within(self, ranks: Group) -> Rank:
+        """This rank as a member of a sub-mesh, for `acting_as`. It starts with the same options."""
+        options = {**self.config.options, "device_num": len(ranks)}
+        options.pop("global_rank", None)
+        context = Context(Config(options), dict(self.context.settings))
+        return Rank(self.mesh.submesh(ranks), context, ByClass())
+
+    def notify(self, event: object) -> None:
+        for observer in self.observers:
+            observer(event)
+
+    def cause(self, why: str, origin: Cause | None = None, backward: bool = False) -> Cause | None:
+        """The cause of a collective that starts now, for the line of `origin` if there is one."""
+        if not self.observers and origin is None:
+            return None
+        backward = backward or in_backward() or bool(self.step and self.step.backward)
+        if origin is None:
+            return Cause(why, user_line(), backward, self.observers)
+        # A backward pass that torch runs on a GPU's thread has no observers of its own.
+        return Cause(why, origin.line, backward, self.observers or origin.observers)
+
+
+def new_rank(transport: Transport | None, options: Kwargs, settings: Kwargs) -> Rank:
+    """With no transport, it is a process that may join torchrun's others."""
+    return Rank(Mesh(transport), Context(Config(options), dict(settings)), ByClass())
+
+
+class _Current(threading.local):
+    rank = new_rank(None, {}, {})
+
+
+local = _Current()
+
+
+def current() -> Rank:
+    return local.rank
+
+
+@contextmanager
+def acting_as(rank: Rank) -> Iterator[Rank]:
+    """Make `rank` the current one on this thread."""
+    before, local.rank = local.rank, rank
+    try:
+        yield rank
+    finally:
+        local.rank = before

@@ -1,0 +1,12 @@
+"""One call of a net, and its backward."""
+
+from . import backward, root_call, tensor_gradients
+from .backward import BackwardStarts, gradients, total_of
+from .inputs import Batch, dataset_counts, input_layouts, is_data, shard_batch
+from .micro import added, micro_batches
+from .options import bring, options_of
+from .reachable import Reachable, reachable
+from .recomputation import recomputed
+from .root_call import RootCall
+from .simulation import simulate
+from .tensor_gradients import shard_like, tagged_like, with_gradient

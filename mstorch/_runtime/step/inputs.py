@@ -1,0 +1,191 @@
+"""From the tensors that each rank passes to a network to global values, and back to rows."""
+
+from __future__ import annotations
+
+import warnings
+from collections import UserDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import lru_cache
+from itertools import accumulate
+from math import prod
+from typing import TypeVar
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ..._sharding.layout import (
+    Axes,
+    Axis,
+    Cut,
+    Layout,
+    Shape,
+    block_of,
+    count_of,
+    matrix_axes,
+    members,
+    merged,
+)
+from ..._sharding.named import Mapped, as_counts
+from ..base import Args, Kwargs, ParallelError, map_distinct, map_tensors, tensors_in, user_line
+from ..data_parallel import read
+from ..dispatch import SplitInputs, redistribute
+from ..redistribute import redistribution
+from ..state import Config, Rank, StepContext
+from ..tensor import ShardedTensor, alias, consistency, global_shape, held_layout, tag
+
+T = TypeVar("T")
+Inputs = tuple[Args, Kwargs]
+
+
+@dataclass
+class Batch:
+    """What a step knows of the tensors that enter and leave it."""
+
+    given: dict[int, Tensor] = field(default_factory=dict)  # inputs, by id of their global value
+    not_rows: list[Tensor] = field(default_factory=list)  # results that are never a batch
+
+
+def is_data(tensor: Tensor) -> bool:
+    """Whether a tensor is the user's input, and not one that the engine looks after."""
+    return not (isinstance(tensor, ShardedTensor) and (tensor._layout or tensor._is_param))
+
+
+def dataset_counts(config: Config, shapes: list[Shape], world: int) -> list[tuple[int, ...]] | None:
+    """Into how many blocks the ranks' inputs are split, or None if they are replicated."""
+    if isinstance(config.dataset_strategy, str):
+        rows = [(world, *[1] * (len(shape) - 1)) if shape else () for shape in shapes]
+        return rows if config.dataset_strategy == "data_parallel" else None
+    option = tuple(map(as_counts, config.dataset_strategy))
+    fits = [len(entry) for entry in option] == [len(shape) for shape in shapes]
+    if not fits or any(world % getattr(entry, "devices", prod(entry)) for entry in option):
+        raise ParallelError(
+            f"The call at {user_line()} cannot use dataset_strategy {option} for shapes {shapes}. "
+            f"It needs a count for each dimension of each tensor, and products that divide {world}."
+        )
+    return list(option)
+
+
+@lru_cache(maxsize=256)
+def _assembled(shapes: tuple[Shape, ...], counts: tuple[int, ...]) -> Layout | None:
+    """The layout in which rank r's block has `shapes[r]`, if the blocks fit together."""
+    cuts = []
+    matrix = counts.on(len(shapes)) if isinstance(counts, Mapped) else matrix_axes(counts)
+    for dim, axes in enumerate(matrix):
+        lengths = (shapes[r][dim] for r in members(axes, 0))
+        cuts.append(Cut(axes, (0, *accumulate(lengths))))
+    layout = Layout(len(shapes), cuts)
+    return layout if all(layout.local_shape(r) == s for r, s in enumerate(shapes)) else None
+
+
+def input_layouts(rank: Rank, tensors: Sequence[Tensor], first: bool) -> list[Layout]:
+    """The layout of the global value that each input is a part of."""
+    shapes = [global_shape(t) for t in tensors]
+    counts = dataset_counts(rank.config, shapes, rank.world)
+    if counts is None and not first:
+        return [Layout.replicated(shape, rank.world) for shape in shapes]
+    reports = rank.transport.all_gather_object([(s, str(t.dtype)) for s, t in zip(shapes, tensors)])
+    layouts = _fitted(reports, counts or [(1,) * len(shape) for shape in shapes])
+    if layouts is None:
+        peer = max(r for r, report in enumerate(reports) if report != reports[0])
+        rule = "Slices may differ only in length." if counts else "Full batches must be equal."
+        raise ParallelError(
+            f"The call at {user_line()} gets {reports[0]} on rank 0 and {reports[peer]} on rank "
+            f"{peer}. {rule}"
+        )
+    return layouts
+
+
+def _fitted(
+    reports: list[list[tuple[Shape, str]]], counts: list[tuple[int, ...]]
+) -> list[Layout] | None:
+    if len({tuple((len(shape), dtype) for shape, dtype in report) for report in reports}) > 1:
+        return None
+    found = [_assembled(tuple(r[i][0] for r in reports), entry) for i, entry in enumerate(counts)]
+    return None if None in found else list(filter(None, found))
+
+
+def _compare(rank: Rank, tensors: list[Tensor], layouts: list[Layout]) -> None:
+    differing = consistency.differences(rank, {str(i): t for i, t in enumerate(tensors)})
+    for i, digests in differing.items():
+        holders: dict[int, int] = {}
+        for peer, digest in enumerate(digests):
+            other = holders.setdefault(block_of(layouts[int(i)].axes, peer), peer)
+            if digest != digests[other]:
+                raise ParallelError(
+                    f"Tensor input {i} of the call at {user_line()} must be the same on ranks "
+                    f"{other} and {peer}, but differs. With full_batch=True every rank passes the "
+                    "full batch; without it, each passes its own rows and only scalars are shared."
+                )
+    if not differing and any(layout.axes for layout in layouts):
+        warnings.warn(
+            f"Every rank passes the same inputs at {user_line()}, and they are taken as slices of "
+            f"a batch {rank.world} times as large. If they are all of it, set full_batch=True.",
+            stacklevel=2,
+        )
+
+
+def _compare_wrapped(rank: Rank, args: Args) -> None:
+    """Tensors in a dataclass or a mapping of the user's are not taken apart, so are replicated."""
+    found: dict[str, object] = {}
+    for arg in args:
+        if is_dataclass(arg) and not isinstance(arg, (type, dict, Module)):
+            found |= {member.name: getattr(arg, member.name, None) for member in fields(arg)}
+        elif isinstance(arg, UserDict):
+            found |= arg.data
+    lists = {name: filter(is_data, tensors_in(value)) for name, value in found.items()}
+    data = {f"{name!r} {i}": t for name, tensors in lists.items() for i, t in enumerate(tensors)}
+    for key in consistency.differences(rank, data):
+        raise ParallelError(
+            f"The call at {user_line()} gets {key.rpartition(' ')[0]} inside an object, where it "
+            "counts as replicated, but the ranks' values differ. Pass rows as arguments, or in a "
+            "tuple or dict."
+        )
+
+
+def global_inputs(
+    rank: Rank, step: StepContext, inputs: Inputs, splits: bool
+) -> tuple[Inputs, Cut | None]:
+    """The inputs as global values, and how the batch is split if the ranks have passed rows.
+
+    With `splits`, a full batch is sharded by row, so that a net with no strategy is data-parallel.
+    """
+    data = list(filter(is_data, tensors_in(inputs)))
+    layouts = input_layouts(rank, data, step.first) if data or step.first else []
+    if step.first and not step.config.is_trial and rank.world > 1:
+        _compare_wrapped(rank, [*inputs[0], *inputs[1].values()])
+        _compare(rank, data, layouts)
+    values = [tag(alias(t), layout) for t, layout in zip(data, layouts)]
+    sharded = [layout for layout in layouts if layout.axes]
+    if splits and not sharded:
+        before, values = values, shard_batch(rank, values, merged([Axis(1, rank.world)]))
+        step.parts[SplitInputs].update(zip(map(id, values), zip(values, before)))
+    step.parts[Batch].given.update(zip(map(id, values), data))
+    value_of = dict(zip(map(id, data), values))
+    batch = next((layout.cuts[0] for layout in sharded if layout.cuts[0].axes), None)
+    return map_tensors(lambda t: value_of.get(id(t), t), inputs), batch
+
+
+def shard_batch(rank: Rank, inputs: T, axes: Axes) -> T:
+    """Give the replicas along `axes` their rows of the inputs that are as long as the first."""
+    length = next((shape[0] for t in tensors_in(inputs) if (shape := global_shape(t))), 0)
+    rows = Cut.even(length, axes if length >= count_of(axes) else ())
+
+    def shard(tensor: Tensor) -> Tensor:
+        held = held_layout(rank, tensor)
+        if held.shape[:1] != (length,) or held.cuts[0] == rows or isinstance(tensor, Parameter):
+            return tensor
+        others = any(cut.axes for cut in held.cuts[1:])
+        return tensor if others else redistribute(rank, tensor, held.with_cut(0, rows))
+
+    return map_distinct(shard, inputs)
+
+
+def own_rows(rank: Rank, result: Tensor, batch: Cut) -> Tensor:
+    """This rank's rows of a result, if its length is a multiple of the batch's."""
+    held, length = held_layout(rank, result), batch.bounds[-1]
+    if not held.shape or not length or held.shape[0] % length or result.is_sparse:
+        return result
+    cut = Cut(batch.axes, tuple(bound * (held.shape[0] // length) for bound in batch.bounds))
+    rows = Layout.replicated(held.shape, rank.world).with_cut(0, cut)
+    return tag(alias(read(redistribution(rank, held, rows), result)), None)

@@ -1,0 +1,103 @@
+"""Finding the tensors and strategies that a network can reach, before it has run."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from types import CodeType, FunctionType
+
+import numpy as np
+import torch
+
+from ..base.torch_private import module_tables
+from ..dispatch import Strategy
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
+
+@dataclass
+class Reachable:
+    tensors: dict[str, torch.Tensor] = field(
+        default_factory=dict
+    )  # parameters, and what modules hold
+    modules: list[torch.nn.Module] = field(default_factory=list)
+    functions: list[FunctionType] = field(default_factory=list)
+    containers: list[object] = field(default_factory=list)  # lists and dicts that a call may change
+    generators: list[object] = field(default_factory=list)  # of random numbers
+    has_strategy: bool = False
+
+    def add(self, item: object) -> None:
+        if isinstance(item, torch.nn.Module):
+            self.modules.append(item)
+        elif isinstance(item, (list, dict)):
+            self.containers.append(item)
+        elif isinstance(item, _GENERATORS):
+            self.generators.append(item)
+        elif isinstance(item, torch.optim.Optimizer):
+            self.containers += [item.state, *item.state.values(), *item.param_groups]
+        elif inspect.isfunction(item):
+            self.functions.append(item)
+        else:
+            self.has_strategy |= isinstance(getattr(item, "_strategy", None), Strategy)
+
+
+def reachable(root: object) -> Reachable:
+    found, seen = Reachable(), set()
+    queue = [("", root, False)]
+    for path, item, in_module in queue:
+        is_tensor = isinstance(item, torch.Tensor)
+        if id(item) in seen or (
+            is_tensor and not (in_module or isinstance(item, torch.nn.Parameter))
+        ):
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            found.tensors[path] = item
+            continue
+        found.add(item)
+        owned = isinstance(item, torch.nn.Module) or (in_module and not callable(item))
+        queue += [(f"{path}.{name}".lstrip("."), part, owned) for name, part in _parts(item)]
+    return found
+
+
+def _parts(item: object) -> Iterable[tuple[object, object]]:
+    if isinstance(item, torch.nn.Module):
+        return _members(item)
+    if isinstance(item, (tuple, list)):
+        return enumerate(item) if item and not isinstance(item[0], (int, float, str)) else ()
+    if isinstance(item, dict):
+        return ((k, v) for k, v in item.items() if not isinstance(v, (int, float, str)))
+    if isinstance(item, partial):
+        return ("func", item.func), ("args", item.args), ("keywords", item.keywords)
+    if inspect.ismethod(item):
+        return ("self", item.__self__), ("func", item.__func__)
+    return _variables(item) if inspect.isfunction(item) else ()
+
+
+def _members(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
+    tables = module_tables(module)
+    for table in tables:
+        yield from table.items()
+    yield from ((k, v) for k, v in vars(module).items() if not any(v is t for t in tables))
+    yield from ((name, getattr(type(module), name, None)) for name in ("construct", "forward"))
+
+
+@lru_cache(maxsize=1024)
+def _globals_of(code: CodeType) -> list[str]:
+    """The globals that some code refers to. An attribute that has such a name does not count."""
+    names = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
+    return names + [n for c in code.co_consts if isinstance(c, CodeType) for n in _globals_of(c)]
+
+
+def _variables(fn: FunctionType) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
+        with suppress(ValueError):  # It may have no value yet.
+            yield name, cell.cell_contents
+    yield "defaults", fn.__defaults__
+    if (fn.__module__ or "").partition(".")[0] not in ("mstorch", "torch", "numpy"):
+        yield from ((name, fn.__globals__.get(name)) for name in _globals_of(fn.__code__))

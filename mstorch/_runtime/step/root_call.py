@@ -1,0 +1,228 @@
+"""The outermost Cell or gradient function: where inputs become global values and a step ends."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Cut
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    listing,
+    map_distinct,
+    map_tensors,
+    no_dispatch,
+    torch_private,
+    user_line,
+)
+from ..comm import agree
+from ..data_parallel import dropping_weights, forget_gathered
+from ..dispatch import Intercept, PlanCursor, UnplacedReads, dispatch, follow, resolve, resolve_all
+from ..state import Rank, StepContext, local, require_world
+from ..tensor import (
+    ShardedTensor,
+    alias,
+    consistency,
+    dtensor,
+    held_layout,
+    home,
+    is_unplaced,
+    layout_of,
+    meta,
+    pending_of,
+    replace_data,
+    rng,
+    tag,
+)
+from .inputs import Batch, global_inputs, is_data, own_rows
+from .options import options_of
+from .reachable import Reachable, reachable
+
+
+class RootCall(NamedTuple):
+    owner: object  # a module or a function, by which later calls are recognised
+    fn: Function
+    args: Args
+    kwargs: Kwargs
+    rows: bool = False  # whether a caller that passed slices gets its own rows back
+
+
+# Wraps a root call in a parallel mode, and gives the searched or loaded plan that it is to follow.
+Planner = Callable[[Rank, RootCall], AbstractContextManager[PlanCursor | None]]
+
+
+class KnownRoots(WeakKeyDictionary[object, bool]):
+    """The owners that have had their first call, and whether each has a strategy."""
+
+    def note(self, owner: object, has_strategy: bool) -> None:
+        with suppress(TypeError):  # A built-in has no weak references: each call is its first.
+            self[owner] = has_strategy
+
+
+@contextmanager
+def scope(rank: Rank, step: StepContext) -> Iterator[None]:
+    """Make `step` this thread's running step."""
+    if rank.has_failed:  # A failed step's collectives may still write to the kept buckets.
+        rank.transport.drain()
+        rank.has_failed = False
+    outer, rank.step, rank.pinned = (rank.step, rank.pinned), step, step.config
+    try:
+        with Intercept() if step.config.global_view or rank.is_dry_run else nullcontext():
+            yield
+            forget_gathered(rank)
+    except BaseException:
+        rank.has_failed = True
+        raise
+    finally:
+        rank.step, rank.pinned = outer
+        rng.set_state(rank.device, step.parts[rng.BorrowedGenerator])
+        step.copies.clear()
+        step.parts.clear()  # Autograd's nodes outlive the step, and must not keep its tensors.
+
+
+def run(call: RootCall, planner: Planner, options: Kwargs | None = None) -> object:
+    """Make a root call. An owner with `options` of its own only calls, inside a global view."""
+    rank = local.rank
+    if inspect.ismethod(call.owner):
+        call = call._replace(owner=call.owner.__self__)
+    alone = rank.config.mode == "stand_alone"
+    if options is None:
+        options = options_of(call.owner) if alone and not rank.config.is_trial else {}
+    elif _is_inner(rank, call.owner) or (alone and rank.config.is_trial):  # verify's one device
+        return call.fn(*call.args, **call.kwargs)
+    if alone and not options:
+        return _run_local(rank, call)
+    with rank.under(options):
+        require_world(rank)
+        with planner(rank, call) as cursor:
+            return (
+                _run_global(rank, call, cursor)
+                if rank.config.global_view
+                else _run_local(rank, call)
+            )
+
+
+def _is_inner(rank: Rank, owner: object) -> bool:
+    step, known = rank.step, rank.caches[KnownRoots]
+    if not (step and step.config.global_view):
+        return False
+    if not step.backward:
+        known.pop(owner, None)
+    return owner not in known  # A checkpoint around a root call makes it again during backward.
+
+
+def _new_step(rank: Rank, call: RootCall, first: bool = False) -> StepContext:
+    is_module = isinstance(call.owner, torch.nn.Module)
+    in_cell = is_module and getattr(call.fn, "__self__", call.fn) is call.owner
+    return StepContext(rank.config, first, in_cell=in_cell)
+
+
+def _run_local(rank: Rank, call: RootCall) -> object:
+    with no_dispatch():
+        if rank.device.type != "cpu" and call.owner not in rank.caches[KnownRoots]:
+            _bring_home(rank, reachable(call.owner))
+            rank.caches[KnownRoots].note(call.owner, False)
+        args, kwargs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
+    with scope(rank, _new_step(rank, call)):
+        return call.fn(*args, **kwargs)
+
+
+def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object:
+    known = rank.caches[KnownRoots]
+    step = _new_step(rank, call, first=call.owner not in known)
+    torch_private.hide_from_compiler(ShardedTensor.classes)
+    if cursor:
+        follow(rank, step, cursor)
+    with no_dispatch():
+        step.has_strategy = _first_checks(rank, call.owner) if step.first else known[call.owner]
+        inputs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
+    with scope(rank, step), dropping_weights(step.config):
+        with no_dispatch():
+            planned = (
+                step.has_strategy or step.config.keeps_batch or (cursor and cursor.shards_inputs)
+            )
+            (args, kwargs), batch = global_inputs(rank, step, inputs, splits=not planned)
+        result = call.fn(*args, **kwargs)
+        with no_dispatch():
+            result = _results(rank, step, result, batch if call.rows else None)
+            if step.first:
+                consistency.same_step(rank, "ends the call")
+                known.note(call.owner, step.has_strategy)
+    return result
+
+
+def _entering(rank: Rank, tensor: Tensor) -> Tensor:
+    """A tensor of ours on the rank's device, without changing the user's."""
+    tensor = meta.twin(rank, dtensor.adopt(rank, tensor))
+    if not is_data(tensor):
+        return tensor
+    tensor = resolve(rank, tensor)
+    if tensor.device != home(rank, tensor):
+        return tag(tensor.to(rank.device), layout_of(tensor))
+    return tensor if isinstance(tensor, ShardedTensor) else tag(alias(tensor), None)
+
+
+def _bring_home(rank: Rank, found: Reachable) -> None:
+    """Move what was made before init() to the rank's GPU."""
+    for tensor in found.tensors.values():
+        if tensor.device != home(rank, tensor) and not pending_of(tensor):
+            with torch.inference_mode(False), torch.no_grad():
+                replace_data(tensor, tensor.to(rank.device), layout_of(tensor))
+
+
+def check_values(rank: Rank, found: Reachable) -> None:
+    """Bring a net's tensors to the rank's device, and compare the replicated ones between ranks."""
+    _bring_home(rank, found)
+    consistency.same_values(rank, {n: t for n, t in found.tensors.items() if _is_unchecked(t)})
+
+
+def _is_unchecked(tensor: Tensor) -> bool:
+    if isinstance(tensor, ShardedTensor):
+        return not (tensor._layout or tensor._state.agreed or tensor.is_meta)
+    return not (tensor.is_meta or hasattr(tensor, "placements"))  # A DTensor's shards differ.
+
+
+def _first_checks(rank: Rank, owner: object) -> bool:
+    """Returns whether the net has a strategy."""
+    found = reachable(owner)
+    if rank.is_dry_run:
+        return found.has_strategy
+    if empty := [name for name, tensor in found.tensors.items() if tensor.is_meta]:
+        raise ParallelError(
+            f"The call at {user_line()} needs the values of {listing(empty[:3])}, on the "
+            "meta device. Load them first, with mstorch.checkpoint.load or load_state_dict."
+        )
+    check_values(rank, found)
+    return any(agree(rank.transport, "starts a net's first call", found.has_strategy))
+
+
+def _results(rank: Rank, step: StepContext, result: object, batch: Cut | None) -> object:
+    """Nothing stays pending, and each result is known to be global if it goes to another call."""
+    resolve_all(rank)
+    for parameter in filter(is_unplaced, step.parts[UnplacedReads]):
+        resolve(rank, parameter, held_layout(rank, parameter))
+    kept = set(map(id, step.parts[Batch].not_rows)) if batch else ()
+
+    def leaving(given: Tensor) -> Tensor:
+        tensor = dtensor.adopt(rank, given)
+        if getattr(tensor, "_is_param", False):
+            return tensor
+        tensor = resolve(rank, tensor)
+        tensor = tensor if layout_of(tensor) else tag(alias(tensor), held_layout(rank, tensor))
+        wants_rows = batch and not step.config.is_trial and id(given) not in kept
+        return own_rows(rank, tensor, batch) if batch and wants_rows else tensor
+
+    return map_tensors(leaving, result)
+
+
+torch_private.never_compile(run, dispatch, Intercept.__torch_function__)

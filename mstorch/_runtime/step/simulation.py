@@ -1,0 +1,70 @@
+"""Many ranks in one process: threads that take turns, and hand over when one must wait."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from ..base import ParallelError, user_line
+from ..comm import DebugTransport, Scheduler, Stopped, simulated_transports
+from ..state import Rank, acting_as, current, new_rank, process_group
+
+T = TypeVar("T")
+
+
+def _ranks(kind: str, world: int, scheduler: Scheduler) -> list[Rank]:
+    parent, links = current(), simulated_transports(kind, world, scheduler)
+    checked = process_group.switched_on(process_group.CHECK_COLLECTIVES)
+    if checked or isinstance(parent.transport, DebugTransport):
+        links = list(map(DebugTransport, links))
+    return [new_rank(link, parent.config.options, parent.context.settings) for link in links]
+
+
+def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -> list[T]:
+    """Run `fn()` as every rank inside this process, and return the ranks' results.
+
+    Each rank starts with a copy of the caller's context, grad mode, autocast and random state.
+    The first failure of any rank is raised here, and so is a wait that could never end.
+    """
+    if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"simulate at {user_line()} needs a positive world_size: {world_size!r}.")
+    scheduler = Scheduler(world_size)
+    ranks = _ranks(transport, world_size, scheduler)
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+    results: dict[int, T] = {}
+    failures: list[BaseException] = []
+
+    def run(rank: Rank) -> None:
+        try:
+            scheduler.take_turn(rank.index)
+            with (
+                acting_as(rank),
+                torch.inference_mode(inference),
+                torch.set_grad_enabled(grad),
+                torch.autocast("cpu", *autocast),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                results[rank.index] = fn()
+        except Stopped:
+            pass
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            scheduler.hand_over(rank.index)
+
+    scheduler.run([threading.Thread(target=run, args=(rank,), daemon=True) for rank in ranks])
+    for rank in ranks:
+        rank.transport.close()
+    if failures:
+        raise failures[0]
+    if scheduler.stuck:
+        waits = "; ".join(f"rank {r} at {line}" for r, line in sorted(scheduler.stuck.items())[:8])
+        raise ParallelError(
+            f"Some ranks wait for others that will never come: {waits}. Every rank must take the "
+            "same steps, and reading the global value of a sharded tensor is such a step."
+        )
+    return [results[index] for index in range(world_size)]

@@ -1,0 +1,34 @@
+"""The sharded tensor: its state, its initial values, and what it means to the calling code."""
+
+from . import consistency, dtensor, meta, rng, semantics
+from .deferred_init import (
+    DeferredInit,
+    Fill,
+    allocate,
+    deferred_init_of,
+    deferred_tensor,
+    placeholder,
+)
+from .sharded import (
+    Pending,
+    Role,
+    ShardedTensor,
+    TensorState,
+    alias,
+    bare,
+    global_shape,
+    held_layout,
+    home,
+    is_global,
+    is_optimizer_state,
+    is_sharded,
+    is_unplaced,
+    layout_of,
+    pending_of,
+    raw_data,
+    raw_grad,
+    raw_shape,
+    replace_data,
+    role_of,
+    tag,
+)

@@ -1,0 +1,63 @@
+"""Tensors that hold no data until a rank knows which shard of them it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Box, Layout, Shape
+from ..base import lasting, no_dispatch
+from ..state import Rank
+from .sharded import Pending, ShardedTensor, global_shape, home, pending_of, replace_data, tag
+
+# Fills its first argument with one box of the global value: (out, box, global shape, token).
+Fill = Callable[[Tensor, Box, Shape, int], object]
+
+
+def placeholder(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One element that poses as a tensor. Unlike a meta tensor, it can become real in place."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape).detach()
+
+
+@dataclass(frozen=True)
+class DeferredInit(Pending):
+    """An initializer that has not run, or a file that has not been read."""
+
+    fill: Fill
+    origin: str = ""  # of a stored value: the ranks compare origins as they would compare values
+
+    def draw(self, tensor: ShardedTensor, box: Box, device: torch.device) -> Tensor:
+        out = lasting([s.stop - s.start for s in box], tensor.dtype, device)
+        if out.numel():
+            self.fill(out, box, global_shape(tensor), tensor._state.token or 0)
+        return out
+
+    def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
+        box = tuple(slice(0, n) for n in global_shape(tensor))
+        with torch.inference_mode(False), torch.no_grad():
+            replace_data(tensor, self.draw(tensor, box, home(rank, tensor)), None)
+        return tensor
+
+
+def deferred_init_of(tensor: object) -> DeferredInit | None:
+    return pending if isinstance(pending := pending_of(tensor), DeferredInit) else None
+
+
+def deferred_tensor(
+    rank: Rank, shape: Shape, dtype: torch.dtype, fill: Fill, token: int | None
+) -> ShardedTensor:
+    tensor = tag(placeholder(shape, dtype, rank.device), None)
+    tensor._pending, tensor._state.token = DeferredInit(fill), token
+    return tensor
+
+
+def allocate(rank: Rank, tensor: Tensor) -> None:
+    """Give a meta tensor room for this rank's shard, not yet filled. It stays the same object."""
+    with no_dispatch(), torch.inference_mode(False):
+        room = lasting(tensor.shape, tensor.dtype, rank.device).requires_grad_(tensor.requires_grad)
+        room.__class__ = type(tensor)
+        vars(room).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, room)

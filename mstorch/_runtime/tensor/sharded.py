@@ -1,0 +1,166 @@
+"""The engine's side of a tensor: this rank's shard, tagged with the layout of the global value.
+
+Everything in the engine runs with dispatch off, where a tensor is just its shard.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any, ClassVar
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Layout, Shape
+from ..state import ByClass, Rank
+
+# torch's own descriptors, which the surface overrides.
+raw_shape = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
+raw_data: Any = torch.Tensor.data
+raw_grad: Any = torch.Tensor.grad
+
+
+class Pending(ABC):
+    """Work that a tensor still needs. Its first consumer chooses the layout of the result."""
+
+    layout: Layout | None = None  # of the tensor as it stands, if it has one
+    result: Tensor | None = None  # once it is resolved
+
+    @abstractmethod
+    def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
+        """The finished tensor. `wanted` is None for a use that does not place a parameter."""
+
+
+class Role(Enum):
+    ORDINARY = "a weight, a buffer or an activation"
+    OPTIMIZER_STATE = "it takes the layout of its weight"
+    HOST_COUNTER = "optimizer state that stays on the CPU"
+    LIKE_PARAMETER = "made like a parameter that had no layout yet, and it will follow that one"
+    UNUSED_GRADIENT = "zeros that stand for the gradient of something that was not used"
+    EXPORTED = "an entry of a state_dict, which pickles as a plain tensor"
+
+
+@dataclass
+class TensorState:
+    """All that the engine knows of a parameter, or another lasting tensor, besides its layout."""
+
+    role: Role = Role.ORDINARY
+    agreed: bool = False  # whether the ranks have compared its value
+    token: int | None = None  # what its initializer draws, or drew, from
+    caches: ByClass = field(default_factory=ByClass)  # a copy starts without them
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return TensorState, (self.role, self.agreed, self.token)
+
+
+class ShardedTensor(Tensor):
+    """Base of mstorch's tensors. One with no layout is this rank's own, or is replicated."""
+
+    classes: ClassVar[set[type]] = set()
+    result_class: ClassVar[type[ShardedTensor]]  # the subclass that has `result=True`
+
+    name: str | None  # a parameter's
+    _layout: Layout | None = None
+    _pending: Pending | None = None
+    _copy_of: ref[torch.UntypedStorage] | None = None  # of a view that needed a redistribution
+    _is_param = False  # also what torch.nn.Module looks for
+
+    def __init_subclass__(cls, result: bool = False) -> None:
+        ShardedTensor.classes.add(cls)
+        if result:
+            ShardedTensor.result_class = cls
+
+    @cached_property
+    def _state(self) -> TensorState:
+        return TensorState()
+
+
+def layout_of(tensor: object) -> Layout | None:
+    return tensor._layout if isinstance(tensor, ShardedTensor) else None
+
+
+def pending_of(tensor: object) -> Pending | None:
+    return tensor._pending if isinstance(tensor, ShardedTensor) else None
+
+
+def role_of(tensor: Tensor) -> Role:
+    return vars(tensor).get("_state", TensorState).role
+
+
+def is_optimizer_state(tensor: Tensor) -> bool:
+    return role_of(tensor) in (Role.OPTIMIZER_STATE, Role.HOST_COUNTER)
+
+
+def held_layout(rank: Rank, tensor: Tensor) -> Layout:
+    """The layout that planning sees: a pending sum counts as summed, and none as replicated."""
+    if isinstance(tensor, ShardedTensor):
+        layout, pending = tensor._layout, tensor._pending
+        if layout is not None and (layout.axes or layout.world == rank.world):
+            return layout
+        if pending is not None and pending.layout is not None:
+            return pending.layout.summed
+    return Layout.replicated(tuple(raw_shape(tensor)), rank.world)
+
+
+def global_shape(tensor: Tensor) -> Shape:
+    if isinstance(tensor, ShardedTensor):
+        layout = tensor._layout if tensor._pending is None else tensor._pending.layout
+        if layout is not None:
+            return layout.shape
+    return tuple(raw_shape(tensor))
+
+
+def is_global(tensor: object) -> bool:
+    """Whether a tensor is known to be one value for the mesh, sharded or not."""
+    return isinstance(tensor, ShardedTensor) and bool(
+        tensor._layout or (tensor._pending and tensor._pending.layout)
+    )
+
+
+def is_sharded(tensor: object) -> bool:
+    return isinstance(tensor, ShardedTensor) and bool(tensor._layout and tensor._layout.axes)
+
+
+def is_unplaced(tensor: object) -> bool:
+    """Whether it is a parameter that no use has given a layout yet."""
+    return isinstance(tensor, ShardedTensor) and tensor._is_param and tensor._layout is None
+
+
+def tag(fresh: Any, layout: Layout | None) -> Any:
+    """Give a tensor that nobody else holds the `result_class`. It keeps its place in the graph."""
+    fresh.__class__ = ShardedTensor.result_class
+    fresh._layout = layout
+    return fresh
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """A plain tensor with the same data and gradient."""
+    return tensor if type(tensor) is Tensor else alias(tensor)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A new plain tensor with the same data and gradient, which is ours to tag."""
+    if tensor.is_sparse:
+        return torch.clone(tensor) if tensor.requires_grad else torch.detach(tensor)
+    return tensor.as_subclass(Tensor)
+
+
+def home(rank: Rank, tensor: Tensor) -> torch.device:
+    """Where a tensor belongs: on the rank's GPU if it has one, and otherwise where it is."""
+    stays = rank.device.type == "cpu" or tensor.is_meta or role_of(tensor) is Role.HOST_COUNTER
+    return tensor.device if stays else rank.device
+
+
+def replace_data(tensor: Tensor, data: Tensor, layout: Layout | None) -> None:
+    """Give a leaf other data, of any shape, and keep its identity and hooks."""
+    if tensor.requires_grad:
+        # Autograd keeps the old accumulator, with the old shape, unless the type changes.
+        other = torch.float64 if tensor.dtype == torch.float32 else torch.float32
+        raw_data.__set__(tensor, data.new_empty(0, dtype=other))
+    raw_data.__set__(tensor, data)
+    if isinstance(tensor, ShardedTensor):
+        tensor._layout, tensor._pending = layout, None

@@ -1,0 +1,305 @@
+"""The methods that present a sharded tensor as its global value."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from .._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
+from .._runtime.base.torch_private import dispatch_is_off, never_compile
+from .._runtime.data_parallel import read
+from .._runtime.dispatch import before_write, dispatch, resolve, resolved, rewrite, stand_in
+from .._runtime.redistribute import redistribution
+from .._runtime.state import current, position, require_world
+from .._runtime.step import backward, shard_like, tensor_gradients
+from .._runtime.tensor import (
+    DeferredInit,
+    Role,
+    ShardedTensor,
+    alias,
+    dtensor,
+    global_shape,
+    held_layout,
+    is_sharded,
+    placeholder,
+    raw_data,
+    raw_grad,
+    replace_data,
+    role_of,
+    tag,
+)
+from .._sharding.layout import Layout
+
+_TRANSIENT = ("_copy_of", "_indexed")
+
+
+class _Size(int):
+    """MindSpore's `size`, the number of elements; called, it is torch's."""
+
+    shape: torch.Size
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+
+class GlobalTensor(ShardedTensor):
+    """With dispatch off, as in the engine, the sizes and values here are those of the shard."""
+
+    shape: Any  # `Tensor` gives it the type that the calling code expects
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return dispatch(func, args, kwargs)
+
+    @property
+    def size(self) -> Any:
+        """The global number of elements. Called as `size()` or `size(dim)`, it is torch's."""
+        size = _Size(self.numel())
+        size.shape = torch.Size(self.shape)
+        return size
+
+    def numel(self) -> int:
+        """The global number of elements."""
+        return prod(self.shape)
+
+    nelement = numel
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that the global value takes."""
+        return self.numel() * self.element_size()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    @property
+    def sharding(self) -> Layout:
+        """The layout: which rank holds which block of the tensor."""
+        if self._layout is not None:
+            return self._layout
+        if self._pending is not None and self._pending.layout is not None:
+            return self._pending.layout
+        rank = current()
+        return Layout.replicated(
+            tuple(self.shape), position(rank)[1] if rank.config.global_view else 1
+        )
+
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        """DTensor's placements on `device_mesh`."""
+        return dtensor.placements(self.sharding)
+
+    @property
+    def device_mesh(self) -> Any:
+        """The DeviceMesh of `placements`. Asking may open process groups, so all ranks must ask."""
+        layout = self.sharding
+        with no_dispatch():
+            return dtensor.device_mesh(current(), layout)
+
+    def _finished(self) -> Any:
+        rank = current()
+        return stand_in(rank, resolved(rank, self))
+
+    def to_local(self) -> torch.Tensor:
+        """This rank's shard, as a plain tensor that shares memory and gradient."""
+        with no_dispatch():
+            shard = alias(self._finished())
+            before_write(current(), [])  # The caller may write to it unseen.
+            return shard
+
+    def full_tensor(self) -> torch.Tensor:
+        """The global value as a plain tensor. If it is sharded, every rank must call this."""
+        with no_dispatch():
+            tensor = self._finished()
+            if is_sharded(tensor):
+                whole = Layout.replicated(tensor._layout.shape, tensor._layout.world)
+                tensor = read(redistribution(current(), tensor._layout, whole), tensor)
+            return alias(tensor)
+
+    def to_dtensor(self) -> Any:
+        """A DTensor that shares memory and gradient."""
+        rank = current()
+        require_world(rank)
+        with no_dispatch():
+            tensor = self._finished()
+            return dtensor.to_dtensor(rank, alias(tensor), held_layout(rank, tensor))
+
+    def _host(self) -> torch.Tensor:
+        with no_dispatch(), torch.no_grad():
+            whole = self.full_tensor().detach()
+            if whole.is_meta:
+                raise ParallelError(
+                    f"The line {user_line()} needs a tensor's values, and a dry run has only "
+                    "shapes. Run the net under mstorch.simulate instead."
+                )
+            whole = whole.to_dense().cpu()
+            return whole.float() if whole.dtype == torch.bfloat16 else whole
+
+    def asnumpy(self) -> np.ndarray:
+        """A copy of the global value. If the tensor is sharded, every rank must call this."""
+        with no_dispatch():
+            array = self._host().numpy()
+        return array if is_sharded(self) else array.copy()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """Like `asnumpy`, but the array may share the memory of an unsharded CPU tensor."""
+        with no_dispatch():
+            return self._host().numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.asnumpy() if dtype is None else self.asnumpy().astype(dtype, copy=False)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __bool__(self) -> bool:
+        if self.numel() != 1:
+            raise ShapeError(
+                f"The truth of a tensor of shape {self.shape} at {user_line()} is ambiguous. "
+                "Use any() or all()."
+            )
+        return bool(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.numel() == 1 else format(str(self), spec)
+
+    def _value_text(self) -> str | None:
+        """The value, if this rank can show it without the others."""
+        with no_dispatch():
+            tensor = getattr(self._pending, "result", None)
+            tensor = self if tensor is None else tensor
+            waiting = tensor._pending is not None and not isinstance(tensor._pending, DeferredInit)
+            if waiting or is_sharded(tensor) or tensor.is_meta or current().is_dry_run:
+                return None
+            return str(tensor._host().numpy())
+
+    def __str__(self) -> str:
+        return self._value_text() or repr(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        text = self._value_text()
+        detail = f"sharding={self.sharding}" if text is None else f"value={text}"
+        return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, {detail})"
+
+    @property
+    def data(self) -> Any:
+        """The same memory and layout, detached from autograd. Setting it replaces the value."""
+        with no_dispatch():
+            tensor: Any = resolved(current(), self)
+            result = tag(raw_data.__get__(tensor), tensor._layout)
+            result._copy_of = tensor._copy_of
+            return result
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._set_data(value)
+
+    def _set_data(self, value: Any) -> None:
+        rank = current()
+        with no_dispatch(), torch.no_grad():
+            tensor: Any = resolved(rank, self)
+            value = resolved(rank, dtensor.adopt(rank, value))
+            before_write(rank, [])
+            if rank.is_dry_run:
+                return
+            if global_shape(value) == global_shape(tensor):
+                layout = tensor._layout
+                shard = shard_like(rank, value, held_layout(rank, tensor), "The data")
+                raw_data.__set__(tensor, shard if shard is value else shard.clone())
+            else:
+                layout = getattr(value, "_layout", None)
+                replace_data(tensor, value, layout)
+            tensor._layout = layout
+
+    @property
+    def grad(self) -> Any:
+        """The accumulated gradient, or None."""
+        return raw_grad.__get__(self) if dispatch_is_off() else tensor_gradients.get_grad(self)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        tensor_gradients.set_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Add this tensor's gradients to the `grad` of the leaves. It takes torch's arguments."""
+        backward.tensor_backward(self, *args, **kwargs)
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        """Call `hook` on the global gradient, which it may replace. Returns a removable handle."""
+        return tensor_gradients.add_hook(self, hook)
+
+    def _contents(self) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        """The shard, or None while its initializer is pending, and the attributes."""
+        tensor: Any = self if isinstance(self._pending, DeferredInit) else resolve(current(), self)
+        attributes = {k: v for k, v in vars(tensor).items() if k not in _TRANSIENT}
+        return None if tensor._pending else torch.detach(tensor), attributes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with no_dispatch():
+            shard, attributes = self._contents()
+            data = (
+                placeholder(self.shape, self.dtype, self.device) if shard is None else shard.clone()
+            )
+            result = _rebuild(type(self), data, self.requires_grad, {}, None)
+            memo[id(self)] = result
+            shared = {k: attributes.pop(k) for k in ("_layout", "_pending") if k in attributes}
+            vars(result).update(copy.deepcopy(attributes, memo), **shared)
+            if self.is_leaf and self.grad is not None:
+                raw_grad.__set__(result, torch.clone(self.grad))
+            return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with no_dispatch():
+            shard, attributes = cast(GlobalTensor, resolve(current(), self))._contents()
+            assert shard is not None
+            if role_of(self) is Role.EXPORTED and not is_sharded(self):
+                return shard.__reduce_ex__(protocol)
+            owner = (
+                current().index
+                if attributes.get("_layout") and attributes["_layout"].axes
+                else None
+            )
+            return _rebuild, (type(self), shard, self.requires_grad, attributes, owner)
+
+
+for _member in vars(GlobalTensor).values():
+    _parts = (getattr(_member, name, None) for name in ("fget", "fset", "__func__"))
+    never_compile(*filter(inspect.isfunction, (_member, *_parts)))
+
+
+def _rebuild(
+    kind: type, shard: Any, requires_grad: bool, attributes: dict[str, Any], owner: int | None
+) -> Any:
+    here = position(current())[0]
+    if owner is not None and attributes["_layout"].box(owner) != attributes["_layout"].box(here):
+        raise ParallelError(
+            f"At {user_line()}, rank {here} unpickles the shard of rank {owner}. "
+            "Save full_tensor() to pass a value between ranks."
+        )
+    with no_dispatch():
+        result = torch.detach(shard).requires_grad_(requires_grad)
+    result.__class__ = kind
+    vars(result).update(attributes)
+    return result
+
+
+@rewrite(torch.numel, torch.Tensor.numel, everywhere=True)
+def _numel(input: Any) -> int:
+    return input.numel()

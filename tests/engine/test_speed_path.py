@@ -1,0 +1,259 @@
+"""What keeps a step fast, as counts: collectives, bytes, plans, autograd nodes and memory."""
+
+import gc
+import sys
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import mstorch as ms
+from mstorch import Tensor, nn, ops
+from mstorch._runtime.comm import Transport
+from mstorch._runtime.data_parallel import buckets
+from mstorch._runtime.dispatch import OpPlan
+from mstorch._runtime.dispatch.entry import DispatchCache
+from mstorch._runtime.dispatch.op_plan import OpPlans
+from mstorch._runtime.redistribute import Redistribution
+from mstorch._runtime.state import current
+from mstorch._runtime.state.caches import CACHE_LIMIT
+from mstorch.communication import get_rank
+from mstorch.ops import operations as P
+from support import (
+    ROOT,
+    Fn,
+    close,
+    cut,
+    kinds,
+    leaf,
+    matches,
+    normal,
+    on_ranks,
+    same_as_one_device,
+)
+
+sys.path.insert(0, str(ROOT / "benchmarks"))
+import with_mstorch
+import workloads
+
+
+def workload(key, monkeypatch):
+    monkeypatch.setattr(workloads.dist, "get_world_size", lambda: 2)
+    w = workloads.WORKLOADS[key]()
+    if key == "W4":  # A shorter table, and ids of which each rank needs 100 from the other.
+        ids = np.arange(w.x.size).reshape(w.x.shape) % 200
+        return replace(w, weights={**w.weights, "table": w.weights["table"][:200]}, x=ids)
+    return w
+
+
+F32 = 4
+STEPS = {
+    "W1": [("all_reduce", 64 * 256 * F32)] * 15,
+    "W2": [("all_reduce", 256 * 1024 * F32)] * 3,
+    "W3": [("all_reduce", F32)] + [("all_reduce", 12 * 512 * 512 * F32)] * 2,
+    "W4": [
+        ("all_to_all", 100 * 64 * F32),
+        ("all_reduce", F32),
+        ("all_reduce", 513 * 64 * F32),
+        ("all_to_all", 100 * 64 * F32),
+    ],
+    "W5": [
+        ("all_to_all", 256 * 2048 * F32),
+        ("all_reduce", 2 * F32),
+        ("all_to_all", 256 * 2048 * F32),
+    ],
+    "W6": [("all_reduce", 4 * 64 * 256 * F32)] * 15,
+}
+
+
+@pytest.mark.parametrize("key", STEPS)
+def test_each_workloads_collectives_and_no_planning_after_the_first_step(key, monkeypatch):
+    w, built = workload(key, monkeypatch), []
+    for kind in (OpPlan, Redistribution):
+        monkeypatch.setattr(
+            kind, "__init__", lambda *a, make=kind.__init__: built.append(current()) or make(*a)
+        )
+
+    def run():
+        step, x, y = with_mstorch.training_step(w), Tensor(w.x), Tensor(w.y)
+        step(x, y)
+        before = built.count(current())
+        link = current().transport
+        link.all_gather_object = None  # A later step on a full batch needs no side channel.
+        with ms.record() as real:
+            step(x, y)
+        del link.all_gather_object
+        sent = [(c.kind, c.bytes) for c in real.collectives]
+        assert built.count(current()) == before > 0
+        assert sent == STEPS[key]
+        assert [(c.kind, c.bytes) for c in ms.explain(step, x, y).collectives] == sent
+
+    on_ranks(run, 2)
+
+
+def nodes(tensor):
+    found, queue = set(), [tensor.grad_fn]
+    for node in queue:
+        if node is not None and node not in found:
+            found.add(node)
+            queue += [parent for parent, _ in node.next_functions]
+    return sorted(node.name() for node in found)
+
+
+def test_no_node_where_nothing_moves():
+    def run():
+        x, w = ms.Parameter(normal(4, 6)), ms.Parameter(normal(4, 6, seed=1))
+        for _ in range(2):
+            out = ops.tanh(P.Mul().shard(((2, 1), (2, 1)))(x, w) + x)
+            assert nodes(out) == nodes(torch.tanh(leaf(normal(1)) * (v := leaf(normal(1))) + v))
+
+    on_ranks(run, 2)
+
+
+def deep_net(width, strategy=((2, 1), (1, 1)), wrap=lambda fn, *args: fn(*args)):
+    def construct(self, x):
+        for weight in self.weights:
+            x = wrap(lambda x, weight: ops.tanh(self.matmul(x, weight)), x, weight)
+        return x.square().sum()
+
+    weights = ms.ParameterTuple(
+        ms.Parameter(normal(width, width, seed=i) / width**0.5) for i in range(6)
+    )
+    return Fn(construct, matmul=P.MatMul().shard(strategy), weights=weights)
+
+
+@pytest.mark.parametrize("mode", ["semi_auto_parallel", "data_parallel"])
+@pytest.mark.parametrize(
+    ("options", "buckets"),
+    [
+        ({}, [6]),
+        (
+            {"comm_fusion": {"allreduce": {"mode": "size", "config": 4 * 16 * 16 * F32 / 2**20}}},
+            [4, 2],
+        ),
+        ({"comm_fusion": {"allreduce": {"mode": "index", "config": [1, 3]}}}, [1, 2, 3]),
+        ({"all_reduce_fusion_config": [2, 4]}, [2, 2, 2]),
+    ],
+)
+def test_buckets_follow_the_fusion_options_and_start_during_backward(mode, options, buckets):
+    def run():
+        started = []
+
+        def noting(fn, x, weight):
+            out = fn(x, weight)
+            out.register_hook(lambda _: started.append(len(real.collectives)))
+            return out
+
+        net = deep_net(16, wrap=noting)
+        with ms.record() as real:
+            nn.TrainOneStepCell(net, nn.SGD(net.trainable_params()))(Tensor(normal(4, 16)))
+        assert kinds(real)[: started[-1]].count(("backward", "all_reduce")) == len(buckets) - 1
+        return [c.bytes // (16 * 16 * F32) for c in real.collectives if c.phase == "backward"]
+
+    assert on_ranks(run, 2, mode, **options) == [buckets] * 2
+
+
+@pytest.mark.parametrize("width", [16, 512])
+def test_a_weight_with_several_readers_is_mirrored_once(width):
+    def run():
+        def construct(self, x):
+            self.matmul(x, self.w)  # This reader leads nowhere.
+            for _ in range(3):
+                x = ops.tanh(self.matmul(x, self.w) + self.matmul(x, self.v))
+            return x.square().sum()
+
+        w, v = normal(2, width, width) / width
+        net = Fn(construct, matmul=P.MatMul().shard(((2, 1), (1, 1))), w=w, v=v)
+        step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.01))
+        with ms.record() as real:
+            losses = [step(Tensor(normal(4, width))) for _ in range(3)]
+        assert real.bytes_per_rank == (current().world - 1) * 3 * (2 * width**2 + 1) * F32
+        return losses, net.w, net.v
+
+    same_as_one_device(run, 2)
+
+
+def test_gradients_land_in_kept_buckets_with_no_copy(monkeypatch):
+    landed, start = [], buckets.Bucket.start
+
+    def watched(bucket, transport, store, *args):
+        places = [gradient.data_ptr() for gradient in bucket.gradients]
+        start(bucket, transport, store, *args)
+        flat, views = store.flats[tuple(bucket.slots)]
+        landed.append((get_rank(), flat.data_ptr(), places == [view.data_ptr() for view in views]))
+
+    def run():
+        net = deep_net(512)
+        step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.001, 0.9))
+        return [step(Tensor(normal(4, 512, seed=i))) for i in range(3)], net.weights
+
+    (want,) = on_ranks(run, 1, "stand_alone")
+    monkeypatch.setattr(buckets.Bucket, "start", watched)
+    matches(run, want, 2)
+    (_, first, _), *later = (entry for entry in landed if entry[0] == 0)
+    assert later == [(0, first, True)] * 2
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_an_inputs_sum_runs_while_the_weights_gradient_is_computed(monkeypatch, recompute):
+    events, reduce, mm = [], Transport.all_reduce, torch.mm
+
+    def all_reduce(link, *args, **kwargs):
+        events.append((link.rank, "start"))
+        wait = reduce(link, *args, **kwargs)
+        return lambda: events.append((link.rank, "wait")) or wait()
+
+    def wrap(fn, x, weight):
+        x = cut(x, 1, 1)
+        return checkpoint(fn, x, weight, use_reentrant=False) if recompute else fn(x, weight)
+
+    def run():
+        net, x = deep_net(512, ((1, 1), (1, 2)), wrap), Tensor(normal(4, 512))
+        return ms.grad(net, None, net.weights)(x), ms.grad(net)(x)
+
+    (want,) = on_ranks(run, 1, "stand_alone")
+    monkeypatch.setattr(Transport, "all_reduce", all_reduce)
+    monkeypatch.setattr(
+        torch, "mm", lambda *a, **k: events.append((get_rank(), "weight")) or mm(*a, **k)
+    )
+    matches(run, want, 2)
+    own = " ".join(event for rank, event in events if rank == 0)
+    assert own.count("start weight wait") == 5 and own.count("weight") == 6
+
+
+def test_caches_stay_bounded_and_nothing_keeps_a_steps_tensors():
+    def run():
+        seen = []
+
+        def construct(self, x):
+            hidden = self.matmul(x, self.w)
+            seen.append(weakref.ref(hidden))
+            return cut(hidden, 2, 1).mean()
+
+        net = Fn(construct, matmul=P.MatMul().shard(((1, 2), (2, 1))), w=normal(4, 4))
+        step, rank = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params())), current()
+        for batch in range(1, 600):
+            step(Tensor(normal(batch + get_rank(), 4)))
+            assert seen[-1]() is None
+        return len(rank.caches[OpPlans]), len(rank.caches[DispatchCache])
+
+    gc.disable()
+    try:
+        for plans, cached in on_ranks(run, 2, full_batch=False):
+            assert 0 < cached <= plans == CACHE_LIMIT
+    finally:
+        gc.enable()
+
+
+def test_cached_calls_give_what_the_first_gave():
+    def run():
+        net = deep_net(8, ((2, 2), (2, 1)))
+        both = ms.value_and_grad(net, 0, net.weights)
+        first, *later = (both(Tensor(normal(5, 8))) for _ in range(3))
+        assert current().caches[DispatchCache]
+        close(later, [first, first], 0, 0)
+
+    on_ranks(run, 4)

@@ -1,0 +1,66 @@
+"""What `parallelize` promises that needs real processes. test_transformers.py starts this."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import mstorch as ms
+from pytorch.test_parallelize import PLAN, X, Y, blocks
+from support import ROOT, close, whole
+
+sys.path.insert(0, str(ROOT / "examples"))
+import fine_tune
+
+
+def the_example(folder):
+    """It compares logits, greedy tokens and five steps with one device's."""
+    fine_tune.main(["--model", folder, "--check", "--save", f"{folder}/tuned"])
+
+
+def dtensors_in_and_out():
+    plain = blocks()
+    net = ms.parallelize(copy.deepcopy(plain), PLAN)
+    state = net.state_dict()
+    weight = state["0.down.weight"]
+    assert isinstance(weight, DTensor) and weight.placements == (Shard(1),)
+    assert weight.to_local().data_ptr() == net[0].down.weight.to_local().data_ptr()
+    other = ms.parallelize(blocks(), {"*.down": "colwise", "*.up": "rowwise"})
+    other.load_state_dict(state)
+    want = plain(X)
+    for placement in (Shard(0), Shard(2), Replicate()):
+        out = other(distribute_tensor(X, weight.device_mesh, [placement]))
+        close(out.to_dtensor().full_tensor(), want)
+
+
+def compiled():
+    def loss_of(out):
+        return (out.softmax(-1) * Y).sum() / out.shape[0] + out.numel() * out.mean()
+
+    def program(net, compile):
+        net[0].forward = compile(net[0].forward)
+        optimizer, net, loss = torch.optim.SGD(net.parameters(), 0.1), *map(compile, (net, loss_of))
+
+        def step():
+            optimizer.zero_grad()
+            loss(net(X)).backward()
+            optimizer.step()
+
+        step()
+        compile(step)()
+        return whole(list(net.parameters()))
+
+    plain, plan = blocks(), {"*.up": "colwise", "*.down": "colwise"}
+    net = ms.parallelize(copy.deepcopy(plain), plan)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(net, backend="eager", fullgraph=True)(X)
+    got = program(net, lambda fn: torch.compile(fn, backend="eager"))
+    close(got, program(plain, lambda fn: fn), atol=1e-3)
+
+
+torch.manual_seed(0)
+the_example(sys.argv[1])
+dtensors_in_and_out()
+compiled()
