@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from . import _released  # noqa: F401  Importing it lets released pickles load.
 from ._missing import explain_missing
 
 # Type checkers and editors read these imports. At run time `_on_first_use` finds the same names.

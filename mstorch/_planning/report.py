@@ -6,8 +6,9 @@ import os
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._released import rename
 from .._runtime.dispatch import OpKey
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Layout
@@ -25,6 +26,9 @@ class Op:
     layouts: Arrangement | None = field(default=None, repr=False, compare=False)
     key: OpKey | None = field(default=None, repr=False, compare=False)  # if a plan may shard it
     seconds: float = field(default=0.0, compare=False)  # under `record`: forward and backward
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(rename(state))
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,8 @@ from typing import Any, TypeVar
 import torch
 
 from .._planning.auto_sharding import call_root
-from .._runtime.base import (
-    ParallelError,
-    map_tensors,
-    no_dispatch,
-    user_line,
-)
+from .._released import rename
+from .._runtime.base import ParallelError, map_tensors, no_dispatch, user_line
 from .._runtime.base.torch_private import offer_list_kernels
 from .._runtime.dispatch import Strategy, place
 from .._runtime.state import Rank, current, position, require_world
@@ -143,6 +139,12 @@ class Forward:
         self.options: dict[str, Any] = {"parallel_mode": self.mode, "full_batch_by_default": True}
         self.__wrapped__ = module.forward  # Hugging Face reads its signature.
         self.gathers = False  # whether results are gathered
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The process that unpickles a module may never have called `parallelize`."""
+        vars(self).update(state)
+        bring(self.module, rename(self.options))
+        offer_list_kernels(TorchParameter, ShardedTensor.result_class)
 
     def layouts(self, world: int) -> Layouts:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]

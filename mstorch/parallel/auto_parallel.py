@@ -38,6 +38,11 @@ class AutoParallel(Cell):
         if parallel_mode != "semi_auto":
             self._set(parallel_mode="auto_parallel", search_mode=parallel_mode)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A training step around an unpickled wrapper must find its options too."""
+        super().__setstate__(state)
+        bring(self, self._own_options)
+
     def _set(self, **options: Any) -> None:
         changed = with_options("AutoParallel", self._own_options, options)
         self._own_options.clear()
