@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._runtime.dispatch import dispatch, rewrite, spellings
+from ..arguments import torch_keywords
 from .entries import Address, pick, put, put_
 from .subscripts import fitted, put_points, selection_of
 
@@ -18,11 +20,7 @@ def _both_ways(names: str) -> Callable[[Callable[..., Any]], None]:
 
     def register(compose: Callable[..., Any]) -> None:
         for func, spelt in ((put, names), (put_, f"{names}_")):
-
-            def composed(*args: Any, _put: Any = func, **kwargs: Any) -> Any:
-                return NotImplemented if "out" in kwargs else compose(_put, *args, **kwargs)
-
-            rewrite(*spellings(spelt))(composed)
+            rewrite(*spellings(spelt))(torch_keywords(partial(compose, func)))
 
     return register
 
@@ -105,18 +103,18 @@ def _index_fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -
 
 
 @rewrite(*spellings("gather"))
-def _gather(input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
-    if any(value is not None and value is not False for value in kwargs.values()):
-        return NotImplemented
-    if not -input.ndim <= dim < input.ndim or index.ndim != input.ndim:
+@torch_keywords
+def _gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if sparse_grad or not -input.ndim <= dim < input.ndim or index.ndim != input.ndim:
         return NotImplemented
     address = Address((dim % input.ndim,), elements=True, wraps=False)
     return dispatch(pick, (input, index, address), name="gather")
 
 
 @rewrite(*spellings("take_along_dim"))
-def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **kwargs: Any) -> Any:
-    if kwargs or dim is None or not -input.ndim <= dim < input.ndim or indices.ndim != input.ndim:
+@torch_keywords
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None or not -input.ndim <= dim < input.ndim or indices.ndim != input.ndim:
         return NotImplemented
     dim %= input.ndim
     sizes = [b if a == 1 else a for a, b in zip(input.shape, indices.shape)]
@@ -125,8 +123,9 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **kw
 
 
 @rewrite(*spellings("masked_select"))
-def _masked_select(input: Tensor, mask: Tensor, **kwargs: Any) -> Any:
-    if kwargs or mask.dtype != torch.bool or not (input.ndim or mask.ndim):
+@torch_keywords
+def _masked_select(input: Tensor, mask: Tensor) -> Any:
+    if mask.dtype != torch.bool or not (input.ndim or mask.ndim):
         return NotImplemented
     input, mask = torch.broadcast_tensors(input, mask)
     return input[mask]

@@ -24,6 +24,7 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Signature, declaration, parse
+from ..arguments import torch_keywords
 from ..pointwise.elementwise import Carry
 
 
@@ -93,6 +94,7 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Any = None) -> Any:
 
 
 @rewrite(*spellings("inner"))
+@torch_keywords
 def _inner(input: Tensor, other: Tensor, **kwargs: Any) -> Any:
     if kwargs or not (input.ndim and other.ndim):
         return NotImplemented
@@ -100,6 +102,7 @@ def _inner(input: Tensor, other: Tensor, **kwargs: Any) -> Any:
 
 
 def _plus_product(product: Any, ndims: tuple[int, int]) -> Any:
+    @torch_keywords
     def compose(input: Tensor, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs: Any) -> Any:
         if kwargs or tuple(getattr(arg, "ndim", None) for arg in args) != ndims:
             return NotImplemented

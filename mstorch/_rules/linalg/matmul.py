@@ -43,7 +43,9 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
 
 def _signature(
     input: Operand, other: Operand, transpose_a: bool = False, transpose_b: bool = False
-) -> Signature | str:
+) -> Signature | str | None:
+    if isinstance(transpose_a, torch.dtype):  # torch.mm(a, b, out_dtype)
+        return None
     if input.ndim == 1:
         return "k, k ->" if other.ndim == 1 else "k, ... k n -> ... n"
     if other.ndim == 1:
@@ -176,8 +178,10 @@ def _reflected(b: Tensor, a: Tensor) -> Any:
 
 
 @rewrite(F.linear)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if weight.ndim != 2:
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Any:
+    if weight.ndim != 2 or out is not None:
         return NotImplemented
     if input.ndim == 1:
         out = dispatch(torch.matmul, (weight, input))

@@ -29,6 +29,7 @@ from ..._runtime.tensor import held_layout, is_global
 from ..._sharding import arrange
 from ..._sharding.layout import Cut
 from ..._sharding.signature import Signature, parse
+from ..arguments import torch_keywords
 
 
 def _product_plus(input: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -41,6 +42,7 @@ def _product_plus(input: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) ->
 
 
 @rewrite(*spellings("addmm"))
+@torch_keywords
 def _addmm(
     input: Tensor,
     mat1: Tensor,
@@ -138,6 +140,7 @@ def _split(tensor: Tensor, split_size: Any, dim: int = 0) -> Any:
 
 
 @rewrite(*spellings("chunk"))
+@torch_keywords
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     if not input.ndim or chunks < 1:
         return NotImplemented

@@ -149,6 +149,7 @@ declare(
         ],
         _in_box(_drawn),
         always_local=True,
+        ignores_floats=True,
     ),
 )
 declare(

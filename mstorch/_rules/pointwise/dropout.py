@@ -44,6 +44,7 @@ declare(
         [example(dropout, Sample("a b c"), 0.7, True), example(dropout, Sample("a"), 0.5, False)],
         _local,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 
@@ -85,6 +86,7 @@ declare(
         [example(plane_dropout, Sample("a b c"), 0.6, 2, True)],
         _drop_planes,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 

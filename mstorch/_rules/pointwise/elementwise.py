@@ -19,6 +19,7 @@ from ..._runtime.dispatch import (
     rewrite,
     spellings,
 )
+from ..arguments import count_operands
 
 _UNARY = """abs absolute neg negative positive square sign sgn exp exp2 expm1 sin cos tan sinh cosh
     tanh asinh atan erf erfc sigmoid ceil floor round trunc frac isnan isinf isfinite nan_to_num
@@ -45,12 +46,8 @@ _OPERATORS = """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv 
 _CASTS = "to float double half bfloat16 long int short char byte bool cpu cuda contiguous"
 
 
-def _count(value: Any) -> int:
-    return sum(map(_count, value)) if isinstance(value, (tuple, list)) else type(value) is Operand
-
-
 def broadcasting(*args: Any, **kwargs: Any) -> str:
-    return ", ".join(["..."] * _count([*args, *kwargs.values()])) + " -> ..."
+    return ", ".join(["..."] * count_operands([*args, *kwargs.values()])) + " -> ..."
 
 
 def _unless_bare(*args: Any, **kwargs: Any) -> str | None:

@@ -78,5 +78,9 @@ declare([relu_with_mask], Rule("... -> ..., ...", [example(relu_with_mask, Sampl
 declare([F.glu], Rule(_glu_signature, [example(F.glu, Sample("a 4 b"), 1)]))
 declare(
     [response_norm],
-    Rule(_channels_whole, [example(response_norm, Sample("n 4 h"), 1, 1.0, 0.5, 0.75)]),
+    Rule(
+        _channels_whole,
+        [example(response_norm, Sample("n 4 h"), 1, 1.0, 0.5, 0.75)],
+        ignores_floats=True,
+    ),
 )

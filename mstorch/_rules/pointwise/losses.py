@@ -126,6 +126,7 @@ declare(
         ],
         _pointwise,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 
@@ -157,7 +158,9 @@ def _torch_loss(func: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _declare_torch_loss(func: Any, signature: Any, reductions: str, **options: Any) -> None:
     pair = _PAIR[0], Sample("a b", "weights") if func is F.soft_margin_loss else _PAIR[1]
     examples = [example(func, *pair, **options, reduction=r) for r in reductions.split()]
-    declare([func], Rule(signature, examples, _torch_loss(func), always_local=True))
+    declare(
+        [func], Rule(signature, examples, _torch_loss(func), always_local=True, ignores_floats=True)
+    )
 
 
 _func: Any

@@ -161,6 +161,7 @@ declare(
         ],
         _channel_norm,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 

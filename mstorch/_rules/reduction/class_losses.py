@@ -166,6 +166,7 @@ declare(
         ],
         _class_loss,
         check=_check_classes,
+        ignores_floats=True,
     ),
 )
 
@@ -228,6 +229,7 @@ declare(
         _nll,
         check=lambda ctx, x, target, _, ignored, *__: _require_classes(ctx, x, target, ignored),
         always_local=True,
+        ignores_floats=True,
     ),
 )
 

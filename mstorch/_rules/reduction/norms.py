@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -44,7 +45,7 @@ def _shaped_signature(
     eps: Any = 0,
     *_: Any,
 ) -> Signature:
-    shape = tuple(normalized_shape)
+    shape = tuple(map(operator.index, normalized_shape))
     vectors = [v for v in (weight, bias) if isinstance(v, Operand)]
     if any(got != shape for got in (input.shape[-len(shape) :], *(v.shape for v in vectors))):
         raise Mismatch(f"The parameters and the input's last dimensions need the shape {shape}.")
@@ -179,6 +180,7 @@ declare(
         _shaped_signature,
         [example(F.layer_norm, _ROWS, (3, 5), weight=_WEIGHT, bias=_WEIGHT)],
         _torch_layer_norm,
+        ignores_floats=True,
     ),
 )
 declare(
@@ -191,11 +193,17 @@ declare(
         ],
         _layer_norm,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 declare(
     [F.rms_norm, torch.rms_norm],
-    Rule(_shaped_signature, [example(F.rms_norm, _ROWS, (3, 5), _WEIGHT)], _torch_rms_norm),
+    Rule(
+        _shaped_signature,
+        [example(F.rms_norm, _ROWS, (3, 5), _WEIGHT)],
+        _torch_rms_norm,
+        ignores_floats=True,
+    ),
 )
 declare(
     [rms_norm],
@@ -203,11 +211,17 @@ declare(
         lambda x, gamma, eps: _trailing(x, -gamma.ndim, [gamma], 1),
         [example(rms_norm, Sample("a b"), Sample("b"), 0.1)],
         _rms_norm,
+        ignores_floats=True,
     ),
 )
 declare(
     [l2_normalize],
-    Rule(_l2_signature, [example(l2_normalize, Sample("a b"), 0, 0.5)], _l2_normalize),
+    Rule(
+        _l2_signature,
+        [example(l2_normalize, Sample("a b"), 0, 0.5)],
+        _l2_normalize,
+        ignores_floats=True,
+    ),
 )
 declare(
     [F.group_norm, torch.group_norm],
@@ -219,6 +233,7 @@ declare(
         ],
         _group_norm,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 

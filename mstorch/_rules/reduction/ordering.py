@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -61,7 +62,7 @@ def _pair_signature(role: str) -> Callable[..., Signature | None]:
 
     def signature(input: Operand, dim: Any = None, keepdim: bool = False, **numpy: Any) -> Any:
         dim, keepdim = numpy.get("axis", dim), numpy.get("keepdims", keepdim)
-        return reduced(input, dim, keepdim, role, 2) if isinstance(dim, int) else None
+        return None if dim is None else reduced(input, dim, keepdim, role, 2)
 
     return signature
 
@@ -101,10 +102,11 @@ def _top(ctx: LocalContext, x: Tensor, k: int, dim: int, largest: bool) -> tuple
 
 
 def _top_signature(role: str) -> Callable[..., Signature | None]:
-    def signature(input: Operand, k: int, dim: int = -1, *_: Any, **__: Any) -> Signature | None:
-        if not input.ndim or not isinstance(k, int):
+    def signature(input: Operand, k: int, dim: int = -1, *_: Any, **numpy: Any) -> Signature | None:
+        if not input.ndim:
             return None
-        factors, dim = names(input.ndim), position(dim, input.ndim)
+        k, dim = operator.index(k), position(numpy.get("axis", dim), input.ndim)
+        factors = names(input.ndim)
         if not 0 <= k <= input.shape[dim]:
             raise Mismatch(f"It cannot choose {k} of {input.shape[dim]} elements.")
         out = [*factors[:dim], "k", *factors[dim + 1 :]]

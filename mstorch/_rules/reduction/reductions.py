@@ -22,16 +22,22 @@ from ..._runtime.dispatch import (
     spellings,
 )
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse, position
+from ..arguments import torch_keywords
 from ..pointwise.elementwise import Carry
 
 Dims = int | Sequence[int] | None
+
+
+def _as_dims(dim: int | Sequence[int]) -> Sequence[int]:
+    """One dimension may also be a NumPy integer, or a tensor with no dimensions."""
+    return dim if isinstance(dim, Sequence) else (dim,)
 
 
 def reduced(x: Operand, dim: Dims, keepdim: bool, role: str, results: int = 1) -> Signature | None:
     """`role` says what a cut of a reduced dimension is: "summed", "custom" or "replicated"."""
     if not x.ndim:
         return None
-    chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    chosen = range(x.ndim) if dim is None else _as_dims(dim) or range(x.ndim)
     factors = names(x.ndim)
     gone = [factors[position(d, x.ndim)] for d in chosen]
     if len(set(gone)) < len(gone):
@@ -51,6 +57,13 @@ def reduction(role: str, results: int = 1) -> Callable[..., Signature | None]:
         return None if numpy else reduced(input, dim, keepdim, role, results)
 
     return signature
+
+
+def _truth_signature(input: Operand, *args: object, **kwargs: object) -> Signature | None:
+    """For `any` and `all`, unlike for `sum`, an empty list of dimensions reduces none."""
+    if any(isinstance(value, Sequence) and not value for value in (*args, *kwargs.values())):
+        return None
+    return reduction("custom")(input, *args, **kwargs)
 
 
 def coded_dims(ctx: LocalContext) -> list[int]:
@@ -162,11 +175,12 @@ def along(role: str, results: int = 1) -> Callable[..., Signature | None]:
 
 
 @rewrite(torch.linalg.norm)
+@torch_keywords
 def _linalg_norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
     """Of the matrix norms only Frobenius's is a norm of the elements."""
-    count = input.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
+    count = input.ndim if dim is None else len(_as_dims(dim))
     if (ord is None and (dim is None or count <= 2)) or (ord == "fro" and count == 2):
         return _old_norm(input, 2, dim, keepdim, **kwargs)
     of_vectors = count == 1 and not isinstance(ord, str)
@@ -174,12 +188,14 @@ def _linalg_norm(
 
 
 def _softmax(log: bool) -> Callable[..., Tensor]:
-    def local(ctx: LocalContext, input: Tensor, dim: int, dtype: Any = None, **_: Any) -> Tensor:
+    def local(
+        ctx: LocalContext, input: Tensor, dim: object = None, dtype: Any = None, **_: Any
+    ) -> Tensor:
         dtype = dtype or input.dtype
         x = input.to(dtype).to(accumulator(dtype))
         shifted = x - extreme(ctx, x, "max")
         powers = shifted.exp()
-        total = ctx.sum(powers.sum(dim, keepdim=True), reused=True)
+        total = ctx.sum(powers.sum(coded_dims(ctx), keepdim=True), reused=True)
         return (shifted - total.log() if log else powers / total).to(dtype)
 
     return local
@@ -207,8 +223,8 @@ declare(
     Rule(_CUSTOM, [*_forms(torch.amax, "ties"), *_forms(torch.amax, "int")], _extremum("max")),
 )
 declare(spellings("amin"), Rule(_CUSTOM, _forms(torch.amin, "ties"), _extremum("min")))
-declare(spellings("any"), Rule(_CUSTOM, _forms(torch.any, "bool"), _truth("max")))
-declare(spellings("all"), Rule(_CUSTOM, _forms(torch.all, "bool"), _truth("min")))
+declare(spellings("any"), Rule(_truth_signature, _forms(torch.any, "bool"), _truth("max")))
+declare(spellings("all"), Rule(_truth_signature, _forms(torch.all, "bool"), _truth("min")))
 declare(
     [product],
     Rule(
@@ -238,7 +254,9 @@ def _max_or_min(whole: Any, pairwise: Any) -> Callable[..., Any]:
     def compose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not args and not kwargs:
             return dispatch(whole, (input,))
-        if isinstance(args[0] if args else kwargs.get("other"), Tensor):
+        # With `keepdim`, a tensor in the second place is a dimension.
+        has_keepdim = len(args) > 1 or "keepdim" in kwargs or "keepdims" in kwargs
+        if isinstance(args[0] if args else kwargs.get("other"), Tensor) and not has_keepdim:
             return dispatch(pairwise, (input, *args), kwargs)
         return NotImplemented
 
@@ -250,9 +268,12 @@ rewrite(*spellings("min"))(_max_or_min(torch.amin, torch.minimum))
 
 
 @rewrite(*spellings("prod"))
-def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, **kwargs: Any) -> Any:
-    if set(kwargs) - {"dtype"} or not input.ndim:
+@torch_keywords
+def _prod(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    if not input.ndim:
         return NotImplemented
     exact = not (input.is_floating_point() or input.is_complex())
-    x = dispatch(Tensor.to, (input, kwargs.get("dtype") or (torch.int64 if exact else input.dtype)))
+    x = dispatch(Tensor.to, (input, dtype or (torch.int64 if exact else input.dtype)))
     return dispatch(product, (x, () if dim is None else (dim,), keepdim))

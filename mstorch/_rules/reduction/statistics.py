@@ -22,6 +22,7 @@ from ..._runtime.dispatch import (
     spellings,
 )
 from ..._sharding.signature import Signature, declaration, names
+from ..arguments import torch_keywords
 from .reductions import Dims, coded_dims, extreme, reduced, reduction
 
 
@@ -65,6 +66,7 @@ def _spread(root: bool) -> Callable[..., Tensor]:
 
 
 def _with_mean(spread: Any) -> Callable[..., Any]:
+    @torch_keywords
     def compose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         dim, correction, keepdim = _spread_arguments(*args, **kwargs)
         options = {"correction": correction, "keepdim": keepdim}
@@ -86,12 +88,14 @@ def _logsumexp(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 @rewrite(*spellings("aminmax"))
+@torch_keywords
 def _aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     call = input, () if dim is None else dim, keepdim
     return torch.return_types.aminmax((dispatch(torch.amin, call), dispatch(torch.amax, call)))
 
 
 @rewrite(*spellings("nanmean"))
+@torch_keywords
 def _nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     dtype = dtype or input.dtype
     total = dispatch(torch.nansum, (input, dim, keepdim), {"dtype": accumulator(dtype)})

@@ -94,6 +94,7 @@ declare(
         ],
         _pad,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 

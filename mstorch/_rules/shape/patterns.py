@@ -26,7 +26,9 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
+from ..arguments import torch_keywords
 from ..indexing.lookup import Form, lookup
+from ..spatial.windows import each
 
 
 def _by_output(request: RuleCall) -> Arrangement:
@@ -106,6 +108,7 @@ declare([repeat_each], Rule(_interleave_signature, [example(repeat_each, Sample(
 
 
 @rewrite(*spellings("repeat_interleave"))
+@torch_keywords
 def _repeat_interleave(
     input: Any = None, repeats: Any = None, dim: int | None = None, *, output_size: Any = None
 ) -> Any:
@@ -161,13 +164,14 @@ declare(
         arrange=_arrange_flip,
     ),
 )
-rewrite(*spellings("flipud"))(lambda input: dispatch(torch.flip, (input, (0,))))
-rewrite(*spellings("fliplr"))(lambda input: dispatch(torch.flip, (input, (1,))))
+rewrite(*spellings("flipud"))(torch_keywords(lambda input: dispatch(torch.flip, (input, (0,)))))
+rewrite(*spellings("fliplr"))(torch_keywords(lambda input: dispatch(torch.flip, (input, (1,)))))
 
 
 @rewrite(*spellings("roll"))
+@torch_keywords
 def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    shifts, dims = ([v] if isinstance(v, int) else list(v or ()) for v in (shifts, dims))
+    shifts, dims = ([*map(int, each(v, 1))] for v in (shifts, () if dims is None else dims))
     if not input.numel() or len(shifts) != max(len(dims), 1):
         return NotImplemented
     if not dims:
@@ -265,7 +269,8 @@ declare(
 )
 
 
-def _isin_signature(elements: Any, test_elements: Any, **_: Any) -> Signature | None:
+def _isin_signature(elements: object, /, test_elements: object, **_: object) -> Signature | None:
+    """With both tensors passed by keyword their order is unknown, so that call runs replicated."""
     if not isinstance(elements, Operand) or not isinstance(test_elements, Operand):
         return parse("... -> ...", [elements.shape]) if isinstance(elements, Operand) else None
     tests = " ".join(names(test_elements.ndim, "t"))
@@ -274,5 +279,9 @@ def _isin_signature(elements: Any, test_elements: Any, **_: Any) -> Signature | 
 
 declare(
     [torch.isin],
-    Rule(_isin_signature, [example(torch.isin, Sample("a b", "int"), Sample("2", "int"))]),
+    Rule(
+        _isin_signature,
+        [example(torch.isin, Sample("a b", "int"), Sample("2", "int"))],
+        ignores_floats=True,
+    ),
 )

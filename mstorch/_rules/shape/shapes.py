@@ -25,10 +25,11 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
+from ..arguments import count_operands
 
 
 def sketch(func: Any, shape: Shape, args: Any, kwargs: Any) -> Any:
-    """What `func` does to a tensor of this shape, without data."""
+    """What `func` does to a tensor of this shape, without data. `args` must hold no Operand."""
     try:
         return func(torch.empty(shape, device="meta"), *args, **kwargs)
     except (RuntimeError, IndexError) as error:
@@ -59,7 +60,8 @@ def _regrouped(old: Shape, new: Shape) -> Signature:
 
 def _reshape_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
-        if any(isinstance(v, (torch.dtype, Operand)) for v in (*args, *kwargs.values())):
+        given = (*args, *kwargs.values())
+        if count_operands(given) or any(isinstance(value, torch.dtype) for value in given):
             return None
         return _regrouped(input.shape, tuple(sketch(func, input.shape, args, kwargs).shape))
 
@@ -88,7 +90,9 @@ for _name, _calls in _RESHAPES.items():
 
 
 def _permutation_rule(func: Any, *examples: Any) -> Rule:
-    def signature(input: Operand, *args: Any, **kwargs: Any) -> str:
+    def signature(input: Operand, *args: Any, **kwargs: Any) -> str | None:
+        if count_operands((*args, *kwargs.values())):
+            return None
         order = sketch(func, tuple(range(2, input.ndim + 2)), args, kwargs).shape
         factors = names(input.ndim)
         return declaration([factors], [[factors[n - 2] for n in order]])
@@ -115,8 +119,10 @@ for _name, _args in _PERMUTATIONS.items():
         declare([_func], _permutation_rule(_func))
 
 
-def _expand_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature:
-    sizes = args or tuple(kwargs.values())
+def _expand_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
+    sizes = args or (kwargs["size"],)
+    if count_operands(sizes):
+        return None
     shape = tuple(sketch(Tensor.expand, input.shape, sizes, {}).shape)
     old = (None,) * (len(shape) - input.ndim) + input.shape
     outputs = tuple(Dim(f"d{i}" if n == m else None, n) for i, (n, m) in enumerate(zip(shape, old)))
@@ -167,9 +173,11 @@ def _concat_signature(
     return Signature(inputs, (output,), {**base.sizes, factors[joined]: starts[-1]})
 
 
-def _stack_signature(tensors: Sequence[Operand], dim: int = 0) -> Signature:
+def _stack_signature(
+    tensors: Sequence[Operand], dim: int = 0, *, axis: int | None = None
+) -> Signature:
     factors = names(tensors[0].ndim)
-    at = position(dim, len(factors) + 1)
+    at = position(dim if axis is None else axis, len(factors) + 1)
     text = declaration([factors] * len(tensors), [[*factors[:at], "n", *factors[at:]]])
     return parse(text, [t.shape for t in tensors], n=len(tensors))
 

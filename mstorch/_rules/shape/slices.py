@@ -28,6 +28,7 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Dims, Mismatch, Signature, position
+from ..arguments import count_operands, torch_keywords
 from .shapes import sketch
 
 # For each dimension a position, an ascending range of them, or `...` for all. None adds one.
@@ -192,6 +193,7 @@ declare(
             example(assign_, _TARGET, (2, ..., None, range(1, 4)), Sample("1 3", "weights")),
         ],
         _local_assign,
+        ignores_floats=True,
     ),
 )
 
@@ -202,6 +204,7 @@ def along(ndim: int, dim: int, item: Any) -> Items:
 
 
 @rewrite(*spellings("narrow"))
+@torch_keywords
 def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
     size, start = input.shape[dim], int(start)
     start += size if start < 0 else 0
@@ -212,6 +215,7 @@ def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
 
 
 @rewrite(*spellings("select"))
+@torch_keywords
 def _select(input: Tensor, dim: int, index: int) -> Any:
     size = input.shape[dim]
     if not -size <= index < size:
@@ -221,10 +225,11 @@ def _select(input: Tensor, dim: int, index: int) -> Any:
 
 def _split_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
-        if any(isinstance(v, Operand) for v in (*args, *kwargs.values())):
+        if count_operands((*args, *kwargs.values())):
             return None
         pieces, dims = sketch(func, input.shape, args, kwargs), _dims(input.shape)
-        at = position(args[1] if len(args) > 1 else kwargs.get("dim", 0), input.ndim)
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+        at = position(dim, input.ndim)
         edges = [0, *accumulate(piece.shape[at] for piece in pieces)]
         if edges[-1] != input.shape[at]:  # The pieces overlap.
             return None

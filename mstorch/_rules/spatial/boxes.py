@@ -74,6 +74,7 @@ declare(
     Rule(
         lambda a, b, *_: _signature("n 4, n 4 -> n 4", (a, b), "4"),
         [example(encode_boxes, _BOXES, _BOXES, (0, 1, 0, 2), (1, 2, 3, 4))],
+        ignores_floats=True,
     ),
 )
 declare(
@@ -192,6 +193,7 @@ declare(
         [example(roi_align, Sample("2 c h w"), Sample("r 5", "weights"), (2, 3), 2.0, 2, 1)],
         _roi_align,
         always_local=True,
+        ignores_floats=True,
     ),
 )
 declare(
@@ -213,5 +215,6 @@ declare(
         ],
         _crop_and_resize,
         always_local=True,
+        ignores_floats=True,
     ),
 )

@@ -26,6 +26,7 @@ from ..._runtime.dispatch import (
 )
 from ..._runtime.state import current
 from ..._sharding.signature import Dim, Mismatch, Signature
+from ..arguments import torch_keywords
 from ..pointwise.layers import bias_add
 from .windows import (
     Span,
@@ -201,6 +202,7 @@ def _layer(
 
 
 def _forward(dims: int) -> Callable[..., Any]:
+    @torch_keywords
     def compose(
         input: Tensor,
         weight: Tensor,
@@ -223,6 +225,7 @@ def _forward(dims: int) -> Callable[..., Any]:
 
 
 def _transposed(dims: int) -> Callable[..., Any]:
+    @torch_keywords
     def compose(
         input: Tensor,
         weight: Tensor,

@@ -24,6 +24,7 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Mismatch, Signature
+from ..arguments import torch_keywords
 from .windows import (
     Window,
     Windows,
@@ -158,6 +159,7 @@ def _windows(
 
 
 def _torch_max(dims: int, always_indexed: bool) -> Callable[..., Any]:
+    @torch_keywords
     def compose(
         input: Tensor,
         kernel_size: Any,
@@ -176,6 +178,7 @@ def _torch_max(dims: int, always_indexed: bool) -> Callable[..., Any]:
 
 
 def _torch_average(dims: int) -> Callable[..., Any]:
+    @torch_keywords
     def compose(
         input: Tensor,
         kernel_size: Any,
@@ -189,7 +192,8 @@ def _torch_average(dims: int) -> Callable[..., Any]:
         if windows is None or divisor_override == 0:
             return NotImplemented
         counted = both_sides(each(padding if count_include_pad else 0, dims))
-        return dispatch(avg_pool, (input, windows, divisor_override or counted, False))
+        divisor = counted if divisor_override is None else int(divisor_override)
+        return dispatch(avg_pool, (input, windows, divisor, False))
 
     return compose
 

@@ -12,6 +12,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -78,6 +79,8 @@ def windows_for(
 
 def each(value: Any, count: int) -> Shape:
     """torch's way to give a size for every dimension: one number, or `count` of them."""
+    if isinstance(value, (Tensor, np.generic)):
+        value = value.tolist()
     sizes = tuple(value) if isinstance(value, Iterable) else (value,)
     return sizes * count if len(sizes) == 1 else sizes
 
