@@ -66,6 +66,10 @@ def layout_of(dims: Dims, cuts: Mapping[str, Cut], world: int, partial: Axes = (
     return Layout(world, (dim.cut(cuts) for dim in dims), partial)
 
 
+def _operands(side: str) -> list[list[str]]:
+    return [part.split() for part in side.split(",")]
+
+
 def parse(
     text: str,
     shapes: Sequence[Shape],
@@ -77,11 +81,11 @@ def parse(
     """Bind a declaration such as `"... m k, ... k n -> ... m n"` to the shapes of a call.
 
     `...` stands for right-aligned dimensions that broadcast, `c?` for one that may broadcast,
-    and `1` for a new dimension of size 1. `whole` lists factors that are never cut, and `new`
-    gives the sizes of dimensions that only outputs have. The device matrix has the factors in
+    and `1` for a new dimension of size 1. `replicated` lists factors that are never sharded, and
+    `new` gives the sizes of dimensions that only outputs have. The device matrix has the factors in
     order of appearance, but ends with those in `last`.
     """
-    operands, results = ([part.split() for part in side.split(",")] for side in text.split("->"))
+    operands, results = map(_operands, text.split("->"))
     if len(operands) != len(shapes):
         raise Mismatch(f"It takes {len(operands)} tensors, not {len(shapes)}.")
     spare = [len(shape) - len(names) + 1 for names, shape in zip(operands, shapes)]

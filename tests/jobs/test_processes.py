@@ -23,7 +23,7 @@ def test_reductions_keep_one_order_under_different_hash_seeds(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, sys\n"
         "os.environ['PYTHONHASHSEED'] = str(1 + int(os.environ['RANK']))\n"
-        "code = 'import in_processes; in_processes.many_parameters()'\n"
+        "code = 'from programs import in_processes; in_processes.many_parameters()'\n"
         "os.execv(sys.executable, [sys.executable, '-c', code])\n"
     )
     orders = launch(2, tmp_path / "job.py").stdout.splitlines()

@@ -192,7 +192,7 @@ def spans_hosts():
 
 @job(2)
 def has_no_memory():
-    assert type(current().transport).__name__ == "Gloo"
+    assert type(current().transport).__name__ == "GlooTransport"
     close(weight(), normal(6, 4))
 
 

@@ -1,8 +1,7 @@
 """Optimizer sharding and the wrappers in real processes: on gloo, then on the GPU transport."""
 
-import test_optimizer_sharding as cases
-
 import mstorch as ms
+from engine import test_optimizer_sharding as cases
 from mstorch._runtime.comm import NcclTransport
 from mstorch._runtime.state import current
 from mstorch.communication import init

@@ -5,5 +5,14 @@ from .custom_functions import is_function_input, refuse_custom_functions
 from .device import accumulator, clock, lasting
 from .errors import IndexRangeError, ParallelError, ShapeError, StrategyError, listing
 from .frames import frames, package_of, path_to, receiver, user_line
-from .pytree import Args, Function, Kwargs, map_distinct, map_tensors, tensors_in, with_tensors
+from .pytree import (
+    SCALARS,
+    Args,
+    Function,
+    Kwargs,
+    map_distinct,
+    map_tensors,
+    tensors_in,
+    with_tensors,
+)
 from .torch_private import no_dispatch

@@ -4,8 +4,6 @@ torch offers no hook on `Function.apply`, and since 2.14 it has no Python frame.
 shows in two ways: forward-mode gradients are off, and its `forward` is on the stack.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from functools import lru_cache

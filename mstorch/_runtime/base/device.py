@@ -1,7 +1,5 @@
 """Types, memory and time on a device."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from math import prod

@@ -1,7 +1,5 @@
 """The errors that users see."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

@@ -1,7 +1,5 @@
 """The place in the user's program that an error or a plan points to."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator
@@ -46,6 +44,5 @@ def path_to(member: object) -> str:
     inner, outer = modules[0], modules[-1]
     path = next((name for name, module in outer.named_modules() if module is inner), None)
     attribute = next((name for name, value in vars(inner).items() if value is member), "")
-    return ".".join(
-        filter(None, (type(inner if path is None else outer).__name__, path, attribute))
-    )
+    parts = type(inner if path is None else outer).__name__, path, attribute
+    return ".".join(filter(None, parts))

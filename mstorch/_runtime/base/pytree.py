@@ -1,10 +1,10 @@
 """Finding and replacing the tensors in nested arguments and results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import is_
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
@@ -14,30 +14,30 @@ Function = Callable[..., Any]
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
+# Asking whether these are tensors would be slow, since torch's class has a metaclass.
+SCALARS = {bool, int, str, range, type(None), type(...), torch.dtype}
+_CONTAINERS = tuple, list, dict
+
 
 def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if not isinstance(value, (tuple, list, dict)):
-        return []
-    found = []
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, Tensor) else []
+    found: list[Tensor] = []
     for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, (tuple, list, dict)):
-            found += tensors_in(item)
+        if type(item) in _CONTAINERS:
+            found += item and tensors_in(item)
+        elif type(item) not in SCALARS:
+            found += [item] if isinstance(item, Tensor) else tensors_in(item)
     return found
 
 
 def map_tensors(fn: Callable[[Tensor], object], value: Any) -> Any:
     """Apply `fn` to each tensor. A container in which nothing changes is returned itself."""
-    if isinstance(value, Tensor):
-        return fn(value)
-    if not isinstance(value, (tuple, list, dict)):
-        return value
+    if not (isinstance(value, _CONTAINERS) and value):
+        return fn(value) if isinstance(value, Tensor) else value
     before = value.values() if isinstance(value, dict) else value
     items = [map_tensors(fn, item) for item in before]
-    if all(new is old for new, old in zip(items, before)):
+    if all(map(is_, items, before)):
         return value
     if isinstance(value, dict):
         result = value.copy()

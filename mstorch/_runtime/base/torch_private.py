@@ -52,6 +52,7 @@ next_node_number = torch.autograd._get_sequence_nr
 
 # Every call of a Module passes through this code, whatever its `forward` is.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+_CHECKPOINT_GLOBALS = vars(checkpoint)
 
 
 def in_custom_function() -> bool:
@@ -80,7 +81,7 @@ def in_checkpoint() -> bool:
 
 
 def is_checkpoint_code(frame: FrameType) -> bool:
-    return frame.f_globals is vars(checkpoint)
+    return frame.f_globals is _CHECKPOINT_GLOBALS
 
 
 def checkpoint_record(frame: FrameType) -> object:

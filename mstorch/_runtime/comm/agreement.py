@@ -1,7 +1,5 @@
 """The check that ranks are about to do the same thing, so that all fail together and none hangs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..base import StrategyError, user_line

@@ -1,7 +1,5 @@
 """Telling observers of a collective. Whoever starts one passes its cause to the transport."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """The debugging transport: the members compare each collective before they start it."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ..base import user_line

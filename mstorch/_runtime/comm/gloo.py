@@ -1,7 +1,5 @@
 """The transport for CPU ranks: direct messages on one gloo group that spans the world."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import timedelta
 

@@ -1,7 +1,5 @@
 """torch's process groups, opened by their members alone when they are first needed."""
 
-from __future__ import annotations
-
 import hashlib
 from datetime import timedelta
 

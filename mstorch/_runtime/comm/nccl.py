@@ -1,7 +1,5 @@
 """The transport for GPU ranks: NCCL's own collectives, on dense and contiguous tensors."""
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Collectives built from direct messages between ranks."""
 
-from __future__ import annotations
-
 import pickle
 import zlib
 from abc import abstractmethod

@@ -4,8 +4,6 @@ torchrun keeps its store across restarts, and there the new ranks would find the
 dead ones. Its count of restarts cannot tell them apart, since each host counts for itself.
 """
 
-from __future__ import annotations
-
 import os
 import time
 import uuid

@@ -1,7 +1,5 @@
 """The transport for CPU ranks on one host. It has no thread: data moves while a rank is in it."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import select

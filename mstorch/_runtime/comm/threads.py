@@ -1,7 +1,5 @@
 """Transports for ranks that are threads of one process. They take turns, so a deadlock is seen."""
 
-from __future__ import annotations
-
 import copy
 import os
 import random
@@ -17,7 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..base import ParallelError, no_dispatch, torch_private, user_line
+from ..base import ParallelError, no_dispatch, user_line
+from ..base.torch_private import loopback_gloo
 from .gloo import GlooTransport
 from .links import Link, new_memory
 from .pairwise import Messages, PairwiseTransport
@@ -211,9 +210,7 @@ def simulated_transports(kind: str, world: int, scheduler: Scheduler) -> Sequenc
     if kind == "gloo":
         store = dist.HashStore()
         with ThreadPoolExecutor(world) as pool:
-            backends = pool.map(
-                lambda r: torch_private.loopback_gloo(store, r, world), range(world)
-            )
+            backends = pool.map(lambda r: loopback_gloo(store, r, world), range(world))
             return [_ThreadsOnGloo(backend, scheduler) for backend in backends]
     links: list[dict[int, Link]] = [{} for _ in range(world)]
     for pair in combinations(range(world), 2):

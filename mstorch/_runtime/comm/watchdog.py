@@ -4,8 +4,6 @@ The ranks ask each other by UDP, which still works when gloo has closed its conn
 rendezvous is cut off. Nothing is sent until something fails or a rank leaves.
 """
 
-from __future__ import annotations
-
 import atexit
 import json
 import os

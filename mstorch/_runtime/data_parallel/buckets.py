@@ -1,7 +1,5 @@
 """Gradients that travel together: flat buffers and their collectives."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -27,8 +27,8 @@ _CHEAP_NODES = {"ToCopyBackward0", "TBackward0", "TransposeBackward0", "PermuteB
 class Use:
     """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
 
-    def __init__(self, source: Tensor, leaf: Tensor, plan: Redistribution) -> None:
-        self.source, self.leaf, self.plan, self.readers = source, leaf, plan, 0
+    def __init__(self, x: Tensor, leaf: Tensor, plan: Redistribution) -> None:
+        self.source, self.leaf, self.plan, self.readers = x, leaf, plan, 0
         self.step, self.origin = plan.rank.step, plan.rank.cause(WHY)
         self.group = plan.backward[0].group if plan.backward else ()
 
@@ -57,7 +57,7 @@ class Uses(dict[object, Use]):
 def count_reader(x: Tensor, leaf: Tensor, plan: Redistribution) -> Use:
     step, key = plan.rank.step, (id(x), plan.gradient)
     uses = step.parts[Uses] if step else {}
-    use = uses.get(key) or uses.setdefault(key, Use(x, leaf, plan))
+    use = uses[key] = uses.get(key) or Use(x, leaf, plan)
     use.readers += 1
     return use
 
@@ -73,13 +73,9 @@ class SparseGrads:
 class Mirror:
     """That of one backward pass. Its nodes run in the same order on every rank."""
 
-    def __init__(
-        self,
-        expected: int = 0,
-        store: BucketStore | None = None,
-        accumulation: Accumulation | None = None,
-    ) -> None:
-        self.expected, self.store, self.accumulation = expected, store, accumulation
+    def __init__(self, expected: int = 0, store: BucketStore | None = None) -> None:
+        self.expected, self.store = expected, store
+        self.accumulation: Accumulation | None = None
         self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
         self.reducer: GradientReducer | None = None
         self.sources: list[Tensor] = []

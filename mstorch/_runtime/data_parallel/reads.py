@@ -1,7 +1,5 @@
 """How an operator reads an input that needs a redistribution, in forward or in backward."""
 
-from __future__ import annotations
-
 import weakref
 
 import torch
@@ -39,19 +37,18 @@ def mirrored_use(plan: Redistribution, x: Tensor) -> Use | None:
     """Count one more reader of `x`, if it is a weight and all that the plan needs is a mirror."""
     if not plan.mirrors or (leaf := leaf_behind(x)) is None:
         return None
-    plan.prepare(True)
     plan.prepare(True, MIRROR)
     return count_reader(x, leaf, plan)
 
 
 def read(plan: Redistribution, x: Tensor) -> Tensor:
     """The shard in the plan's target layout: `x` itself, with no new node, if that will do."""
-    tracked, step = x.requires_grad and torch.is_grad_enabled(), plan.rank.step
+    tracked = x.requires_grad and torch.is_grad_enabled()
     if not plan.forward and not (tracked and plan.backward):
         return x
     if tracked and (use := mirrored_use(plan, x)):
         return read_weight(x, use, None)
-    if step and plan.unshards and step.config.global_view and not step.backward:
+    if plan.unshards and (step := plan.rank.step) and step.config.global_view and not step.backward:
         gathered = step.parts[Unsharder].read(plan, x, step.first_node)
         if gathered is not None:
             return gathered
@@ -61,7 +58,9 @@ def read(plan: Redistribution, x: Tensor) -> Tensor:
 def _shared_copy(plan: Redistribution, x: Tensor, tracked: bool) -> Tensor:
     """Within a step, and until the next write, all readers share one redistribution."""
     key, step = id(x), plan.rank.step
-    copies = step.copies if step else {}
+    if step is None:
+        return plan(x, back=InputSum(plan) if plan.mirrors else None)
+    copies = step.copies
     if key not in copies:
         copies[key] = weakref.ref(x, lambda _: copies.pop(key, None)), {}
     known, variant = copies[key][1], (plan.target, plan.gradient if tracked else None)
@@ -70,6 +69,4 @@ def _shared_copy(plan: Redistribution, x: Tensor, tracked: bool) -> Tensor:
         result = known[variant] = plan(x, back=InputSum(plan) if plan.mirrors else None)
     elif isinstance(back := backward_map(result), InputSum):
         back.readers += 1
-    if step is None:
-        copies.clear()
     return result

@@ -1,9 +1,8 @@
 """The gradient reducer: it fills buckets, and starts each one while backward goes on."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from math import inf, prod
 
 import torch
@@ -12,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..base import no_dispatch
 from ..comm import MAIN, MIRROR, Cause, Group
-from ..redistribute import ALONE_BYTES, Peers, Redistribution, SparseGrad, gather_rows
+from ..redistribute import ALONE_BYTES, Gradient, Peers, Redistribution, SparseGrad, gather_rows
 from ..state import Config, Rank
 from .buckets import Bucket, BucketStore
 
@@ -43,32 +42,28 @@ class GradientReducer:
 
     def put(self, gradient: Tensor, how: Group | Redistribution, origin: Cause | None) -> None:
         """Sum a gradient over a group, or into the shard that a redistribution has gathered."""
-        if isinstance(how, tuple):
-            key: object = how, gradient.dtype
-            bucket = self._add(key, gradient, gradient.numel() * gradient.itemsize, origin)
-            bucket.slots.append((len(self.tickets) - 1, gradient.shape, gradient.dtype, how))
-            self.summed += 1
-            full = bucket.size >= self.limit or self.summed in self.ends
-        else:
-            size, limit = prod(how.target.local_shape(0)) * gradient.itemsize, self.scatter_limit
-            alone = limit is None and size >= ALONE_BYTES
+        limit, number, size, alone = self.limit, len(self.tickets), gradient.nbytes, False
+        key: object = how, gradient.dtype
+        if not isinstance(how, tuple):
+            size = prod(how.target.local_shape(0)) * gradient.itemsize
+            alone = self.scatter_limit is None and size >= ALONE_BYTES
+            limit = DEFAULT_BUCKET_BYTES if self.scatter_limit is None else self.scatter_limit
             key = *(step.group for step in how.backward), gradient.dtype, alone
-            bucket = self._add(key, gradient, size, origin)
-            bucket.scatters.append(how.backward)
-            full = alone or bucket.size >= (DEFAULT_BUCKET_BYTES if limit is None else limit)
-        if full:
-            self._start(key)
-        if len(self.tickets) == self.expected:  # What is left of backward hides the last sums.
-            self._start(*self.open)
-
-    def _add(self, key: object, gradient: Tensor, size: int, origin: Cause | None) -> Bucket:
         bucket = self.open.get(key)
         if bucket is None:
             bucket = self.open[key] = Bucket(self.rank.cause(WHY, origin, backward=True))
         self.tickets.append((bucket, len(bucket.gradients)))
         bucket.gradients.append(gradient)
         bucket.size += size
-        return bucket
+        if isinstance(how, tuple):
+            bucket.slots.append((number, gradient.shape, gradient.dtype, how))
+            self.summed += 1
+        else:
+            bucket.scatters.append(how.backward)
+        if alone or bucket.size >= limit or (bucket.slots and self.summed in self.ends):
+            self._start(key)
+        if number + 1 == self.expected:  # What is left of backward hides the last sums.
+            self._start(*self.open)
 
     def _start(self, *keys: object) -> None:
         for bucket in map(self.open.pop, keys):
@@ -115,10 +110,8 @@ class ReplicaSums:
             return
         with no_dispatch():
             self.missing.remove(position)
-            self.ready[position], tickets = grad.to_dense(), self.reducer.tickets
-            while (
-                len(tickets) < len(self.order) and (due := self.order[len(tickets)]) in self.ready
-            ):
+            self.ready[position] = grad.to_dense()
+            for due in takewhile(self.ready.__contains__, self.order[len(self.reducer.tickets) :]):
                 self.reducer.put(self.ready.pop(due), self.peers.group, self.peers.origin)
 
     def watch(self) -> list[RemovableHandle]:
@@ -126,26 +119,24 @@ class ReplicaSums:
         trained = (i for i in self.order if self.parameters[i].requires_grad)
         return [Tensor.register_hook(self.parameters[i], partial(self.offer, i)) for i in trained]
 
-    def finish(self, grads: Sequence[Tensor | SparseGrad | None]) -> list[Tensor | SparseGrad]:
+    def finish(self, grads: Sequence[Gradient | None]) -> list[Gradient]:
         """The sums, given all of this rank's gradients. None stands for zeros."""
         for i in sorted(self.missing, reverse=True):
             self.offer(i, self._dense(i, grads[i]))
-        sums: dict[int, Tensor | SparseGrad] = dict(zip(self.order, self.reducer.finish()))
+        sums: dict[int, Gradient] = dict(zip(self.order, self.reducer.finish()))
         if self.tables:
             own = [isinstance(grads[i], Tensor) for i in self.tables]
             for i, *dense in zip(self.tables, *self.peers.all_gather_object(own)):
                 sums[i] = self._table_sum(i, grads[i], any(dense))
         return [sums[i] for i in range(len(grads))]
 
-    def _dense(self, position: int, grad: Tensor | SparseGrad | None) -> Tensor:
+    def _dense(self, position: int, grad: Gradient | None) -> Tensor:
         like = self.parameters[position]
         if grad is None:
             return like.new_zeros(like.shape)
         return grad.dense(like.shape) if isinstance(grad, SparseGrad) else grad
 
-    def _table_sum(
-        self, i: int, grad: Tensor | SparseGrad | None, dense: bool
-    ) -> Tensor | SparseGrad:
+    def _table_sum(self, i: int, grad: Gradient | None, dense: bool) -> Gradient:
         like = self.parameters[i]
         if dense or isinstance(grad, Tensor):
             return self.peers.all_reduce(self._dense(i, grad) * self.scale)

@@ -98,11 +98,8 @@ class Unsharder:
             return None
         if weight.device != x.device or (node and torch_private.node_number(node) < since):
             return None
-        request, tracked = (
-            UnshardRequest(weight, x, plan),
-            x.requires_grad and torch.is_grad_enabled(),
-        )
-        plan.prepare(tracked)
+        request = UnshardRequest(weight, x, plan)
+        tracked = x.requires_grad and torch.is_grad_enabled()
         plan.prepare(tracked, MIRROR)
         if request.key not in self.kept:
             self._follow(request, weight)
@@ -141,10 +138,8 @@ class Unsharder:
 
     def _get(self, request: UnshardRequest, shards: Sequence[Tensor] = ()) -> Tensor:
         key = request.key
-        if self.rank.is_dry_run:
-            self.ready.setdefault(
-                key, request.weight.new_empty(request.step.shape, dtype=request.dtype)
-            )
+        if self.rank.is_dry_run and key not in self.ready:
+            self.ready[key] = request.weight.new_empty(request.step.shape, dtype=request.dtype)
         if key not in self.ready:
             if not any(r.key == key for bucket, _ in self.flying for r in bucket):
                 self._start_up_to(request, shards)
@@ -242,9 +237,7 @@ def _pack(saved: Tensor) -> Wait[Tensor]:
 
     def unpack() -> Tensor:
         with no_dispatch():
-            if (
-                torch_private.version_of(kept) != version
-            ):  # With these hooks, autograd does not check.
+            if torch_private.version_of(kept) != version:  # Autograd leaves this check to hooks.
                 raise RuntimeError(
                     f"The backward pass at {user_line()} needs a tensor that has been modified by "
                     "an in-place operation."
@@ -256,7 +249,6 @@ def _pack(saved: Tensor) -> Wait[Tensor]:
 
 def dropping_weights(config: Config) -> AbstractContextManager[object]:
     """Around forward. At level 3, autograd keeps no gathered weight."""
-    drops = config.global_view and config.zero_level == 3
-    return (
-        torch.autograd.graph.saved_tensors_hooks(_pack, lambda f: f()) if drops else nullcontext()
-    )
+    if config.global_view and config.zero_level == 3:
+        return torch.autograd.graph.saved_tensors_hooks(_pack, lambda unpack: unpack())
+    return nullcontext()

@@ -4,8 +4,6 @@ In the global view the parameter keeps that layout, and each use gathers it. In 
 stays replicated: the optimizer updates a view of this rank's shard, which is gathered at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import gcd, prod
 
@@ -60,9 +58,8 @@ def own_shards(rank: Rank, weights: list[Tensor], gradients: Sequence[object]) -
         replica = not (layout_of(weight) or getattr(weight, "layerwise_parallel", False))
         if replica and isinstance(grad, Tensor) and not grad.is_sparse:
             layout = stored_layout(rank, weight, held_layout(rank, weight))
-            shards[i] = (
-                tag(torch.detach(weight)[layout.box(rank.index)], layout) if layout.axes else weight
-            )
+            if layout.axes:
+                shards[i] = tag(torch.detach(weight)[layout.box(rank.index)], layout)
     return shards
 
 
@@ -73,10 +70,8 @@ def gather_updates(rank: Rank, weights: Sequence[Tensor], shards: Sequence[Tenso
     schedule, places = Schedule(rank.config), {}
     for weight, shard in zip(weights, shards):
         if shard is not weight and (layout := layout_of(shard)) and layout.in_use:
-            plan, places[id(shard)] = (
-                redistribution(rank, layout, layout.in_use),
-                torch.detach(weight),
-            )
+            plan = redistribution(rank, layout, layout.in_use)
+            places[id(shard)] = torch.detach(weight)
             plan.prepare(False, MIRROR)
             schedule.add(UnshardRequest(shard, shard, plan))
     waits = [start_bucket(b, into=[places[id(r.weight)] for r in b]) for b in schedule.buckets]

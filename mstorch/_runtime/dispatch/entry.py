@@ -1,17 +1,15 @@
 """Where every operator call arrives: from a primitive, a tensor's method or a root call's mode."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base import Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
+from ..base import SCALARS, Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
 from ..state import BoundedCache, Rank, StepContext, local
 from ..tensor import ShardedTensor, dtensor, global_shape, is_global, meta, rng, tag
 from .cache_key import argument_key, tensor_key
@@ -21,7 +19,7 @@ from .op_info import op_info
 from .op_plan import OpCall, OpPlan
 from .operate import Outcome, ResolveFirst, operate
 from .pending import resolve, resolved
-from .plan_cursor import Choice, OpKey, PlanCursor
+from .plan_cursor import PlanCursor
 from .rule import REWRITES, Strategy
 
 # Tensors passed by keyword are taken in the order of torch's own parameters.
@@ -31,7 +29,7 @@ _KEYWORDS = "condition input self tensors query key value other mat2 target weig
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
-_OURS, _SIMPLE = ShardedTensor.classes, {bool, int, str, type(None), torch.dtype}
+_OURS = ShardedTensor.classes
 
 
 class DispatchCache(BoundedCache[object, OpPlan | ResolveFirst]):
@@ -52,86 +50,57 @@ def dispatch(
     name: str | None = None,
 ) -> Any:
     """Call `func` on global values, wherever their shards are. `name` is what plans call it."""
-    rank, kwargs = local.rank, kwargs or {}
-    cache, op_key, choice = rank.caches[DispatchCache], None, None
+    # The cached call is one function, although a long one: each helper costs 2% of a small step.
+    rank, op_key, choice = local.rank, None, None
+    cache = rank.caches[DispatchCache]
     if cache.has_cursor:
         op_key, choice = PlanCursor.advance(rank, func, args)
     with no_dispatch():
         while True:
-            key: tuple[object, ...] | None = _key(
-                rank, func, strategy.key if strategy else choice, args, kwargs
-            )
+            key: Any = func, strategy.key if strategy else choice
+            for arg in args:
+                kind = type(arg)
+                if kind in _OURS and (layout := arg._layout) and not arg._copy_of:
+                    key += (layout,)
+                elif kind in _OURS:
+                    key += (tensor_key(rank, arg),)
+                elif kind in SCALARS:
+                    key += kind, arg
+                else:
+                    key += (argument_key(arg, func, rank),)
+            if kwargs:
+                key += (argument_key(kwargs, func, rank),)
             try:
                 known = cache.get(key)
             except TypeError:  # An argument cannot be hashed, or must be prepared.
                 known = key = None
-            if strategy and (not strategy.compared or ((step := rank.step) and step.first)):
+            unsure = strategy and (not strategy.compared or (rank.step and rank.step.first))
+            if unsure or not known:
                 break
             if type(known) is OpPlan:
                 return execute(rank, known, args, kwargs, name, op_key)
-            if not isinstance(known, ResolveFirst):
-                break
             args = list(args)
-            for i, layout in known.sums:
+            for i, layout in cast(ResolveFirst, known).sums:
                 args[i] = resolve(rank, args[i], layout)
-    return _slow_path(rank, func, args, kwargs, (strategy, choice, name, op_key), key)
-
-
-def _key(rank: Rank, func: Function, how: object, args: Args, kwargs: Kwargs) -> tuple[object, ...]:
-    key: tuple[object, ...] = func, how
-    for arg in args:
-        kind = type(arg)
-        if kind in _OURS and arg._layout and not arg._copy_of:
-            key += (arg._layout,)
-        elif kind in _SIMPLE:
-            key += kind, arg
-        elif kind in _OURS or kind is Tensor:
-            key += (tensor_key(rank, arg),)
-        else:
-            key += (argument_key(arg, func, partial(tensor_key, rank)),)
-    return (*key, argument_key(kwargs, func, partial(tensor_key, rank))) if kwargs else key
-
-
-def _slow_path(
-    rank: Rank,
-    func: Function,
-    args: Args,
-    kwargs: Kwargs,
-    how: tuple[Strategy | None, Choice | None, str | None, OpKey | None],
-    key: object,
-) -> object:
-    info, rewrite = op_info(func), None if how[0] else REWRITES.get(func)
-    if info.is_metadata:
-        with no_dispatch():
-            return func(
-                resolved(rank, args[0]) if info.needs_data else args[0], *args[1:], **kwargs
-            )
+        if (info := op_info(func)).is_metadata:
+            args = (resolved(rank, args[0]), *args[1:]) if info.needs_data else args
+            return func(*args, **kwargs or {})
+    rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
     if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
         result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
         if result is not NotImplemented:
             return result
     with no_dispatch():
-        call = _call(rank, func, args, kwargs, *how)
-        result, next_time = _by_kind(rank, call)
-        if key and next_time and _fits_key(rank, call, next_time, kwargs):
-            rank.caches[DispatchCache].put(key, next_time)
-        return result
+        call = _call(rank, func, args, kwargs)
+        call.strategy, call.choice, call.name, call.op_key = strategy, choice, name, op_key
+        return _slow_path(rank, call, key if list(kwargs) == list(call.kwargs) else None)
 
 
 def _has_global(value: object) -> bool:
     return any(map(is_global, tensors_in(value)))
 
 
-def _call(
-    rank: Rank,
-    func: Function,
-    args: Args,
-    kwargs: Kwargs,
-    strategy: Strategy | None = None,
-    choice: Choice | None = None,
-    name: str | None = None,
-    op_key: OpKey | None = None,
-) -> OpCall:
+def _call(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> OpCall:
     """With arrays and DTensors as tensors of ours, and keywords in a fixed order."""
     args = [torch.tensor(a, device=rank.device) if type(a) is np.ndarray else a for a in args]
     if len(kwargs) > 1:
@@ -139,22 +108,16 @@ def _call(
         kwargs = {name: kwargs[name] for name in (*first, *kwargs)}
     args, kwargs = map_tensors(partial(dtensor.adopt, rank), (args, kwargs))
     is_inplace = op_info(func).is_inplace or bool(kwargs.get("inplace"))
-    how = (
-        strategy,
-        None if strategy else choice,
-        name or (strategy.name if strategy else None),
-        op_key,
-    )
-    return OpCall(func, args, kwargs, tensors_in((args, kwargs)), is_inplace, *how)
+    return OpCall(func, args, kwargs, tensors_in((args, kwargs)), is_inplace)
 
 
-def _fits_key(rank: Rank, call: OpCall, entry: OpPlan | ResolveFirst, kwargs: Kwargs) -> bool:
-    """Whether every call with this call's key needs just the same."""
-    if rank.is_dry_run or not call.tensors or list(kwargs) != list(call.kwargs):
-        return False
-    # Outside the global view, the key leaves out the shape of a tensor with no layout.
-    is_local = isinstance(entry, OpPlan) and not entry.held
-    return rank.config.global_view or is_local or all(map(is_global, call.tensors))
+def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
+    # Outside the global view, a key leaves out the shape of a tensor that has no layout.
+    is_exact = rank.config.global_view or len(set(map(is_global, call.tensors))) == 1
+    result, next_time = _by_kind(rank, call)
+    if key and next_time and is_exact and call.tensors and not rank.is_dry_run:
+        rank.caches[DispatchCache].put(key, next_time)
+    return result
 
 
 def _by_kind(rank: Rank, call: OpCall) -> Outcome:
@@ -179,12 +142,9 @@ def _make(rank: Rank, call: OpCall) -> object:
     args = call.args[0].new_empty(0, device=rank.device if on_meta else None), *call.args[1:]
     if call.tensors[1:]:
         return operate(rank, _call(rank, call.func, args, call.kwargs)).result
-    made = (
-        meta.create(call.func, args, call.kwargs)
-        if rank.is_dry_run
-        else call.func(*args, **call.kwargs)
-    )
-    return tag(made, None)
+    if rank.is_dry_run:
+        return tag(meta.create(call.func, args, call.kwargs), None)
+    return tag(call.func(*args, **call.kwargs), None)
 
 
 def _into(rank: Rank, call: OpCall, out: object) -> object:

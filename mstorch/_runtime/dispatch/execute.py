@@ -1,9 +1,9 @@
 """The one executor. First calls, cached calls, `verify` and dry runs all run their plan here."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
@@ -23,11 +23,13 @@ from ..base.torch_private import forward_grad_enabled, next_node_number, shares_
 from ..redistribute import redistribution
 from ..state import Rank
 from ..tensor import Role, ShardedTensor, alias, is_unplaced, tag
-from .inplace import mark_copy
+from .inplace import after_write, before_write, mark_copy
 from .op_info import op_info
 from .op_plan import OpPlan, bind, name_of
 from .pending import partial_result
 from .plan_cursor import OpKey
+
+Tensors = list[Tensor]
 
 
 class OpEvent(NamedTuple):
@@ -37,7 +39,7 @@ class OpEvent(NamedTuple):
     plan: OpPlan | None
     name: str | None
     op_key: OpKey | None
-    inputs: list[Tensor]
+    inputs: Tensors
     local_args: Args
     local_result: object
     result: object
@@ -52,29 +54,41 @@ class Fallback(NamedTuple):
 
 
 def execute(
-    rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs, name: str | None, op_key: OpKey | None
+    rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs | None, name: str | None, key: OpKey | None
 ) -> Any:
     """Read the inputs, compute on shards, and tag the results. Dispatch must be off."""
-    began = rank.observers and (clock(), next_node_number())
+    if plan.is_inplace and torch.is_grad_enabled() and _writes_parameter(args, kwargs):
+        with torch.no_grad():  # As in MindSpore, that needs no `no_grad` and records nothing.
+            return execute(rank, plan, args, kwargs, name, key)
+    began, shards, options = rank.observers and (clock(), next_node_number()), args, kwargs
     if plan.meets_sharded and not forward_grad_enabled():
         refuse_custom_functions(args)
-    local_args, local_kwargs = args, kwargs
-    if plan.reads or plan.check:
-        local_args, local_kwargs = _local_arguments(rank, plan, args, kwargs)
+    if plan.prepares:
+        shards, options = _local_arguments(rank, plan, args, kwargs or {})
     try:
-        out = plan.kernel(*local_args, **local_kwargs) if kwargs else plan.kernel(*local_args)
+        out: Any = plan.kernel(*shards, **options) if options else plan.kernel(*shards)
     except (RuntimeError, IndexError, ValueError):
-        bind(plan.func, args, kwargs, None)  # If the shapes are at fault, say so as on any mesh.
+        bind(plan.func, args, kwargs or {}, None)  # If the shapes are at fault, say so.
         raise
-    if plan.only_tags and type(out) is Tensor and _is_new(out, local_args, plan):
-        result: object = _tagged(rank, out, plan.layout)
+    result, is_new = out, plan.only_tags and type(out) is Tensor
+    for shard in shards:  # `contiguous`, `to` and others may return their input.
+        is_new = is_new and shard is not out
+    if is_new and not plan.is_partial:
+        out.__class__ = ShardedTensor.result_class
+        out._layout = plan.layout
+    elif is_new and plan.layout:
+        result = partial_result(rank, out, plan.layout)
     else:
-        inputs, shards = tensors_in((args, kwargs)), tensors_in((local_args, local_kwargs))
-        result = _results(rank, plan, inputs, shards, out)
+        inputs = tensors_in((args, kwargs))
+        result = _results(rank, plan, inputs, tensors_in((shards, options)), out)
     if began:
-        inputs, local = tensors_in((args, kwargs)), [*local_args, *local_kwargs.values()]
-        rank.notify(OpEvent(plan.func, plan, name, op_key, inputs, local, out, result, *began))
+        inputs, local = tensors_in((args, kwargs)), [*shards, *(options or {}).values()]
+        rank.notify(OpEvent(plan.func, plan, name, key, inputs, local, out, result, *began))
     return result
+
+
+def _writes_parameter(args: Args, kwargs: Kwargs | None) -> bool:
+    return getattr(tensors_in((args, kwargs))[0], "_is_param", False)
 
 
 def announce_fallback(rank: Rank, plan: OpPlan) -> None:
@@ -88,6 +102,8 @@ def announce_fallback(rank: Rank, plan: OpPlan) -> None:
 
 
 def _local_arguments(rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    if plan.is_inplace:
+        before_write(rank, tensors_in((args, kwargs))[:1])
     if plan.falls_back:
         announce_fallback(rank, plan)
     if plan.check:
@@ -103,25 +119,7 @@ def _local_arguments(rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs) -> tu
     return with_tensors((args, kwargs), shards)
 
 
-def _is_new(out: Tensor, args: Args, plan: OpPlan) -> bool:
-    """`contiguous`, `to` and others may return their input, which is not ours to tag."""
-    for arg in args:
-        if arg is out:
-            return False
-    return plan.positions is not None
-
-
-def _tagged(rank: Rank, out: Any, layout: Layout | None) -> Tensor:
-    if layout is not None and layout.partial:
-        return partial_result(rank, out, layout)
-    out.__class__ = ShardedTensor.result_class
-    out._layout = layout
-    return out
-
-
-def _results(
-    rank: Rank, plan: OpPlan, inputs: list[Tensor], shards: list[Tensor], out: object
-) -> object:
+def _results(rank: Rank, plan: OpPlan, inputs: Tensors, shards: Tensors, out: object) -> object:
     if plan.is_inplace:
         _complete_write(rank, plan, inputs[0], shards[0])
     results = []
@@ -131,7 +129,8 @@ def _results(
             results.append(inputs[same])
             continue
         results.append(_result(rank, plan, i, tensor if same is None else alias(tensor)))
-        _mark_copies(rank, plan, results[-1], tensor, inputs, shards)
+        for base in _copied_bases(plan, tensor, inputs, shards):
+            mark_copy(rank, results[-1], base)
     if op_info(plan.func).makes_like and not plan.held and inputs and is_unplaced(inputs[0]):
         tag(results[0], None)._state.role = Role.LIKE_PARAMETER
     return with_tensors(out, results)
@@ -142,6 +141,7 @@ def _complete_write(rank: Rank, plan: OpPlan, target: Tensor, written: Tensor) -
         target.copy_(redistribution(rank, plan.stored[0], plan.held[0])(written))
     elif isinstance(target, ShardedTensor) and target._layout and op_info(plan.func).reshapes:
         target._layout = Layout.replicated(tuple(target.shape), rank.world)
+    after_write(rank, [target])
 
 
 def _returns_input(plan: OpPlan, index: int, is_given: bool) -> bool:
@@ -154,22 +154,16 @@ def _result(rank: Rank, plan: OpPlan, index: int, out: Tensor) -> Tensor:
     if index < len(plan.finals):
         return tag(plan.finals[index](out), plan.finals[index].target)
     if index < len(plan.outputs):
-        return _tagged(rank, out, plan.outputs[index])
+        layout = plan.outputs[index]
+        return partial_result(rank, out, layout) if layout.partial else tag(out, layout)
     # A result that the signature leaves out has a size that depends on the data.
     return tag(out, Layout.replicated(tuple(out.shape), rank.world) if plan.held else None)
 
 
-def _mark_copies(
-    rank: Rank,
-    plan: OpPlan,
-    result: Tensor,
-    out: Tensor,
-    inputs: list[Tensor],
-    shards: list[Tensor],
-) -> None:
-    """Note a result that on one device would share an input's memory."""
+def _copied_bases(plan: OpPlan, out: Tensor, inputs: Tensors, shards: Tensors) -> Iterator[Tensor]:
+    """The inputs whose memory a result would share on one device, but does not here."""
     for i, (tensor, shard, read) in enumerate(zip(inputs, shards, plan.inputs)):
         if read.forward or plan.finals or getattr(tensor, "_copy_of", None):
             is_view = i == 0 and plan.context and plan.rule and plan.rule.view
             if is_view or (not (out.is_sparse or shard.is_sparse) and shares_storage(out, shard)):
-                mark_copy(rank, result, tensor)
+                yield tensor

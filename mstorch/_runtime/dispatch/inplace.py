@@ -1,7 +1,5 @@
 """What an in-place write makes stale: redistributed copies, and views that are really copies."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 

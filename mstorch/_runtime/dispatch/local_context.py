@@ -1,7 +1,5 @@
 """What a rule's local code knows about its call, and its only way to the other ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What can be told about a torch function from its name."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import NamedTuple
 

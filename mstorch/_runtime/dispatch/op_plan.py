@@ -142,9 +142,8 @@ def arrangement(rule: Rule, request: RuleCall, is_inplace: bool) -> Arrangement:
 def _by_strategy(rule: Rule, request: RuleCall, strategy: Strategy, call: OpCall) -> Arrangement:
     shapes = [layout.shape for layout in request.held]
     counts = _counts(strategy, shapes, request.world, call.args)
-    request = RuleCall(
-        request.signature, request.held, counts, strategy.out_counts, strategy.attributes
-    )
+    out, flags = strategy.out_counts, strategy.attributes
+    request = replace(request, counts=counts, out_counts=out, attributes=flags)
     try:
         return arrangement(rule, request, call.is_inplace)
     except Malformed as why:
@@ -185,7 +184,7 @@ class OpPlan:
 
     def __init__(self, rank: Rank, call: OpCall, held: Sequence[Layout], facts: Facts) -> None:
         self.func, self.held, self.is_inplace = call.func, held, call.is_inplace
-        self.rule, self.has_strategy = RULES.get(call.func), call.strategy is not None
+        self.rule, self.has_strategy = RULES.get(call.func), bool(call.strategy)
         self.kernel = partial(meta.compute, call.func) if rank.is_dry_run else call.func
         self.meets_sharded = any(layout.axes for layout in held)
         if held:
@@ -195,12 +194,17 @@ class OpPlan:
         self.writes_back = call.is_inplace and bool(self.inputs and self.inputs[0].forward)
         self.stand_ins = unplaced
         self.reads = self._reads(rank)
-        # For most calls there is nothing to do afterwards, but to tag one tensor with this layout.
+        self.prepares = bool(self.reads or self.check or call.is_inplace)
+        # Most calls give one new tensor, which only has to be tagged with this layout.
         self.layout = self.outputs[0] if self.outputs else None
+        self.is_partial = bool(self.layout and self.layout.partial)
+        self.only_tags = bool(self.positions) and not self._needs_care(has_copy)
+
+    def _needs_care(self, has_copy: bool) -> bool:
         gathers = has_copy or any(plan.forward for plan in self.inputs)
         may_alias = gathers and (self.rule is None or self.rule.follows_input)
-        special = call.is_inplace, self.finals, unplaced, may_alias, op_info(call.func).makes_like
-        self.only_tags = not any(special) and bool(self.layout or not held)
+        special = self.is_inplace, self.finals, self.stand_ins, op_info(self.func).makes_like
+        return any(special) or may_alias or bool(self.held and not self.layout)
 
     def _arrange(self, rank: Rank, call: OpCall, held: tuple[Layout, ...]) -> None:
         rule, signature = self.rule, bind(call.func, call.args, call.kwargs, call.strategy)
@@ -264,7 +268,7 @@ def plan_for(rank: Rank, call: OpCall, is_global: bool = True) -> OpPlan:
     held = tuple([held_layout(rank, t) for t in call.tensors]) if is_global else ()
     facts, cache, constants = _facts(rank, call), rank.caches[OpPlans], None
     if is_global and call.func in RULES:
-        constants = argument_key((call.args, call.kwargs), call.func, lambda _: Tensor)
+        constants = argument_key((call.args, call.kwargs), call.func)
     how = call.strategy.key if call.strategy else call.choice
     key = call.func, how, held, call.is_inplace, facts, constants
     try:

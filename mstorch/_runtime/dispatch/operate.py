@@ -1,17 +1,14 @@
 """The slow path: it brings a call's tensors to the state in which a plan can run on them."""
 
-from __future__ import annotations
-
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from operator import is_
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..base import Args, Kwargs, ParallelError, map_tensors, tensors_in, user_line, with_tensors
+from ..base import ParallelError, map_tensors, tensors_in, user_line, with_tensors
 from ..data_parallel import read
 from ..redistribute import redistribution
 from ..state import Rank, require_world
@@ -31,11 +28,11 @@ from ..tensor import (
     tag,
 )
 from .execute import announce_fallback, execute
-from .inplace import after_write, before_write, mark_copy
+from .inplace import mark_copy
 from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for
-from .pending import DeferredOp, PartialSum, can_defer, resolve
+from .pending import DeferredOp, PartialSum, can_defer, detached_term, resolve
 from .placement import shard_in_place
-from .plan_cursor import OpKey, PlanCursor
+from .plan_cursor import PlanCursor
 from .rule import RULES, Strategy
 
 
@@ -70,8 +67,7 @@ def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
             return Outcome(map_tensors(lambda t: tag(t, None), made))
         call.tensors = meta.operands(rank, given, call.is_inplace, call.strategy is not None)
     if call.strategy:
-        _compare(rank, call.strategy, call.tensors)
-    call.tensors = _unsplit(rank, call.tensors)
+        _compare(rank, call, call.strategy)
     if call.strategy and (rule is None or rule.shards_inputs_only):
         return Outcome(_constrained(rank, call, call.strategy))
     in_global_view = not plain and _is_global_call(rank, call)
@@ -80,51 +76,28 @@ def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
     return _run(rank, call, given, in_global_view)
 
 
-def _unsplit(rank: Rank, tensors: list[Tensor]) -> list[Tensor]:
-    """A net that turns out to set strategies as it runs gets its inputs as they came."""
-    step = rank.step
-    if not (step and step.first and step.has_strategy):
-        return tensors
-    return [step.parts[SplitInputs].get(id(t), (t, t))[1] for t in tensors]
-
-
 def _is_global_call(rank: Rank, call: OpCall) -> bool:
     in_step = call.tensors and rank.step and rank.step.config.global_view
     return bool(call.strategy or in_step) or any(map(is_global, call.tensors))
 
 
 def _run(rank: Rank, call: OpCall, given: list[Tensor], in_global_view: bool) -> Outcome:
-    rule = RULES.get(call.func)
+    rule, args, kwargs = RULES.get(call.func), call.args, call.kwargs
     if call.is_inplace or rule is None or rule.follows_input:
         call.choice = None
-    if call.is_inplace:
-        call.tensors = [_writable(rank, call.tensors), *call.tensors[1:]]
+    reusable = not (call.is_inplace and _prepare_target(rank, call))
     sums = _resolve_inputs(rank, call) if in_global_view else None
     used = call.tensors = [resolve(rank, tensor) for tensor in call.tensors]
     plan, unchanged = plan_for(rank, call, in_global_view), all(map(is_, given, used))
-    args, kwargs = call.args, call.kwargs
     if not unchanged:
         args, kwargs = with_tensors((args, kwargs), used)
-    result = (_write if call.is_inplace else execute)(
-        rank, plan, args, kwargs, call.name, call.op_key
-    )
+    result = execute(rank, plan, args, kwargs, call.name, call.op_key)
     if not plan.is_proven:
         _prove(rank, plan, result)
     if unchanged:
-        return Outcome(result, None if call.is_inplace else plan)
+        return Outcome(result, plan if reusable else None)
     mine = {id(new): old for old, new in zip(given, used)}
     return Outcome(map_tensors(lambda t: mine.get(id(t), t), result), sums)
-
-
-def _write(
-    rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs, name: str | None, op_key: OpKey | None
-) -> object:
-    """As in MindSpore, writing to a Parameter needs no `no_grad` and records nothing."""
-    target = tensors_in((args, kwargs))[0]
-    with torch.no_grad() if getattr(target, "_is_param", False) else nullcontext():
-        result = execute(rank, plan, args, kwargs, name, op_key)
-    after_write(rank, [target])
-    return result
 
 
 def _resolve_inputs(rank: Rank, call: OpCall) -> ResolveFirst | None:
@@ -139,7 +112,8 @@ def _resolve_inputs(rank: Rank, call: OpCall) -> ResolveFirst | None:
     places = call.strategy or (step and not call.is_inplace and len(set(map(id, tensors))) > 1)
     wanted = [want if places or is_global(t) else None for t, want in zip(tensors, plan.stored)]
     call.tensors = [resolve(rank, *pair) for pair in zip(tensors, wanted)]
-    return None if plan.falls_back or call.is_inplace else _sums(plan, tensors)
+    is_special = plan.falls_back or call.is_inplace or call.func is Tensor.detach
+    return None if is_special else _sums(plan, tensors)
 
 
 def _sums(plan: OpPlan, tensors: list[Tensor]) -> ResolveFirst | None:
@@ -170,27 +144,28 @@ def _prove(rank: Rank, plan: OpPlan, result: object) -> None:
     plan.is_proven = True
 
 
-def _writable(rank: Rank, tensors: list[Tensor]) -> Tensor:
-    target = resolve(rank, tensors[0])
-    before_write(rank, [target])
-    if role_of(target) is Role.LIKE_PARAMETER and layout_of(target) is None:
-        # Optimizer state that was made before its parameter was sharded.
-        for layout in filter(None, map(layout_of, tensors[1:])):
-            if layout.axes and layout.shape == global_shape(target):
-                shard_in_place(rank, target, layout)
-                break
-    return target
+def _prepare_target(rank: Rank, call: OpCall) -> bool:
+    """Returns whether a call with such layouts may have a target that must first be sharded."""
+    target, *others = call.tensors = [resolve(rank, call.tensors[0]), *call.tensors[1:]]
+    layouts = [] if layout_of(target) else [t for t in map(layout_of, others) if t and t.axes]
+    alike = [layout for layout in layouts if layout.shape == global_shape(target)]
+    # Optimizer state that was made before its parameter was sharded.
+    if alike and role_of(target) is Role.LIKE_PARAMETER:
+        shard_in_place(rank, target, alike[0])
+    return bool(alike)
 
 
-def _compare(rank: Rank, strategy: Strategy, tensors: list[Tensor]) -> None:
-    if rank.step:
-        rank.step.has_strategy = True
+def _compare(rank: Rank, call: OpCall, strategy: Strategy) -> None:
+    call.choice, call.name = None, call.name or strategy.name
+    if rank.step:  # A net that turns out to set strategies as it runs gets its inputs as they came.
+        rank.step.has_strategy, split = True, rank.step.parts[SplitInputs]
+        call.tensors = [split.get(id(t), (t, t))[1] for t in call.tensors]
     else:
         require_world(rank)
     if not strategy.compared or consistency.is_first_call(rank):
         counts = getattr(strategy.counts, "__name__", strategy.counts)
         parts = [counts, *filter(None, [strategy.out_counts]), *sorted(strategy.attributes)]
-        how, shapes = ", ".join(map(str, parts)), [global_shape(t) for t in tensors]
+        how, shapes = ", ".join(map(str, parts)), [global_shape(t) for t in call.tensors]
         consistency.same_step(rank, f"runs {strategy.name} with {how} on {shapes}")
         strategy.compared |= not rank.config.is_trial
 
@@ -198,6 +173,8 @@ def _compare(rank: Rank, strategy: Strategy, tensors: list[Tensor]) -> None:
 def _defer(rank: Rank, call: OpCall) -> Tensor | None:
     """Put off a cast or transpose of a parameter until its consumer has placed the parameter."""
     rule = RULES.get(call.func)
+    if call.func is Tensor.detach and rank.step and rank.step.backward:
+        return detached_term(rank, call.tensors[0])
     if call.strategy or not (rank.step and rule and rule.defers and len(call.tensors) == 1):
         return None
     source, arguments = call.tensors[0], (call.args, call.kwargs)
@@ -205,9 +182,7 @@ def _defer(rank: Rank, call: OpCall) -> Tensor | None:
         return None
     probe = source.new_empty((1,) * source.ndim)
     args, kwargs = with_tensors(arguments, [probe])
-    like = (
-        meta.compute(call.func, *args, **kwargs) if rank.is_dry_run else call.func(*args, **kwargs)
-    )
+    like = (partial(meta.compute, call.func) if rank.is_dry_run else call.func)(*args, **kwargs)
     if like is probe:
         return source
     call.args, call.kwargs = with_tensors(arguments, [source])

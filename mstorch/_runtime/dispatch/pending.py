@@ -1,7 +1,5 @@
 """Work that waits for its first consumer: partial sums, and casts of unplaced parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
@@ -9,11 +7,11 @@ from torch import Tensor
 
 from ..._sharding.layout import Layout
 from ..._sharding.signature import Signature
-from ..base import ParallelError, no_dispatch, user_line
+from ..base import ParallelError, user_line
 from ..base.torch_private import in_custom_function
 from ..comm import Cause, Wait
 from ..redistribute import redistribution
-from ..state import Rank, current
+from ..state import Rank
 from ..tensor import (
     Pending,
     ShardedTensor,
@@ -25,7 +23,6 @@ from ..tensor import (
     tag,
 )
 from .placement import place
-from .rule import rewrite
 
 
 def resolve(rank: Rank, tensor: Tensor, wanted: Layout | None = None) -> Tensor:
@@ -80,9 +77,8 @@ class PartialSum(_InStep):
         if self.layout is self.term:
             self.layout, group = self.term.summed, rank.mesh.group(self.term.partial)
             why = redistribution(rank, self.term, self.layout).forward[0].why
-            self.wait = rank.transport.all_reduce(
-                torch.detach(tensor), group, rank.cause(why, self.origin)
-            )
+            cause = rank.cause(why, self.origin)
+            self.wait = rank.transport.all_reduce(torch.detach(tensor), group, cause)
 
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
         total = self.result
@@ -103,16 +99,13 @@ def partial_result(rank: Rank, term: Tensor, layout: Layout) -> Tensor:
     return handle if rank.step else resolve(rank, handle)
 
 
-@rewrite(Tensor.detach)
-def _detach_term(tensor: Tensor) -> Tensor:
+def detached_term(rank: Rank, tensor: Tensor) -> Tensor | None:
     """A reentrant checkpoint detaches its inputs, and must return a term's gradient for a term."""
-    rank, pending = current(), pending_of(tensor)
-    if not (isinstance(pending, PartialSum) and rank.step and rank.step.backward):
-        return NotImplemented
+    if not isinstance(pending := pending_of(tensor), PartialSum):
+        return None
     again = PartialSum(pending.term, pending.origin)
     again.layout = pending.layout
-    with no_dispatch():
-        return again.attach(rank, torch.detach(tensor))
+    return again.attach(rank, torch.detach(tensor))
 
 
 class DeferredOp(_InStep):

@@ -1,7 +1,6 @@
 """Giving a parameter its layout, once, at its first real use."""
 
-from __future__ import annotations
-
+from typing import cast
 from weakref import ref
 
 import torch
@@ -70,9 +69,7 @@ class _StandIns(list["ref[Tensor]"]):
 
 def stand_in(rank: Rank, parameter: Tensor) -> Tensor:
     """What to read in place of a parameter that may still be sharded before backward runs."""
-    if not (
-        isinstance(parameter, ShardedTensor) and is_unplaced(parameter) and rank.config.global_view
-    ):
+    if not (rank.config.global_view and is_unplaced(parameter)):
         return parameter
     if rank.step and not rank.step.backward:
         rank.step.parts[UnplacedReads].append(parameter)
@@ -87,7 +84,8 @@ def stand_in(rank: Rank, parameter: Tensor) -> Tensor:
 
     leaf = torch.detach(parameter).requires_grad_()
     leaf.register_post_accumulate_grad_hook(hand_on)
-    parameter._state.caches[_StandIns][:] = map(ref, [*stand_ins_of(parameter), leaf])
+    known = cast(ShardedTensor, parameter)._state.caches[_StandIns]
+    known[:] = map(ref, [*stand_ins_of(parameter), leaf])
     return leaf
 
 

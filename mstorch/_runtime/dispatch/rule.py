@@ -1,7 +1,5 @@
 """The registry of sharding rules, keyed by torch function."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -39,6 +37,12 @@ class Operand:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __rfloordiv__ = __rmod__ = _value
 
 
+@lru_cache(maxsize=4096)
+def _interned(*parts: object) -> object:
+    """One object for equal parts, which is quicker to hash than they are."""
+    return object()
+
+
 @dataclass
 class Strategy:
     """What a primitive asks of one call. `counts` may be a function of (shapes, world)."""
@@ -50,10 +54,14 @@ class Strategy:
     line: str = ""  # where it was set
     owner: object = field(default=None, repr=False, compare=False)
     compared: bool = False  # whether the ranks are known to agree on it
-    key: tuple[object, ...] = field(init=False)
+    key: object = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = self.counts, self.out_counts, self.attributes
+        self.key = _interned(self.counts, self.out_counts, self.attributes)
+
+    def __setstate__(self, state: Kwargs) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """AllReduce and its kin. Each gradient is the exact adjoint."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """An exchange in which each member of a group names its own partners, as one all-to-all."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 
@@ -72,9 +70,8 @@ def exchange(
         # Every member has a node, so that one whose tensors need no gradient passes the others' on.
         tracked = dtype.is_floating_point and torch.is_grad_enabled()
         parts.append(torch.empty(0, dtype=dtype, device=device, requires_grad=tracked))
-        flat = peers.all_to_all(
-            torch.cat(parts), _sizes(sent, peers.size), _sizes(awaited, peers.size)
-        )
+        sizes = _sizes(sent, peers.size), _sizes(awaited, peers.size)
+        flat = peers.all_to_all(torch.cat(parts), *sizes)
         order = _by_partner(awaited)
         pieces = dict(zip(order, flat.split([prod(awaited[i][1]) for i in order])))
         return [tag(pieces[i].reshape(shape).clone(), None) for i, (_, shape) in enumerate(awaited)]

@@ -6,6 +6,7 @@ from .coalesced import ALONE_BYTES, start_gathers, start_sums
 from .peers import Peers
 from .plans import LocalStep, Redistribution, redistribution
 from .sparse import (
+    Gradient,
     SparseGrad,
     add_rows,
     distinct,

@@ -1,7 +1,5 @@
 """One autograd node for every linear communication: its backward is its adjoint."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

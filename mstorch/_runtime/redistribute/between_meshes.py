@@ -5,8 +5,6 @@
 layout; otherwise the tensor arrives replicated. Gradients are sent back in the same way.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

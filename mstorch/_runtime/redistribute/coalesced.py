@@ -1,7 +1,5 @@
 """The same step of several tensors' redistributions, taken in one collective."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from math import prod
@@ -9,8 +7,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ..comm import MIRROR, Cause, CollectiveEvent, Request, Wait
-from .plans import LocalStep
+from ..comm import MIRROR, Cause, Request, Wait
+from .plans import LocalStep, report
 
 # A tensor of this size gains nothing by company, and travels without being packed.
 ALONE_BYTES = 2**21
@@ -22,13 +20,6 @@ def _packed(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
 
 
-def _report(steps: Steps, like: Tensor, cause: Cause | None) -> None:
-    """A dry run must not make a view for each of a thousand peers."""
-    if cause:
-        sent = sum(step.sent(like.itemsize) for step in steps)
-        CollectiveEvent(cause, steps[0].kind, len(steps[0].group)).add(sent)
-
-
 def start_gathers(
     steps: Steps, shards: Sequence[Tensor], cause: Cause | None, into: list[Tensor] | None = None
 ) -> Wait[list[Tensor]]:
@@ -36,7 +27,7 @@ def start_gathers(
     group = steps[0].group
     results = into or [shard.new_empty(step.shape) for step, shard in zip(steps, shards)]
     if shards[0].is_meta:
-        _report(steps, shards[0], cause)
+        report(steps, shards[0], cause)
         return lambda: results
     places = [[out[s.pieces[1][i]] for s, out in zip(steps, results)] for i in range(len(group))]
     sent = _packed([shard[step.pieces[0][0]] for step, shard in zip(steps, shards)])
@@ -60,14 +51,11 @@ def start_sums(
 ) -> Wait[list[Tensor]]:
     """Reduce-scatters within one group, which an all-reduce within another may follow."""
     steps = [plan[0] for plan in plans]
-    group, transport, sizes = (
-        steps[0].group,
-        steps[0].rank.transport,
-        [prod(s.shape) for s in steps],
-    )
+    group, transport = steps[0].group, steps[0].rank.transport
+    sizes = [prod(step.shape) for step in steps]
     summed: Wait[Tensor] = partial(terms[0].new_empty, sum(sizes))
     if terms[0].is_meta:
-        _report(steps, terms[0], cause)
+        report(steps, terms[0], cause)
     else:
         pairs = list(zip(steps, terms))
         pieces = [_packed([t[s.pieces[0][i]] for s, t in pairs]) for i in range(len(group))]

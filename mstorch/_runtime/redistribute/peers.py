@@ -1,7 +1,5 @@
 """Collectives on local tensors within one group, for rules, optimizers and users' programs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
@@ -102,6 +100,5 @@ class Peers:
 
     def ring_permute(self, x: Tensor, shift: int = 1, shape: Sizes | None = None) -> Tensor:
         """Pass `x` on to the member `shift` places further round the ring."""
-        return self.permute(
-            x, (self.index + shift) % self.size, (self.index - shift) % self.size, shape
-        )
+        to, source = (self.index + shift) % self.size, (self.index - shift) % self.size
+        return self.permute(x, to, source, shape)

@@ -1,9 +1,8 @@
 """Carrying out a redistribution plan on one rank, with gradients."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -37,15 +36,12 @@ class LocalStep:
         return self.step.sent(self.rank.index) * itemsize
 
     def __call__(self, x: Tensor, origin: Cause | None) -> Tensor:
-        if (
-            self.kind == "slice"
-        ):  # An empty box may lie anywhere, so slicing need not give its shape.
+        if self.kind == "slice":  # An empty box may lie anywhere, so a slice has any shape.
             empty = x.is_meta or 0 in self.shape
             return x.new_empty(self.shape) if empty else x[self.pieces[0][0]].detach()
         transport, cause = self.rank.transport, self.rank.cause(self.why, origin)
-        if x.is_meta:  # A dry run must not make a view for each of a thousand peers.
-            if cause:
-                CollectiveEvent(cause, self.kind, len(self.group)).add(self.sent(x.itemsize))
+        if x.is_meta:
+            report([self], x, cause)
             return x.new_empty(self.shape)
         if self.kind == "all_reduce":
             return transport.all_reduce(x, self.group, cause)()
@@ -59,6 +55,13 @@ class LocalStep:
         places = [result[box] for box in receives]
         transport.run(Request(self.kind, self.group, parts, places), cause)()
         return result
+
+
+def report(steps: Sequence[LocalStep], like: Tensor, cause: Cause | None) -> None:
+    """In place of a collective in a dry run, which must not make a view for a thousand peers."""
+    if cause:
+        sent = sum(step.sent(like.itemsize) for step in steps)
+        CollectiveEvent(cause, steps[0].kind, len(steps[0].group)).add(sent)
 
 
 class Redistribution:
@@ -87,11 +90,11 @@ class Redistribution:
         self.prepared: set[tuple[bool, int]] = set()
 
     def prepare(self, tracked: bool, channel: int = MAIN) -> None:
-        """Open the groups now, since that must not happen in backward."""
+        """Open the groups now, on MAIN too, since that must not happen in backward."""
         if (tracked, channel) not in self.prepared:
             self.prepared.add((tracked, channel))
-            for step in self.forward + self.backward * tracked:
-                self.rank.transport.prepare(step.group, channel)
+            for step, each in product(self.forward + self.backward * tracked, (MAIN, channel)):
+                self.rank.transport.prepare(step.group, each)
 
     def there(self, x: Tensor, origin: Cause | None = None) -> Tensor:
         if not (x.is_sparse and self.forward):

@@ -135,6 +135,9 @@ class SparseGrad(NamedTuple):
         return add_rows(shape[0], self.ids, self.values)
 
 
+Gradient = Tensor | SparseGrad
+
+
 def takes_rows(table: Tensor) -> bool:
     """Whether a sparse gradient of `table` can be passed on as it is."""
     return table.grad_fn is None or getattr(backward_map(table), "takes_rows", False)

@@ -1,7 +1,5 @@
 """Joining the process group that torchrun describes."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys
@@ -108,9 +106,8 @@ def join(
         if not _launched():
             return
         wait = comm.torch_limit(limit)
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo", timeout=wait, **comm.fresh_store(wait)
-        )
+        name = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(name, timeout=wait, **comm.fresh_store(wait))
         atexit.register(leave, rank, None)
     _connect(rank, on_gpu, limit, switched_on(CHECK_COLLECTIVES) if check is None else check)
 

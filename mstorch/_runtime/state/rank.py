@@ -36,8 +36,11 @@ class Rank(threading.local):
     threads share the mesh, the context and the caches, and each has its own step and observers.
     """
 
+    __slots__ = "index", "world"  # Threads share slots. These are the mesh's, and read very often.
+
     def __init__(self, mesh: Mesh, context: Context, caches: ByClass) -> None:
         self.mesh, self.context, self.caches = mesh, context, caches
+        self.index, self.world = mesh.index, mesh.world
         self.is_dry_run = isinstance(mesh.transport, DryRunTransport)
         self.step: StepContext | None = None
         self.pinned: Config | None = None  # holds in place of the context's, as during a step
@@ -49,14 +52,6 @@ class Rank(threading.local):
         return self.pinned or self.context.config
 
     @property
-    def index(self) -> int:
-        return self.mesh.index
-
-    @property
-    def world(self) -> int:
-        return self.mesh.world
-
-    @property
     def device(self) -> torch.device:
         return self.mesh.device
 
@@ -66,6 +61,7 @@ class Rank(threading.local):
 
     def connect(self, transport: Transport) -> None:
         self.mesh.connect(transport)
+        self.index, self.world = transport.rank, transport.world
         self.caches.clear()
 
     def configure(self, change: Callable[[Kwargs], Kwargs]) -> None:

@@ -1,7 +1,5 @@
 """What lasts for one root call, or for one backward pass."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from weakref import ref
 

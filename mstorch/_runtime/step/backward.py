@@ -1,7 +1,5 @@
 """Running autograd on shards, with dispatch left on for hooks and recomputation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +10,7 @@ from ..base import ShapeError, no_dispatch, user_line
 from ..base.torch_private import run_engine
 from ..data_parallel import Accumulation, BucketStore, Mirror, SparseGrads, Uses
 from ..dispatch import PartialSum, resolved, rewrite, stand_ins_of
-from ..redistribute import SparseGrad, redistribution
+from ..redistribute import Gradient, SparseGrad, redistribution
 from ..state import Rank, StepContext, current
 from ..tensor import (
     consistency,
@@ -26,7 +24,6 @@ from ..tensor import (
 from .root_call import scope
 from .tensor_gradients import leaf_for, shard_like, tagged_like
 
-Gradient = Tensor | SparseGrad
 Seeds = Sequence[Tensor | None]
 Tensors = Tensor | Sequence[Tensor] | dict[str, Tensor] | None  # as torch.autograd takes them
 Terms = dict[int, tuple[Tensor, list[Gradient]]]  # by id: a tensor, and the terms of its gradient
@@ -75,11 +72,9 @@ def _run(
     config, leaves = rank.config, asked.leaves
     if not config.global_view and any(map(is_global, roots)):  # They come from a wrapper's call.
         config = config.with_options(parallel_mode="semi_auto_parallel")
-    step, expected = (
-        StepContext(config, backward=True),
-        len(rank.step.parts[Uses]) if rank.step else 0,
-    )
-    mirror = step.parts[Mirror] = Mirror(expected, asked.store, asked.accumulation)
+    step, uses = StepContext(config, backward=True), rank.step.parts[Uses] if rank.step else ()
+    mirror = step.parts[Mirror] = Mirror(len(uses), asked.store)
+    mirror.accumulation = asked.accumulation
     mirror.asked, sparse = set(map(id, leaves)), step.parts[SparseGrads].found
     with scope(rank, step):
         found = run_engine(roots, starts, *asked[2:4], leaves, asked.accumulate)
@@ -131,12 +126,11 @@ def _total(
     rank: Rank, found: Terms, leaf: Tensor, stand_ins: list[Tensor], taken: set[int]
 ) -> Gradient | None:
     terms = found[id(leaf)][1] if id(leaf) in found else []
-    for stand_in in (t for t in stand_ins if id(t) in found):
+    for stand_in in stand_ins:
         plan = redistribution(rank, held_layout(rank, stand_in), held_layout(rank, leaf))
-        parts = found[id(stand_in)][1]
-        terms = terms + [
-            plan(t if isinstance(t, Tensor) else t.sparse(stand_in.shape)) for t in parts
-        ]
+        parts = found[id(stand_in)][1] if id(stand_in) in found else []
+        tensors = (t if isinstance(t, Tensor) else t.sparse(stand_in.shape) for t in parts)
+        terms = [*terms, *map(plan, tensors)]
     total = total_of(terms)
     if not isinstance(total, Tensor):
         return total
@@ -149,6 +143,8 @@ def _total(
 
 def total_of(terms: Sequence[Gradient]) -> Gradient | None:
     """The sum of a gradient's terms: sparse if they all are."""
+    if len(terms) == 1 and type(terms[0]) is Tensor and not terms[0].is_sparse:
+        return terms[0]
     dense, rows = [], []
     for term in terms:
         if isinstance(term, SparseGrad) or term.is_sparse:
@@ -193,9 +189,8 @@ def _backward(
     with no_dispatch():
         leaves = [leaf_for(rank, t) for t in _listed(inputs)]
         leaves += [t for leaf in leaves for t in stand_ins_of(leaf)]
-    asked = _Pass(
-        leaves, True, create_graph if retain_graph is None else retain_graph, create_graph
-    )
+    keep = create_graph if retain_graph is None else retain_graph
+    asked = _Pass(leaves, True, keep, create_graph)
     found, _ = _run(rank, outputs, _seeds(outputs, grad_tensors), asked)
     with no_dispatch(), torch.set_grad_enabled(create_graph):
         for leaf, terms in found.values():
@@ -214,10 +209,8 @@ def _accumulate(leaf: Tensor, terms: list[Gradient], create_graph: bool) -> None
 
 
 @rewrite(Tensor.backward, everywhere=True)
-def tensor_backward(
-    self: Tensor, gradient: Tensors = None, *args: object, **kwargs: object
-) -> None:
-    _backward(self, gradient, *args, **kwargs)
+def tensor_backward(self: Tensor, gradient: Tensors = None, *args: object, **more: object) -> None:
+    _backward(self, gradient, *args, **more)
 
 
 @rewrite(torch.autograd.grad, everywhere=True)

@@ -1,7 +1,5 @@
 """From the tensors that each rank passes to a network to global values, and back to rows."""
 
-from __future__ import annotations
-
 import warnings
 from collections import UserDict
 from collections.abc import Sequence
@@ -29,7 +27,7 @@ from ..._sharding.layout import (
 from ..._sharding.named import Mapped, as_counts
 from ..base import Args, Kwargs, ParallelError, map_distinct, map_tensors, tensors_in, user_line
 from ..data_parallel import read
-from ..dispatch import SplitInputs, redistribute
+from ..dispatch import PlanCursor, SplitInputs, redistribute
 from ..redistribute import redistribution
 from ..state import Config, Rank, StepContext
 from ..tensor import ShardedTensor, alias, consistency, global_shape, held_layout, tag
@@ -143,12 +141,15 @@ def _compare_wrapped(rank: Rank, args: Args) -> None:
         )
 
 
-def global_inputs(
-    rank: Rank, step: StepContext, inputs: Inputs, splits: bool
-) -> tuple[Inputs, Cut | None]:
+def _has_layouts(step: StepContext) -> bool:
+    planned = PlanCursor in step.parts and step.parts[PlanCursor].shards_inputs
+    return planned or step.has_strategy or step.config.keeps_batch
+
+
+def global_inputs(rank: Rank, step: StepContext, inputs: Inputs) -> tuple[Inputs, Cut | None]:
     """The inputs as global values, and how the batch is split if the ranks have passed rows.
 
-    With `splits`, a full batch is sharded by row, so that a net with no strategy is data-parallel.
+    With no strategy and no plan, a full batch is sharded by row, so that the net is data-parallel.
     """
     data = list(filter(is_data, tensors_in(inputs)))
     layouts = input_layouts(rank, data, step.first) if data or step.first else []
@@ -157,7 +158,7 @@ def global_inputs(
         _compare(rank, data, layouts)
     values = [tag(alias(t), layout) for t, layout in zip(data, layouts)]
     sharded = [layout for layout in layouts if layout.axes]
-    if splits and not sharded:
+    if not (sharded or _has_layouts(step)):
         before, values = values, shard_batch(rank, values, merged([Axis(1, rank.world)]))
         step.parts[SplitInputs].update(zip(map(id, values), zip(values, before)))
     step.parts[Batch].given.update(zip(map(id, values), data))

@@ -1,7 +1,5 @@
 """Taking a batch apart into micro-batches, and adding their results."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import TypeVar

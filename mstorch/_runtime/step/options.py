@@ -1,7 +1,5 @@
 """Options that a wrapper brings with it, so that the program needs no context."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 

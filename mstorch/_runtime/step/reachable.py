@@ -1,7 +1,5 @@
 """Finding the tensors and strategies that a network can reach, before it has run."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import random
@@ -22,9 +20,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.
 
 @dataclass
 class Reachable:
-    tensors: dict[str, torch.Tensor] = field(
-        default_factory=dict
-    )  # parameters, and what modules hold
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # parameters, and modules' own
     modules: list[torch.nn.Module] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)
     containers: list[object] = field(default_factory=list)  # lists and dicts that a call may change
@@ -50,10 +46,8 @@ def reachable(root: object) -> Reachable:
     found, seen = Reachable(), set()
     queue = [("", root, False)]
     for path, item, in_module in queue:
-        is_tensor = isinstance(item, torch.Tensor)
-        if id(item) in seen or (
-            is_tensor and not (in_module or isinstance(item, torch.nn.Parameter))
-        ):
+        is_data = isinstance(item, torch.Tensor) and not isinstance(item, torch.nn.Parameter)
+        if id(item) in seen or (is_data and not in_module):
             continue
         seen.add(id(item))
         if isinstance(item, torch.Tensor):

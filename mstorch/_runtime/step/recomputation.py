@@ -1,7 +1,5 @@
 """Running a module again in backward, in place of keeping what it computed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -37,9 +35,8 @@ def recomputed(
         frozen = (t for t in held if not t.requires_grad)
         statistics = [t for t in frozen if prod(global_shape(t)) <= _LARGEST_STATISTIC]
     contexts = nullcontext(), _WoundBack(rank, statistics, _values(rank, statistics))
-    return checkpoint(
-        partial(fn, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts
-    )
+    run = partial(fn, **kwargs)
+    return checkpoint(run, *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
 class _WoundBack:

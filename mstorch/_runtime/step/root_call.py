@@ -1,7 +1,5 @@
 """The outermost Cell or gradient function: where inputs become global values and a step ends."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -79,13 +77,15 @@ def scope(rank: Rank, step: StepContext) -> Iterator[None]:
     try:
         with Intercept() if step.config.global_view or rank.is_dry_run else nullcontext():
             yield
-            forget_gathered(rank)
+            if step.parts:
+                forget_gathered(rank)
     except BaseException:
         rank.has_failed = True
         raise
     finally:
         rank.step, rank.pinned = outer
-        rng.set_state(rank.device, step.parts[rng.BorrowedGenerator])
+        if rng.BorrowedGenerator in step.parts:
+            rng.set_state(rank.device, step.parts[rng.BorrowedGenerator])
         step.copies.clear()
         step.parts.clear()  # Autograd's nodes outlive the step, and must not keep its tensors.
 
@@ -105,11 +105,9 @@ def run(call: RootCall, planner: Planner, options: Kwargs | None = None) -> obje
     with rank.under(options):
         require_world(rank)
         with planner(rank, call) as cursor:
-            return (
-                _run_global(rank, call, cursor)
-                if rank.config.global_view
-                else _run_local(rank, call)
-            )
+            if rank.config.global_view:
+                return _run_global(rank, call, cursor)
+            return _run_local(rank, call)
 
 
 def _is_inner(rank: Rank, owner: object) -> bool:
@@ -148,10 +146,7 @@ def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object
         inputs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
     with scope(rank, step), dropping_weights(step.config):
         with no_dispatch():
-            planned = (
-                step.has_strategy or step.config.keeps_batch or (cursor and cursor.shards_inputs)
-            )
-            (args, kwargs), batch = global_inputs(rank, step, inputs, splits=not planned)
+            (args, kwargs), batch = global_inputs(rank, step, inputs)
         result = call.fn(*args, **kwargs)
         with no_dispatch():
             result = _results(rank, step, result, batch if call.rows else None)

@@ -1,7 +1,5 @@
 """Many ranks in one process: threads that take turns, and hand over when one must wait."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import TypeVar

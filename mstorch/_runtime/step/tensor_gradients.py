@@ -1,7 +1,5 @@
 """Where the user's code meets a gradient: `.grad`, hooks and `bprop` all see global values."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -121,19 +119,19 @@ def with_gradient(
     with no_dispatch():
         inputs, results = ([resolved(rank, t) for t in side] for side in (inputs, results))
         tags = [layout_of(t) for t in (*inputs, *results)]
-        wanted = [t.requires_grad and held_layout(rank, t) for t in inputs]
+        wanted = [held_layout(rank, t) if t.requires_grad else None for t in inputs]
+
+    def shard_of(grad: Tensor | None, to: Layout | None) -> Tensor | None:
+        if grad is None or to is None:
+            return None
+        return alias(shard_like(rank, grad, to, "A result of bprop"))
 
     def backward(saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
         with no_dispatch():
             values = list(map(tag, map(alias, (*saved, *grads)), tags + tags[count:]))
         answers = bprop(values[:count], values[count : len(tags)], values[len(tags) :])
         with no_dispatch():
-            return [
-                alias(shard_like(rank, g, to, "A result of bprop"))
-                if to and g is not None
-                else None
-                for g, to in zip(answers, wanted)
-            ]
+            return [shard_of(*pair) for pair in zip(answers, wanted)]
 
     with no_dispatch():
         return list(map(tag, _Bprop.apply(backward, results, *inputs), tags[count:]))

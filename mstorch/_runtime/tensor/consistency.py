@@ -1,7 +1,5 @@
 """Checks that the ranks run the same program on the same values."""
 
-from __future__ import annotations
-
 import warnings
 import zlib
 from collections.abc import Mapping

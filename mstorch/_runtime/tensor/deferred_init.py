@@ -1,7 +1,5 @@
 """Tensors that hold no data until a rank knows which shard of them it needs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

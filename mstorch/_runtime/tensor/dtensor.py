@@ -121,9 +121,7 @@ def _from_dtensor(rank: Rank, tensor: DTensor) -> Tensor:
             "Give it a mesh over all of them, or pass its full_tensor()."
         )
     in_order = mesh.mesh.flatten().tolist() == list(rank.transport.global_ranks)
-    plain = [
-        role if in_order and type(role) is Shard else Replicate() for role in tensor.placements
-    ]
+    plain = [p if in_order and type(p) is Shard else Replicate() for p in tensor.placements]
     if plain != list(tensor.placements):
         tensor = tensor.redistribute(placements=plain)
     cuts = [Cut.even(length) for length in shape]

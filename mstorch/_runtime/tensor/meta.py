@@ -1,7 +1,5 @@
 """A dry run computes on meta tensors that stand for the user's, which stay untouched."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from copy import copy
 from math import prod

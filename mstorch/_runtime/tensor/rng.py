@@ -3,8 +3,6 @@
 Each draw takes one token from torch's generator, so seeding and recomputation work as in torch.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager

@@ -4,9 +4,8 @@ Within a method of a plain torch Module, and all that it calls, the meaning is t
 follows whether the calling module has imported `mindspore`.
 """
 
-from __future__ import annotations
-
 import inspect
+import sys
 from types import FrameType
 
 import torch
@@ -40,37 +39,36 @@ class _Code:
     """What holds for every call of a function, whichever of them comes first."""
 
     def __init__(self, frame: FrameType) -> None:
-        self.code = frame.f_code  # Holding it keeps its id.
-        self.library = {"torch": TORCH, "mstorch": EITHER}.get(package_of(frame))
+        self.code, package, kind = frame.f_code, package_of(frame), _defining_class(frame)
+        self.library = {"torch": TORCH, "mstorch": EITHER}.get(package)
         self.is_checkpoint = is_checkpoint_code(frame)
-        kind = _defining_class(frame)
         # Cells inherit Module's own methods, so those tell nothing.
-        self.is_plain = None if kind in (None, torch.nn.Module) else _is_plain(kind or object)
-        # A mixin's methods, and the call of any module, depend on the object.
-        self.mixin = (
-            kind if self.code is MODULE_CALL or (kind and _is_plain(kind) is None) else None
-        )
+        self.is_plain = _is_plain(kind) if kind and kind is not torch.nn.Module else None
+        # For a mixin's methods, and for the call of any module, the object decides.
+        may_mix = kind and _is_plain(kind) is None and package not in sys.stdlib_module_names
+        self.mixin = kind if may_mix or self.code is MODULE_CALL else None
         self.tells = self.is_plain is not None or bool(self.mixin) or self.is_checkpoint
 
+    def in_plain_module(self, frame: FrameType) -> bool | None:
+        """None if the frames further out must tell."""
+        if self.is_checkpoint and (record := checkpoint_record(frame)):
+            # Backward runs the function again, when the module that called it is gone.
+            if "in_plain_module" not in vars(record):
+                vars(record)["in_plain_module"] = _in_plain_module(frame.f_back)
+            return vars(record)["in_plain_module"]
+        is_mixed = self.mixin is not None and bool(type.__subclasses__(self.mixin))
+        return _is_plain(type(receiver(frame))) if is_mixed else self.is_plain
 
-_known: BoundedCache[int, _Code] = BoundedCache()
+
+_known: BoundedCache[int, _Code] = BoundedCache()  # by id, which each entry keeps in use
 
 
 def _in_plain_module(frame: FrameType | None) -> bool:
     """The nearest method of a module on the stack decides."""
     while frame is not None:
         code = _known.get(id(frame.f_code)) or _known.put(id(frame.f_code), _Code(frame))
-        if code.tells:
-            if code.is_plain is not None:
-                return code.is_plain
-            if code.is_checkpoint and (record := checkpoint_record(frame)):
-                # Backward runs the function again, when the module that called it is gone.
-                if "in_plain_module" not in vars(record):
-                    vars(record)["in_plain_module"] = _in_plain_module(frame.f_back)
-                return vars(record)["in_plain_module"]
-            mixed = code.mixin is not None and bool(type.__subclasses__(code.mixin))
-            if mixed and (is_plain := _is_plain(type(receiver(frame)))) is not None:
-                return is_plain
+        if code.tells and (answer := code.in_plain_module(frame)) is not None:
+            return answer
         frame = frame.f_back
     return False
 
@@ -80,6 +78,7 @@ def meant_by(frame: FrameType) -> str:
     code = _known.get(id(frame.f_code)) or _known.put(id(frame.f_code), _Code(frame))
     if code.library:
         return code.library
-    if code.is_plain or (code.is_plain is None and _in_plain_module(frame)):
+    start = frame if code.tells else frame.f_back
+    if code.is_plain or (code.is_plain is None and _in_plain_module(start)):
         return TORCH
     return MINDSPORE if IMPORTS_MINDSPORE in frame.f_globals else EITHER

@@ -31,7 +31,7 @@ class Renamed(Primitive):
     def __call__(self, *inputs: Operand | RowTensor) -> Any: ...
     def __call__(self, *inputs: Any) -> Any:
         for item in inputs:
-            if not isinstance(item, torch.Tensor):
+            if type(item) is not Tensor and not isinstance(item, torch.Tensor):
                 return self._mixed(inputs)
         if self._strategy and not local.rank.config.global_view:
             return self._run(self._func, *inputs)
