@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from types import FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any
@@ -141,7 +141,8 @@ def run_engine(
 
     A GPU's nodes run on the calling thread too, which has the step context and the user's frames.
     """
-    with torch.autograd.set_multithreading_enabled(False):
+    on_gpu = torch.cuda.is_initialized()
+    with torch.autograd.set_multithreading_enabled(False) if on_gpu else nullcontext():
         arguments = tuple(seeds), retain_graph, create_graph, tuple(inputs), True, accumulate
         return torch.autograd.graph._engine_run_backward(tuple(outputs), *arguments) or ()
 

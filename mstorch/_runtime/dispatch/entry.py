@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +35,10 @@ _OURS = ShardedTensor.classes
 class DispatchCache(BoundedCache[object, OpPlan | ResolveFirst]):
     """The plans of calls whose arguments need no preparation."""
 
-    has_cursor = False  # whether any step has followed a searched or loaded plan
+    __slots__ = ("has_cursor",)
+
+    def __init__(self) -> None:
+        self.has_cursor = False  # whether any step has followed a searched or loaded plan
 
 
 def follow(rank: Rank, step: StepContext, cursor: PlanCursor) -> None:
@@ -51,36 +54,34 @@ def dispatch(
 ) -> Any:
     """Call `func` on global values, wherever their shards are. `name` is what plans call it."""
     # The cached call is one function, although a long one: each helper costs 2% of a small step.
-    rank, op_key, choice = local.rank, None, None
-    cache = rank.caches[DispatchCache]
+    rank = local.rank
+    cache, op_key, choice = rank.caches[DispatchCache], None, None
     if cache.has_cursor:
         op_key, choice = PlanCursor.advance(rank, func, args)
     with no_dispatch():
         while True:
-            key: Any = func, strategy.key if strategy else choice
+            key: Any = [func, strategy.key if strategy else choice]
             for arg in args:
-                kind = type(arg)
-                if kind in _OURS and (layout := arg._layout) and not arg._copy_of:
-                    key += (layout,)
-                elif kind in _OURS:
-                    key += (tensor_key(rank, arg),)
+                if (kind := type(arg)) in _OURS:
+                    key.append((not arg._copy_of and arg._layout) or tensor_key(rank, arg))
                 elif kind in SCALARS:
                     key += kind, arg
                 else:
-                    key += (argument_key(arg, func, rank),)
+                    key.append(argument_key(arg, func, rank))
             if kwargs:
-                key += (argument_key(kwargs, func, rank),)
+                key.append(argument_key(kwargs, func, rank))
             try:
-                known = cache.get(key)
+                known = cache.get(key := tuple(key))
             except TypeError:  # An argument cannot be hashed, or must be prepared.
                 known = key = None
-            unsure = strategy and (not strategy.compared or (rank.step and rank.step.first))
-            if unsure or not known:
+            if strategy and (not strategy.compared or ((step := rank.step) and step.first)):
                 break
             if type(known) is OpPlan:
                 return execute(rank, known, args, kwargs, name, op_key)
+            if not isinstance(known, ResolveFirst):
+                break
             args = list(args)
-            for i, layout in cast(ResolveFirst, known).sums:
+            for i, layout in known.sums:
                 args[i] = resolve(rank, args[i], layout)
         if (info := op_info(func)).is_metadata:
             args = (resolved(rank, args[0]), *args[1:]) if info.needs_data else args

@@ -57,13 +57,13 @@ def execute(
     rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs | None, name: str | None, key: OpKey | None
 ) -> Any:
     """Read the inputs, compute on shards, and tag the results. Dispatch must be off."""
-    if plan.is_inplace and torch.is_grad_enabled() and _writes_parameter(args, kwargs):
-        with torch.no_grad():  # As in MindSpore, that needs no `no_grad` and records nothing.
-            return execute(rank, plan, args, kwargs, name, key)
     began, shards, options = rank.observers and (clock(), next_node_number()), args, kwargs
     if plan.meets_sharded and not forward_grad_enabled():
         refuse_custom_functions(args)
     if plan.prepares:
+        if plan.is_inplace and torch.is_grad_enabled() and _writes_parameter(args, kwargs):
+            with torch.no_grad():  # As in MindSpore, that needs no `no_grad` and records nothing.
+                return execute(rank, plan, args, kwargs, name, key)
         shards, options = _local_arguments(rank, plan, args, kwargs or {})
     try:
         out: Any = plan.kernel(*shards, **options) if options else plan.kernel(*shards)
@@ -71,16 +71,17 @@ def execute(
         bind(plan.func, args, kwargs or {}, None)  # If the shapes are at fault, say so.
         raise
     result, is_new = out, plan.only_tags and type(out) is Tensor
-    for shard in shards:  # `contiguous`, `to` and others may return their input.
-        is_new = is_new and shard is not out
-    if is_new and not plan.is_partial:
-        out.__class__ = ShardedTensor.result_class
-        out._layout = plan.layout
-    elif is_new and plan.layout:
-        result = partial_result(rank, out, plan.layout)
-    else:
+    for shard in shards:
+        if shard is out:  # `contiguous`, `to` and others may return their input.
+            is_new = False
+    if not is_new:
         inputs = tensors_in((args, kwargs))
         result = _results(rank, plan, inputs, tensors_in((shards, options)), out)
+    elif plan.term:
+        result = partial_result(rank, out, plan.term)
+    else:
+        out.__class__ = ShardedTensor.result_class
+        out._layout = plan.layout
     if began:
         inputs, local = tensors_in((args, kwargs)), [*shards, *(options or {}).values()]
         rank.notify(OpEvent(plan.func, plan, name, key, inputs, local, out, result, *began))

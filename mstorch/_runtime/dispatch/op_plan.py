@@ -197,7 +197,7 @@ class OpPlan:
         self.prepares = bool(self.reads or self.check or call.is_inplace)
         # Most calls give one new tensor, which only has to be tagged with this layout.
         self.layout = self.outputs[0] if self.outputs else None
-        self.is_partial = bool(self.layout and self.layout.partial)
+        self.term = self.layout if self.layout and self.layout.partial else None
         self.only_tags = bool(self.positions) and not self._needs_care(has_copy)
 
     def _needs_care(self, has_copy: bool) -> bool:

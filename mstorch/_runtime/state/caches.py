@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from typing import TYPE_CHECKING, TypeVar
 
 K = TypeVar("K")
@@ -22,11 +21,13 @@ class ByClass(dict[type, object]):
         def __getitem__(self, kind: type[V]) -> V: ...
 
 
-class BoundedCache(OrderedDict[K, V]):
+class BoundedCache(dict[K, V]):
     """It drops its oldest entry when it is full."""
+
+    __slots__ = ()
 
     def put(self, key: K, value: V) -> V:
         if len(self) >= CACHE_LIMIT:
-            self.popitem(last=False)
+            self.pop(next(iter(self)), None)
         self[key] = value
         return value

@@ -36,7 +36,7 @@ class Rank(threading.local):
     threads share the mesh, the context and the caches, and each has its own step and observers.
     """
 
-    __slots__ = "index", "world"  # Threads share slots. These are the mesh's, and read very often.
+    __slots__ = "caches", "index", "world"  # Threads share slots, which are quick to read.
 
     def __init__(self, mesh: Mesh, context: Context, caches: ByClass) -> None:
         self.mesh, self.context, self.caches = mesh, context, caches

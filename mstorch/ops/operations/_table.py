@@ -33,9 +33,10 @@ class Renamed(Primitive):
         for item in inputs:
             if type(item) is not Tensor and not isinstance(item, torch.Tensor):
                 return self._mixed(inputs)
-        if self._strategy and not local.rank.config.global_view:
+        strategy, rank = self._strategy, local.rank
+        if strategy and not (rank.pinned or rank.context.config).global_view:
             return self._run(self._func, *inputs)
-        return dispatch(self._func, inputs, None, self._strategy, self.name)
+        return dispatch(self._func, inputs, None, strategy, self.name)
 
     def _mixed(self, inputs: tuple[Any, ...]) -> Any:
         if self._on_rows and any(isinstance(item, RowTensor) for item in inputs):
