@@ -20,6 +20,7 @@ setup(
             "ruff==0.17.8",
             "mypy==2.5.0",
             "import-linter",
+            "radon",
             "pillow",
             "safetensors",
             "scipy",
