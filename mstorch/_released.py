@@ -59,7 +59,7 @@ def rebuild_tensor(
     state = engine.TensorState(engine.Role[role], stored("_agreed", False), stored("_token"))
     gone = {*_ROLES, *_CACHES, "_agreed", "_token"}
     kept = {name: value for name, value in attributes.items() if name not in gone}
-    rebuild = resolve_name("mstorch.common._global:_rebuild")
+    rebuild = resolve_name("mstorch.common._pickling:rebuild")
     return rebuild(kind, shard, requires_grad, kept | {"_state": state}, owner)
 
 

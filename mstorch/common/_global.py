@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,29 +13,25 @@ import torch
 from .._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off, never_compile
 from .._runtime.data_parallel import read
-from .._runtime.dispatch import before_write, dispatch, resolve, resolved, rewrite, stand_in
+from .._runtime.dispatch import before_write, dispatch, resolved, rewrite, stand_in
 from .._runtime.redistribute import redistribution
 from .._runtime.state import current, position, require_world
 from .._runtime.step import backward, shard_like, tensor_gradients
 from .._runtime.tensor import (
     DeferredInit,
-    Role,
     ShardedTensor,
     alias,
     dtensor,
     global_shape,
     held_layout,
     is_sharded,
-    placeholder,
     raw_data,
     raw_grad,
     replace_data,
-    role_of,
     tag,
 )
 from .._sharding.layout import Layout
-
-_TRANSIENT = ("_copy_of", "_indexed")
+from . import _pickling
 
 
 class _Size(int):
@@ -245,59 +240,13 @@ class GlobalTensor(ShardedTensor):
         """Call `hook` on the global gradient, which it may replace. Returns a removable handle."""
         return tensor_gradients.add_hook(self, hook)
 
-    def _contents(self) -> tuple[torch.Tensor | None, dict[str, Any]]:
-        """The shard, or None while its initializer is pending, and the attributes."""
-        tensor: Any = self if isinstance(self._pending, DeferredInit) else resolve(current(), self)
-        attributes = {k: v for k, v in vars(tensor).items() if k not in _TRANSIENT}
-        return None if tensor._pending else torch.detach(tensor), attributes
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with no_dispatch():
-            shard, attributes = self._contents()
-            data = (
-                placeholder(self.shape, self.dtype, self.device) if shard is None else shard.clone()
-            )
-            result = _rebuild(type(self), data, self.requires_grad, {}, None)
-            memo[id(self)] = result
-            shared = {k: attributes.pop(k) for k in ("_layout", "_pending") if k in attributes}
-            vars(result).update(copy.deepcopy(attributes, memo), **shared)
-            if self.is_leaf and self.grad is not None:
-                raw_grad.__set__(result, torch.clone(self.grad))
-            return result
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        with no_dispatch():
-            shard, attributes = cast(GlobalTensor, resolve(current(), self))._contents()
-            assert shard is not None
-            if role_of(self) is Role.EXPORTED and not is_sharded(self):
-                return shard.__reduce_ex__(protocol)
-            owner = (
-                current().index
-                if attributes.get("_layout") and attributes["_layout"].axes
-                else None
-            )
-            return _rebuild, (type(self), shard, self.requires_grad, attributes, owner)
+    __deepcopy__ = _pickling.deep_copy
+    __reduce_ex__ = _pickling.reduce
 
 
 for _member in vars(GlobalTensor).values():
     _parts = (getattr(_member, name, None) for name in ("fget", "fset", "__func__"))
     never_compile(*filter(inspect.isfunction, (_member, *_parts)))
-
-
-def _rebuild(
-    kind: type, shard: Any, requires_grad: bool, attributes: dict[str, Any], owner: int | None
-) -> Any:
-    here = position(current())[0]
-    if owner is not None and attributes["_layout"].box(owner) != attributes["_layout"].box(here):
-        raise ParallelError(
-            f"At {user_line()}, rank {here} unpickles the shard of rank {owner}. "
-            "Save full_tensor() to pass a value between ranks."
-        )
-    with no_dispatch():
-        result = torch.detach(shard).requires_grad_(requires_grad)
-    result.__class__ = kind
-    vars(result).update(attributes)
-    return result
 
 
 @rewrite(torch.numel, torch.Tensor.numel, everywhere=True)
