@@ -23,13 +23,13 @@ INTRODUCTION = """# Operators
 A rule belongs to a function, so a primitive, its functional form, the Tensor method and torch's own
 function share one. Each row shows a rule's signature on one of its examples:
 
-- Dimensions with one letter are cut together, any number of ways. `-` is a dimension that stays
-  whole: a strategy must give it 1, and an input that arrives cut there is moved.
-- A cut letter that the result lacks leaves a sum, which its first consumer takes.
-- Where a letter under "Exchanges on" is cut, the operator communicates by itself: it combines
+- Dimensions with one letter are sharded together, any number of ways. `-` is a dimension that stays
+  replicated: a strategy must give it 1, and an input that arrives sharded there is redistributed.
+- A sharded letter that the result lacks leaves a partial sum, which its first consumer takes.
+- Where a letter under "Exchanges on" is sharded, the operator communicates by itself: it combines
   maxima or statistics, or fetches halos or rows.
 
-Any other function gathers its inputs and runs whole, and `explain` marks it.
+Any other function gathers its inputs and runs replicated, and `explain` marks it.
 """
 
 
@@ -103,9 +103,9 @@ def families() -> dict[str, list[str]]:
     rows, users = defaultdict(list), primitives()
     for rule, declared in functions.items():
         forms = (described(rule, example) for example in rule.examples)
-        signature, coded = max(forms, key=lambda form: (bool(form[1]), len(form[0])))
+        signature, custom = max(forms, key=lambda form: (bool(form[1]), len(form[0])))
         shown = f"`{signature}`" if signature else ""
-        cells = code(users[rule]), code(names(declared)), shown, coded
+        cells = code(users[rule]), code(names(declared)), shown, custom
         rows[rule.family].append(f"| {' | '.join(cells)} |")
     return rows
 

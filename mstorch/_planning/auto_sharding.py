@@ -32,7 +32,7 @@ from .._runtime.tensor import ShardedTensor, dtensor, global_shape
 from .._sharding.layout import Layout
 from . import group_file, strategy_file
 from .dry_run import DryRun
-from .graph import Graph, GraphObserver, Role
+from .graph import Graph, GraphObserver, NodeRole
 from .observer import PlanWriter
 from .saving import note_parameters, save_group, save_plan, save_strategies
 from .search import search
@@ -185,7 +185,7 @@ def _find(rank: Rank, call: RootCall) -> Found:
         return without_search(f"it cannot be traced on shapes alone. {error}")
     if graph.obstacle:
         return without_search(graph.obstacle)
-    if not _decides(rank) or not any(node.role is Role.FREE for node in graph.nodes):
+    if not _decides(rank) or not any(node.role is NodeRole.FREE for node in graph.nodes):
         return loaded
     if find_spec("scipy") is None:
         return without_search("the search needs SciPy. Install mstorch[search].")

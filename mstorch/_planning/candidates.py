@@ -1,4 +1,4 @@
-"""The ways in which each operator and parameter may be cut, and which of them are cut alike."""
+"""The candidate shardings of each operator and parameter, and which nodes share one choice."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from .._sharding.arrange import Arrangement, Malformed
 from .._sharding.layout import Axes, Cut, Layout, count_of, independent, matrix_axes, merged
 from .._sharding.signature import Signature, declaration, layout_of, names, parse
 from .costs import result
-from .graph import Graph, Node, Role, resting
+from .graph import Graph, Node, NodeRole, resting
 
 _SMALL = 64  # free operators; up to this many are searched one by one, repeated or not
-_SHORTEST_BLOCK = 8  # nodes; a shorter block is taken twice, so that its cuts may alternate
+_SHORTEST_BLOCK = 8  # nodes; a shorter block is taken twice, so its shardings may alternate
 
 Mesh = tuple[int, ...]
 
@@ -34,7 +34,7 @@ class Option(NamedTuple):
 
 @dataclass(eq=False)
 class Kind:
-    """Nodes that are cut alike."""
+    """Nodes that are sharded alike."""
 
     nodes: list[Node] = field(default_factory=list)
 
@@ -58,7 +58,7 @@ def _label(node: Node) -> Any:
     )
     traced = node.traced
     place: Any = tuple(layout.shape for layout in traced.outputs)
-    if node.role is Role.FIXED:
+    if node.role is NodeRole.FIXED:
         place = traced.inputs, traced.gradients, traced.stored, traced.outputs, traced.finals
     facts = node.widths, node.flops, node.saved, node.writes, node.free, node.trained, node.sparse
     return node.role, node.rule, form, reads, place, facts, node.parameter is None
@@ -81,23 +81,23 @@ def _repeats(labels: Any, start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 
 def _seeds(graph: Graph) -> dict[Node, dict[str, Cut]]:
-    """Cuts that would deliver a value as a fixed operator wants it, from there backwards."""
+    """Shardings that deliver a value as a fixed operator wants it, propagated backwards."""
     seeds: dict[Node, dict[str, Cut]] = {}
     for node in reversed(graph.nodes):
-        if node.role is Role.FIXED:
+        if node.role is NodeRole.FIXED:
             wanted = node.traced.inputs
         elif node in seeds and node.signature:
             wanted = tuple(layout_of(d, seeds[node], graph.world) for d in node.signature.inputs)
         else:
             continue
         for read, layout in zip(node.reads, wanted):
-            if read.node.role is not Role.FIXED and layout.axes:
+            if read.node.role is not NodeRole.FIXED and layout.axes:
                 seeds[read.node] = factor_cuts_of(_signature(read.node), read.output, layout)
     return seeds
 
 
 def factor_cuts_of(signature: Signature, output: int, layout: Layout) -> dict[str, Cut]:
-    """The cuts under which an output comes closest to `layout`."""
+    """The sharding of the factors under which an output comes closest to `layout`."""
     return {
         dim.factor: dim.factor_cut(cut, signature.sizes[dim.factor])
         for dim, cut in zip(signature.outputs[output], layout.cuts)
@@ -106,7 +106,7 @@ def factor_cuts_of(signature: Signature, output: int, layout: Layout) -> dict[st
 
 
 def _signature(node: Node) -> Signature:
-    """A parameter is cut like the identity on it."""
+    """A parameter is sharded like the identity on it."""
     if node.signature:
         return node.signature
     shape = node.traced.outputs[0].shape
@@ -124,16 +124,16 @@ class Candidates:
         known: dict[Any, int] = {}
         self.labels = {node: known.setdefault(_label(node), len(known)) for node in graph.nodes}
         self.made: dict[Any, Option | None] = {}
-        leaders = [node for node in graph.nodes if node.role is not Role.FOLLOWS]
+        leaders = [node for node in graph.nodes if node.role is not NodeRole.FOLLOWS]
         twins: dict[Node, Node] = {}
-        if sum(node.role is Role.FREE and bool(node.reads) for node in leaders) > _SMALL:
+        if sum(node.role is NodeRole.FREE and bool(node.reads) for node in leaders) > _SMALL:
             labels = np.array([self.labels[node] for node in leaders])
             twins = {leaders[i]: leaders[j] for i, j in _repeats(labels, 0, len(leaders))}
         kinds: dict[Any, Kind] = {}
         self.kind_of: dict[Node, Kind] = {}
         for node in graph.nodes:
             key: Any = twins.get(node, node)
-            if node.role is Role.FOLLOWS:
+            if node.role is NodeRole.FOLLOWS:
                 key = self.labels[node], self.kind_of[node.reads[0].node], node.reads[0].output
             self.kind_of[node] = kinds.setdefault(key, Kind())
             self.kind_of[node].nodes.append(node)
@@ -144,7 +144,7 @@ class Candidates:
         dims = Counter(
             len(layout.shape)
             for kind in self.kinds
-            if kind.nodes[0].role is Role.FREE
+            if kind.nodes[0].role is NodeRole.FREE
             for layout in kind.nodes[0].traced.inputs
         )
         return sum(count * (ndim + 2) ** (2 * len(mesh)) for ndim, count in dims.items())
@@ -153,9 +153,9 @@ class Candidates:
         options: dict[Kind, list[Option]] = {}
         for kind in self.kinds:
             node = kind.nodes[0]
-            if node.role is Role.FIXED:
+            if node.role is NodeRole.FIXED:
                 options[kind] = [Option(node.traced)]
-            elif node.role is Role.FOLLOWS:
+            elif node.role is NodeRole.FOLLOWS:
                 source, output = self.kind_of[node.reads[0].node], node.reads[0].output
                 held = {result(o.layouts, output).summed: None for o in options[source]}
                 if any(result(o.layouts, output).partial for o in options[source]):
@@ -171,7 +171,7 @@ class Candidates:
         sizes = dict(zip(names(len(shape)), shape))
         return [
             Layout(self.graph.world, (cuts.get(f, Cut.even(n)) for f, n in sizes.items()))
-            for cuts in _spreads(sizes, mesh)
+            for cuts in _shardings(sizes, mesh)
         ]
 
     def _following(self, node: Node, first: Layout) -> Option:
@@ -188,22 +188,22 @@ class Candidates:
     def _free(self, kind: Kind, mesh: Mesh) -> list[Option]:
         node, signature = kind.nodes[0], _signature(kind.nodes[0])
         used = {dim.factor for dims in signature.inputs for dim in dims}
-        spreads: list[Any] = list(
-            _spreads({f: n for f, n in signature.sizes.items() if f in used}, mesh)
+        shardings: list[Any] = list(
+            _shardings({f: n for f, n in signature.sizes.items() if f in used}, mesh)
         )
-        spreads += [self.seeds[n] for n in kind.nodes if n in self.seeds]
-        spreads += [_traced_cuts(n, signature) for n in kind.nodes]
+        shardings += [self.seeds[n] for n in kind.nodes if n in self.seeds]
+        shardings += [_traced_cuts(n, signature) for n in kind.nodes]
         if self.all_devices and node.reads:
-            full = [cuts for cuts in spreads if _devices(cuts) == self.graph.world]
-            spreads = full or spreads
-        keys = {(self.labels[node], tuple(sorted(cuts.items()))): cuts for cuts in spreads}
+            full = [cuts for cuts in shardings if _devices(cuts) == self.graph.world]
+            shardings = full or shardings
+        keys = {(self.labels[node], tuple(sorted(cuts.items()))): cuts for cuts in shardings}
         for key, cuts in keys.items():
             if key not in self.made:
                 self.made[key] = self._option(node, signature, cuts)
         options = [option for key in keys if (option := self.made[key])]
         if node.parameter is None:
             return options
-        # Optimizer sharding, if it is on, will cut each of these further.
+        # Optimizer sharding, if it is on, will split each of these further.
         kept = (stored_layout(self.rank, node.parameter, o.layouts.outputs[0]) for o in options)
         return [
             Option(resting([], [t])) for t in dict.fromkeys(Layout(t.world, t.cuts) for t in kept)
@@ -235,8 +235,8 @@ def _traced_cuts(node: Node, signature: Signature) -> Mapping[str, Cut]:
     return {f: cut for f, cut in zip(signature.sizes, node.traced.outputs[0].cuts) if cut.axes}
 
 
-def _spreads(sizes: Mapping[str, int], mesh: Sequence[int]) -> Iterator[dict[str, Cut]]:
-    """Each axis of the mesh cuts one factor, or none. No block is empty."""
+def _shardings(sizes: Mapping[str, int], mesh: Sequence[int]) -> Iterator[dict[str, Cut]]:
+    """Each axis of the mesh shards one factor, or none. No block is empty."""
     axes = matrix_axes(mesh)
     for owners in product([None, *sizes], repeat=len(mesh)):
         along: dict[str, Axes] = {

@@ -14,7 +14,7 @@ import torch
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Axes, Cut, Layout, count_of
 from .._sharding.redistribution import LATENCY, plan_redistribution
-from .graph import Graph, Node, Role
+from .graph import Graph, Node, NodeRole
 
 _BUCKET = 2**23  # bytes of gradients that the mirror sums at a time, roughly
 _COPIES = 4  # passes over a sharded parameter to get it into a bucket and out again
@@ -56,7 +56,7 @@ class Cost(NamedTuple):
 
 
 class Need(NamedTuple):
-    """How an operator wants an input. Equal needs share one move."""
+    """How an operator wants an input. Equal needs share one redistribution."""
 
     layout: Layout
     gradient: Layout | None
@@ -79,7 +79,7 @@ def _planned(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
 
 @lru_cache(maxsize=2**14)
 def _small_model(world: int, dims: tuple[tuple[Axes, Axes], ...], partial: Axes) -> Any:
-    """The steps for a small tensor that is cut like this, with sizes as parts of the whole."""
+    """The steps for a small tensor with this sharding, with sizes as fractions of the tensor."""
     shape = [count_of(a) * count_of(b) * count_of(partial) for a, b in dims]
     source, target = (Layout(world, map(Cut.even, shape, side)) for side in zip(*dims))
     steps = _planned(source.with_partial(partial), target)
@@ -87,18 +87,18 @@ def _small_model(world: int, dims: tuple[tuple[Axes, Axes], ...], partial: Axes)
 
 
 def _steps(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
-    """The axes of each step of a move, and the elements that the busiest rank receives in it.
+    """The axes of each step of a redistribution, and the elements its busiest rank receives.
 
-    Evenly cut tensors move alike at any size, so the planner is asked once for all of them.
+    Evenly sharded tensors take the same steps at any size, so the planner is asked only once.
     """
     if source is target:
         return []
-    whole = prod(source.shape)
-    if not whole or any(elements(t) * count_of(t.axes) != whole for t in (source, target)):
+    size = prod(source.shape)
+    if not size or any(elements(t) * count_of(t.axes) != size for t in (source, target)):
         return _planned(source, target)
     dims = sorted((a.axes, b.axes) for a, b in zip(source.cuts, target.cuts) if a.axes or b.axes)
     steps = _small_model(source.world, (((), ()), *dims), source.partial)
-    return [(axes, part * whole) for axes, part in steps]
+    return [(axes, part * size) for axes, part in steps]
 
 
 def result(layouts: Arrangement, output: int) -> Layout:
@@ -112,9 +112,11 @@ class Prices:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self.graph, self.machine = graph, machine
-        self.route = cache(self._route)
+        self.redistribution = cache(self._redistribution)
 
-    def _route(self, source: Layout, target: Layout, width: float, bucketed: bool = False) -> float:
+    def _redistribution(
+        self, source: Layout, target: Layout, width: float, bucketed: bool = False
+    ) -> float:
         seconds = 0.0
         for axes, received in _steps(source, target):
             seconds += self.machine.latency / 10  # a node of autograd's
@@ -131,18 +133,18 @@ class Prices:
         """Taking a partial sum, and handing its gradient back."""
         width, seconds = node.widths[output], 0.0
         if term.partial:
-            seconds = self.route(term, total, width)
+            seconds = self.redistribution(term, total, width)
             if self.graph.backward and any(read.tracked for read in node.reads):
-                seconds += self.route(total, term.summed, width)
+                seconds += self.redistribution(total, term.summed, width)
         return seconds
 
-    def move(self, node: Node, output: int, held: Layout, need: Need, saved: bool) -> Cost:
+    def delivery(self, node: Node, output: int, held: Layout, need: Need, saved: bool) -> Cost:
         """Bringing an output to a reader, who may keep it, and its gradient back."""
         width, origin = node.widths[output], node.origin
         is_parameter, stays = origin.parameter is not None, held is need.layout
         gathers = is_parameter and elements(need.layout) > elements(held)
         tracked, graph = need.gradient is not None, self.graph
-        seconds = self.route(held, need.layout, width, gathers)
+        seconds = self.redistribution(held, need.layout, width, gathers)
         if gathers:
             again = graph.regathers and saved and graph.backward
             copying = _COPIES * elements(need.layout) * width / self.machine.memory_bandwidth
@@ -155,7 +157,9 @@ class Prices:
         if need.gradient and origin.sparse:  # Only rows travel, and they are few.
             seconds += self.machine.sending(0, need.gradient.partial)
         elif need.gradient:
-            seconds += self.route(need.gradient, held, width, is_parameter and (stays or gathers))
+            seconds += self.redistribution(
+                need.gradient, held, width, is_parameter and (stays or gathers)
+            )
         return Cost(seconds, elements(need.layout) * width * kept)
 
     def work(self, node: Node, layouts: Arrangement) -> Cost:
@@ -178,8 +182,8 @@ class Prices:
         seconds *= 1 + min(2, tracked)
         seconds += self._local_code(node, layouts, seconds, bool(tracked))
         for i, (term, final) in enumerate(zip(layouts.outputs, layouts.finals or ())):
-            seconds += self.route(term, final, node.widths[i])
-            seconds += self.route(final, term.summed, node.widths[i]) * bool(tracked)
+            seconds += self.redistribution(term, final, node.widths[i])
+            seconds += self.redistribution(final, term.summed, node.widths[i]) * bool(tracked)
         kept = sum(size for size, saved in zip(sizes, node.saved) if saved)
         return Cost(seconds, kept * self.graph.backward)
 
@@ -193,15 +197,17 @@ class Prices:
         return Cost(size * passes / self.machine.memory_bandwidth, size * (2 + self.graph.states))
 
     def _local_code(self, node: Node, layouts: Arrangement, kernel: float, tracked: bool) -> float:
-        """A rule declares only that it combines a coded factor: say with two sums each way."""
+        """A rule does not declare what a custom reduction sends. Assume two sums in each pass."""
         if node.signature is None or node.signature.custom.isdisjoint(layouts.cuts):
             return 0.0
-        coded, dims = node.signature.custom, node.signature.outputs[0]
-        axes = tuple(axis for f, cut in layouts.cuts.items() if f in coded for axis in cut.axes)
-        others = (cut for dim, cut in zip(dims, layouts.outputs[0].cuts) if dim.factor not in coded)
+        custom, dims = node.signature.custom, node.signature.outputs[0]
+        axes = tuple(axis for f, cut in layouts.cuts.items() if f in custom for axis in cut.axes)
+        others = (
+            cut for dim, cut in zip(dims, layouts.outputs[0].cuts) if dim.factor not in custom
+        )
         size = 2 * node.widths[0] * prod(_longest(cut.bounds) for cut in others)
         scattered = not set(axes).isdisjoint(layouts.outputs[0].axes) and not any(
-            dim.factor in coded for dim in dims
+            dim.factor in custom for dim in dims
         )
         size *= count_of(axes) if scattered else 1
         slower = 0 if node.flops else (_UNFUSED - 1) * kernel
@@ -218,9 +224,11 @@ class Prices:
                 held = total
             saved = is_saved(readers)
             needs = {self.need(reader, chosen[reader], i): None for reader, i in readers}
-            costs += [self.move(node, output, held, need, saved) for need in needs]
+            costs += [self.delivery(node, output, held, need, saved) for need in needs]
         return Cost(sum(cost.seconds for cost in costs), sum(cost.memory for cost in costs))
 
 
 def is_saved(readers: list[tuple[Node, int]]) -> bool:
-    return any(reader.reads[i].saved and reader.role is not Role.FOLLOWS for reader, i in readers)
+    return any(
+        reader.reads[i].saved and reader.role is not NodeRole.FOLLOWS for reader, i in readers
+    )

@@ -17,8 +17,8 @@ from .._runtime.dispatch import Constrained, OpEvent, OpKey, OpPlan, PlanCursor,
 from .._runtime.manual import ManualCollective
 from .._runtime.state import Rank
 from .._runtime.step import Batch, Reachable
-from .._runtime.tensor import Role as TensorRole
 from .._runtime.tensor import (
+    Role,
     global_shape,
     held_layout,
     is_optimizer_state,
@@ -34,7 +34,7 @@ from .observer import PlanWriter
 from .report import Op, Plan
 
 
-class Role(Enum):
+class NodeRole(Enum):
     FREE = "the search chooses its layouts"
     FIXED = "the user, a file or an earlier call has chosen them"
     FOLLOWS = "a view or a write: it runs where its first input is"
@@ -53,7 +53,7 @@ class Read(NamedTuple):
 class Node:
     """An operator call, or with no `reads` a parameter, an input or a constant."""
 
-    role: Role
+    role: NodeRole
     traced: Arrangement  # as it ran
     widths: tuple[int, ...]  # bytes to an element of each output
     reads: tuple[Read, ...] = ()
@@ -61,8 +61,8 @@ class Node:
     signature: Signature | None = None
     key: OpKey | None = None
     writes: bool = False
-    free: bool = False  # a view or a bare move computes nothing
-    flops: int = 0  # of the whole product, if it is one
+    free: bool = False  # a view or a bare redistribution computes nothing
+    flops: int = 0  # of the global product, if it is one
     saved: tuple[bool, ...] = ()  # which outputs it keeps for backward
     parameter: Any = None
     trained: bool = False
@@ -71,7 +71,7 @@ class Node:
     @property
     def origin(self) -> Node:
         """The node behind a chain of views and casts."""
-        return self.reads[0].node.origin if self.role is Role.FOLLOWS else self
+        return self.reads[0].node.origin if self.role is NodeRole.FOLLOWS else self
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Graph:
 
 
 def resting(inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Arrangement:
-    """The arrangement of a step that cuts no work."""
+    """The arrangement of a step whose work is not split between ranks."""
     return Arrangement({}, tuple(inputs), tuple(inputs), tuple(outputs), tuple(inputs))
 
 
@@ -121,7 +121,7 @@ class GraphObserver(PlanWriter):
             self.graph.obstacle = f"{where} depends on the layouts as they are."
         elif isinstance(event, Constrained):
             layouts = resting(*[[held_layout(self.rank, event.result)]] * 2)
-            node = Node(Role.FIXED, layouts, (event.result.element_size(),), free=True)
+            node = Node(NodeRole.FIXED, layouts, (event.result.element_size(),), free=True)
             self._add(node, [event.tensor], [event.result], [False])
         else:
             super().handle(event)
@@ -166,7 +166,7 @@ class GraphObserver(PlanWriter):
 
     def _source(self, tensor: Any) -> tuple[Node, int]:
         layouts = resting([], [held_layout(self.rank, tensor)])
-        node = Node(Role.FIXED, layouts, (tensor.element_size(),))
+        node = Node(NodeRole.FIXED, layouts, (tensor.element_size(),))
         if isinstance(tensor, torch.nn.Parameter):
             node.parameter, node.trained = tensor, tensor.requires_grad
             self.unread.add(node)
@@ -195,7 +195,7 @@ class GraphObserver(PlanWriter):
             read.node.sparse |= bool(
                 self.rank.step and id(tensor) in self.rank.step.parts[SparseGrads].tables
             )
-        if node.role is not Role.FOLLOWS:
+        if node.role is not NodeRole.FOLLOWS:
             for source in self.unread.intersection(read.node.origin for read in node.reads):
                 self.unread.remove(source)
                 source.role = node.role
@@ -227,7 +227,7 @@ class GraphObserver(PlanWriter):
         return op
 
     def _node(self, plan: OpPlan, op: Op, outputs: list[Any]) -> Node:
-        context, rule, role = plan.context, plan.rule, Role.FIXED
+        context, rule, role = plan.context, plan.rule, NodeRole.FIXED
         if context is None or rule is None:
             layouts = resting(plan.stored, [held_layout(self.rank, out) for out in outputs])
             return Node(
@@ -235,9 +235,9 @@ class GraphObserver(PlanWriter):
             )
         loaded = self.rank.step and op.key in self.rank.step.parts[PlanCursor].choices
         if not plan.has_strategy and (plan.is_inplace or rule.follows_input):
-            role = Role.FOLLOWS
+            role = NodeRole.FOLLOWS
         elif op.key and not (plan.has_strategy or loaded):
-            role = Role.FREE
+            role = NodeRole.FREE
         widths = tuple(out.element_size() for out in outputs[: len(plan.outputs)])
         facts = rule, context.signature, op.key, plan.is_inplace, rule.view
         return Node(role, context.layouts, widths, (), *facts)
@@ -255,7 +255,7 @@ class GraphObserver(PlanWriter):
                 node.traced = resting([], [held_layout(rank, twin)])
                 free = is_unplaced(originals.get(id(twin), twin)) and twin.name not in planned
                 if node in self.unread or not free:
-                    node.role = Role.FREE if free else Role.FIXED
+                    node.role = NodeRole.FREE if free else NodeRole.FIXED
             graph.states = _states(tensors)
         return graph
 
@@ -277,7 +277,7 @@ def _states(tensors: Sequence[Any]) -> float:
         sum(
             torch.Size(global_shape(t)).numel()
             for t in states
-            if role_of(t) is not TensorRole.HOST_COUNTER
+            if role_of(t) is not Role.HOST_COUNTER
         )
         / trained
     )

@@ -158,7 +158,7 @@ class _Page:
             "".join(map(self.figure, texts, [*layouts, *[None] * len(texts)]))
             for texts, layouts in ((step.inputs, given), (step.outputs, made))
         )
-        note = "<br><b>no rule for this cut: runs replicated</b>" if step.fallback else ""
+        note = "<br><b>no rule for this layout: runs replicated</b>" if step.fallback else ""
         kind = "fallback" if step.fallback else ""
         return _row(self.source(step.source), escape(step.name) + note, *figures, kind=kind)
 
@@ -173,9 +173,11 @@ def render(plan: Plan) -> str:
         ),
         "Parameters": page.parameters(),
     }
-    whole = sum(op.fallback for op in plan.ops)
+    fallbacks = sum(op.fallback for op in plan.ops)
     alert = (
-        f'<p class="fallback"><b>Operators that run replicated: {whole}.</b></p>' if whole else ""
+        f'<p class="fallback"><b>Operators that run replicated: {fallbacks}.</b></p>'
+        if fallbacks
+        else ""
     )
     drawings = "".join(f'<g id="{name}">{blocks}</g>' for name, blocks in page.pictures.values())
     return (

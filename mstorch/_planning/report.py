@@ -18,11 +18,11 @@ from .._sharding.layout import Layout
 class Op:
     name: str
     source: str  # file:line
-    inputs: tuple[str, ...]  # as in f32[64/4, 32]: the first dimension is cut 4 ways
+    inputs: tuple[str, ...]  # as in f32[64/4, 32]: the first dimension is split 4 ways
     outputs: tuple[str, ...]
     strategy: tuple[tuple[int, ...], ...] | None = None
     flops: int = 0  # on this rank, backward included if the call runs it
-    fallback: bool = False  # it has no rule for its cut inputs, and runs whole on every rank
+    fallback: bool = False  # it has no rule for its sharded inputs, and runs replicated
     layouts: Arrangement | None = field(default=None, repr=False, compare=False)
     key: OpKey | None = field(default=None, repr=False, compare=False)  # if a plan may shard it
     seconds: float = field(default=0.0, compare=False)  # under `record`: forward and backward

@@ -16,7 +16,7 @@ from .._sharding.redistribution import plan_redistribution
 from .._sharding.signature import layout_of
 from .candidates import Candidates, Mesh, Option, factor_cuts_of, meshes
 from .costs import Prices, machine_of
-from .graph import Graph, Node, Role
+from .graph import Graph, Node, NodeRole
 from .report import amount
 from .solver import Program, best_of
 
@@ -58,10 +58,10 @@ def _device_memory(device: torch.device) -> float | None:
 def _stored(graph: Graph, best: Mapping[Node, Option]) -> dict[str, Layout]:
     """Each free parameter's layout. One that is gathered for use is marked as sharded."""
     stored: dict[str, Layout] = {}
-    for node in (node for node in graph.nodes if node.role is not Role.FOLLOWS):
+    for node in (node for node in graph.nodes if node.role is not NodeRole.FOLLOWS):
         for read, used in zip(node.reads, best[node].layouts.inputs):
             source = read.node.origin
-            if source.parameter is None or source.role is not Role.FREE:
+            if source.parameter is None or source.role is not NodeRole.FREE:
                 continue
             while read.node is not source and (signature := read.node.signature):
                 cuts = factor_cuts_of(signature, read.output, used)

@@ -1,7 +1,8 @@
 """Picking one option for each kind of node, as an integer program for HiGHS.
 
 A 0/1 variable stands for each option. Between a value and each of its readers, a unit of flow
-goes from the layout that the value has to the one that the reader needs, at the price of that move.
+goes from the layout that the value has to the one that the reader needs, at the price of that
+redistribution.
 """
 
 from __future__ import annotations
@@ -77,13 +78,13 @@ class Program:
             held[layout].append(column)
             if not readers:
                 self.seconds[column] += times * prices.summing(node, output, layout, layout.summed)
-        moves: dict[tuple[Layout, Need], list[list[int]]] = defaultdict(list)
+        deliveries: dict[tuple[Layout, Need], list[list[int]]] = defaultdict(list)
         for reader, input in readers:
             held, flows = self._flows(node, output, held, reader, input, times)
-            for move, columns in flows.items():
-                moves[move].append(columns)
-        for (layout, need), takers in moves.items():
-            cost = prices.move(node, output, layout, need, saved)
+            for delivery, columns in flows.items():
+                deliveries[delivery].append(columns)
+        for (layout, need), takers in deliveries.items():
+            cost = prices.delivery(node, output, layout, need, saved)
             if len(takers) > 1 and any(cost):  # It is made once, for all who need it.
                 made = self._variable(cost, times)
                 for columns in takers:
@@ -96,7 +97,7 @@ class Program:
     def _flows(
         self, node: Node, output: int, held: Columns, reader: Node, input: int, times: int
     ) -> tuple[Columns, Columns]:
-        """Where the value is after this reader has summed it, and the moves that it may need."""
+        """The value's layout once this reader has summed it, and the redistributions from there."""
         wants: Columns = defaultdict(list)
         for column, (layouts, _, after) in self._each(reader):
             need = self.prices.need(reader, layouts, input)
@@ -104,7 +105,7 @@ class Program:
         sent: Columns = defaultdict(list)
         received: Columns = defaultdict(list)
         afterwards: Columns = defaultdict(list)
-        moves: Columns = defaultdict(list)
+        deliveries: Columns = defaultdict(list)
         for layout in held:
             for want in wants:
                 need, stored, after = want
@@ -117,12 +118,12 @@ class Program:
                 sent[layout].append(column)
                 received[want].append(column)
                 afterwards[total].append(column)
-                moves[total, need].append(column)
+                deliveries[total, need].append(column)
         for layout, columns in held.items():
             self._row(columns, sent[layout], 0, 0)
         for want, columns in wants.items():
             self._row(columns, received[want], 0, 0)
-        return afterwards if any(layout.partial for layout in held) else held, moves
+        return afterwards if any(layout.partial for layout in held) else held, deliveries
 
     def solve(self, limit: float | None, smallest: bool, exact: bool) -> Solution | None:
         """The quickest plan within `limit` bytes, or the `smallest`; None if there is none.

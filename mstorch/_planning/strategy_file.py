@@ -1,4 +1,4 @@
-"""The strategy file: where each parameter is kept and how each operator is cut, as JSON.
+"""The strategy file: where each parameter is kept and how each operator is sharded, as JSON.
 
 A dimension's `axes` are (stride, size) pairs, outermost first: a rank's position on one is
 `rank // stride % size`. The block at position `i` is `bounds[i]:bounds[i + 1]`. A sharded
@@ -184,7 +184,9 @@ def _layout(entry: Any, world: int) -> Layout:
     for size, along, edges in zip(shape, axes, bounds):
         spans = len(edges) == count_of(along) + 1 and (edges[0], edges[-1]) == (0, size)
         if not spans or list(edges) != sorted(edges):
-            raise _Bad(f"the bounds {list(edges)} do not cut {size} into {count_of(along)} blocks")
+            raise _Bad(
+                f"the bounds {list(edges)} do not split {size} into {count_of(along)} blocks"
+            )
     layout = Layout(world, map(Cut, axes, bounds))
     in_use = _layout(entry["in_use"], world) if "in_use" in entry else layout
     if in_use.shape != shape or in_use.in_use:
@@ -203,7 +205,7 @@ def _operator(entry: Any, world: int) -> Operator:
     choice = interned(tuple(_axes(dims, world) for dims in _integers(entry, "axes", 4)))
     if list(map(list, _integers(entry, "strategy", 2))) != _counts(choice):
         raise _Bad(
-            f"the strategy is {entry['strategy']} but the axes cut {_counts(choice)}. "
+            f"the strategy is {entry['strategy']} but the axes give {_counts(choice)}. "
             "Change both, or give the operator its own shard()"
         )
     return Operator(str(entry.get("name", "")), str(entry.get("source", "")), choice)

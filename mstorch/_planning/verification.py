@@ -70,7 +70,7 @@ class _Traced:
 
 
 class _Tracer(PlanWriter):
-    """Refuses per-rank programs, and with `keep` remembers every operator's tensors."""
+    """Refuses programs in the local view, and with `keep` remembers every operator's tensors."""
 
     def __init__(self, rank: Rank, keep: bool) -> None:
         super().__init__(rank)
@@ -132,8 +132,8 @@ def _gathered(value: Any) -> Tensor:
 
 def _part(value: Any) -> _Part:
     if not (isinstance(value, ShardedTensor) and is_sharded(value)) or value.is_sparse:
-        whole = _gathered(value)
-        return _Part(whole, ..., tuple(whole.shape))
+        full = _gathered(value)
+        return _Part(full, ..., tuple(full.shape))
     layout, shard = value.sharding, value.to_local()  # type: ignore[attr-defined]
     return _Part(shard.detach(), layout.box(current().index), layout.shape)
 
@@ -147,7 +147,7 @@ def _results(value: Any) -> list[Any]:
 
 
 def _cpu_copy(tensor: Any) -> Any:
-    """A whole copy, lazy if the tensor is."""
+    """A full copy, lazy if the tensor is."""
     result = copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
     pending = getattr(result, "_pending", None)
     if layout_of(tensor) or tensor.device.type != "cpu":

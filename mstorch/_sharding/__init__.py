@@ -1,1 +1,1 @@
-"""Layouts, operator signatures and the move planner: pure functions of shapes."""
+"""Layouts, operator signatures and the redistribution planner: pure functions of shapes."""

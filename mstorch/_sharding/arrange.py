@@ -23,7 +23,7 @@ class Malformed(ValueError):
 class Arrangement:
     """The layouts in which an operator computes."""
 
-    cuts: Mapping[str, Cut]  # of the factors that are cut
+    cuts: Mapping[str, Cut]  # of the factors that are sharded
     inputs: tuple[Layout, ...]
     gradients: tuple[Layout, ...]  # as the local backward leaves them
     outputs: tuple[Layout, ...]
@@ -49,7 +49,7 @@ def arrange(signature: Signature, cuts: Mapping[str, Cut], world: int) -> Arrang
 
 
 def _at_rest(signature: Signature, dim: Dim, cut: Cut) -> Cut:
-    """A dimension that is only part of its factor, as in a concatenation, is kept cut evenly."""
+    """A dimension that is only part of its factor, as in a concatenation, is split evenly."""
     part = dim.factor and not dim.edges and dim.size != signature.sizes[dim.factor] * dim.scale
     return Cut.even(dim.size, cut.axes) if part else cut
 
@@ -80,20 +80,20 @@ def lone_layout(shape: Shape, entry: tuple[int, ...], world: int) -> Layout:
 
 
 def factor_counts(signature: Signature, counts: Counts) -> dict[str, int]:
-    """How many ways a strategy cuts each factor."""
+    """How many ways a strategy splits each factor."""
     check_counts(counts, [len(dims) for dims in signature.inputs])
     found: dict[str, tuple[int, int]] = {}
     for i, (dims, entry) in enumerate(zip(signature.inputs, counts)):
         for axis, (dim, count) in enumerate(zip(dims, entry)):
             if dim.factor is None:
                 if count > 1:
-                    why = "is broadcast and" if dim.size == 1 else "is needed whole and"
-                    raise Malformed(f"Dimension {axis} of input {i} {why} cannot be cut.")
+                    why = "is broadcast and" if dim.size == 1 else "must be replicated and"
+                    raise Malformed(f"Dimension {axis} of input {i} {why} cannot be sharded.")
                 continue
             first, where = found.setdefault(dim.factor, (count, i))
             if first != count:
                 raise Malformed(
-                    f"The shared dimension is cut in {first} in input {where} "
+                    f"The shared dimension is split in {first} in input {where} "
                     f"and in {count} in input {i}."
                 )
     return {factor: found[factor][0] for factor in signature.sizes if factor in found}
@@ -102,7 +102,7 @@ def factor_counts(signature: Signature, counts: Counts) -> dict[str, int]:
 def factor_cuts(
     signature: Signature, counts: Mapping[str, int], world: int, repeat_first: bool = False
 ) -> dict[str, Cut]:
-    """Lay the factors out on a device matrix in the order of `counts`, and cut them evenly."""
+    """Lay the factors out on a device matrix in the order of `counts`, and split them evenly."""
     used = prod(counts.values())
     check_devices(used, world)
     matrix = matrix_axes(list(counts.values()), 1 if repeat_first else world // used)
@@ -116,7 +116,7 @@ def by_strategy(signature: Signature, counts: Counts, world: int) -> Arrangement
 
 
 def by_inputs(signature: Signature, held: Sequence[Layout], pinned: bool = False) -> Arrangement:
-    """Keep the inputs where they are if the rule allows, and otherwise move the least.
+    """Keep the inputs' layouts if the rule allows, and otherwise redistribute the least.
 
     With `pinned` the first input is written to, so it decides alone.
     """
@@ -130,16 +130,16 @@ def by_inputs(signature: Signature, held: Sequence[Layout], pinned: bool = False
         options += _handovers(signature, held, options[0] if options else {}) + [{}]
 
     def price(option: Arrangement) -> tuple[int, int]:
-        moves = sum(map(cost, held, option.inputs))
-        if not moves:
+        volume = sum(map(cost, held, option.inputs))
+        if not volume:
             return 0, -len(option.cuts)
-        return moves + sum(cost(out, out.summed) for out in option.outputs), -len(option.cuts)
+        return volume + sum(cost(out, out.summed) for out in option.outputs), -len(option.cuts)
 
     return min((arrange(signature, cuts, world) for cuts in options or [{}]), key=price)
 
 
 def _kept(signature: Signature, held: Sequence[Layout], order: Iterable[int]) -> dict[str, Cut]:
-    """As many of the inputs' cuts as fit together, taken in the given order of inputs."""
+    """As many of the inputs' shardings as fit together, taken in the given order of inputs."""
     cuts: dict[str, Cut] = {}
     for i in order:
         for dim, cut in zip(signature.inputs[i], held[i].cuts):
@@ -161,7 +161,7 @@ def _fits(cuts: Mapping[str, Cut], cut: Cut) -> bool:
 def _handovers(
     signature: Signature, held: Sequence[Layout], cuts: Mapping[str, Cut]
 ) -> list[dict[str, Cut]]:
-    """Options in which a cut that cannot stay moves to another factor instead of vanishing."""
+    """Options in which axes that cannot stay on their factor shard another one instead."""
     lost = [cut for layout in held for cut in layout.cuts if cut.axes and _fits(cuts, cut)]
     return [
         {**cuts, factor: Cut.even(size, cut.axes)}

@@ -102,7 +102,7 @@ class Cut(NamedTuple):
         return Cut(axes, chunk_bounds(length, count_of(axes)))
 
     def refined(self, axes: Axes) -> Cut:
-        """Every block cut again along `axes`."""
+        """Every block split again along `axes`."""
         count = count_of(axes)
         inner = (a + b for a, z in pairwise(self.bounds) for b in chunk_bounds(z - a, count)[1:])
         return Cut(merged(self.axes + axes), (0, *inner))
@@ -116,9 +116,9 @@ _interned: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
 
 
 class Layout:
-    """A cut for each dimension of a tensor, and the axes along which it is a partial sum.
+    """How each dimension of a tensor is sharded, and the axes along which it is a partial sum.
 
-    Equal layouts are one object, so comparing and hashing them costs nothing. One that is cut
+    Equal layouts are one object, so comparing and hashing them costs nothing. One that is sharded
     further only to save memory remembers the layout in which the tensor is used, as `in_use`.
     """
 
@@ -193,11 +193,11 @@ class Layout:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        """Into how many blocks each dimension is cut, as in a strategy."""
+        """Into how many blocks each dimension is split, as in a strategy."""
         return tuple(count_of(cut.axes) for cut in self.cuts)
 
     def box(self, rank: int) -> Box:
-        """The part of the whole tensor that `rank` holds."""
+        """The part of the global tensor that `rank` holds."""
         return tuple(cut.span(rank) for cut in self.cuts)
 
     def local_shape(self, rank: int) -> Shape:
@@ -227,7 +227,7 @@ class Layout:
 
     @property
     def tensor_map(self) -> tuple[int | tuple[int, ...], ...]:
-        """For each dimension, the matrix axis that cuts it, counted from the right, or -1."""
+        """For each dimension, the matrix axis that shards it, counted from the right, or -1."""
         order = self.mesh_axes[::-1]
         maps = [tuple(order.index(axis) for axis in cut.axes) or (-1,) for cut in self.cuts]
         return tuple(m[0] if len(m) == 1 else m for m in maps)

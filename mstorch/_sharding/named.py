@@ -1,4 +1,4 @@
-"""Strategies that say along which named axes of a device matrix each dimension is cut."""
+"""Strategies that say along which named axes of a device matrix each dimension is sharded."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from .layout import Axes, Axis, count_of, matrix_axes, merged
 
-_UNCUT = "None"
+_REPLICATED = "None"
 _NOT_DEVICES = "interleaved_parallel"  # an axis of MindSpore's that counts steps in time
 
 
@@ -49,7 +49,7 @@ class Layout:
     """A device matrix with a name for each axis.
 
     Call it with an entry for each dimension of a tensor: an axis, a tuple of axes from the
-    outermost, or "None" for uncut. The result stands for that tensor in a strategy.
+    outermost, or "None" if it is replicated. The result stands for that tensor in a strategy.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Layout:
                     f'Layout takes a tuple of ints and one of names, as in ((2, 4), ("dp", "mp")), '
                     f"not {device_matrix!r} and {alias_name!r}."
                 )
-        if not len(device_matrix) == len(alias_name) == len(set(alias_name) - {"", _UNCUT}):
+        if not len(device_matrix) == len(alias_name) == len(set(alias_name) - {"", _REPLICATED}):
             raise ValueError(
                 f'Layout needs a name of its own, other than "None", for each axis of '
                 f"{device_matrix}, not {alias_name}."
@@ -80,7 +80,7 @@ class Layout:
 
     def __call__(self, *tensor_map: str | tuple[str, ...]) -> Layout:
         entries = tuple(entry if isinstance(entry, tuple) else (entry,) for entry in tensor_map)
-        used = [name for entry in entries for name in entry if name != _UNCUT]
+        used = [name for entry in entries for name in entry if name != _REPLICATED]
         if any(name not in self._names or used.count(name) > 1 for name in used):
             raise ValueError(
                 f'A layout takes "None" and each of {self._names} at most once, not {tensor_map}.'
@@ -101,13 +101,13 @@ class Layout:
 
     def _counts(self) -> Mapped:
         sizes = [1 if n == _NOT_DEVICES else size for n, size in zip(self._names, self._matrix)]
-        axes = {_UNCUT: (), **dict(zip(self._names, matrix_axes(sizes)))}
+        axes = {_REPLICATED: (), **dict(zip(self._names, matrix_axes(sizes)))}
         nested = (merged(a for name in entry for a in axes[name]) for entry in self._mapping())
         return Mapped(tuple(nested), prod(sizes))
 
     def to_dict(self) -> dict[str, Any]:
         """The device matrix, the names of its axes and the tensor map, as MindSpore gives them."""
-        position = {_UNCUT: -1} | {name: i for i, name in enumerate(reversed(self._names))}
+        position = {_REPLICATED: -1} | {name: i for i, name in enumerate(reversed(self._names))}
         maps = [tuple(position[name] for name in entry) for entry in self._mapping()]
         return {
             "device_matrix": self._matrix,

@@ -1,4 +1,4 @@
-"""The move planner: the collectives that take a tensor from one layout to another."""
+"""The redistribution planner: the collectives that take a tensor from one layout to another."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ def _reduction(source: Layout, target: Layout, nested: bool) -> Steps:
         part = target.with_partial(alike)
         return Step("reduce_scatter", source, part, apart), Step("all_reduce", part, target, alike)
 
-    # Sum one share on each rank, then move the shares: no dearer than an all-reduce alone.
+    # A reduce-scatter and then a redistribution cost no more than an all-reduce alone.
     def merit(dim: int) -> tuple[bool, int]:
         cut: Cut = target.cuts[dim]
         return not independent(axes + cut.axes), source.shape[dim] // source.counts[dim]

@@ -1,4 +1,4 @@
-"""An operator's sharding rule as data: which dimensions of its tensors are cut together."""
+"""An operator's sharding rule as data: which dimensions of its tensors are sharded together."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Mismatch(ValueError):
 
 
 class Dim(NamedTuple):
-    """A dimension of a tensor, and the factor that it is cut with (None: never cut).
+    """A dimension of a tensor, and the factor that it is sharded with (None: always replicated).
 
     Position `i` of the factor lies at `i * scale - offset` of the dimension, or at `edges[i]`.
     """
@@ -33,7 +33,7 @@ class Dim(NamedTuple):
         return Cut(axes, tuple(min(max(b, 0), self.size) for b in at))
 
     def factor_cut(self, cut: Cut, size: int) -> Cut:
-        """The cut of a factor of `size` under which this dimension keeps `cut`, if there is one."""
+        """The `Cut` of a factor of `size` under which this dimension keeps `cut`, if any."""
         spans = self.edges is None and self.size == size * self.scale
         if spans and all(b % self.scale == 0 for b in cut.bounds):
             return Cut(cut.axes, tuple(b // self.scale for b in cut.bounds))
@@ -47,17 +47,17 @@ Dims = tuple[Dim, ...]
 class Signature:
     """The dimensions of an operator's inputs and outputs.
 
-    A cut factor that an output lacks leaves that output a partial sum, unless it is `coded`:
+    A sharded factor that an output lacks leaves that output a partial sum, unless it is `custom`:
     then the rule's local code combines the ranks' results.
     """
 
     inputs: tuple[Dims, ...]
     outputs: tuple[Dims, ...]
-    sizes: Mapping[str, int]  # of the factors that may be cut, in the device matrix's order
+    sizes: Mapping[str, int]  # of the factors that may be sharded, in the device matrix's order
     custom: frozenset[str] = frozenset()
 
     def lacking(self, dims: Dims, cuts: Mapping[str, Cut], skip: Iterable[str] = ()) -> Axes:
-        """The axes of the cut factors that are not among `dims`."""
+        """The axes of the sharded factors that are not among `dims`."""
         present = {dim.factor for dim in dims}.union(skip)
         return tuple(axis for f, cut in cuts.items() if f not in present for axis in cut.axes)
 

@@ -26,7 +26,7 @@ from .._runtime.tensor import (
 )
 from .._runtime.tensor.dtensor import adopt, open_groups
 from .._sharding.layout import Layout
-from ._stored import CheckpointError, Slice, StoredTensor, whole_box
+from ._stored import CheckpointError, Slice, StoredTensor, full_box
 
 T = TypeVar("T")
 _WORTH_DEFERRING = 2**20  # bytes
@@ -56,11 +56,11 @@ def global_shape_of(stored: StoredTensor) -> tuple[int, ...]:
     return stored.slice_of.layout.shape if stored.slice_of else stored.shape
 
 
-def moved(rank: Rank, shard: StoredTensor, layout: Layout) -> torch.Tensor:
+def redistributed(rank: Rank, shard: StoredTensor, layout: Layout) -> torch.Tensor:
     """This rank's shard after redistributing to `layout`. All ranks must call this."""
     assert shard.slice_of is not None
     data = torch.empty(shard.shape, dtype=shard.dtype, device=rank.device)
-    shard.read_into(data, whole_box(shard.shape))
+    shard.read_into(data, full_box(shard.shape))
     return redistribution(rank, shard.slice_of.layout, layout)(data)
 
 
@@ -101,11 +101,11 @@ def assign_shard(rank: Rank, tensor: Any, shard: StoredTensor) -> None:
     with torch.inference_mode(False), torch.no_grad():
         free = isinstance(tensor, ShardedTensor) and tensor._is_param and tensor._layout is None
         if free and (rank.config.global_view or is_optimizer_state(tensor)):
-            replace_data(tensor, moved(rank, shard, layout).to(tensor.dtype), layout)
+            replace_data(tensor, redistributed(rank, shard, layout).to(tensor.dtype), layout)
             tensor._state.agreed = True
             open_groups(rank, layout)
             return
-        data = moved(rank, shard, held_layout(rank, tensor))
+        data = redistributed(rank, shard, held_layout(rank, tensor))
         before_write(rank, [resolve(rank, tensor)])
         torch.detach(tensor).copy_(data)
         after_write(rank, [tensor])

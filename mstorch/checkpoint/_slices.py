@@ -14,7 +14,7 @@ from .._planning.strategy_file import Strategies
 from .._runtime.base import listing, user_line
 from .._sharding.layout import Box, Layout, block_of, first_of
 from ._files import FORMATS, PathLike, read_file
-from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, joined, whole_box
+from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, full_box, joined
 
 Values = dict[str, StoredTensor | str]
 _COUNTERS = ("global_step", "step_num", "epoch_num")
@@ -65,7 +65,7 @@ def noted_layout(
 
 def _sample(stored: StoredTensor) -> tuple[tuple[int, ...], torch.dtype, bytes]:
     """A fingerprint from the first rows, which tells most tensors apart."""
-    box = whole_box((min(stored.shape[0], 2), *stored.shape[1:]) if stored.shape else ())
+    box = full_box((min(stored.shape[0], 2), *stored.shape[1:]) if stored.shape else ())
     return stored.shape, stored.dtype, bytes(bytes_of(stored.read(box))[:4096])
 
 
@@ -123,7 +123,7 @@ def ranks_needed(rank: int, source: Strategies, target: Strategies | None) -> se
     for name, layout in sorted(source.parameters.items(), key=lambda p: -np.prod(p[1].counts)):
         wanted = target.layout_of(name, layout.shape) if target else None
         box, (starts, stops) = (
-            wanted.box(rank) if wanted else whole_box(layout.shape),
+            wanted.box(rank) if wanted else full_box(layout.shape),
             layout.corners,
         )
         lows, highs = [span.start for span in box], [span.stop for span in box]

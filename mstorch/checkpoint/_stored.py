@@ -19,7 +19,7 @@ class CheckpointError(RuntimeError, ValueError):
     """A checkpoint is absent, damaged or not written, or does not fit the net."""
 
 
-def whole_box(shape: Shape) -> Box:
+def full_box(shape: Shape) -> Box:
     return tuple(slice(0, length) for length in shape)
 
 
@@ -102,7 +102,7 @@ class StoredTensor:
 
     def read(self, box: Box | None = None) -> torch.Tensor:
         """A box, by default all, on the CPU."""
-        box = whole_box(self.shape) if box is None else box
+        box = full_box(self.shape) if box is None else box
         if 0 in shape_of(box):
             return torch.empty(shape_of(box), dtype=self.dtype, device="cpu")
         return self.fetch(box).cpu()
@@ -114,7 +114,7 @@ class StoredTensor:
 
     def pieces(self) -> Iterator[tuple[Box, torch.Tensor]]:
         """All of it, a few blocks at a time."""
-        boxes = blocks(whole_box(self.shape), self.row_bytes, 4 * BLOCK)
+        boxes = blocks(full_box(self.shape), self.row_bytes, 4 * BLOCK)
         return ((box, self.read(box)) for box in boxes)
 
     def part(self, box: Box, slice_of: Slice | None = None) -> StoredTensor:

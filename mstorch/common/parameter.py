@@ -143,10 +143,10 @@ class Parameter(Tensor):
         return like(self, init)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        cut = f", sharding={self._layout}" if self._layout and self._layout.axes else ""
+        sharding = f", sharding={self._layout}" if self._layout and self._layout.axes else ""
         return (
             f"Parameter (name={self.name}, shape={self.shape}, dtype={self.dtype}, "
-            f"requires_grad={self.requires_grad}{cut})"
+            f"requires_grad={self.requires_grad}{sharding})"
         )
 
     __str__ = __repr__

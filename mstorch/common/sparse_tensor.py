@@ -66,16 +66,16 @@ class RowTensor:
     def _in(self, layout: Layout | None) -> SparseGrad:
         """This rank's rows under a layout of the table. Dispatch must be off."""
         rank = current()
-        whole = Layout.replicated(self.dense_shape, rank.world)
+        replicated = Layout.replicated(self.dense_shape, rank.world)
         source, target = (
-            given if given and given.axes else whole for given in (self._layout, layout)
+            given if given and given.axes else replicated for given in (self._layout, layout)
         )
         if source is target:
             return self._rows
         prepare_rows(rank, source, target)
         return redistribute_rows(rank, self._rows, source, target)
 
-    def _whole(self) -> SparseGrad:
+    def _full_rows(self) -> SparseGrad:
         if self._gathered is None:
             self._gathered = self._in(None).listed()
         return self._gathered
@@ -88,13 +88,13 @@ class RowTensor:
     def indices(self) -> Tensor:
         """The row number of each entry, gathered from all ranks."""
         with no_dispatch():
-            return self._tagged(self._whole().ids)
+            return self._tagged(self._full_rows().ids)
 
     @property
     def values(self) -> Tensor:
         """The entries, one for each of `indices`, gathered from all ranks."""
         with no_dispatch():
-            return self._tagged(self._whole().values)
+            return self._tagged(self._full_rows().values)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -179,5 +179,5 @@ class RowTensor:
         return self + -other
 
     def __repr__(self) -> str:
-        cut = f", sharding={self._layout}" if self._layout and self._layout.axes else ""
-        return f"RowTensor(dense_shape={list(self.dense_shape)}, dtype={self.dtype}{cut})"
+        sharding = f", sharding={self._layout}" if self._layout and self._layout.axes else ""
+        return f"RowTensor(dense_shape={list(self.dense_shape)}, dtype={self.dtype}{sharding})"

@@ -45,7 +45,7 @@ class Differentiated(NamedTuple):
     weights: tuple[Any, ...]
 
 
-def at_boundary(owner: Any, body: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+def as_root_call(owner: Any, body: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
     """Call `body`, as the root call unless a Cell or gradient function is already running."""
     return body(*args, **kwargs) if current().step else call_root(owner, body, args, kwargs)
 

@@ -60,7 +60,7 @@ def state_for(rank: Rank, state: Any, weight: Any) -> Any:
     return state
 
 
-def cutting(weight: Any, dims: Iterable[int] | None = None) -> Axes:
+def sharding_axes(weight: Any, dims: Iterable[int] | None = None) -> Axes:
     """The mesh axes along which these dimensions of a weight, by default all, are sharded."""
     layout = layout_of(weight)
     if layout is None:
@@ -87,7 +87,7 @@ def norms(tensors: Sequence[torch.Tensor], weights: Sequence[Any]) -> list[torch
     found = [torch.linalg.vector_norm(t, dtype=accumulator(t.dtype)) for t in tensors]
     together = defaultdict(list)
     for i, weight in enumerate(weights):
-        if axes := cutting(weight):
+        if axes := sharding_axes(weight):
             together[axes].append(i)
     for axes, chosen in together.items():
         squares = total(torch.stack([found[i] for i in chosen]).square(), axes)
@@ -106,4 +106,4 @@ def centralized(grad: torch.Tensor, weight: Any) -> torch.Tensor:
         return grad
     dims = range(1, len(shape))
     sums = grad.sum(tuple(dims), keepdim=True, dtype=accumulator(grad.dtype))
-    return grad - (total(sums, cutting(weight, dims)) / prod(shape[1:])).to(grad.dtype)
+    return grad - (total(sums, sharding_axes(weight, dims)) / prod(shape[1:])).to(grad.dtype)

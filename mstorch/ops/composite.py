@@ -10,7 +10,7 @@ import torch
 from .._runtime.base import accumulator, tensors_in, user_line
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
-from ._gradients import at_boundary, differentiate
+from ._gradients import as_root_call, differentiate
 from ._maps import HyperMap, Map, MultitypeFuncGraph
 
 __all__ = [
@@ -86,7 +86,7 @@ class GradOperation:
                     grads = (inputs, shaped) if self.get_all else shaped
                 return (value, grads) if value_too else grads
 
-            return at_boundary(fn, body, args, kwargs)
+            return as_root_call(fn, body, args, kwargs)
 
         return gradient
 
@@ -134,7 +134,7 @@ def value_and_grad(
                 parts.append(of_weights[0] if isinstance(weights, torch.Tensor) else of_weights)
             return value, parts[0] if len(parts) == 1 else tuple(parts)
 
-        return at_boundary(fn, body, args, kwargs)
+        return as_root_call(fn, body, args, kwargs)
 
     return both
 

@@ -171,9 +171,9 @@ class Forward:
 def _gathered(tensor: Any) -> Any:
     if not is_sharded(tensor):
         return tensor
-    whole = tensor.full_tensor()
+    full = tensor.full_tensor()
     with no_dispatch():
-        return tag(whole, Layout.replicated(tensor._layout.shape, tensor._layout.world))
+        return tag(full, Layout.replicated(tensor._layout.shape, tensor._layout.world))
 
 
 class Generate:

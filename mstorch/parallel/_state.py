@@ -18,14 +18,14 @@ def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[st
     With `rank`, only that rank keeps it, and the others get an empty dict.
     """
     keep, state = rank in (None, current().index), {}
-    wholes: dict[int, torch.Tensor] = {}  # Tied weights stay one tensor.
+    full_tensors: dict[int, torch.Tensor] = {}  # Tied weights stay one tensor.
     with torch.no_grad():
         for name, value in module.state_dict(keep_vars=True).items():
-            if isinstance(value, torch.Tensor) and id(value) not in wholes:
-                whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+            if isinstance(value, torch.Tensor) and id(value) not in full_tensors:
+                full = value.full_tensor() if hasattr(value, "full_tensor") else value
                 own = is_sharded(value)
-                wholes[id(value)] = whole.detach().to("cpu", copy=not own) if keep else value
-            state[name] = wholes.get(id(value), value)
+                full_tensors[id(value)] = full.detach().to("cpu", copy=not own) if keep else value
+            state[name] = full_tensors.get(id(value), value)
     return state if keep else {}
 
 

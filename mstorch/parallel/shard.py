@@ -8,7 +8,7 @@ from typing import Any
 
 from .._runtime.base import user_line
 from .._sharding.named import Layout
-from ..ops._gradients import at_boundary
+from ..ops._gradients import as_root_call
 from ..ops._sharded import Edge, Sharded
 
 __all__ = ["Layout", "reshard", "shard"]
@@ -21,7 +21,7 @@ def shard(
     edges = Sharded.of(fn, in_strategy, out_strategy, parameter_plan)
 
     def sharded(*args: Any, **kwargs: Any) -> Any:
-        return at_boundary(sharded, partial(edges.call, fn), args, kwargs)
+        return as_root_call(sharded, partial(edges.call, fn), args, kwargs)
 
     return sharded
 

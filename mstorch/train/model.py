@@ -12,7 +12,7 @@ from .. import amp
 from .._runtime.base import user_line
 from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
-from ..ops._gradients import at_boundary
+from ..ops._gradients import as_root_call
 from ._batches import Batch, Reader, as_batch
 from ._evaluation import by_name, evaluators, joined, unsharded, update
 from ._plans import context_of, first_batch, only_plans, place, plan
@@ -265,7 +265,7 @@ class Model:
                 run._step += 1
                 args.cur_step_num, args.eval_dataset_element = run._step, batch
                 hooks("eval_step_begin", run)
-                args.net_outputs = outputs = self._whole_outputs(run._team, batch)
+                args.net_outputs = outputs = self._global_outputs(run._team, batch)
                 hooks("eval_step_end", run)
                 for metric in [*self._metrics.values(), *[loss] * bool(self._eval_indexes)]:
                     update(metric, outputs, self._eval_indexes)
@@ -281,11 +281,11 @@ class Model:
         return args.metrics
 
     @torch.no_grad()
-    def _whole_outputs(self, team: Team, batch: Batch | None) -> tuple[Any, ...]:
+    def _global_outputs(self, team: Team, batch: Batch | None) -> tuple[Any, ...]:
         outputs, net = None, self._eval_network
         if batch is not None:
             batch = self._checked(batch) if self._evaluates_loss_fn else batch
-            result = unsharded(at_boundary(net, net, batch, {}))  # A direct call gives local rows.
+            result = unsharded(as_root_call(net, net, batch, {}))  # A direct call gives local rows.
             outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
         if outputs is not None and (team.rank.config.global_view or len(team.members) == 1):
             return outputs

@@ -16,7 +16,7 @@ from .._runtime.state import Rank, current
 from .._runtime.tensor import is_optimizer_state
 from .._sharding.layout import Box, Layout
 from ..checkpoint._files import PathLike, read_file, write_file
-from ..checkpoint._live import held_by, is_lazy, moved, together
+from ..checkpoint._live import held_by, is_lazy, redistributed, together
 from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
 from ..checkpoint._stored import CheckpointError, StoredTensor
 from ..common.parameter import Parameter
@@ -108,18 +108,18 @@ def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) ->
         shape = shards[name].slice_of.layout.shape
 
         def fetch(box: Box) -> torch.Tensor:
-            return moved(rank, waiting.pop(name), Layout.replicated(shape, rank.world))[box]
+            return redistributed(rank, waiting.pop(name), Layout.replicated(shape, rank.world))[box]
 
         return StoredTensor(shards[name].dtype, shape, fetch)
 
     def write() -> None:
-        wholes = {name: gathered(name) for name in shards}
+        full_tensors = {name: gathered(name) for name in shards}
         try:
             if places.index(places[rank.index]) == rank.index:
-                write_file(path, {**values, **wholes}, crc)
+                write_file(path, {**values, **full_tensors}, crc)
         finally:  # The others need this rank's shards even if its disk is full.
             for name in list(waiting):
-                wholes[name].fetch(())
+                full_tensors[name].fetch(())
 
     together(rank, write, "save_checkpoint")
 

@@ -47,7 +47,7 @@ def test_the_form_of_a_strategy_error():
     assert message.splitlines() == [
         f"MatMul at test_errors.py:{net.block.lines[1]} cannot use ((4, 2), (1, 2)) "
         "for shapes (64, 32) and (32, 64).",
-        "The shared dimension is cut in 2 in input 0 and in 1 in input 1. "
+        "The shared dimension is split in 2 in input 0 and in 1 in input 1. "
         "Try ((4, 1), (1, 2)) or ((2, 2), (2, 2)).",
         f"The strategy of Fn.block.fc was set at test_errors.py:{net.block.lines[0]}.",
     ]
@@ -62,8 +62,8 @@ def test_the_form_of_a_strategy_error():
         (lambda x, w: P.MatMul().shard(((3, 1), (1, 1)))(x, w), "3 devices, which does not divide"),
         (lambda x, w: P.MatMul().shard(((4, 2), (2, 1)))(x, w), "8 devices, which does not divide"),
         (lambda x, w: P.MatMul().shard(((2, 1), (1, 1)), ((3, 1),))(x, w), "out_strategy"),
-        (lambda x, w: P.Mul().shard(((2, 2), (2, 2)))(x, x[:1]), "broadcast and cannot be cut"),
-        (lambda x, w: P.PReLU().shard(((1, 2), (1,)))(x, x[0]), "cut in 2 in input 0 and in 1"),
+        (lambda x, w: P.Mul().shard(((2, 2), (2, 2)))(x, x[:1]), "broadcast and cannot be sharded"),
+        (lambda x, w: P.PReLU().shard(((1, 2), (1,)))(x, x[0]), "split in 2 in input 0 and in 1"),
         (lambda x, w: P.Reshape().shard(((8, 1),))(x, (-1,)), "does not divide"),
         (lambda x, w: P.Concat().shard(((2, 1), (1, 2)))((x, x)), "shared dimension"),
         (lambda x, w: P.Gather().shard(((2, 1),))(x, Tensor([1]), 0), "needs 2 tuples"),

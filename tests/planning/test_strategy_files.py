@@ -119,7 +119,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
         (["operators"], [], 'no object "operators"'),
         (["parameters", "a"], 3, "'a' among its parameters, \"shape\" is missing"),
         (["parameters", "a", "shape"], [8, 10.5], "10.5 in place of a count"),
-        (["parameters", "a", "bounds"], [[0, 8], [0, 6, 3, 9, 10]], "do not cut 10 into 4"),
+        (["parameters", "a", "bounds"], [[0, 8], [0, 6, 3, 9, 10]], "do not split 10 into 4"),
         (["parameters", "a", "axes"], [[], [[2, 4]]], "axis of 4 devices"),
         (["parameters", "a", "axes"], [[[1, 2]], [[1, 4]]], "overlap"),
         (["parameters", "a", "axes"], [[]], "an item for each dimension"),

@@ -204,9 +204,9 @@ def test_empty_shards_follow_autocast():
 @pytest.mark.parametrize(
     "strategy, group, problem",
     [
-        (((1, 1, 1, 1), (1, 1, 2, 1)), 1, "Dimension 2 of input 1 is needed whole"),
+        (((1, 1, 1, 1), (1, 1, 2, 1)), 1, "Dimension 2 of input 1 must be replicated"),
         (((1, 2, 1, 1), (1, 1, 1, 1)), 1, "shared dimension"),
-        (((1, 2, 1, 1), (2, 2, 1, 1)), 2, "Dimension 1 of input 1 is needed whole"),
+        (((1, 2, 1, 1), (2, 2, 1, 1)), 2, "Dimension 1 of input 1 must be replicated"),
     ],
 )
 def test_strategies_without_a_meaning_are_refused(strategy, group, problem):

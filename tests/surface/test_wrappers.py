@@ -70,7 +70,7 @@ def test_only_enable_nd_tp_lets_the_inputs_cut_a_dimension_differently():
         return values[0]
 
     matches(run, X @ W, 8)
-    with pytest.raises(ms.StrategyError, match="cut in 8 in input 0 and in 2"):
+    with pytest.raises(ms.StrategyError, match="split in 8 in input 0 and in 2"):
         on_ranks(lambda: product(ops.MatMul().shard(strategy)), 8)
     with pytest.raises(ms.StrategyError, match="8 devices"):
         on_ranks(lambda: product(ops.MatMul().shard((CUBE("dp", "None"), (1, 1)))), 4)

@@ -1,6 +1,6 @@
 """Reading and writing the entries that a tensor of indices names: the gather and scatter families.
 
-Where an indexed dimension is cut, each rank serves the entries that lie in its shard.
+Where an indexed dimension is sharded, each rank serves the entries that lie in its shard.
 """
 
 from __future__ import annotations
@@ -58,31 +58,33 @@ class Address:
 
 
 def _factors(x: Shape, index: Shape, address: Address) -> tuple[list[str], list[str], Any, str]:
-    """The factors of the target, the indices and the entries, and those that are never cut."""
+    """The factors of the target, the indices and the entries, and those that stay replicated."""
     if not address.axes or address.axes[-1] >= len(x):
         raise Mismatch(f"The indices cannot address dimensions {address.axes} among {len(x)}.")
     target, own = names(len(x), "t"), names(len(index), "i")
-    shared, whole = list(range(address.batch)), own[-1:] if address.stacked else []
+    shared, replicated = list(range(address.batch)), own[-1:] if address.stacked else []
     if address.elements:
         others = [dim for dim in range(len(x)) if dim not in address.axes]
         if len(index) != len(x) or any(index[dim] > x[dim] for dim in others):
             raise Mismatch("The indices need as many dimensions as the input, and none longer.")
         shared = [dim for dim in others if index[dim] == x[dim]]
-        whole = [name for dim in others if dim not in shared for name in (target[dim], own[dim])]
+        replicated = [
+            name for dim in others if dim not in shared for name in (target[dim], own[dim])
+        ]
     for dim in shared:
         own[dim] = target[dim]
-    return target, own, address.entry_shape(target, own), " ".join(whole)
+    return target, own, address.entry_shape(target, own), " ".join(replicated)
 
 
 def _pick_signature(x: Any, index: Any, address: Address) -> Signature:
-    target, own, entries, whole = _factors(x.shape, index.shape, address)
-    return parse(declaration([target, own], [entries]), [x.shape, index.shape], whole)
+    target, own, entries, replicated = _factors(x.shape, index.shape, address)
+    return parse(declaration([target, own], [entries]), [x.shape, index.shape], replicated)
 
 
 def _put_signature(x: Any, index: Any, values: Any, address: Address, op: str) -> Signature:
-    target, own, entries, whole = _factors(x.shape, index.shape, address)
+    target, own, entries, replicated = _factors(x.shape, index.shape, address)
     shapes = [x.shape, index.shape, values.shape]
-    return parse(declaration([target, own, entries], [target]), shapes, whole)
+    return parse(declaration([target, own, entries], [target]), shapes, replicated)
 
 
 def _columns(index: Tensor, address: Address) -> list[Tensor]:
@@ -242,7 +244,7 @@ def put_rows(x: Tensor, values: Tensor, rows: Shape, op: str) -> Tensor:
 
 
 def _sums_signature(index: Any, values: Any, address: Address, shape: Shape) -> Signature:
-    """Here the entries may be cut, which leaves a partial sum."""
+    """Here the entries may be sharded, which leaves a partial sum."""
     both = _put_signature(Operand(shape), index, values, address, "add")
     target, gone = both.inputs[0], {both.inputs[0][axis].factor for axis in address.axes}
     output = tuple(Dim(None, dim.size) if dim.factor in gone else dim for dim in target)
@@ -266,7 +268,7 @@ def scattered_sums(index: Tensor, values: Tensor, address: Address, shape: Shape
 
 
 def _arrange_put(request: RuleCall, pinned: bool) -> Arrangement:
-    """Only the target's factors stay cut: a shard needs every entry that may fall in it."""
+    """Only the target's factors stay sharded: a shard needs every entry that may fall in it."""
     signature = request.signature
     if request.counts is None:
         cuts = arrange.by_inputs(signature, request.held, pinned).cuts

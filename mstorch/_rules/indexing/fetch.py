@@ -1,4 +1,4 @@
-"""Reading rows of a table that is cut by row. Each row crosses once to each rank that needs it."""
+"""Reading rows of a row-sharded table. Each row crosses once to each rank that needs it."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _most_edges(count: int, bounds: Sequence[int], own: int) -> list[int]:
 
 
 def fetch(ctx: LocalContext, table: Table, index: Tensor) -> Tensor:
-    """This rank's block of the result, for an `index` of rows of the whole table."""
+    """This rank's block of the result, for an `index` of rows of the global table."""
     rank, (axes, bounds) = ctx.rank, ctx.layouts.cuts[ROWS]
     peers = ctx.peers(axes, "exchanges the rows of a sharded table")
     own, given, out = peers.index, ctx.layouts.inputs[1], ctx.layouts.outputs[0]

@@ -80,7 +80,7 @@ def _validity(
 
 
 def _rows_of(ids: Tensor, form: Form, height: int, width: int, columns: slice) -> Tensor:
-    """The rows of the whole table that the ids name."""
+    """The rows of the global table that the ids name."""
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"The lookup at {user_line()} needs integer indices, not {ids.dtype}.")
     index = ids.long() - form.offset if form.offset else ids.long()
@@ -90,7 +90,7 @@ def _rows_of(ids: Tensor, form: Form, height: int, width: int, columns: slice) -
     return torch.where(index < 0, index + height, index) if form.outside == "wrap" else index
 
 
-def whole_rows(table: Tensor, ids: Tensor, form: Form) -> Tensor:
+def global_rows(table: Tensor, ids: Tensor, form: Form) -> Tensor:
     """The checked rows that ids name, on one device."""
     height = table.shape[form.axis]
     if [offset for _, offset in form.blocks] == form.starts(height)[:-1]:
@@ -107,7 +107,7 @@ def lookup(table: Tensor, ids: Tensor, form: Form) -> Tensor:
     source = Table(current(), table, position(form.axis, table.ndim), form.sparse)
     if form.blocks:
         _signature(Operand(tuple(table.shape)), Operand(tuple(ids.shape)), form)
-    index = whole_rows(table, ids, form).reshape(-1)
+    index = global_rows(table, ids, form).reshape(-1)
     return source.shaped(read_here(source, index, form.outside == "zero"), ids.shape)
 
 
@@ -121,7 +121,7 @@ def _signature(table: Operand, ids: Operand, form: Form) -> Signature:
 
 
 def _by_fields(plain: Signature, form: Form) -> Signature:
-    """Under manual_split, the table's row blocks are cut together with the columns of ids."""
+    """Under manual_split, the table's row blocks are sharded together with the columns of ids."""
     (table, ids), out = plain.inputs, plain.outputs[0]
     if table[0].factor != ROWS or not ids:
         raise Mismatch("manual_split needs axis 0 and indices with at least one dimension.")
@@ -138,7 +138,7 @@ def _by_fields(plain: Signature, form: Form) -> Signature:
 
 
 def table_matrix(request: RuleCall) -> Arrangement:
-    """MindSpore's device matrix for a lookup: copies on the left, and cut ids before cut rows."""
+    """MindSpore's device matrix for a lookup: replicas, then the ids' axes, then the rows'."""
     signature, counts = request.signature, request.counts
     if counts is None:
         return arrange.by_inputs(signature, request.held)
@@ -148,7 +148,7 @@ def table_matrix(request: RuleCall) -> Arrangement:
     if per_factor.get(FIELDS) != signature.sizes.get(FIELDS):
         raise Malformed(
             f"manual_split has {signature.sizes[FIELDS]} blocks, so the table's rows and the "
-            "indices' columns must be cut that many ways."
+            "indices' columns must be split that many ways."
         )
     if per_factor.get(ROWS, 1) > 1:
         batch = [dim.factor for dim in signature.inputs[1]]
@@ -158,7 +158,7 @@ def table_matrix(request: RuleCall) -> Arrangement:
 
 
 def _arrange(request: RuleCall) -> Arrangement:
-    """With cut rows, also choose who gets which results, and whether ids stay cut."""
+    """With sharded rows, also choose who gets which results, and whether ids stay sharded."""
     layouts = table_matrix(request)
     if ROWS not in layouts.cuts or ROWS not in request.signature.custom:
         return layouts
@@ -206,7 +206,7 @@ def check_ids(ctx: LocalContext, table: Tensor, ids: Tensor, form: Form) -> None
 
 
 def local_rows(ctx: LocalContext, table: Tensor, ids: Tensor, form: Form) -> tuple[Table, Tensor]:
-    """This rank's part of the table, and the rows of the whole table that its ids name."""
+    """This rank's part of the table, and the rows of the global table that its ids name."""
     source = Table(ctx.rank, table, form.axis % table.ndim, form.sparse, ctx)
     return source, _rows_of(ids, form, *_facts(ctx, form, ctx.layouts.inputs[1]))
 
@@ -279,7 +279,7 @@ def _embedding(
 ) -> Any:
     if max_norm is not None and is_sharded(weight):
         raise ParallelError(
-            f"embedding at {user_line()} would rescale rows of a cut table in place. "
+            f"embedding at {user_line()} would rescale rows of a sharded table in place. "
             "Use mstorch.nn.EmbeddingLookup, whose max_norm rescales the result."
         )
     if max_norm is not None or scale_grad_by_freq:

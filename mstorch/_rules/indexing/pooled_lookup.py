@@ -26,7 +26,7 @@ from ..._sharding.layout import block_of, count_of
 from ..._sharding.signature import Signature, parse
 from ..reduction.segments import segment_extreme
 from .fetch import ROWS, Table, read_here
-from .lookup import Form, check_ids, local_rows, table_matrix, whole_rows
+from .lookup import Form, check_ids, global_rows, local_rows, table_matrix
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def pooled_lookup(
     RULES[pooled_lookup].bind((table, ids, weights, fields, how), {})  # It checks the shapes.
     require(None, *_valid_fields(fields, how.fields), sync=True)
     source = Table(current(), table, 0, how.form.sparse)
-    return _pool(None, source, whole_rows(table, ids, how.form), weights, fields, how)
+    return _pool(None, source, global_rows(table, ids, how.form), weights, fields, how)
 
 
 def _signature(

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, cut by batch and by head."""
+"""Scaled dot-product attention, sharded by batch and by head."""
 
 from __future__ import annotations
 
@@ -74,9 +74,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     inputs = query, key, value, attn_mask
-    if (
-        dropout_p
-    ):  # Step by step, because the mask that a fused kernel draws would depend on the cut.
+    if dropout_p:  # Step by step, because a fused kernel's mask would depend on the sharding.
         if enable_gqa and key.shape[-3] != query.shape[-3]:
             key, value = (_repeated(t, query.shape[-3]) for t in (key, value))
         return F.dropout(_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
@@ -114,7 +112,7 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 @rewrite(F.multi_head_attention_forward, everywhere=True)
 def _multi_head(*args: Any, **kwargs: Any) -> Any:
-    """`torch.nn.MultiheadAttention`. Its rare forms run whole."""
+    """`torch.nn.MultiheadAttention`. Its rare forms run replicated."""
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     call = SimpleNamespace(**bound.arguments)

@@ -33,7 +33,7 @@ def _letters(term: str) -> list[str]:
 
 
 def _bound(equation: str, shapes: Sequence[Shape]) -> Signature | None:
-    """An equation is nearly a signature. A letter broadcasts, and a diagonal is never cut."""
+    """An equation is nearly a signature. A letter broadcasts, and a diagonal is never sharded."""
     left, arrow, right = "".join(equation.split()).partition("->")
     terms = [_letters(term) for term in left.split(",")]
     used = [letter for term in terms for letter in term]
@@ -142,7 +142,7 @@ def _distance(
     """The norm of the norms of the parts. Order 0 counts, and counts add up."""
     parts = ctx.stack(torch.cdist(x1, x2, p, *args, **kwargs))
     distances = torch.linalg.vector_norm(parts, p or 1, 0)
-    if p == inf:  # torch gives each of several greatest differences the whole gradient.
+    if p == inf:  # torch gives each of several greatest differences the full gradient.
         return Carry.apply(distances, torch.where(parts == distances, parts, 0).sum(0))
     return distances
 

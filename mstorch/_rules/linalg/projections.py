@@ -58,7 +58,7 @@ def _addmm(
 
 
 def unpack(x: Tensor, sizes: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """Pieces of the last dimension, such as queries, keys and values. Each is cut evenly."""
+    """Pieces of the last dimension, such as queries, keys and values. Each is split evenly."""
     return tuple(torch.split(x, list(sizes), -1))
 
 
@@ -116,7 +116,7 @@ declare(
 
 
 def _unpacked(x: Any, size: Any, dim: Any) -> Any:
-    """`split`, if it divides a last dimension that is cut into pieces that every rank can share."""
+    """`split`, if it divides a sharded last dimension into pieces that every rank can share."""
     if not is_global(x) or x.ndim < 2 or dim not in (-1, x.ndim - 1):
         return NotImplemented
     rank, length = current(), x.shape[-1]

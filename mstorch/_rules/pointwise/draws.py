@@ -1,4 +1,4 @@
-"""Tensors whose elements follow from their position in the whole: random draws and ranges.
+"""Tensors whose elements follow from their global position: random draws and ranges.
 
 Each operator takes a tensor that gives the result its shape, type and layout.
 """

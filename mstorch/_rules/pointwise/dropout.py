@@ -1,4 +1,4 @@
-"""Dropout, whose mask depends on an element's position and so not on the cut."""
+"""Dropout, whose mask depends on an element's position and so not on the sharding."""
 
 from __future__ import annotations
 

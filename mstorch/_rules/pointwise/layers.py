@@ -70,7 +70,7 @@ def response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float
     return x / (bias + alpha * squares.unfold(-1, 2 * radius + 1, 1).sum(-1).movedim(-1, 1)) ** beta
 
 
-def _channels_whole(x: Operand, *_: Any) -> Signature:
+def _channels_replicated(x: Operand, *_: Any) -> Signature:
     return parse("n c ... -> n c ...", [x.shape], replicated="c")
 
 
@@ -79,7 +79,7 @@ declare([F.glu], Rule(_glu_signature, [example(F.glu, Sample("a 4 b"), 1)]))
 declare(
     [response_norm],
     Rule(
-        _channels_whole,
+        _channels_replicated,
         [example(response_norm, Sample("n 4 h"), 1, 1.0, 0.5, 0.75)],
         ignores_floats=True,
     ),

@@ -47,7 +47,7 @@ def _are_ready(rank: Rank, tensors: list[Any]) -> bool:
 
 
 def _at_once(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """One call on all the shards, if the tensors that meet are cut alike."""
+    """One call on all the shards, if the tensors that meet are sharded alike."""
     rank = current()
     lists = [a for a in args if isinstance(a, (tuple, list)) and a and isinstance(a[0], Tensor)]
     others = tensors_in(([a for a in args if isinstance(a, Tensor)], kwargs))

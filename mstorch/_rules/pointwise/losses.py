@@ -1,4 +1,4 @@
-"""Losses of single elements. Under a mean, a rank's sum is divided by the whole count."""
+"""Losses of single elements. Under a mean, a rank's sum is divided by the global count."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Batch and instance normalisation. Only the statistics of a cut input travel between ranks."""
+"""Batch and instance normalisation. Only the statistics of a sharded input travel between ranks."""
 
 from __future__ import annotations
 

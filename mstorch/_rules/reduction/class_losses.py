@@ -175,7 +175,7 @@ declare(
 def _probabilities(
     input: Tensor, target: Tensor, weight: Any = None, *more: Any, **options: Any
 ) -> Any:
-    """Targets that are probabilities, with the classes cut or not."""
+    """Targets that are probabilities, with the classes sharded or not."""
     if more or input.ndim != target.ndim or input.ndim < 2 or is_legacy(options):
         return NotImplemented
     if input.shape != target.shape or not target.dtype.is_floating_point:

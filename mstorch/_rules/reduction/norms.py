@@ -1,4 +1,4 @@
-"""Normalisation of each sample, along dimensions that may be cut."""
+"""Normalisation of each sample, along dimensions that may be sharded."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def _group_signature(
     if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
         raise Mismatch(f"The channels do not make {num_groups} groups.")
     batch, width, *lengths = input.shape
-    # A rank takes whole groups. A single group is cut like the spatial dimensions.
+    # A rank takes whole groups. A single group is sharded like the spatial dimensions.
     channels = Dim("g", width, width // num_groups) if num_groups > 1 else Dim("sc", width)
     vectors = [v for v in (weight, bias) if v]
     if any(v.shape != (width,) for v in vectors):

@@ -1,4 +1,4 @@
-"""The places of the greatest and least elements. Of equal ones the first wins, under any cut."""
+"""The places of the greatest and least elements. The first of equals wins, under any sharding."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._runtime.dispatch import LocalContext, Operand, Rule, Sample, declare, example, spellings
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse, position
-from .reductions import along, coded_dims, neutral, reduced, reduction
+from .reductions import along, custom_dims, neutral, reduced, reduction
 
 _NOWHERE = torch.iinfo(torch.int64).max
 
@@ -21,8 +21,8 @@ def _same(x: Tensor, y: Tensor) -> Tensor:
     return (x == y) | (x.isnan() & y.isnan())
 
 
-def _whole_index(ctx: LocalContext, index: Tensor, dims: list[int]) -> Tensor:
-    """A position among the shard's flattened `dims`, as one among the whole tensor's."""
+def _global_index(ctx: LocalContext, index: Tensor, dims: list[int]) -> Tensor:
+    """A position among the shard's flattened `dims`, as one among the global tensor's."""
     result, stride = torch.zeros_like(index), 1
     for dim in reversed(dims):
         span = ctx.box()[dim]
@@ -34,11 +34,11 @@ def _whole_index(ctx: LocalContext, index: Tensor, dims: list[int]) -> Tensor:
 
 def _best(ctx: LocalContext, x: Tensor, op: str) -> tuple[Tensor, Tensor]:
     """Each rank offers its best element, and of the best offers the earliest wins."""
-    dims, pick = coded_dims(ctx), torch.max if op == "max" else torch.min
+    dims, pick = custom_dims(ctx), torch.max if op == "max" else torch.min
     x = x.flatten(dims[0], dims[-1]).movedim(dims[0], 0)
     if len(x):
         value, index = pick(x, 0)
-        index = _whole_index(ctx, index, dims)
+        index = _global_index(ctx, index, dims)
     else:  # The offer still depends on `x`, so that backward is the same on every rank.
         value = torch.cat([x, x.new_full((1, *x.shape[1:]), neutral(x, op))])[0]
         index = torch.full_like(value, _NOWHERE, dtype=torch.int64)
@@ -151,7 +151,7 @@ declare(
         _top,
     ),
 )
-# Which of equal elements these choose is torch's secret, so only whole rows give its answer.
+# torch does not specify which of equal elements these choose, so only full rows give its answer.
 declare(
     spellings("topk"),
     Rule(_top_signature("replicated"), [example(torch.topk, Sample("a 7", "ties"), 3)]),

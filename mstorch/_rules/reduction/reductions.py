@@ -1,4 +1,4 @@
-"""Reductions and softmax, also along dimensions that are cut."""
+"""Reductions and softmax, also along dimensions that are sharded."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _as_dims(dim: int | Sequence[int]) -> Sequence[int]:
 
 
 def reduced(x: Operand, dim: Dims, keepdim: bool, role: str, results: int = 1) -> Signature | None:
-    """`role` says what a cut of a reduced dimension is: "summed", "custom" or "replicated"."""
+    """`role` is that of the reduced dimensions' factors: "summed", "custom" or "replicated"."""
     if not x.ndim:
         return None
     chosen = range(x.ndim) if dim is None else _as_dims(dim) or range(x.ndim)
@@ -66,14 +66,14 @@ def _truth_signature(input: Operand, *args: object, **kwargs: object) -> Signatu
     return reduction("custom")(input, *args, **kwargs)
 
 
-def coded_dims(ctx: LocalContext) -> list[int]:
+def custom_dims(ctx: LocalContext) -> list[int]:
     return [
         i for i, dim in enumerate(ctx.signature.inputs[0]) if dim.factor in ctx.signature.custom
     ]
 
 
 def _mean(ctx: LocalContext, input: Tensor, *_: Any, dtype: Any = None, **__: Any) -> Tensor:
-    dims, dtype = coded_dims(ctx), input.new_empty(1).mean(dtype=dtype).dtype
+    dims, dtype = custom_dims(ctx), input.new_empty(1).mean(dtype=dtype).dtype
     total = ctx.sum(input.sum(dims, dtype=accumulator(dtype)))
     count = prod(ctx.signature.inputs[0][d].size for d in dims)
     return (total / count).to(dtype).reshape(ctx.output_shape())
@@ -87,8 +87,8 @@ def neutral(x: Tensor, op: str) -> Any:
 
 
 def extreme(ctx: LocalContext, x: Tensor, op: str) -> Tensor:
-    """The `max` or `min` over the coded dimensions, which stay with size 1. It has no gradient."""
-    dims, x = coded_dims(ctx), x.detach()
+    """The `max` or `min` over the custom dimensions, which keep size 1. It has no gradient."""
+    dims, x = custom_dims(ctx), x.detach()
     if any(x.shape[d] == 0 for d in dims):
         own = x.new_full([1 if d in dims else n for d, n in enumerate(x.shape)], neutral(x, op))
     else:
@@ -103,7 +103,7 @@ def _extremum(op: str) -> Callable[..., Tensor]:
             # Ties share the gradient evenly, wherever they lie.
             hits, wide = input == best, accumulator(input.dtype)
             terms = torch.where(hits, input, 0), hits
-            sums = [term.sum(coded_dims(ctx), keepdim=True, dtype=wide) for term in terms]
+            sums = [term.sum(custom_dims(ctx), keepdim=True, dtype=wide) for term in terms]
             total, count = ctx.sum(torch.stack(sums))
             best = Carry.apply(best, (total / count.detach()).to(input.dtype))
         return best.reshape(ctx.output_shape()).clone()
@@ -127,7 +127,7 @@ def product(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
 
 
 def _product(ctx: LocalContext, input: Tensor, *_: Any) -> Tensor:
-    parts = ctx.stack(product(input, coded_dims(ctx)))
+    parts = ctx.stack(product(input, custom_dims(ctx)))
     return parts.prod(0, dtype=input.dtype).reshape(ctx.output_shape())
 
 
@@ -140,7 +140,7 @@ def _norm_signature(
 def _norm(
     ctx: LocalContext, input: Tensor, ord: float = 2, *_: Any, dtype: Any = None, **__: Any
 ) -> Tensor:
-    dims, dtype = coded_dims(ctx), dtype or input.dtype
+    dims, dtype = custom_dims(ctx), dtype or input.dtype
     if any(input.shape[d] == 0 for d in dims):
         own = input.sum(dims).to(accumulator(dtype)) + (inf if ord < 0 else 0)
     else:
@@ -195,7 +195,7 @@ def _softmax(log: bool) -> Callable[..., Tensor]:
         x = input.to(dtype).to(accumulator(dtype))
         shifted = x - extreme(ctx, x, "max")
         powers = shifted.exp()
-        total = ctx.sum(powers.sum(coded_dims(ctx), keepdim=True), reused=True)
+        total = ctx.sum(powers.sum(custom_dims(ctx), keepdim=True), reused=True)
         return (shifted - total.log() if log else powers / total).to(dtype)
 
     return local

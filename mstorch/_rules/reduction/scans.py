@@ -1,4 +1,4 @@
-"""Running sums and products. Along a cut dimension the ranks exchange only their totals."""
+"""Running sums and products. Along a sharded dimension the ranks exchange only their totals."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._runtime.base import accumulator
 from ..._runtime.dispatch import LocalContext, Rule, Sample, declare, example, spellings
 from ..._sharding.layout import block_of, count_of
-from .reductions import along, coded_dims
+from .reductions import along, custom_dims
 
 
 def scan(x: Tensor, dim: int, product: bool, exclusive: bool, reverse: bool) -> Tensor:
@@ -44,7 +44,7 @@ def _scan(
 def _torch_scan(product: bool) -> Callable[..., Tensor]:
     def local(ctx: LocalContext, input: Tensor, *_: Any, dtype: Any = None, **__: Any) -> Tensor:
         x = input.to(dtype or input.new_empty(0).sum().dtype)
-        return _scan(ctx, x, coded_dims(ctx)[0], product, False, False)
+        return _scan(ctx, x, custom_dims(ctx)[0], product, False, False)
 
     return local
 

@@ -17,7 +17,7 @@ from .reductions import Carry, neutral
 def segment_extreme(
     ctx: LocalContext | None, values: Tensor, ids: Tensor, count: int, op: str
 ) -> Tensor:
-    """Each segment's `max` or `min` over all ranks that share the coded factors."""
+    """Each segment's `max` or `min` over all ranks that share the custom factors."""
     index = ids.view(-1, *[1] * (values.ndim - 1)).expand(values.shape)
     best = values.new_full((count, *values.shape[1:]), neutral(values, op))
     best.scatter_reduce_(0, index, values.detach(), f"a{op}")

@@ -1,4 +1,4 @@
-"""Variances, sums of squares and other statistics, also along dimensions that are cut."""
+"""Variances, sums of squares and other statistics, also along dimensions that are sharded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.signature import Signature, declaration, names
 from ..arguments import torch_keywords
-from .reductions import Dims, coded_dims, extreme, reduced, reduction
+from .reductions import Dims, custom_dims, extreme, reduced, reduction
 
 
 def _spread_arguments(
@@ -51,7 +51,7 @@ def _spread(root: bool) -> Callable[..., Tensor]:
     """The mean is taken first: the mean square less the squared mean would lose digits."""
 
     def local(ctx: LocalContext, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        dims, dtype = coded_dims(ctx), input.new_empty(1).mean().abs().dtype
+        dims, dtype = custom_dims(ctx), input.new_empty(1).mean().abs().dtype
         x = input.to(accumulator(input.dtype))
         count = prod(ctx.signature.inputs[0][d].size for d in dims)
         deviations = x - ctx.sum(x.sum(dims, keepdim=True), reused=True) / count
@@ -83,7 +83,7 @@ def _logsumexp(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
     dtype = input.new_empty(0).exp().dtype
     x = input.to(accumulator(dtype))
     shift = extreme(ctx, x, "max").nan_to_num(0.0, 0.0, 0.0)
-    total = ctx.sum((x - shift).exp().sum(coded_dims(ctx), keepdim=True))
+    total = ctx.sum((x - shift).exp().sum(custom_dims(ctx), keepdim=True))
     return (total.log() + shift).to(dtype).reshape(ctx.output_shape())
 
 

@@ -213,7 +213,7 @@ declare(
 )
 
 
-def _coded(ids: Tensor, on: Tensor, off: Tensor, classes: slice, axis: int) -> Tensor:
+def _encoded(ids: Tensor, on: Tensor, off: Tensor, classes: slice, axis: int) -> Tensor:
     axis = position(axis, ids.ndim + 1)
     labels = torch.arange(classes.start, classes.stop, device=ids.device)
     return torch.where(ids.unsqueeze(axis) == labels.view(-1, *[1] * (ids.ndim - axis)), on, off)
@@ -221,7 +221,7 @@ def _coded(ids: Tensor, on: Tensor, off: Tensor, classes: slice, axis: int) -> T
 
 def one_hot(ids: Tensor, on: Tensor, off: Tensor, depth: int, axis: int) -> Tensor:
     """An id that is no class gives `off` all along."""
-    return _coded(ids, on, off, slice(0, depth), axis)
+    return _encoded(ids, on, off, slice(0, depth), axis)
 
 
 def _one_hot_signature(ids: Operand, on: Operand, off: Operand, depth: int, axis: int) -> Signature:
@@ -237,7 +237,7 @@ def _one_hot_signature(ids: Operand, on: Operand, off: Operand, depth: int, axis
 def _one_hot(
     ctx: LocalContext, ids: Tensor, on: Tensor, off: Tensor, depth: int, axis: int
 ) -> Tensor:
-    return _coded(ids, on, off, ctx.layouts.outputs[0].box(ctx.rank.index)[axis], axis)
+    return _encoded(ids, on, off, ctx.layouts.outputs[0].box(ctx.rank.index)[axis], axis)
 
 
 declare(

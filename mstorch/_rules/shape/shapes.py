@@ -50,7 +50,7 @@ def _regrouped(old: Shape, new: Shape) -> Signature:
             else:
                 other *= new[outs.pop()]
         row, new_row = length // old[i], length // new[j]
-        unit = lcm(row, new_row)  # a cut must fall between whole rows on both sides
+        unit = lcm(row, new_row)  # a shard must end between whole rows on both sides
         if unit < length:
             sizes[f"d{i}"] = length // unit
             inputs[i] = Dim(f"d{i}", old[i], unit // row)
@@ -154,7 +154,7 @@ rewrite(Tensor.expand_as)(_shaped_like(Tensor.expand))
 def _concat_signature(
     tensors: Sequence[Operand], dim: int = 0, *, axis: Any = None
 ) -> Signature | None:
-    """Each input moves so that its part of a rank's block of the result lies on that rank."""
+    """Each input is redistributed so that a rank holds its part of that rank's result."""
     if not tensors:
         raise Mismatch("It needs at least one tensor.")
     if len({t.ndim for t in tensors}) > 1 and any(t.shape == (0,) for t in tensors):
@@ -196,7 +196,7 @@ declare([torch.stack], Rule(_stack_signature, [example(torch.stack, [Sample("a b
 
 
 def concat(dim: int, *tensors: Tensor) -> Tensor:
-    """`cat` with each tensor as an argument of its own, so that a call can have a shortcut."""
+    """`cat` with each tensor as an argument of its own, so that the dispatch cache can hold it."""
     return torch.cat(tensors, dim)
 
 

@@ -1,4 +1,4 @@
-"""Slices and splits. Along a cut dimension, each rank takes the part that it already holds."""
+"""Slices and splits. Along a sharded dimension, each rank takes the part that it already holds."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def _local_assign(ctx: LocalContext, x: Tensor, items: Items, value: Any) -> Ten
 
 
 def _balanced(layout: Layout) -> Layout:
-    """A part that lies mostly on a few ranks is spread again, so that the others are not idle."""
+    """A part that lies mostly on a few ranks is rebalanced, so that the others are not idle."""
 
     def spread(cut: Cut) -> Cut:
         even = Cut.even(cut.bounds[-1], cut.axes)

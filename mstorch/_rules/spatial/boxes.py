@@ -1,4 +1,4 @@
-"""Operators on bounding boxes, and crops of images that may be cut along any dimension."""
+"""Operators on bounding boxes, and crops of images that may be sharded along any dimension."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Taps = tuple[Tensor, Tensor]  # positions and weights, by box, result and tap
 
 
 def _signature(text: str, tensors: tuple[Operand, ...], fixed: str, **new: Any) -> Signature:
-    """The digits in `fixed` are factors that are never cut, and have that size."""
+    """The digits in `fixed` are factors that stay replicated, and have that size."""
     signature = parse(text, [t.shape for t in tensors], replicated=fixed, **new)
     for i, (part, tensor) in enumerate(zip(text.split("->")[0].split(","), tensors)):
         last = part.split()[-1]
@@ -113,7 +113,7 @@ def _sampled(images: Tensor, origin: Any, ids: Tensor, rows: Taps, columns: Taps
     return (picked * weights[..., None]).sum((2, 4))
 
 
-def _whole(ctx: LocalContext | None, images: Tensor, ids: Tensor) -> tuple[Any, Any]:
+def _global_extent(ctx: LocalContext | None, images: Tensor, ids: Tensor) -> tuple[Any, Any]:
     """The shape of all the images, and where this rank's part begins. Checks the ids."""
     shape = ctx.held[0].shape if ctx else tuple(images.shape)
     rank = ctx.rank if ctx and ctx.axes(["r"]) else None
@@ -128,7 +128,7 @@ def _roi_align(
     (samples, end), ids = options, rois[:, 0].long()
     if features.ndim != 4 or rois.shape[1:] != (5,):
         raise RuntimeError("a region is an image's number and four coordinates")
-    shape, origin = _whole(ctx, features, ids)
+    shape, origin = _global_extent(ctx, features, ids)
     corners, taps = rois.detach().to(accumulator(features.dtype)), []
     for column, count, length in zip((2, 1), size, shape[2:]):
         start = corners[:, column, None] * scale
@@ -168,7 +168,7 @@ def _crop_and_resize(
     method, outside = options
     if images.ndim != 4 or boxes.shape != (*ids.shape, 4):
         raise RuntimeError("every box is four numbers, and needs its image's number")
-    shape, origin = _whole(ctx, images, ids)
+    shape, origin = _global_extent(ctx, images, ids)
     dtype = torch.float64 if images.dtype == torch.float64 else torch.float32
     top, left, bottom, right = boxes.to(dtype)[:, :, None].unbind(1)
     rows, in_y = _crop_taps(top, bottom, size[0], shape[1], method)

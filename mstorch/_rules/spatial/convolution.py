@@ -1,4 +1,4 @@
-"""Convolutions, cut on the batch, on either kind of channel, on groups and in space."""
+"""Convolutions, sharded on the batch, on either kind of channel, on groups and in space."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The largest or mean value of each window, with any dimension cut."""
+"""The largest or mean value of each window, with any dimension sharded."""
 
 from __future__ import annotations
 

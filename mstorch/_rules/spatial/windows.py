@@ -1,4 +1,4 @@
-"""What operators on images share: sliding windows, and halos along dimensions that are cut.
+"""What operators on images share: sliding windows, and halos along dimensions that are sharded.
 
 The input's spatial dimensions are the factors `s0`, `s1`, ... A rank computes the same share of
 the result as it holds of the input, and fetches from its peers what else that share reads.
@@ -136,7 +136,7 @@ def fetch(
 ) -> tuple[Tensor, int, Span]:
     """The part of the input that this rank's share of the result reads along one dimension.
 
-    Also returns where that part begins in the whole input, and the share.
+    Also returns where that part begins in the global input, and the share.
     """
     cuts, length, rank = ctx.layouts.cuts, ctx.signature.sizes[factor], ctx.rank
     made = next(d for d in ctx.signature.outputs[0] if d.factor == factor)

@@ -95,7 +95,7 @@ class _Receive(_Transfer):
         ctypes.memmove(self.address + self.done, lane.link.address + lane.offset, size)
 
 
-class _Reduce(_Receive):
+class _ReceiveAndReduce(_Receive):
     """Combines the peers' chunks, straight from their slots, with this rank's own term."""
 
     def __init__(
@@ -188,7 +188,9 @@ class SharedMemoryTransport(PairwiseTransport):
         sends, reduces = self._sends(kind, messages, channel), []
         if total.numel():
             lanes = [self.links[peer].lanes[channel] for peer in group if peer != self.rank]
-            reduce = _Reduce(lanes, total.view(-1), kind, op, pieces[position].view(-1), position)
+            reduce = _ReceiveAndReduce(
+                lanes, total.view(-1), kind, op, pieces[position].view(-1), position
+            )
             reduce.readers = [send for send in sends if send.address == reduce.address]
             reduces.append(reduce)
         arrived = self._begin([*sends, *reduces])

@@ -14,7 +14,7 @@ from ..._runtime.tensor import global_shape, layout_of, tag
 from ..._sharding.layout import Layout
 from ...common.initializer import initializer
 from ...common.parameter import Parameter, ParameterTuple
-from ...ops._updates import cutting, norms, state_for, total
+from ...ops._updates import norms, sharding_axes, state_for, total
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, require
 from .optimizer import Optimizer, Shards, as_state
@@ -35,7 +35,7 @@ def _reduced_like(weight: torch.Tensor, dim: int | None) -> Any:
 
 def _mean(x: torch.Tensor, along: int, weight: torch.Tensor, dim: int) -> torch.Tensor:
     """The global mean along `along`, which is sharded like dimension `dim` of the weight."""
-    return total(x.sum(along), cutting(weight, [dim])) / global_shape(weight)[dim]
+    return total(x.sum(along), sharding_axes(weight, [dim])) / global_shape(weight)[dim]
 
 
 class AdaFactor(Optimizer):

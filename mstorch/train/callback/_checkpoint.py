@@ -187,8 +187,8 @@ class ModelCheckpoint(Callback):
             return
         self._saved_step, self._saved_time = args["cur_step_num"], monotonic()
         path, tensors = self._path(run), self._network(run).state_dict(keep_vars=True).values()
-        cut = any(map(is_sharded, tensors))
-        gathers = cut and self._config.integrated_save
+        sharded = any(map(is_sharded, tensors))
+        gathers = sharded and self._config.integrated_save
         own = (
             any(getattr(t, "layerwise_parallel", False) for t in tensors)
             and not rank.config.global_view
@@ -201,7 +201,7 @@ class ModelCheckpoint(Callback):
                 "the shards of all. Give every rank the ModelCheckpoint."
             )
         writes = next(r for r, place in places.items() if place == here) == rank.index
-        if (own or (cut and not gathers)) and sum(p == here[1] for _, p in places.values()) > 1:
+        if (own or (sharded and not gathers)) and sum(p == here[1] for _, p in places.values()) > 1:
             path, writes = path.parent / f"rank_{rank.index}" / path.name, True
         if writes or gathers:
             self._write(run, path, self._config.integrated_save)
