@@ -1,7 +1,7 @@
 """Time and memory as things grow. Each case needs processes of its own, for its peak to count.
 
     python benchmarks/scale.py plan                           a dry run for 1,024 devices
-    mstorch run -n 2 benchmarks/scale.py table 8000000        a row-cut table of width 32, LazyAdam
+    mstorch run -n 2 benchmarks/scale.py table 8000000        row-sharded, of width 32, LazyAdam
     mstorch run -n 2 benchmarks/scale.py tables 800000 8000000    two such tables, interleaved
     mstorch run -n 2 benchmarks/scale.py steps 5000           a new batch size on every step
     mstorch run -n 2 benchmarks/scale.py peak mstorch         W2's peak; or `peak dtensor`
@@ -36,7 +36,7 @@ from mstorch.communication import get_group_size, get_rank, init  # noqa: E402
 
 
 class Stack(nn.Cell):
-    """MatMuls whose strategies take turns, so that tensors move between them."""
+    """MatMuls whose strategies take turns, so that tensors are redistributed between them."""
 
     def __init__(self, count: int, width: int, strategies: list[tuple]) -> None:
         super().__init__()

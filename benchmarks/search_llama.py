@@ -37,7 +37,7 @@ class Size:
 
 @dataclass(frozen=True)
 class ByHand:
-    """Megatron's plan: `data` groups of `tensor` ranks, which may also cut the residual stream."""
+    """Megatron's plan: `data` groups of `tensor` ranks, which may also shard the residuals."""
 
     data: int
     tensor: int

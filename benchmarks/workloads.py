@@ -3,18 +3,18 @@
 The models (matrices are stored ``(in, out)``, there are no biases, ``x`` is the batch):
 
 ``mlp`` (W1, W2)
-    ``x += relu(x @ up{i}) @ down{i}``, mean squared error; ``up`` is cut by column and
+    ``x += relu(x @ up{i}) @ down{i}``, mean squared error; ``up`` is sharded by column and
     ``down`` by row; the batch is replicated.
 ``data_parallel`` (W3)
-    ``x += relu(x @ w{i})``, mean squared error; the batch is cut, the weights are not.
+    ``x += relu(x @ w{i})``, mean squared error; the batch is sharded, the weights are not.
 ``embedding`` (W4)
-    ``relu(table[x].flatten(1) @ w0) @ w1``, mean squared error; the table is cut by row
-    and trained with Adagrad; the MLP sees a cut batch. Every rank may read all the ids.
+    ``relu(table[x].flatten(1) @ w0) @ w1``, mean squared error; the table is sharded by row
+    and trained with Adagrad; the MLP sees a sharded batch. Every rank may read all the ids.
 ``reshard`` (W5)
-    ``x @ w`` with ``w`` cut by column, then softmax cross entropy on a cut batch.
+    ``x @ w`` with ``w`` sharded by column, then softmax cross entropy on a sharded batch.
 ``transformer`` (W6)
     Four blocks of causal attention and a ReLU MLP, each after a layer norm, with mean squared
-    error; the heads and the MLP's hidden units are cut; the batch is replicated.
+    error; the heads and the MLP's hidden units are sharded; the batch is replicated.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Workload:
     name: str
     kind: str
     weights: dict[str, NDArray[np.float32]]
-    cuts: dict[str, int]  # weight name -> axis cut over all ranks; absent means replicated
+    cuts: dict[str, int]  # weight name -> axis sharded over all ranks; absent means replicated
     x: NDArray[Any]
     y: NDArray[Any]
     lr: float
@@ -186,7 +186,7 @@ def transformer_loss(
     enter: Callable[[Tensor], Tensor] = _same,
     leave: Callable[[Tensor], Tensor] = _same,
 ) -> Tensor:
-    """The callbacks mark where a cut region begins and ends."""
+    """The callbacks mark where a sharded region begins and ends."""
     for i in range(len(p) // 6):
         h = enter(norm(x))
         x = x + leave(attention(*(h @ p[f"{name}{i}"] for name in "qkv")) @ p[f"o{i}"])

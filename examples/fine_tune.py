@@ -1,4 +1,4 @@
-"""Fine-tune an unmodified Hugging Face language model on a text, with its weights cut over ranks.
+"""Fine-tune an unmodified Hugging Face language model on a text, with its weights sharded.
 
     pip install transformers
     mstorch run -n 2 examples/fine_tune.py [--model NAME] [--text FILE] [--tp-size N] [--save DIR]

@@ -1,4 +1,4 @@
-"""Train a word-level language model with its tables and matrices cut over all ranks.
+"""Train a word-level language model with its tables and matrices sharded over all ranks.
 
     mstorch run -n 2 examples/language_model.py [--text FILE] [--checkpoint DIR]
 

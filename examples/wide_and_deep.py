@@ -1,4 +1,4 @@
-"""Train Wide & Deep on a click log, with its embedding tables cut over all ranks.
+"""Train Wide & Deep on a click log, with its embedding tables sharded over all ranks.
 
     mstorch run -n 2 examples/wide_and_deep.py [--data FILE] [--slice-mode table_row_slice]
 
@@ -31,12 +31,12 @@ class WideAndDeep(nn.Cell):
         # For field_slice: a rank holds the rows of its share of the fields.
         ranks = get_group_size()
         shares = [len(part) for part in torch.arange(fields).chunk(ranks)] + [0] * ranks
-        cut = {
+        options = {
             "slice_mode": slice_mode,
             "manual_shapes": [n * buckets or 1 for n in shares[:ranks]],
         }
-        self.wide = nn.EmbeddingLookup(fields * buckets, 1, "zeros", **cut)
-        self.deep = nn.EmbeddingLookup(fields * buckets, WIDTH, "normal", **cut)
+        self.wide = nn.EmbeddingLookup(fields * buckets, 1, "zeros", **options)
+        self.deep = nn.EmbeddingLookup(fields * buckets, WIDTH, "normal", **options)
         self.layers = nn.SequentialCell(
             nn.Dense(numeric + fields * WIDTH, 64, activation="relu"),
             nn.Dense(64, 32, activation="relu"),
@@ -53,7 +53,7 @@ class TrainStep(nn.Cell):
         super().__init__(auto_prefix=False)
         self.net, self.loss = net, nn.BCEWithLogitsLoss()
         self.ftrl = nn.FTRL(net.wide.trainable_params(), 1e-4, learning_rate=0.1, l1=1e-4)
-        # Lazy Adam moves only the rows that a batch reads: a step does not grow with the table.
+        # Lazy Adam updates only the rows that a batch reads: a step does not grow with the table.
         deep = net.deep.trainable_params() + net.layers.trainable_params()
         self.adam = nn.Adam(deep, 2e-3, use_lazy=True)
 
