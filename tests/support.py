@@ -28,7 +28,7 @@ def leaf(array):
 
 
 def whole(value):
-    """NumPy copies of whole values, in the same structure."""
+    """NumPy copies of global values, in the same structure."""
     if isinstance(value, (tuple, list)):
         return [whole(item) for item in value]
     if hasattr(value, "asnumpy"):
@@ -50,7 +50,7 @@ def close(got, want, rtol=1e-4, atol=1e-5):
 
 
 def on_ranks(fn, world, mode="semi_auto_parallel", transport="threads", **options):
-    """`whole(fn())` from each simulated rank. Unless told otherwise, inputs are whole."""
+    """`whole(fn())` from each simulated rank. Unless told otherwise, inputs are global."""
     if mode == "semi_auto_parallel" and "dataset_strategy" not in options:
         options.setdefault("full_batch", True)
 

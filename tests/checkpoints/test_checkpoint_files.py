@@ -149,7 +149,7 @@ def test_a_plain_module_keeps_its_buffers(tmp_path):
 
 @FORMATS
 @pytest.mark.parametrize("run", [True, False])
-def test_cut_nets_save_and_load_whole_values(tmp_path, format, run):
+def test_sharded_nets_save_and_load_global_values(tmp_path, format, run):
     path = tmp_path / f"a.{format}"
     on_ranks(lambda: save_checkpoint(built(((1, 4), (4, 1))), path), 4)
     assert os.listdir(tmp_path) == [path.name]
@@ -206,7 +206,7 @@ def test_what_only_rank_0_loads_is_compared_like_any_value(tmp_path, monkeypatch
         close(on_ranks(run, 2, mode, **options), [values(built())] * 2, 0, 0)
 
 
-def test_one_rank_may_save_what_is_not_cut(tmp_path):
+def test_one_rank_may_save_what_is_not_sharded(tmp_path):
     def run():
         net = built(run=False)
         with ms.record() as plan:

@@ -69,7 +69,7 @@ def resumes(load, strategy, world, **options):
         cell(ms.Tensor(normal(4, 8)))
         return state(cell)
 
-    for steps in (0, 1):  # into parameters that are not cut yet, and that are
+    for steps in (0, 1):  # into parameters that are not sharded yet, and that are
         close(on_ranks(lambda s=steps: run(s), world, **options), [state(trained(None, 3))] * world)
 
 

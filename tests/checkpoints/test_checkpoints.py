@@ -16,7 +16,7 @@ from support import SAMPLES, Fn, close, normal, on_ranks, whole
 
 
 class Net(nn.Cell):
-    """A sparse table, dropout, a tied weight and a buffer. `across` cuts the other dimensions."""
+    """A sparse table, dropout, a tied weight and a buffer. `across` shards the other dimensions."""
 
     def __init__(self, across=False):
         super().__init__()
@@ -131,7 +131,7 @@ def test_an_empty_shard(tmp_path):  # U03
 
 
 @pytest.mark.parametrize("mode", ["semi_auto_parallel", "data_parallel"])
-def test_a_weight_or_state_that_is_cut_twice(tmp_path, mode):  # U21
+def test_a_weight_or_state_that_is_sharded_twice(tmp_path, mode):  # U21
     def build(counts):
         ms.set_seed(0)
         square, dropout = ops.Square().shard((counts,)), nn.Dropout(p=0.5)

@@ -120,7 +120,7 @@ def test_bad_calls(call, cause):
     on_ranks(run, 2, "hybrid_parallel")
 
 
-def test_collectives_are_refused_on_whole_values():
+def test_collectives_are_refused_on_global_values():
     def run():
         for call in (
             lambda: P.AllReduce()(cut(normal(4), 2)),

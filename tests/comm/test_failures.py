@@ -40,7 +40,7 @@ def line(comment):
 
 
 @both
-def test_a_rank_that_reads_a_cut_tensor_alone(job, transport):
+def test_a_rank_that_reads_a_sharded_tensor_alone(job, transport):
     statuses, (text, *_) = job(f"reads_alone-{transport}")
     assert statuses == [1, 0, 0]
     assert f"at {line('reads alone')} on rank 0 timed out after 2 s. Ranks 1 and 2 are miss" in text

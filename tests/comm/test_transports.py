@@ -38,8 +38,8 @@ def test_the_busy_channels_of_a_host_fit_in_64_mb(ranks):
     assert ranks * (ranks - 1) * 2 * links.SLOTS * links.slot_bytes(ranks) <= 48 * 2**20
 
 
-def test_moves_between_random_layouts_in_shared_memory():
-    test_planner.check_moves(6, 40, "shared_memory")
+def test_redistributions_between_random_layouts_in_shared_memory():
+    test_planner.check_redistributions(6, 40, "shared_memory")
 
 
 @pytest.mark.parametrize("check", ["0", "1"])

@@ -253,7 +253,7 @@ def test_a_failed_step_leaves_the_next_one_right():
         close(got, torch.autograd.grad((torch.tensor(X) @ w @ v).sum(), [w, v]), atol=1e-3)
 
 
-def test_simulated_ranks_cannot_share_a_net_or_leak_a_cut_tensor():
+def test_simulated_ranks_cannot_share_a_net_or_leak_a_sharded_tensor():
     net = nn.Dense(32, 2)
     assert "share the parameter weight" in errors(lambda: net(Tensor(X)), 2)[0]
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")

@@ -19,7 +19,7 @@ def counting(*shape):
     return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
-def test_a_move_between_two_device_matrices():
+def test_a_redistribution_between_two_device_matrices():
     x = counting(8, 8) + 1
 
     def run():
@@ -46,7 +46,7 @@ def test_norms_of_several_orders_share_a_plan(rows):
     matches(lambda: [torch.linalg.vector_norm(cut(x, 4, 1), order) for order in orders], want, 4)
 
 
-def test_reshapes_of_cut_dimensions_keep_the_order():
+def test_reshapes_of_sharded_dimensions_keep_the_order():
     def run():
         return cut(counting(12, 8), 1, 4).reshape(16, 6), cut(counting(6, 256), 4, 1).reshape(-1)
 
@@ -105,7 +105,7 @@ def test_repeated_ids_are_one_update():
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
-def test_a_cut_tables_gradient_is_not_divided(world):
+def test_a_sharded_tables_gradient_is_not_divided(world):
     def run():
         batches = [([0, 1, 2, 3], np.full((4, 2), 0.5))]
         return look_up_and_step(
@@ -130,7 +130,7 @@ def test_a_rank_without_rows_still_counts_the_step():
     ("out", "kind"),
     [((1, 1, 1), "all_gather"), ((4, 1, 1), "all_to_all"), ((1, 4, 1), "all_to_all")],
 )
-def test_out_strategy_of_a_row_cut_lookup(out, kind):
+def test_out_strategy_of_a_row_sharded_lookup(out, kind):
     table, ids = normal(9, 3), np.random.default_rng(0).integers(0, 9, (8, 5))
 
     def run():
@@ -152,7 +152,7 @@ def test_zeros_of_an_unused_weight_that_were_added_to_are_reduced():
     close(on_ranks(run, 2, "data_parallel"), [torch.full((3,), 3.0)] * 2)
 
 
-def test_reading_a_partial_sum_gives_the_whole(capsys):
+def test_reading_a_partial_sum_gives_the_total(capsys):
     def run():
         total = ops.ReduceSum().shard(((4,),))(Tensor(np.arange(4.0)))
         if ms.communication.get_rank() == 0:
@@ -163,7 +163,7 @@ def test_reading_a_partial_sum_gives_the_whole(capsys):
     assert capsys.readouterr().out == "6.0\n"
 
 
-def test_an_optimizer_that_was_built_before_its_weight_was_cut():
+def test_an_optimizer_that_was_built_before_its_weight_was_sharded():
     def run():
         net = Fn(lambda s: s.total(s.w), w=np.ones(4), total=ops.ReduceSum().shard(((2,),)))
         weight, optimizer = net.w, nn.SGD(net.trainable_params(), 0.1)

@@ -69,7 +69,7 @@ def test_training_equals_one_device(level, form):
 
 
 @pytest.mark.parametrize(("world", "size"), [(4, 2), (6, 3), (6, 2), (4, 3)])
-def test_a_shard_size_cuts_within_groups_of_neighbours(world, size):
+def test_a_shard_size_splits_within_groups_of_neighbours(world, size):
     (want,) = on_ranks(lambda: train()[1], 1, "stand_alone")
 
     def run():
@@ -85,7 +85,7 @@ def test_a_shard_size_cuts_within_groups_of_neighbours(world, size):
         assert start == rank % used * 24 // used
 
 
-def test_small_frozen_and_exempt_parameters_stay_and_odd_ones_are_cut():
+def test_small_frozen_and_exempt_parameters_stay_and_odd_ones_are_sharded():
     def run():
         net = Fn(
             lambda s, x: (x @ s.odd @ s.small @ s.exempt @ s.frozen).sum(),

@@ -1,4 +1,4 @@
-"""Layouts, and moves between random layouts: their values, gradients and bytes."""
+"""Redistributions between random layouts: their values, gradients and bytes."""
 
 import random
 from math import prod
@@ -30,7 +30,7 @@ def term(value, layout, rank):
     )
 
 
-def check_moves(world, count, transport="threads"):
+def check_redistributions(world, count, transport="threads"):
     rng, cases = random.Random(world), []
     for _ in range(count):
         shape = tuple(rng.choice([0, 1, 3, 8, 12, 13, 24]) for _ in range(rng.randint(0, 3)))
@@ -63,13 +63,13 @@ def check_moves(world, count, transport="threads"):
 
 
 @pytest.mark.parametrize("world", [2, 3, 4, 6, 8, 12])
-def test_random_moves(world):
-    check_moves(world, 150)
+def test_random_redistributions(world):
+    check_redistributions(world, 150)
 
 
 @pytest.mark.parametrize("world", [2, 6])
-def test_random_moves_over_gloo(world):
-    check_moves(world, 60, "gloo")
+def test_random_redistributions_over_gloo(world):
+    check_redistributions(world, 60, "gloo")
 
 
 def test_a_planner_that_never_communicates_fails(monkeypatch):
@@ -77,7 +77,7 @@ def test_a_planner_that_never_communicates_fails(monkeypatch):
     plan_redistribution.cache_clear()
     try:
         with pytest.raises((AssertionError, RuntimeError)):
-            check_moves(4, 50)
+            check_redistributions(4, 50)
     finally:
         plan_redistribution.cache_clear()
 

@@ -103,7 +103,7 @@ def nodes(tensor):
     return sorted(node.name() for node in found)
 
 
-def test_no_node_where_nothing_moves():
+def test_no_node_where_nothing_is_redistributed():
     def run():
         x, w = ms.Parameter(normal(4, 6)), ms.Parameter(normal(4, 6, seed=1))
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""Embedding tables: every way to cut them, their sparse gradients, and the optimizers on those."""
+"""Embedding tables: every way to shard them, their sparse gradients, and optimizers on those."""
 
 import numpy as np
 import pytest
@@ -42,7 +42,7 @@ def ftrl(w, g, s, t):
     return np.where(abs(s[1]) > 0.5, (np.sign(s[1]) * 0.5 - s[1]) / (after / 0.1 + 0.4), 0)
 
 
-OPTIMIZERS = {  # how to make it, its formula, and whether it moves only the listed rows
+OPTIMIZERS = {  # how to make it, its formula, and whether it updates only the listed rows
     "SGD": (lambda p, **k: nn.SGD(p, 0.1, **k), lambda w, g, s, t: w - 0.1 * g, True),
     "Momentum": (lambda p, **k: nn.Momentum(p, 0.1, 0.9, **k), momentum, False),
     "Adam": (lambda p, **k: nn.Adam(p, 0.1, **k), adam, False),
@@ -140,7 +140,7 @@ def test_one_device_and_data_parallel(name):
     "strategy", [((2, 2), (1, 1)), ((2, 1), (2, 1)), ((1, 2), (1, 2)), ((2, 1), (1, 1))]
 )
 @pytest.mark.parametrize("how", ["step", "backward", "sum"])
-def test_two_way_cuts_and_accumulation(strategy, how):
+def test_two_way_sharding_and_accumulation(strategy, how):
     def run():
         lookup = lookup_in("batch_slice")
         lookup.embeddinglookup.shard(strategy)

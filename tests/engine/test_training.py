@@ -246,7 +246,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-def test_optimizer_formulas_on_cut_parameters(name):
+def test_optimizer_formulas_on_sharded_parameters(name):
     make, formula = FORMULAS[name]
     start, grads = {"w": normal(3, 5), "gamma": normal(5)}, normal(4, 3, 5, seed=2)
     want = []
@@ -261,7 +261,7 @@ def test_optimizer_formulas_on_cut_parameters(name):
         optimizer = make(params, weight_decay=0.2, loss_scale=4.0)
         for t, grad in enumerate(grads):
             optimizer((cut(grad, 1, 2), Tensor(grad[0])))
-            if t == 0:  # The state exists before its parameter is cut.
+            if t == 0:  # The state exists before its parameter is sharded.
                 P.Neg().shard(((4, 1),))(params[0])
         assert all(slot[0].sharding is params[0].sharding for slot in optimizer._slots)
         return params

@@ -55,7 +55,7 @@ def after_backward(net):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint_recomputes_on_whole_values(reentrant):
+def test_checkpoint_recomputes_on_global_values(reentrant):
     def construct(self, x):
         x = block(self, x)
         for _ in range(2):
@@ -72,7 +72,7 @@ def test_checkpoint_recomputes_on_whole_values(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint_of_a_partial_sum_and_a_weight_that_is_not_cut_yet(reentrant):
+def test_checkpoint_of_a_partial_sum_and_a_weight_that_is_not_sharded_yet(reentrant):
     def construct(self, x):
         term = P.MatMul().shard(((1, 4), (4, 1)))(x, self.up)
         return checkpoint(self.second, term, self.down, use_reentrant=reentrant).square().sum()
@@ -111,7 +111,7 @@ def test_mirror_of_a_weight_with_a_partial_and_a_replicated_use():
     matches(run, [want, [2 * g for g in want], want], 4)
 
 
-def test_second_order_through_moves_and_mirrors():
+def test_second_order_through_redistributions_and_mirrors():
     def penalty(loss, weights):
         return sum(g.square().sum() for g in torch.autograd.grad(loss, weights, create_graph=True))
 
@@ -141,7 +141,7 @@ def test_gradients_own_their_memory():
 
 @pytest.mark.parametrize("foreach", [None, True])
 @pytest.mark.parametrize("order", [2.0, float("inf")])
-def test_clip_grad_norm_sees_the_whole_gradient(foreach, order):
+def test_clip_grad_norm_sees_the_global_gradient(foreach, order):
     weights = leaf(UP), leaf(DOWN)
     torch_block(torch.tensor(X), *weights).sum().backward()
     norm = torch.nn.utils.clip_grad_norm_(weights, 0.5, order)
@@ -199,7 +199,7 @@ def test_grad_scaler_sees_an_overflow_on_another_rank():
     matches(run, [UP, 2.0**15], 4)
 
 
-def test_constructors_and_factories_inside_a_call_give_whole_values():
+def test_constructors_and_factories_inside_a_call_give_global_values():
     def construct(self, x):
         h = self.first(x, self.up).detach()
         copies = torch.tensor(h), torch.as_tensor(h), x.new_tensor(h), torch.zeros(1).new_tensor(h)
@@ -310,7 +310,7 @@ def test_one_rank_can_print_a_loss(capsys):
     assert "[6/2, 8/2]" in cut_text
 
 
-def test_one_move_serves_several_consumers():
+def test_one_redistribution_serves_several_consumers():
     def run():
         whole = P.Mul().shard(((1, 1), (1, 1)))
         net = Fn(lambda _, x: (lambda h: whole(h, h) + whole(h, x))(cut(x, 2, 1)))
@@ -323,7 +323,7 @@ def test_one_move_serves_several_consumers():
 
 
 @pytest.mark.parametrize("how", ["in place", "data", "view", "fused", "optimizer", "local"])
-def test_a_remembered_move_does_not_go_stale(how):
+def test_a_remembered_redistribution_does_not_go_stale(how):
     def write(self):
         with torch.no_grad():
             if how == "fused":
@@ -345,7 +345,7 @@ def test_a_remembered_move_does_not_go_stale(how):
     matches(lambda: mlp(construct)(Tensor(X)), [X @ UP, X @ UP / -2], 4)
 
 
-def test_a_move_made_without_gradients_is_not_reused_with_them():
+def test_a_redistribution_made_without_gradients_is_not_reused_with_them():
     def construct(self, x):
         h, whole = self.first(x, self.up), P.Tanh().shard(((1, 1),))
         with torch.no_grad():
@@ -357,7 +357,7 @@ def test_a_move_made_without_gradients_is_not_reused_with_them():
     )
 
 
-def test_views_that_needed_a_move_refuse_to_go_wrong():
+def test_views_that_needed_a_redistribution_refuse_to_go_wrong():
     def run():
         x = cut(X, 2, 2)
         with pytest.raises(
@@ -381,12 +381,12 @@ def test_views_that_needed_a_move_refuse_to_go_wrong():
         on_ranks(stale, 4)
 
 
-def test_cutting_a_parameter_keeps_its_identity_hooks_and_gradient():
+def test_sharding_a_parameter_keeps_its_identity_hooks_and_gradient():
     def run():
         net, seen = mlp(lambda self, x: block(self, x).sum()), []
         before = net.up
         net.up.register_hook(lambda g: seen.append(g.shape) or 2 * g)
-        early = net.down.norm()  # holds the whole parameter in a graph
+        early = net.down.norm()  # holds the full parameter in a graph
         (net(Tensor(X)) + early).backward()
         assert net.up is before and seen == [UP.shape]
         assert net.up.to_local().shape == (8, 6) and net.down.to_local().shape == (6, 8)
@@ -414,7 +414,7 @@ def test_casts_transposes_and_norms_are_not_a_first_use():
     matches(run, torch_grads(lambda x, up, down: torch_block(x, up, down).sum() + up.norm()), 4)
 
 
-def test_copies_of_a_cut_net_keep_their_layout():
+def test_copies_of_a_sharded_net_keep_their_layout():
     def run():
         net = nn.Dense(8, 12)
         net.matmul.shard(((1, 2), (2, 2)))
@@ -433,7 +433,7 @@ def test_copies_of_a_cut_net_keep_their_layout():
         pickle.loads(shards[3])
 
 
-def test_state_dict_of_a_whole_net_loads_in_plain_torch():
+def test_state_dict_of_a_replicated_net_loads_in_plain_torch():
     file, net = io.BytesIO(), nn.Dense(3, 2)
     torch.save(net.state_dict(), file)
     file.seek(0)
@@ -532,7 +532,7 @@ class Centre(torch.autograd.Function):
         return grad - grad.mean()
 
 
-def test_a_users_function_on_a_cut_tensor_is_refused():
+def test_a_users_function_on_a_sharded_tensor_is_refused():
     def run():
         net = mlp(lambda self, x: Centre.apply(self.first(x, self.up)))
         with torch.no_grad():
@@ -547,7 +547,7 @@ def test_a_users_function_on_a_cut_tensor_is_refused():
     on_ranks(run, 4)
 
 
-def test_bprop_and_tensor_hooks_get_whole_gradients():
+def test_bprop_and_tensor_hooks_get_global_gradients():
     class CentreCell(nn.Cell):
         def construct(self, x):
             return x

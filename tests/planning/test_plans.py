@@ -127,7 +127,7 @@ def test_verify_leaves_the_net_alone(options):
     assert net.table.embedding_table.has_init
 
 
-def test_verify_finds_code_that_depends_on_the_cut():
+def test_verify_finds_code_that_depends_on_the_sharding():
     plan_for(2)
 
     def construct(self, x):

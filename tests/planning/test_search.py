@@ -23,7 +23,7 @@ from support import PROGRAMS, ROOT, Fn, close, kinds, launch, normal, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:.*without a search")
 
-# On this machine even tiny tensors are worth cutting.
+# On this machine even tiny tensors are worth sharding.
 SLOW = {"flops": 1e6, "memory_bandwidth": 1e8, "bandwidth": 1e6, "latency": 1e-6}
 
 
@@ -54,7 +54,7 @@ def chain(sizes, first=None, second=None):
 
 
 def fork(sizes, first=None, second=None):
-    """Two readers of one partial sum, who may share a move."""
+    """Two readers of one partial sum, who may share a redistribution."""
 
     def loss(self, x):
         h = self.first(x, self.a)
@@ -109,7 +109,7 @@ def test_the_optimum_is_that_of_brute_force(monkeypatch, share):
     assert not limit or found.memory_per_rank <= limit
 
 
-def test_wide_layers_are_cut_as_in_megatron_and_long_batches_by_rows():
+def test_wide_layers_are_sharded_as_in_megatron_and_long_batches_by_rows():
     wide = explained(chain((64, 1024, 8192, 1024)), (64, 1024))
     assert [op.inputs[1] for op in wide.ops] == ["f32[1024, 8192/4]", "f32[8192/4, 1024]"]
     long = explained(chain((65536, 64, 64, 64)), (65536, 64))
@@ -255,7 +255,7 @@ def test_ranks_may_pass_rows_of_different_lengths():
     searched_like_one_device(lambda: trained(model(), batches, own), 3, full_batch=False)
 
 
-def test_a_memory_limit_shards_parameters_that_are_used_whole():
+def test_a_memory_limit_shards_parameters_that_are_used_replicated():
     def run():
         if current().world > 1:
             set_cost_model_context(**SLOW, device_memory_capacity=75_000)

@@ -37,7 +37,7 @@ def job(world):
 
 
 def weight(timeout=None, shape=(6, 4)):
-    """A cut tensor whose gathering is planned. Only then does a short time limit begin."""
+    """A sharded tensor whose gathering is planned. Only then does a short time limit begin."""
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
     value = cut(normal(*shape), current().world, 1)
     value.asnumpy()

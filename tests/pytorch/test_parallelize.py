@@ -149,7 +149,7 @@ def test_styles_say_where_results_are():
         ("auto", 2, "no tp_size"),
     ],
 )
-def test_a_bad_plan_is_refused_and_cuts_nothing(plan, tp_size, message):
+def test_a_bad_plan_is_refused_and_shards_nothing(plan, tp_size, message):
     def run():
         net = blocks()
         with pytest.raises(ms.ParallelError, match=rf"test_parallelize.py:\d+.*{message}"):
@@ -408,7 +408,7 @@ def test_explain_and_verify_need_no_ranks(plan):
     close(list(net.parameters()), list(start.parameters()))
 
 
-def test_explain_and_verify_a_module_that_is_cut():
+def test_explain_and_verify_a_module_that_is_sharded():
     def run():
         net = ms.parallelize(blocks(), PLAN)
         assert kinds(ms.explain(net, X)) == [("forward", "all_reduce")] * 2

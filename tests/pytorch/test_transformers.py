@@ -61,7 +61,7 @@ def test_llama_communicates_as_megatron_does():
     assert step == {**sums, ("forward", "all_gather"): 1}
     assert tokens == {"all_reduce": 3 * 5, "all_gather": 3}
     assert set(shares) == {1 / 3}
-    # With the logits left cut, the loss exchanges two numbers or so for each token.
+    # With the logits left sharded, the loss exchanges two numbers or so for each token.
     step, *_ = step_traffic(model, {**model.config.base_model_tp_plan, "lm_head": "colwise"}, 3)
     assert step == {**sums, ("forward", "all_reduce"): 7}
 
@@ -77,7 +77,7 @@ def test_a_fused_projection_costs_one_all_to_all():
 
 
 @pytest.mark.parametrize("make", [gpt2, llama])
-def test_dropout_and_recomputation_do_not_depend_on_the_cut(make):
+def test_dropout_and_recomputation_do_not_depend_on_the_sharding(make):
     model = make(dropout=0.2)
     model.gradient_checkpointing_enable()
 

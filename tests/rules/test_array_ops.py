@@ -57,7 +57,7 @@ def test_strided_slice_has_all_five_masks():
     )
 
 
-def test_splits_repeats_and_patterns_take_any_cut():
+def test_splits_repeats_and_patterns_take_any_sharding():
     def under(op, *more, counts=(2, 2, 1)):
         return lambda: op().shard((counts,))(Tensor(X), *more)
 
@@ -99,7 +99,7 @@ def test_one_hots_strategy_describes_its_output():
     matches(run, [np.where(hits, 0.9, 0.1), hits.T], 6)
 
 
-def test_gathers_take_any_cut():
+def test_gathers_take_any_sharding():
     ids = np.random.default_rng(0).integers(-5, 5, (6, 4, 3))
     batched = np.stack([X[b][:, ids[b, 0]] for b in range(6)])
     each(
@@ -245,7 +245,7 @@ def test_candidates_are_the_same_on_every_rank_and_avoid_the_true_classes():
     close(first[1:], [np.full((2, 2), 5 / 8), np.full(5, 5 / 8)])
 
 
-def test_print_shows_whole_values_and_nothing_in_a_dry_run(capsys):
+def test_print_shows_global_values_and_nothing_in_a_dry_run(capsys):
     def run():
         net = Fn(lambda _, x: (ops.print_("ids", cut(x, 2, 1)), x)[1])
         ms.explain(net, Tensor(ROWS))

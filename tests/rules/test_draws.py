@@ -1,4 +1,4 @@
-"""Random operators and initializers: their distributions, and one value under every cut."""
+"""Random operators and initializers: their distributions, and one value under every sharding."""
 
 import numpy as np
 import pytest
@@ -119,7 +119,7 @@ INITIALIZERS = [
 
 
 @pytest.mark.parametrize(("kind", "shape"), INITIALIZERS)
-def test_initializers_do_not_depend_on_the_cut(kind, shape):
+def test_initializers_do_not_depend_on_the_sharding(kind, shape):
     def run():
         ms.set_seed(1)
         counts = [(*pair, 1)[: len(shape)] for pair in [(2, 2), (1, 4), (4, 1)]]

@@ -116,7 +116,7 @@ def test_bad_boxes_raise_on_every_rank(world):
     on_ranks(run, world, "semi_auto_parallel" if world > 1 else "stand_alone")
 
 
-def test_masks_do_not_depend_on_the_cut():
+def test_masks_do_not_depend_on_the_sharding():
     x = np.abs(normal(30, 21, 2, 3)) + 1
 
     def construct(self, x):

@@ -1,4 +1,4 @@
-"""Reading and writing parts of cut tensors: the values of one device, and what crosses ranks."""
+"""Reading and writing parts of sharded tensors: the values of one device, and the traffic."""
 
 import random
 
@@ -155,7 +155,7 @@ def test_torchs_gathers_and_scatters_have_torchs_values_and_gradients():
     matches(run, [outcome(call, *leaves) for call in TORCH_CALLS.values()], 4)
 
 
-def test_a_cut_by_head_survives_attentions_shuffling_with_no_message():
+def test_sharding_by_head_survives_attentions_shuffling_with_no_message():
     def shuffled(fused, cache):
         q, k, v = fused.view(2, 3, 4, 12).transpose(1, 2).chunk(3, -1)
         rotated = torch.cat((-k[..., 2:], k[..., :2]), -1)
@@ -175,7 +175,7 @@ def test_a_cut_by_head_survives_attentions_shuffling_with_no_message():
     matches(run, shuffled(torch.tensor(fused), torch.tensor(cache)), 4)
 
 
-def test_a_cut_axis_is_sliced_and_written_without_gathering():
+def test_a_sharded_axis_is_sliced_and_written_without_gathering():
     def run():
         x, ids = cut(normal(64, 8), 4, 1), Tensor([63, 1, 20])
         with ms.record() as plan:

@@ -1,4 +1,4 @@
-"""Losses and activations on cut tensors, against plain torch on one device."""
+"""Losses and activations on sharded tensors, against plain torch on one device."""
 
 import numpy as np
 import pytest
@@ -121,7 +121,7 @@ def test_losses_and_activations(counts):
     on_ranks(run, world, "semi_auto_parallel" if world > 1 else "stand_alone")
 
 
-def test_torch_losses_keep_their_inputs_cut():
+def test_torch_losses_keep_their_inputs_sharded():
     weights = WEIGHTS.double()
     check_against_torch(
         [

@@ -1,4 +1,4 @@
-"""Mathematical operators: their values, and that cut ones send little."""
+"""Mathematical operators: their values, and that sharded ones send little."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def test_bessel_gradients_are_the_slopes(name):
     close(ms.grad(function)(x), (function(x + 1e-5) - function(x - 1e-5)) / 2e-5)
 
 
-def test_writes_to_cut_and_partial_tensors():
+def test_writes_to_sharded_and_partial_tensors():
     def construct(self, x, y):
         product, clipped = self.matmul(x, y.T), cut(x, 2, 2).clone()
         return product.clamp_(min=0).lerp_(x[:, :5], 0.5), clipped.copysign_(y).addcmul_(x, y)
@@ -98,7 +98,7 @@ def test_orderings_break_ties_by_index(data, counts):
         lambda x: ops.multinomial(x.abs(), 3, replacement=False),
     ],
 )
-def test_a_long_cut_axis_is_not_gathered(operator):
+def test_a_long_sharded_axis_is_not_gathered(operator):
     def run():
         x = cut(normal(2, 4000), 1, 4)
         with ms.record() as plan:
@@ -161,7 +161,7 @@ def test_products():
     matches(run, [*want, c[:, 0] + a[0] @ b[0, :, 0]], 4)
 
 
-def test_a_strategy_cuts_a_range():
+def test_a_strategy_shards_a_range():
     def run():
         start, stop = ms.Tensor(1.0), ms.Tensor(3.5)
         made = (

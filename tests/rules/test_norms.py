@@ -1,4 +1,4 @@
-"""Norms on cut tensors: the numbers of one device, with only statistics on the wire."""
+"""Norms on sharded tensors: the numbers of one device, with only statistics on the wire."""
 
 import numpy as np
 import pytest

@@ -64,7 +64,7 @@ def instantiate(example, world, shards, rng):
 
 
 def outcome(run, call, layouts=()):
-    """The whole outputs, the gradients under a random cotangent, and which are sparse."""
+    """The global outputs, the gradients under a random cotangent, and which are sparse."""
     given = tensors_in(call)
     with no_dispatch():
         copies = [redistribute(current(), t.detach(), layout) for t, layout in zip(given, layouts)]
@@ -98,7 +98,7 @@ def all_strategies(func, call, world):
 
 
 def sample_of(options, count, rng):
-    """The first strategy cuts nothing, and so shows the least."""
+    """The first strategy shards nothing, and so shows the least."""
     options = options[1:] or options
     return rng.sample(options, min(count, len(options)))
 

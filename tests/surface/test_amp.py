@@ -93,7 +93,7 @@ def test_an_overflow_in_one_row_skips_the_step_everywhere(mode, options, shards)
         close(weights, by_torch([slice(8)] * 4))
 
 
-@pytest.mark.parametrize("kind", ["cut", "sparse", "layerwise"])
+@pytest.mark.parametrize("kind", ["sharded", "sparse", "layerwise"])
 def test_an_overflow_that_only_one_rank_holds(kind):
     table = normal(5, 3)
 

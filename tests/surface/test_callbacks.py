@@ -83,7 +83,7 @@ class Scripted(train.Metric):
         return next(self.values)
 
 
-def test_early_stopping_restores_cut_weights():
+def test_early_stopping_restores_sharded_weights():
     def run():
         net, history = network(), train.History()
         stop = train.EarlyStopping("score", 0.05, 2, restore_best_weights=True)

@@ -102,7 +102,7 @@ def test_occlusion_of_a_linear_score():
     np.testing.assert_allclose(got, parts + np.append(0, parts[:-1]), atol=1e-5)
 
 
-def test_a_metric_reads_the_whole_of_cut_tensors():
+def test_a_metric_reads_the_global_value_of_sharded_tensors():
     got = on_ranks(lambda: nn.Accuracy()(cut(SCORES, 2, 2), cut(LABELS, 4)), 4)
     assert got == [3 / 5] * 4
 

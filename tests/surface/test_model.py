@@ -143,7 +143,7 @@ def test_an_eval_network_with_indexes():
         assert got == pytest.approx({"acc": (logits.argmax(1) == Y[:15]).mean(), "loss": loss})
 
 
-def test_rank_0_alone_reads_a_cut_loss_and_rank_1_alone_stops():
+def test_rank_0_alone_reads_a_sharded_loss_and_rank_1_alone_stops():
     def run():
         seen = []
 
@@ -244,7 +244,7 @@ def test_a_plain_torch_module():
     close(model.predict(X), net(torch.tensor(X)))
 
 
-def test_inferring_layouts_cuts_without_a_step():
+def test_inferring_layouts_shards_without_a_step():
     def run():
         net = network()
         model = model_of(net)

@@ -109,7 +109,7 @@ def test_centralization_takes_each_rows_mean():
 
 
 @pytest.mark.parametrize("name", ["lamb", "lars", "adafactor", "centred", "adam_weight_decay"])
-def test_sparse_gradients_of_cut_tables_and_their_plan(name):
+def test_sparse_gradients_of_sharded_tables_and_their_plan(name):
     def step(gather, counts):
         net = Fn(
             lambda self, ids: (self.gather(self.w0, ids, 0) * self.w1[0]).square().sum(),
@@ -134,7 +134,7 @@ def test_sparse_gradients_of_cut_tables_and_their_plan(name):
     same_as_one_device(run, 4)
 
 
-def test_lamb_sums_all_norms_of_one_cut_together():
+def test_lamb_sums_all_norms_of_one_layout_together():
     def run():
         params = parameters([(1, 4), (4,), (1, 1, 4)])
         optimizer = nn.Lamb(params, 0.1)
@@ -146,7 +146,7 @@ def test_lamb_sums_all_norms_of_one_cut_together():
     assert on_ranks(run, 4) == [["all_reduce"]] * 4
 
 
-def test_factored_moments_are_cut_like_their_weight():
+def test_factored_moments_are_sharded_like_their_weight():
     def run():
         _, optimizer = trained(OPTIMIZERS["adafactor"], COUNTS)
         return [s[2].sharding.counts for s in (optimizer.exp_avg_sq_row, optimizer.exp_avg_sq_col)]

@@ -212,7 +212,7 @@ def test_scalars_are_not_taken_for_sequences():
     close([torch.tensor([x[0, 0], x[0, 1]]), np.array([x[0, 0], x[0, 1]])], [X[0, :2]] * 2)
 
 
-def test_a_checkpoint_may_save_a_cut_tensor_without_a_gradient():
+def test_a_checkpoint_may_save_a_sharded_tensor_without_a_gradient():
     def run():
         frozen, x = spread(X), spread(X).requires_grad_()
         checkpoint(lambda x: (x * frozen).sin(), x, use_reentrant=False).sum().backward()

@@ -59,7 +59,7 @@ def test_a_layout_says_which_rank_holds_which_block():
         close(out, (X @ W)[:, 3 * sp :][:, :3])
 
 
-def test_only_enable_nd_tp_lets_the_inputs_cut_a_dimension_differently():
+def test_only_enable_nd_tp_lets_the_inputs_split_a_dimension_differently():
     strategy = SQUARE("None", ("x", "y")), SQUARE("x", "y")
 
     def run():
@@ -132,7 +132,7 @@ def test_cell_shard_fixes_the_edges_and_renames_nothing():
     same_as_one_device(run, 4)
 
 
-def test_shard_of_a_function_is_a_boundary_that_takes_rows():
+def test_shard_of_a_function_is_a_root_call_that_takes_rows():
     def run():
         seen = []
 
