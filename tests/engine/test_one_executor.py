@@ -56,7 +56,7 @@ def test_a_record_has_the_steps_of_explain_with_times():
         assert all(part.seconds > 0 for part in plan.steps)
         assert sum(part.seconds for part in plan.steps) <= plan.seconds
         assert plan.parameter_bytes_per_rank == planned.parameter_bytes_per_rank
-        assert " ms" in str(plan) and " ms" not in str(planned)
+        assert " ms\n" in str(plan) and " ms\n" not in str(planned)
 
     on_ranks(run, 2)
 
