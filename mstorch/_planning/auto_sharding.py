@@ -125,7 +125,8 @@ def _following(rank: Rank, call: RootCall, variant: object) -> Iterator[PlanCurs
     found = _agreed(rank, call, variant) if first else known[variant]
     saves = first and not rank.config.is_trial and path_for(rank.config.options, "save")
     with PlanWriter(rank).observing() if saves else nullcontext() as plan:
-        yield PlanCursor(found.choices, found.stored, bool(found.choices))
+        file = path_for(rank.config.options, "load")
+        yield PlanCursor(found.choices, found.stored, bool(found.choices), file)
     if first:
         known[variant] = found
         if plan:

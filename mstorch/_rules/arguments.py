@@ -13,8 +13,6 @@ from .._runtime.dispatch import Operand
 
 Rewritten = Tensor | NotImplementedType  # the result of a rewrite that may decline
 
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
-
 
 def count_operands(values: Iterable[object]) -> int:
     """How many tensors a signature function finds among these arguments, in lists too."""
@@ -25,17 +23,15 @@ def count_operands(values: Iterable[object]) -> int:
 
 
 def torch_keywords(compose: Function) -> Function:
-    """Let a rewrite take NumPy's keywords and `out=None`, as torch's built-in functions do.
+    """Let a rewrite take `out=None`, as torch's built-in functions do.
 
     A call that has a tensor for `out` is declined, and so left to the dispatcher.
     """
 
     @wraps(compose)
     def composed(*args: object, **kwargs: object) -> object:
-        if kwargs:
-            if kwargs.pop("out", None) is not None:
-                return NotImplemented
-            kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        if kwargs.pop("out", None) is not None:
+            return NotImplemented
         return compose(*args, **kwargs)
 
     return composed

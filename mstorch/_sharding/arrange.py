@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
 
@@ -90,6 +90,8 @@ def factor_counts(signature: Signature, counts: Counts) -> dict[str, int]:
                     why = "is broadcast and" if dim.size == 1 else "must be replicated and"
                     raise Malformed(f"Dimension {axis} of input {i} {why} cannot be sharded.")
                 continue
+            if dim.may_broadcast and count == 1:
+                continue
             first, where = found.setdefault(dim.factor, (count, i))
             if first != count:
                 raise Malformed(
@@ -110,9 +112,13 @@ def factor_cuts(
 
 
 def by_strategy(signature: Signature, counts: Counts, world: int) -> Arrangement:
-    return arrange(
-        signature, factor_cuts(signature, factor_counts(signature, counts), world), world
+    cuts = factor_cuts(signature, factor_counts(signature, counts), world)
+    # In a last batch of one row, only the strategy tells which inputs are broadcast.
+    inputs = tuple(
+        tuple(Dim(None, 1) if dim.may_broadcast and n == 1 else dim for dim, n in zip(dims, entry))
+        for dims, entry in zip(signature.inputs, counts)
     )
+    return arrange(replace(signature, inputs=inputs), cuts, world)
 
 
 def by_inputs(signature: Signature, held: Sequence[Layout], pinned: bool = False) -> Arrangement:
@@ -163,12 +169,14 @@ def _handovers(
 ) -> list[dict[str, Cut]]:
     """Options in which axes that cannot stay on their factor shard another one instead."""
     lost = [cut for layout in held for cut in layout.cuts if cut.axes and _fits(cuts, cut)]
-    return [
-        {**cuts, factor: Cut.even(size, cut.axes)}
-        for cut in lost[:1]
-        for factor, size in signature.sizes.items()
-        if factor not in cuts and factor not in signature.custom and size % count_of(cut.axes) == 0
-    ]
+    if not lost:
+        return []
+    axes, taken = lost[0].axes, {*cuts, *signature.custom}
+    free = {f: size for f, size in signature.sizes.items() if f not in taken and size > 1}
+    even = {factor: size for factor, size in free.items() if size % count_of(axes) == 0}
+    # Uneven shards are worth it only where the alternative is to replicate everything.
+    chosen = even if even or cuts else free
+    return [{**cuts, factor: Cut.even(size, axes)} for factor, size in chosen.items()]
 
 
 def scattered(output: Layout, dim: int) -> Layout:

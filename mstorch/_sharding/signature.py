@@ -24,6 +24,7 @@ class Dim(NamedTuple):
     scale: int = 1
     offset: int = 0
     edges: tuple[int, ...] | None = None
+    may_broadcast: bool = False
 
     def cut(self, cuts: Mapping[str, Cut]) -> Cut:
         if self.factor is None or self.factor not in cuts:
@@ -104,9 +105,9 @@ def parse(
     fixed = {"1", *new, *replicated.split()}
 
     def dim(name: str, size: int | None = None) -> Dim:
-        name = name.rstrip("?")
+        name, loose = name.rstrip("?"), name.endswith("?") and size == 1
         size = sizes[name] if size is None else size
-        return Dim(None if name in fixed or size != sizes[name] else name, size)
+        return Dim(None if name in fixed or size != sizes[name] else name, size, 1, 0, None, loose)
 
     return Signature(
         tuple(tuple(map(dim, names, shape)) for names, shape in zip(operands, shapes)),

@@ -99,7 +99,8 @@ def _flatten(x: Any, *args: Any, order: str = "C", **kwargs: Any) -> Any:
 
 @meaning(WIDER)
 def _squeeze(x: Any, *args: Any, **kwargs: Any) -> Any:
-    dims = [d for d in (*args, *kwargs.values()) if d is not None and d not in ((), [])]
+    given = (*args, *kwargs.values())
+    dims = [d for d in given if (d if isinstance(d, (tuple, list)) else d is not None)]
     return torch.squeeze(x, dims[0] if len(dims) == 1 else dims) if dims else torch.squeeze(x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from .dtype import pytype_to_dtype
 def _reduce(func: Any, x: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
     """None and () both mean all dimensions."""
     kwargs = {name: value for name, value in kwargs.items() if value is not None}
-    if not isinstance(dim, int) and not dim:
+    if dim is None or (isinstance(dim, Sequence) and not dim):
         dim = tuple(range(x.ndim))
     return func(x, dim, keepdim, **kwargs)
 
@@ -27,7 +28,7 @@ def _reducing(func: Any) -> Method:
 
 
 def _product(x: Any, dim: Any, keepdim: bool, **kwargs: Any) -> Any:
-    dims = [dim] if isinstance(dim, int) else dim
+    dims = dim if isinstance(dim, Sequence) else [dim]
     for each in sorted((d % max(x.ndim, 1) for d in dims), reverse=True):
         x = torch.prod(x, each, keepdim, **kwargs)
     return x
@@ -85,7 +86,8 @@ def _spread(func: Any) -> Method:
         if for_torch and {"axis", "ddof", "keepdims"}.isdisjoint(kwargs):
             return func(x, *args, **kwargs)
         given = dict(zip(("axis", "ddof", "keepdims"), args), **kwargs)
-        dim = None if given.get("axis") == () else given.get("axis")
+        dim = given.get("axis")
+        dim = None if isinstance(dim, Sequence) and not dim else dim
         keepdim = given.get("keepdims", False)
         return func(x, dim, correction=int(given.get("ddof", 0)), keepdim=keepdim)
 
@@ -162,7 +164,7 @@ def _norm(x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _linalg_norm(x: Any, ord: Any = None, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    along_one = x.ndim == 1 if dim is None else isinstance(dim, int) or len(dim) == 1
+    along_one = x.ndim == 1 if dim is None else not isinstance(dim, Sequence) or len(dim) == 1
     if ord is None or along_one:
         return torch.linalg.vector_norm(x, 2 if ord is None else ord, dim, *args, **kwargs)
     return torch.linalg.norm(x, ord, dim, *args, **kwargs)

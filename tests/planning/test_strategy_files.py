@@ -157,3 +157,11 @@ def test_a_file_for_something_else_is_refused(tmp_path):
         loaded(network(width=12))
     with pytest.warns(UserWarning, match="names none of this net's parameters"):
         loaded(Fn(lambda self, x: x @ self.c, c=normal(8, 8)))
+
+
+def test_a_strategy_for_inputs_of_other_dimensions_is_reported():
+    net = network()
+    loaded(net)
+    with pytest.warns(UserWarning, match=r"strategies_v1.json has for .* does not fit") as told:
+        ms.explain(net, ms.Tensor(normal(2, 4, 8)))
+    assert "matmul at test_strategy_files.py" in str(told[0].message)

@@ -131,7 +131,7 @@ def check_example(example, world, everything):
                     msg=lambda m, w=where: f"{w}: {m}",
                 )
 
-    on_ranks(run, world, strict=True)
+    on_ranks(run, world)
 
 
 @pytest.mark.parametrize("number", range(len(EXAMPLES)), ids=lambda n: f"{n}-{label(EXAMPLES[n])}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -60,8 +59,7 @@ def _value_and_index(op: str) -> Callable[..., Any]:
 def _pair_signature(role: str) -> Callable[..., Signature | None]:
     """With no dimension, `max` and `median` give no index."""
 
-    def signature(input: Operand, dim: Any = None, keepdim: bool = False, **numpy: Any) -> Any:
-        dim, keepdim = numpy.get("axis", dim), numpy.get("keepdims", keepdim)
+    def signature(input: Operand, dim: Any = None, keepdim: bool = False) -> Any:
         return None if dim is None else reduced(input, dim, keepdim, role, 2)
 
     return signature
@@ -102,10 +100,10 @@ def _top(ctx: LocalContext, x: Tensor, k: int, dim: int, largest: bool) -> tuple
 
 
 def _top_signature(role: str) -> Callable[..., Signature | None]:
-    def signature(input: Operand, k: int, dim: int = -1, *_: Any, **numpy: Any) -> Signature | None:
+    def signature(input: Operand, k: int, dim: int = -1, *_: Any, **__: Any) -> Signature | None:
         if not input.ndim:
             return None
-        k, dim = operator.index(k), position(numpy.get("axis", dim), input.ndim)
+        dim = position(dim, input.ndim)
         factors = names(input.ndim)
         if not 0 <= k <= input.shape[dim]:
             raise Mismatch(f"It cannot choose {k} of {input.shape[dim]} elements.")

@@ -27,18 +27,12 @@ from .reductions import Dims, custom_dims, extreme, reduced, reduction
 
 
 def _spread_arguments(
-    dim: Any = None,
-    unbiased: Any = None,
-    keepdim: bool = False,
-    *,
-    correction: Any = None,
-    **numpy: Any,
+    dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Dims, float, bool]:
     """torch's several forms of `var` as (dim, correction, keepdim)."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     correction = unbiased if correction is None else correction
-    dim, keepdim = numpy.get("axis", dim), numpy.get("keepdims", keepdim)
     return dim, 1.0 if correction is None else float(correction), keepdim
 
 
@@ -82,7 +76,7 @@ rewrite(torch.std_mean)(_with_mean(torch.std))
 def _logsumexp(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
     dtype = input.new_empty(0).exp().dtype
     x = input.to(accumulator(dtype))
-    shift = extreme(ctx, x, "max").nan_to_num(0.0, 0.0, 0.0)
+    shift = extreme(ctx, x.real, "max").nan_to_num(0.0, 0.0, 0.0)
     total = ctx.sum((x - shift).exp().sum(custom_dims(ctx), keepdim=True))
     return (total.log() + shift).to(dtype).reshape(ctx.output_shape())
 

@@ -238,3 +238,10 @@ def record_place(file: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+def overload_parameters(name: str) -> list[list[tuple[str, str]]]:
+    """The names and types of each overload's parameters. Built-in functions have no signature."""
+    schemas = _C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    found = [[(a.name, str(a.type)) for a in s.arguments if not a.is_out] for s in schemas]
+    return [overload for overload in found if any("Tensor" in kind for _, kind in overload)]

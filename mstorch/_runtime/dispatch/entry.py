@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..base import SCALARS, Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
 from ..state import BoundedCache, Rank, StepContext, local
 from ..tensor import ShardedTensor, dtensor, global_shape, is_global, meta, rng, tag
+from .argument_forms import usual_form
 from .cache_key import argument_key, tensor_key
 from .execute import execute
 from .inplace import after_write, before_write
@@ -87,6 +88,8 @@ def dispatch(
             args = (resolved(rank, args[0]), *args[1:]) if info.needs_data else args
             return func(*args, **kwargs or {})
     rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
+    if usual := usual_form(func, args, kwargs):
+        return dispatch(func, *usual, strategy, name)
     if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
         result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
         if result is not NotImplemented:

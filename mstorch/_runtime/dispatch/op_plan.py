@@ -35,7 +35,7 @@ from .cache_key import argument_key
 from .local_context import LocalContext
 from .op_info import op_info
 from .placement import stand_in
-from .plan_cursor import Choice, OpKey
+from .plan_cursor import Choice, OpKey, PlanCursor
 from .rule import RULES, Rule, RuleCall, Strategy
 
 
@@ -167,6 +167,11 @@ def _by_inputs(rule: Rule, request: RuleCall, call: OpCall) -> Arrangement:
     return replace(layouts, outputs=tuple(outputs))
 
 
+def _report_misfit(rank: Rank, call: OpCall, signature: Signature, held: Sequence[Layout]) -> None:
+    if call.choice and rank.step and not call.choice.fits(signature):
+        rank.step.parts[PlanCursor].warn_of_misfit(name_of(call.func), held)
+
+
 class OpPlan:
     """How an operator reads its inputs, what it computes on shards, and its results' layouts.
 
@@ -190,7 +195,7 @@ class OpPlan:
         if held:
             self._arrange(rank, call, tuple(held))
         self.positions, unplaced, has_copy = facts
-        self.falls_back = self.meets_sharded and self.context is None
+        self.falls_back = self._gathers_everything()
         self.writes_back = call.is_inplace and bool(self.inputs and self.inputs[0].forward)
         self.stand_ins = unplaced
         self.reads = self._reads(rank)
@@ -199,6 +204,19 @@ class OpPlan:
         self.layout = self.outputs[0] if self.outputs else None
         self.term = self.layout if self.layout and self.layout.partial else None
         self.only_tags = bool(self.positions) and not self._needs_care(has_copy)
+
+    def _gathers_everything(self) -> bool:
+        """Whether it has no rule, or one under which nothing stays sharded."""
+        sharded = [layout.axes and prod(layout.shape) > 1 for layout in self.held]
+        if self.context is None or not any(sharded):
+            return any(sharded)
+        if self.has_strategy or self.context.layouts.cuts:
+            return False
+        # Weights that are sharded only for storage are gathered by design, and so is an input
+        # that the rule would keep sharded, if that is cheaper or the target is replicated.
+        pairs = zip(self.context.signature.inputs, (t.in_use or t for t in self.held))
+        factors = [d.factor for dims, t in pairs for d, cut in zip(dims, t.cuts) if cut.axes]
+        return bool(factors) and not any(factors)
 
     def _needs_care(self, has_copy: bool) -> bool:
         gathers = has_copy or any(plan.forward for plan in self.inputs)
@@ -216,6 +234,7 @@ class OpPlan:
             layouts = _by_strategy(rule, RuleCall(signature, held), call.strategy, call)
         else:
             layouts = _by_inputs(rule, RuleCall(signature, held), call)
+            _report_misfit(rank, call, signature, held)
         if call.is_inplace and layouts.outputs[0].shape != held[0].shape:
             raise ShapeError(
                 f"{name_of(call.func, call.strategy)} at {user_line()} cannot write a result of "

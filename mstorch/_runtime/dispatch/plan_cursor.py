@@ -7,6 +7,7 @@ only says where inputs should be, and the rule has the last word, so no choice c
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from functools import lru_cache
 
 from ..._sharding.layout import Axes, Cut, Layout, independent
 from ..._sharding.signature import Signature, layout_of
-from ..base import Args, Function
+from ..base import Args, Function, listing, user_line
 from ..base.torch_private import in_checkpoint, in_custom_function
 from ..state import Rank
 from ..tensor import ShardedTensor, meta
@@ -36,9 +37,12 @@ class Choice:
     def __reduce__(self) -> tuple[Callable[..., Choice], tuple[object]]:
         return interned, (self.axes,)
 
+    def fits(self, signature: Signature) -> bool:
+        return list(map(len, self.axes)) == list(map(len, signature.inputs))
+
     def layouts(self, signature: Signature, held: tuple[Layout, ...]) -> tuple[Layout, ...]:
         """Where the inputs of a call should be; where they are, if this does not fit the call."""
-        if list(map(len, self.axes)) != list(map(len, signature.inputs)):
+        if not self.fits(signature):
             return held
         cuts: dict[str, Cut] = {}
         for dims, wanted, layout in zip(signature.inputs, self.axes, held):
@@ -76,8 +80,18 @@ class PlanCursor:
     choices: Mapping[OpKey, Choice] = field(default_factory=dict)
     stored: Mapping[str, Layout] = field(default_factory=dict)  # by parameter name
     shards_inputs: bool = False  # whether it decides what becomes of a replicated batch
+    file: str = ""  # from which the choices were loaded
     anchor: str = ""  # the name of the parameter that was read last
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def warn_of_misfit(self, operator: str, held: Sequence[Layout]) -> None:
+        if self.file:
+            warnings.warn(
+                f"The strategy that {self.file} has for {operator} at {user_line()} does not fit "
+                f"inputs of shapes {listing(layout.shape for layout in held)}, and is not used. "
+                "Save the file again from a call with such inputs.",
+                stacklevel=2,
+            )
 
     @staticmethod
     def advance(rank: Rank, func: Function, args: Args) -> tuple[OpKey | None, Choice | None]:
