@@ -94,6 +94,8 @@ def _index_copy(func: Any, input: Tensor, dim: int, index: Tensor, source: Tenso
 
 @_both_ways("index_fill")
 def _index_fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    if not -input.ndim <= dim < input.ndim or index.ndim > 1:
+        return NotImplemented
     chosen = torch.zeros(input.shape[dim], dtype=torch.bool, device=index.device)
     mask = dispatch(put, (chosen, index, chosen.new_ones(index.shape), Address(), "update"))
     mask = mask.view(-1, *[1] * (input.ndim - dim % input.ndim - 1))

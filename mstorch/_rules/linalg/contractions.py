@@ -101,36 +101,6 @@ def _inner(input: Tensor, other: Tensor, **kwargs: Any) -> Any:
     return _tensordot(input, other, ([-1], [-1]))
 
 
-def _plus_product(product: Any, ndims: tuple[int, int]) -> Any:
-    @torch_keywords
-    def compose(input: Tensor, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs: Any) -> Any:
-        if kwargs or tuple(getattr(arg, "ndim", None) for arg in args) != ndims:
-            return NotImplemented
-        out = product(*args)
-        if torch.broadcast_shapes(input.shape, out.shape) != tuple(out.shape):
-            return NotImplemented
-        out = out if alpha == 1 else out * alpha
-        term = dispatch(Tensor.to, (input, out.dtype))
-        # Where beta is 0, torch ignores even a NaN.
-        return dispatch(
-            torch.add, (out, term if beta else term.nan_to_num(0, 0, 0)), {"alpha": beta}
-        )
-
-    return compose
-
-
-def _times(a: Tensor, b: Tensor) -> Any:
-    return dispatch(torch.matmul, (a, b))
-
-
-rewrite(*spellings("baddbmm"))(_plus_product(_times, (3, 3)))
-rewrite(*spellings("addmv"))(_plus_product(_times, (2, 1)))
-rewrite(*spellings("addr"))(_plus_product(lambda *ab: dispatch(torch.outer, ab), (1, 1)))
-rewrite(*spellings("addbmm"))(
-    _plus_product(lambda *ab: dispatch(torch.einsum, ("bmk,bkn->mn", *ab)), (3, 3))
-)
-
-
 def _distance_signature(x1: Operand, x2: Operand, *_: Any, **__: Any) -> Signature:
     text = "... p m, ... r m -> ... p r"
     return parse(text, [x1.shape, x2.shape], custom="m", last="p r m")

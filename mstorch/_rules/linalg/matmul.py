@@ -181,9 +181,11 @@ def _reflected(b: Tensor, a: Tensor) -> Any:
 def _linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Any:
-    if weight.ndim != 2 or out is not None:
+    if weight.ndim not in (1, 2) or out is not None:
         return NotImplemented
-    if input.ndim == 1:
+    if weight.ndim == 1:
+        out = dispatch(torch.matmul, (input, weight))
+    elif input.ndim == 1:
         out = dispatch(torch.matmul, (weight, input))
     else:
         out = dispatch(matmul, (input, weight, False, True))

@@ -1,4 +1,4 @@
-"""A transformer's projections: those with a bias, and fused ones that are split afterwards."""
+"""A transformer's fused projections, which are split afterwards."""
 
 from __future__ import annotations
 
@@ -30,31 +30,6 @@ from ..._sharding import arrange
 from ..._sharding.layout import Cut
 from ..._sharding.signature import Signature, parse
 from ..arguments import torch_keywords
-
-
-def _product_plus(input: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    out = dispatch(torch.matmul, (a, b))
-    out = out if alpha == 1 else out * alpha
-    if beta == 0:
-        return out
-    # After the reduction: before it, each rank would add a copy.
-    return dispatch(torch.add, (out, input.to(out.dtype)), {} if beta == 1 else {"alpha": beta})
-
-
-@rewrite(*spellings("addmm"))
-@torch_keywords
-def _addmm(
-    input: Tensor,
-    mat1: Tensor,
-    mat2: Tensor,
-    *more: Any,
-    beta: Any = 1,
-    alpha: Any = 1,
-    **rest: Any,
-) -> Any:
-    if more or rest or not mat1.ndim == mat2.ndim == 2:
-        return NotImplemented
-    return _product_plus(input, mat1, mat2, beta, alpha)
 
 
 def unpack(x: Tensor, sizes: tuple[int, ...]) -> tuple[Tensor, ...]:

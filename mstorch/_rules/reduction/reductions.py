@@ -29,7 +29,6 @@ Dims = int | Sequence[int] | None
 
 
 def _as_dims(dim: int | Sequence[int]) -> Sequence[int]:
-    """One dimension may also be a NumPy integer, or a tensor with no dimensions."""
     return dim if isinstance(dim, Sequence) else (dim,)
 
 
@@ -51,10 +50,9 @@ def reduced(x: Operand, dim: Dims, keepdim: bool, role: str, results: int = 1) -
 
 def reduction(role: str, results: int = 1) -> Callable[..., Signature | None]:
     def signature(
-        input: Operand, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, **numpy: Any
+        input: Operand, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
     ) -> Signature | None:
-        dim, keepdim = numpy.pop("axis", dim), numpy.pop("keepdims", keepdim)
-        return None if numpy else reduced(input, dim, keepdim, role, results)
+        return reduced(input, dim, keepdim, role, results)
 
     return signature
 
@@ -96,19 +94,27 @@ def extreme(ctx: LocalContext, x: Tensor, op: str) -> Tensor:
     return ctx.extreme(own, op)
 
 
-def _extremum(op: str) -> Callable[..., Tensor]:
-    def local(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
-        best = extreme(ctx, input, op)
-        if input.requires_grad and torch.is_grad_enabled():
-            # Ties share the gradient evenly, wherever they lie.
-            hits, wide = input == best, accumulator(input.dtype)
-            terms = torch.where(hits, input, 0), hits
-            sums = [term.sum(custom_dims(ctx), keepdim=True, dtype=wide) for term in terms]
-            total, count = ctx.sum(torch.stack(sums))
-            best = Carry.apply(best, (total / count.detach()).to(input.dtype))
-        return best.reshape(ctx.output_shape()).clone()
+def _shared_by_ties(ctx: LocalContext, best: Tensor, x: Tensor, with_nan: bool) -> Tensor:
+    """`best`, whose gradient the elements of `x` that equal it share evenly, wherever they lie.
 
-    return local
+    Unless NaN counts as equal to NaN, such a result has no elements, and all get NaN, as in torch.
+    """
+    if x.requires_grad and torch.is_grad_enabled():
+        hits, wide = (x == best) | (x.isnan() & with_nan), accumulator(x.dtype)
+        terms = torch.where(hits, x, 0) if with_nan else x * hits, hits
+        sums = [term.sum(custom_dims(ctx), keepdim=True, dtype=wide) for term in terms]
+        total, count = ctx.sum(torch.stack(sums))
+        best = Carry.apply(best, (total / count.detach()).to(x.dtype))
+    return best.reshape(ctx.output_shape()).clone()
+
+
+def _extremum(op: str) -> Callable[..., Tensor]:
+    return lambda ctx, input, *_, **__: _shared_by_ties(ctx, extreme(ctx, input, op), input, False)
+
+
+def extreme_element(x: Tensor, op: str) -> Tensor:
+    """`torch.max(x)` or `torch.min(x)`. At a NaN, its gradient differs from that of `amax`."""
+    return getattr(torch, op)(x)
 
 
 def _truth(op: str) -> Callable[..., Tensor]:
@@ -141,13 +147,17 @@ def _norm(
     ctx: LocalContext, input: Tensor, ord: float = 2, *_: Any, dtype: Any = None, **__: Any
 ) -> Tensor:
     dims, dtype = custom_dims(ctx), dtype or input.dtype
+    real = torch.linalg.vector_norm(input.new_empty(1), dtype=dtype).dtype
+    if abs(ord) == inf:
+        sizes = input.to(dtype).abs()
+        return _shared_by_ties(ctx, extreme(ctx, sizes, "max" if ord > 0 else "min"), sizes, True)
     if any(input.shape[d] == 0 for d in dims):
-        own = input.sum(dims).to(accumulator(dtype)) + (inf if ord < 0 else 0)
+        own = input.abs().sum(dims).to(accumulator(real)) + (inf if ord < 0 else 0)
     else:
         own = torch.linalg.vector_norm(input, ord, dims, dtype=accumulator(dtype))
     # Order 0 counts the elements that are not 0, and counts add up.
     total = torch.linalg.vector_norm(ctx.stack(own), ord or 1, 0)
-    return total.to(dtype).reshape(ctx.output_shape())
+    return total.to(real).reshape(ctx.output_shape())
 
 
 @rewrite(torch.norm, Tensor.norm)
@@ -163,8 +173,7 @@ def _old_norm(
 def along(role: str, results: int = 1) -> Callable[..., Signature | None]:
     """The signature of an operator that works along one dimension, and keeps the shape."""
 
-    def signature(input: Operand, dim: int = -1, *_: Any, **numpy: Any) -> Signature | None:
-        dim = numpy.get("axis", dim)
+    def signature(input: Operand, dim: int = -1, *_: Any, **__: Any) -> Signature | None:
         if not input.ndim or dim is None or 0 in input.shape:
             return None
         factors = names(input.ndim)
@@ -223,6 +232,14 @@ declare(
     Rule(_CUSTOM, [*_forms(torch.amax, "ties"), *_forms(torch.amax, "int")], _extremum("max")),
 )
 declare(spellings("amin"), Rule(_CUSTOM, _forms(torch.amin, "ties"), _extremum("min")))
+declare(
+    [extreme_element],
+    Rule(
+        lambda x, op: _CUSTOM(x),
+        [example(extreme_element, Sample("a b", "ties"), "min")],
+        lambda ctx, x, op: _shared_by_ties(ctx, extreme(ctx, x, op), x, True),
+    ),
+)
 declare(spellings("any"), Rule(_truth_signature, _forms(torch.any, "bool"), _truth("max")))
 declare(spellings("all"), Rule(_truth_signature, _forms(torch.all, "bool"), _truth("min")))
 declare(
@@ -237,7 +254,10 @@ declare(
     [torch.linalg.vector_norm],
     Rule(
         _norm_signature,
-        [example(torch.linalg.vector_norm, _X, *args) for args in ((), (1, 0), (inf, 1, True))],
+        [
+            *(example(torch.linalg.vector_norm, _X, *args) for args in ((), (1, 0))),
+            example(torch.linalg.vector_norm, Sample("a b", "ties"), inf, 1, True),
+        ],
         _norm,
     ),
 )
@@ -250,21 +270,19 @@ declare(
 )
 
 
-def _max_or_min(whole: Any, pairwise: Any) -> Callable[..., Any]:
+def _max_or_min(op: str, pairwise: Any) -> Callable[..., Any]:
     def compose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not args and not kwargs:
-            return dispatch(whole, (input,))
-        # With `keepdim`, a tensor in the second place is a dimension.
-        has_keepdim = len(args) > 1 or "keepdim" in kwargs or "keepdims" in kwargs
-        if isinstance(args[0] if args else kwargs.get("other"), Tensor) and not has_keepdim:
+            return dispatch(extreme_element, (input, op), name=op)
+        if isinstance(args[0] if args else kwargs.get("other"), Tensor):
             return dispatch(pairwise, (input, *args), kwargs)
         return NotImplemented
 
     return compose
 
 
-rewrite(*spellings("max"))(_max_or_min(torch.amax, torch.maximum))
-rewrite(*spellings("min"))(_max_or_min(torch.amin, torch.minimum))
+rewrite(*spellings("max"))(_max_or_min("max", torch.maximum))
+rewrite(*spellings("min"))(_max_or_min("min", torch.minimum))
 
 
 @rewrite(*spellings("prod"))

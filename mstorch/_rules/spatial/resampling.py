@@ -58,10 +58,13 @@ def _taps(method: str, grid: str, length: int, count: int, step: float | None) -
         index = np.floor(place + np.float32(0.5 * (grid == "corners"))).astype(np.int64)
         return index.clip(0, length - 1)[:, None], None
     place = (at + 0.5) * step - 0.5 if grid == "edges" else at * step
+    place = place.clip(0) if method == "linear" else place
     offsets = np.arange(2) if method == "linear" else np.arange(-1, 3)
     index = np.floor(place).astype(np.int64)[:, None] + offsets
     distance = abs(index - place[:, None])
     inside = index.clip(0, length - 1)
+    if method == "linear" and length == count and step == 1:  # torch then reads one element twice.
+        inside = inside[:, [0, 0]]
     if method == "keys":  # Taps beyond the border are left out, where the others repeat it.
         weights = _cubic(distance, -0.5) * (index == inside)
         return inside, weights / weights.sum(1, keepdims=True)
@@ -88,7 +91,7 @@ def _reach(index: Any, start: int, stop: int) -> Span:
 
 
 def read_taps(
-    ctx: LocalContext | None, x: Tensor, taps: dict[int, Taps], largest: bool = False
+    ctx: LocalContext | None, x: Tensor, taps: dict[int, Taps], method: str = ""
 ) -> Tensor:
     """Apply the taps of the factors `s0`, `s1`, ..., whose dimensions are the keys."""
     parts = {}
@@ -103,13 +106,16 @@ def read_taps(
     dtype = x.dtype
     for dim, (index, weights) in reversed(parts.items()):  # A tie goes to the first row.
         x = x.index_select(dim, torch.as_tensor(index.ravel(), device=x.device))
-        if largest:
+        if method == "max":
             x = x.unflatten(dim, index.shape).max(dim + 1).values
         elif weights is not None:
             wide = accumulator(dtype) if dtype.is_floating_point else torch.float32
             weights = torch.as_tensor(weights, dtype=wide, device=x.device)
             weights = weights[(..., *[None] * (x.ndim - dim - 1))]
-            x = (x.unflatten(dim, index.shape).where(weights != 0, 0) * weights).sum(dim + 1)
+            x = x.unflatten(dim, index.shape)
+            # torch's interpolation reads a tap of weight 0 too, so an infinity there gives NaN.
+            x = x if method in ("linear", "cubic") else x.where(weights != 0, 0)
+            x = (x * weights).sum(dim + 1)
     return x.to(dtype)
 
 
@@ -140,7 +146,7 @@ def _resize(
         first + i: _taps(method, grid, shape[first + i], count, steps[i] if steps else None)
         for i, count in enumerate(size)
     }
-    return read_taps(ctx, x, taps, method == "max")
+    return read_taps(ctx, x, taps, method)
 
 
 def resize(x: Tensor, size: Shape, method: str, grid: str, steps: Any = None) -> Tensor:
