@@ -195,7 +195,7 @@ class GlobalTensor(ShardedTensor):
         with no_dispatch():
             tensor: Any = resolved(current(), self)
             result = tag(raw_data.__get__(tensor), tensor._layout)
-            result._copy_of = tensor._copy_of
+            result._copy_of, result._lineage = tensor._copy_of, tensor._lineage
             return result
 
     @data.setter

@@ -12,5 +12,15 @@ from .pairwise import SoloTransport
 from .rendezvous import fresh_store
 from .shared_memory import SharedMemoryTransport
 from .threads import Scheduler, Stopped, simulated_transports
-from .transport import MAIN, MIRROR, DryRunTransport, Group, Request, SubTransport, Transport, Wait
+from .transport import (
+    MAIN,
+    MIRROR,
+    DryRunTransport,
+    Group,
+    Request,
+    SubTransport,
+    Transport,
+    Wait,
+    in_worker,
+)
 from .watchdog import DEFAULT_LIMIT

@@ -3,20 +3,30 @@
 from collections.abc import Sequence
 
 from ..base import StrategyError, user_line
+from .hang_report import SAME_STEPS
 from .transport import Group, T, Transport
 
 
 def agree(transport: Transport, claim: str, value: T, group: Group | None = None) -> list[T]:
     """The members' values, once all are known to make this claim, such as "runs MatMul"."""
-    ranks = group or transport.everyone
-    answers = transport.all_gather_object((claim, user_line(), value), ranks)
-    for peer, (other, line, _) in zip(ranks, answers):
-        if other != answers[0][0]:
+    return transport.all_gather_object(value, group, claim)
+
+
+def other_claims(group: Group, claims: Sequence[str], lines: Sequence[str]) -> StrategyError:
+    odd = next(i for i, claim in enumerate(claims) if claim != claims[0])
+    return _disagreement(
+        f"Rank {group[0]} at {lines[0]} {claims[0]}, "
+        f"but rank {group[odd]} at {lines[odd]} {claims[odd]}."
+    )
+
+
+def check_places(what: str, group: Group, places: Sequence[int]) -> None:
+    for peer, place in zip(group, places):
+        if place != places[0]:
             raise _disagreement(
-                f"Rank {ranks[0]} at {answers[0][1]} {answers[0][0]}, "
-                f"but rank {peer} at {line} {other}."
+                f"At {user_line()}, ranks {group[0]} and {peer} both start {what}, but for "
+                "tensors that come from different inputs, parameters or operators."
             )
-    return [answer[2] for answer in answers]
 
 
 def check_messages(what: str, group: Group, members: Sequence[Sequence[Sequence[str]]]) -> None:
@@ -31,5 +41,5 @@ def check_messages(what: str, group: Group, members: Sequence[Sequence[Sequence[
 
 
 def _disagreement(detail: str) -> StrategyError:
-    advice = "Give every rank the same strategies, shapes and control flow."
-    return StrategyError(f"The ranks disagree. {detail}\n{advice}")
+    advice = "Give every rank the same strategies and shapes."
+    return StrategyError(f"The ranks disagree. {detail}\n{advice} {SAME_STEPS}")

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from ..base import user_line
-from .agreement import agree, check_messages
-from .transport import P2P, Group, Request, SubTransport, T, Transport, Wait
+from .agreement import agree, check_messages, check_places
+from .transport import P2P, VALUES, Group, Request, SubTransport, T, Transport, Wait
 
 
 def _described(x: Tensor) -> str:
@@ -16,19 +16,23 @@ class DebugTransport(SubTransport):
 
     def __init__(self, parent: Transport) -> None:
         super().__init__(parent, parent.everyone)
+        self.started = 0  # collectives
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         what = f"a comparison among ranks {list(group or self.everyone)}"
-        return agree(self.parent, f"starts {what} from {user_line()}", value, group)
+        return agree(self.parent, f"{why} in {what} from {user_line()}", value, group)
 
     def start(self, request: Request) -> Wait[Tensor]:
-        kind, group, sends, receives, channel, op, _ = request
+        kind, group, sends, receives, channel, op, _, place = request
         own = sends[group.index(self.rank)]
         what = f"{kind}{'' if receives else f' ({op})'} of {own.dtype}"
         what += f" {tuple(own.shape)}" * (kind == "all_reduce") + f" among ranks {list(group)}"
         shapes = [list(map(_described, side)) for side in (sends, receives or [own] * len(group))]
         line = "" if channel == P2P else f" from {user_line()}"
-        check_messages(what, group, agree(self.parent, f"starts {what}{line}", shapes, group))
+        answers = agree(self.parent, f"starts {what}{line}", (shapes, place), group)
+        check_messages(what, group, [theirs for theirs, _ in answers])
+        check_places(what, group, [theirs for _, theirs in answers])
+        self.started += 1
         return self.parent.start(request)
 
     def close(self) -> None:

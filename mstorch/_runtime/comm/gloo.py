@@ -1,6 +1,7 @@
 """The transport for CPU ranks: direct messages on one gloo group that spans the world."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -8,11 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .groups import ProcessGroups, reduce_op
-from .pairwise import Messages, PairwiseTransport, stamp
+from .ledger import GLOO
+from .pairwise import Messages, PairwiseTransport, Subject
+from .probes import Awaited
 from .transport import MAIN, MIRROR, Group, Request, Wait
 from .watchdog import Watchdog
 
 _RING_BYTES = 2**20
+
+_Works = list[tuple[dist.Work, Awaited]]
 
 
 class GlooTransport(PairwiseTransport):
@@ -23,7 +28,11 @@ class GlooTransport(PairwiseTransport):
         self.backend, self.watchdog = backend, Watchdog(self.rank)
         self.groups = ProcessGroups(backend.group_name, self.watchdog) if registered else None
         # gloo aborts the process if a message finds its buffer gone, as after a failed step.
-        self.flying: dict[int, tuple[list[dist.Work], Sequence[int]]] = {}
+        self.flying: dict[int, tuple[_Works, Sequence[int]]] = {}
+        self.rings: set[str] = set()  # the kinds and sizes of the buckets so far
+        self.unsent = torch.empty(1, device="cpu")  # waits for a message that never comes
+        if registered:
+            self.watchdog.wakers.append(self._wake)
 
     def process_group(self, group: Group) -> dist.ProcessGroup | None:
         return self.groups.get(group) if self.groups else None
@@ -38,39 +47,65 @@ class GlooTransport(PairwiseTransport):
         bucket = request.scratch and request.channel == MIRROR and x.nbytes >= _RING_BYTES
         if not (bucket and self.groups and x.dtype in (torch.float32, torch.float64)):
             return super().start(request)
+        # The ring has no stamps, so a byte that has them goes to each member beside it.
+        subject = Subject(f"ring {request.op} {x.dtype} {x.numel()}", MIRROR, request.place)
+        notes = torch.zeros(len(group), 1, dtype=torch.uint8, device="cpu").unbind()
+        agreed = self._swap(subject, [notes[group.index(self.rank)]] * len(group), notes, group)
+        # It aborts the process if sizes differ. Members with a place start in the same order.
+        if request.place and subject.kind not in self.rings:
+            self.rings.add(subject.kind)
+            agreed()
         options = dist.AllreduceOptions()
         options.reduceOp = reduce_op(request.op)
         options.timeout = timedelta(seconds=self.watchdog.limit)
-        wait = self._flight([self.groups.get(group, MIRROR).allreduce([x], options)], group)
-        return lambda: wait() or x
+        wait = self._flight([(self.groups.get(group, MIRROR).allreduce([x], options), ())], group)
+        return lambda: agreed() or wait() or x
 
-    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
+    def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
         """Messages meet by their stamp: gloo itself aborts on a long one, and takes a short one."""
-        peers, works = [peer for peer, _ in receives + sends], []
+        peers, ledger = [peer for peer, _ in receives + sends], self.watchdog.ledger
+        works: _Works = []
         try:
             for post, messages in ((self.backend.recv, receives), (self.backend.send, sends)):
                 for peer, x in messages:
-                    works.append(post([x], peer, stamp(kind, channel, x.dtype, x.numel())))
+                    ends = (self.rank, peer) if messages is sends else (peer, self.rank)
+                    route, tag = (GLOO, subject.channel, *ends), subject.stamp(x.dtype, x.numel())
+                    works.append((post([x], peer, tag), [(route, ledger.post(route, tag))]))
         except RuntimeError as error:
             self._flight(works, peers)
             raise self.watchdog.failure_for(error, peers) from error
         return self._flight(works, peers)
 
-    def _flight(self, works: list[dist.Work], peers: Sequence[int]) -> Wait[None]:
+    def _flight(self, works: _Works, peers: Sequence[int]) -> Wait[None]:
         self.flying[id(works)] = works, peers
         return lambda: self._land(works, peers)
 
-    def _land(self, works: list[dist.Work], peers: Sequence[int]) -> None:
+    def _land(self, works: _Works, peers: Sequence[int]) -> None:
+        self.refuse_worker()
         watchdog, limit = self.watchdog, timedelta(seconds=self.watchdog.limit)
         watchdog.awaited = peers
         try:
             while works:
-                works.pop().wait(limit)
+                work, watchdog.blocked_on = works.pop()
+                work.wait(limit)
         except RuntimeError as error:
             raise watchdog.failure_for(error, peers) from error
         finally:
-            watchdog.awaited = ()
+            watchdog.awaited = watchdog.blocked_on = ()
         self.flying.pop(id(works), None)
+
+    def _wake(self) -> None:
+        """gloo cannot cancel a wait, but any time-out ends all the waits of its group."""
+        opened = list(self.groups.opened.items()) if self.groups else []
+        on_host = [g for key, g in opened if key[1] == MIRROR and dist.get_backend(g) == "gloo"]
+        for group in (self.backend, *on_host):
+            for peer in {*range(group.size())} - {group.rank()}:
+                with suppress(RuntimeError):
+                    group.recv([self.unsent], peer, 2**31 - 1).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        """The watchdog would keep gloo's threads alive."""
+        self.watchdog.wakers.clear()
 
     def drain(self) -> None:
         for flight in list(self.flying.values()):

@@ -1,12 +1,13 @@
 """torch's process groups, opened by their members alone when they are first needed."""
 
 import hashlib
+import os
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from ..base.torch_private import named_group
-from .transport import MAIN, Group
+from .transport import MAIN, Group, in_worker
 from .watchdog import Watchdog
 
 
@@ -23,13 +24,15 @@ class ProcessGroups:
     """Groups on the default backend. `prefix` keeps their names apart from an earlier init's."""
 
     def __init__(self, prefix: str, watchdog: Watchdog) -> None:
-        self.prefix, self.watchdog = prefix, watchdog
+        self.prefix, self.watchdog, self.pid = prefix, watchdog, os.getpid()
         assert dist.group.WORLD
         self.opened = {(tuple(range(dist.get_world_size())), MAIN): dist.group.WORLD}
 
     def get(self, group: Group, channel: int = MAIN) -> dist.ProcessGroup:
         key = tuple(sorted(group)), channel
         if key not in self.opened:
+            if os.getpid() != self.pid:
+                raise in_worker()
             name = f"mstorch-{self.prefix}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
             opening = self.watchdog.queue(self, group)
             try:

@@ -14,6 +14,11 @@ from typing import NamedTuple
 from ..base import frames, listing, package_of, user_line
 
 LOST = "lost a connection"
+OUT_OF_STEP = "found the ranks out of step"
+SAME_STEPS = (
+    "Every rank must make the same calls and reads in the same order, take the same branches, and "
+    "pass the same full batch; no rank may skip a batch or save alone."
+)
 
 _MOST_CALLERS = 4
 _MOST_LINES = 24
@@ -72,7 +77,9 @@ def _described(state: Status | None) -> str:
     return f"{state.doing} at {state.place}" if state.place else state.doing
 
 
-def _advice(missing: list[int], states: Mapping[int, Status], world: int) -> str:
+def _advice(trouble: str, missing: list[int], states: Mapping[int, Status], world: int) -> str:
+    if trouble == OUT_OF_STEP:
+        return f"{SAME_STEPS} MSTORCH_CHECK_COLLECTIVES=1 names the first step that differs."
     if any(state.doing.startswith("raised") for state in states.values()):
         return "The cause is in the traceback of the rank that raised."
     if len(states) < world:
@@ -96,9 +103,9 @@ def report(rank: int, peers: Sequence[int], states: Mapping[int, Status], world:
     trouble = next((t for t in troubles if t and t != LOST), LOST)
     missing = sorted(p for p in set(peers) if _described(states.get(p)) != _described(own))
     head = f"The collective at {own.place.partition(',')[0]} on rank {rank} {trouble}."
-    if missing:
+    if missing and trouble != OUT_OF_STEP:
         head += f" {_named(missing).capitalize()} {'are' if missing[1:] else 'is'} missing."
-    return "\n".join([head, *_places(states, world), _advice(missing, states, world)])
+    return "\n".join([head, *_places(states, world), _advice(trouble, missing, states, world)])
 
 
 def _places(states: Mapping[int, Status], world: int) -> list[str]:

@@ -7,7 +7,10 @@ from torch import Tensor
 from ..base import Function, accumulator
 from .gloo import GlooTransport
 from .groups import ProcessGroups, reduce_op
-from .transport import MAIN, Group, Request, T, Transport, Wait
+from .hang_report import OUT_OF_STEP
+from .ledger import NCCL
+from .pairwise import Subject
+from .transport import MAIN, VALUES, Group, Request, T, Transport, Wait
 from .watchdog import Watchdog
 
 
@@ -39,8 +42,14 @@ class NcclTransport(Transport):
         self.side, self.watchdog = side, side.watchdog
         self.groups: ProcessGroups = side.groups
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
-        return self.side.all_gather_object(value, group)
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+        """NCCL's messages have no room for a stamp, so the members compare their ledgers here."""
+        own = {hash(entry[:2]): entry.digest for entry in self.watchdog.ledger.of_groups()}
+        answers = self.side.all_gather_object((value, own), group, why)
+        seen: dict[int, int] = {}
+        if any(seen.setdefault(k, v) != v for _, theirs in answers for k, v in theirs.items()):
+            raise self.watchdog.failure(OUT_OF_STEP, group or self.everyone)
+        return [theirs for theirs, _ in answers]
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:
         if len(group) > 1:
@@ -49,7 +58,11 @@ class NcclTransport(Transport):
     def process_group(self, group: Group) -> dist.ProcessGroup:
         return self.groups.get(group)
 
+    def close(self) -> None:
+        self.side.close()
+
     def drain(self) -> None:
+        self.refuse_worker()
         for queued in list(self.watchdog.queued.values()):  # A group's collectives run in order.
             if (work := queued.work) is not None:
                 work.wait()
@@ -67,8 +80,14 @@ class NcclTransport(Transport):
 
     def _queue(self, collective: Function, request: Request, *args: object) -> Wait[None]:
         """A wait for NCCL returns at once, so the watchdog keeps the time."""
-        handle = self.groups.get(request.group, request.channel)
-        queued = self.watchdog.queue(handle, request.group)
+        kind, group, (x, *_), _, channel, op, _, place = request
+        if self.watchdog.out_of_step:
+            raise self.watchdog.failure(OUT_OF_STEP, group)
+        handle, route = self.groups.get(group, channel), (NCCL, channel, *sorted(group))
+        size = x.numel() * (kind == "all_reduce")  # Other kinds' pieces may differ between ranks.
+        stamp = Subject(f"{kind} {op}", channel, place).stamp(x.dtype, size)
+        awaited = [(route, self.watchdog.ledger.post(route, stamp))]
+        queued = self.watchdog.queue(handle, group)
         try:
             queued.work = work = collective(*args, group=handle, async_op=True)
         except BaseException:
@@ -76,6 +95,7 @@ class NcclTransport(Transport):
             raise
 
         def wait(_kept_alive: object = args) -> None:
+            queued.awaited = awaited
             try:
                 work.wait()
             except RuntimeError as error:

@@ -4,13 +4,14 @@ import pickle
 import zlib
 from abc import abstractmethod
 from functools import lru_cache
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ..base import Function, accumulator, no_dispatch
-from .transport import SIDE, Group, Pieces, Request, T, Transport, Wait
+from ..base import Function, accumulator, no_dispatch, user_line
+from .agreement import other_claims
+from .transport import SIDE, VALUES, Group, Pieces, Request, T, Transport, Wait
 
 Messages = list[tuple[int, Tensor]]
 
@@ -33,9 +34,20 @@ def combined(terms: Pieces, op: str, out: Tensor) -> Tensor:
 
 
 @lru_cache(4096)
-def stamp(kind: str, channel: int, dtype: torch.dtype, count: int) -> int:
-    """A number that a message's sender and receiver share only if they mean the same."""
-    return zlib.crc32(f"{kind} {channel} {dtype} {count}".encode()) >> 1
+def _hashed(kind: str, channel: int, dtype: torch.dtype, count: int) -> int:
+    return zlib.crc32(f"{kind} {channel} {dtype} {count}".encode())
+
+
+class Subject(NamedTuple):
+    """What the messages of one collective are about."""
+
+    kind: str
+    channel: int
+    place: int = 0
+
+    def stamp(self, dtype: torch.dtype, count: int) -> int:
+        """A number that a message's sender and receiver share only if they mean the same."""
+        return (_hashed(self.kind, self.channel, dtype, count) + self.place) % (2**31 - 1)
 
 
 class PairwiseTransport(Transport):
@@ -44,22 +56,21 @@ class PairwiseTransport(Transport):
     """
 
     @abstractmethod
-    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
+    def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
         """Start sending and receiving contiguous, non-empty tensors."""
 
     def start(self, request: Request) -> Wait[Tensor]:
-        kind, group, sends, receives, channel, _, _ = request
+        kind, group, sends, receives, channel, _, _, place = request
         if kind == "all_reduce" and len(group) > 2:
             return self._all_reduce_in_shares(request)
         if not receives:  # Between two ranks, an all-reduce sends the same bytes in one round.
             return self._reduce(request, sends)
-        arrived, own = self._swap(kind, sends, receives, group, channel), group.index(self.rank)
+        arrived = self._swap(Subject(kind, channel, place), sends, receives, group)
+        own = group.index(self.rank)
         receives[own].copy_(sends[own])
         return lambda: arrived() or receives[own]
 
-    def _swap(
-        self, kind: str, sends: Pieces, receives: Pieces, group: Group, channel: int
-    ) -> Wait[None]:
+    def _swap(self, subject: Subject, sends: Pieces, receives: Pieces, group: Group) -> Wait[None]:
         packed: dict[int, Tensor] = {}
         outgoing, incoming, late = [], [], []
         for peer, piece, place in zip(group, sends, receives):
@@ -72,7 +83,7 @@ class PairwiseTransport(Transport):
                 incoming.append((peer, buffer))
                 if buffer is not place:
                     late.append((place, buffer))
-        arrived = self._post(kind, outgoing, incoming, channel)
+        arrived = self._post(subject, outgoing, incoming)
 
         def wait() -> None:
             arrived()
@@ -83,10 +94,10 @@ class PairwiseTransport(Transport):
 
     def _reduce(self, request: Request, pieces: Pieces, out: Tensor | None = None) -> Wait[Tensor]:
         """Send each member its piece, and combine those for this rank, in `out` if it is given."""
-        kind, group, _, _, channel, op, _ = request
+        kind, group, _, _, channel, op, _, place = request
         own = pieces[group.index(self.rank)]
         terms = [own if peer == self.rank else own.new_empty(own.shape) for peer in group]
-        arrived = self._swap(f"{kind} {op}", pieces, terms, group, channel)
+        arrived = self._swap(Subject(f"{kind} {op}", channel, place), pieces, terms, group)
         out = next((term for term in terms if term is not own), None) if out is None else out
         return lambda: arrived() or (own.clone() if out is None else combined(terms, op, out))
 
@@ -101,13 +112,23 @@ class PairwiseTransport(Transport):
 
         def wait() -> Tensor:
             summed()
-            self._swap("all_reduce", [share] * len(group), places, group, request.channel)()
+            subject = Subject("all_reduce", request.channel, request.place)
+            self._swap(subject, [share] * len(group), places, group)()
             return result
 
         return wait
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
-        group, data = group or self.everyone, pickle.dumps(value)
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+        if len(group := group or self.everyone) > 1:
+            self.refuse_worker()
+        answers = self._gather_objects((why, value), group)
+        if any(theirs != why for theirs, _ in answers):
+            lines = self._gather_objects(user_line(), group)
+            raise other_claims(group, [theirs for theirs, _ in answers], lines)
+        return [theirs for _, theirs in answers]
+
+    def _gather_objects(self, value: T, group: Group) -> list[T]:
+        data = pickle.dumps(value)
         letter = (len(data).to_bytes(8, "little") + data).ljust(_ENVELOPE, b"\0")
         heads = self._gather_bytes(letter[:_ENVELOPE], [_ENVELOPE] * len(group), group)
         left = [max(0, 8 + int.from_bytes(head[:8], "little") - _ENVELOPE) for head in heads]
@@ -123,7 +144,8 @@ class PairwiseTransport(Transport):
                 torch.frombuffer(b, dtype=torch.uint8) if b else torch.empty(0, device="cpu")
                 for b in buffers
             ]
-            self._swap("object", [views[group.index(self.rank)]] * len(group), views, group, SIDE)()
+            own = views[group.index(self.rank)]
+            self._swap(Subject("object", SIDE), [own] * len(group), views, group)()
         return buffers
 
 
@@ -133,8 +155,8 @@ class SoloTransport(PairwiseTransport):
     def __init__(self) -> None:
         super().__init__(0, 1)
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         return [value]
 
-    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
+    def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
         return lambda: None

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import select
+import socket
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import NoReturn
 
 import torch
@@ -12,9 +14,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base import ParallelError, no_dispatch, user_line
-from .hang_report import LOST
+from .hang_report import LOST, OUT_OF_STEP
+from .ledger import MEMORY, Route
 from .links import Lane, Link
-from .pairwise import Messages, PairwiseTransport, combined, stamp
+from .pairwise import Messages, PairwiseTransport, Subject, combined
 from .transport import MAIN, Group, Pieces, Request, Wait
 from .watchdog import Watchdog
 
@@ -25,12 +28,13 @@ _ONE_ROUND_BYTES = 2**17  # Up to this traffic, an all-reduce saves a round and 
 class _Transfer(ABC):
     """A contiguous tensor on its way through some lanes, a chunk at a time."""
 
-    def __init__(self, lanes: list[Lane], tensor: Tensor, kind: str) -> None:
+    def __init__(self, lanes: list[Lane], tensor: Tensor, subject: Subject) -> None:
         if not tensor.is_cpu:
             raise ParallelError(f"At {user_line()}, a CPU rank has a tensor on {tensor.device}.")
         self.lanes, self.tensor, self.address = lanes, tensor, tensor.data_ptr()
-        self.stamp = stamp(kind, lanes[0].channel, tensor.dtype, tensor.numel())
+        self.stamp = subject.stamp(tensor.dtype, tensor.numel())
         self.size, self.done = tensor.nbytes, 0
+        self.posted: list[tuple[Route, int]] = []  # its messages in the ledger
 
     @abstractmethod
     def advance(self) -> bool:
@@ -41,8 +45,8 @@ class _Transfer(ABC):
 
 
 class _Send(_Transfer):
-    def __init__(self, lane: Lane, tensor: Tensor, kind: str) -> None:
-        super().__init__([lane], tensor, kind)
+    def __init__(self, lane: Lane, tensor: Tensor, subject: Subject) -> None:
+        super().__init__([lane], tensor, subject)
         lane.sends.append(self)
 
     def advance(self) -> bool:
@@ -63,8 +67,8 @@ class _Mismatch(Exception):
 
 
 class _Receive(_Transfer):
-    def __init__(self, lanes: list[Lane], tensor: Tensor, kind: str) -> None:
-        super().__init__(lanes, tensor, kind)
+    def __init__(self, lanes: list[Lane], tensor: Tensor, subject: Subject) -> None:
+        super().__init__(lanes, tensor, subject)
         for lane in lanes:
             lane.receives.append(self)
 
@@ -87,7 +91,7 @@ class _Receive(_Transfer):
             if not lane.stamps or lane.receives[0] is not self:
                 return False
             if lane.stamps[0] != self.stamp:
-                raise _Mismatch(lane.link.peer)
+                raise _Mismatch
         return True
 
     def _take(self, size: int) -> None:
@@ -99,9 +103,9 @@ class _ReceiveAndReduce(_Receive):
     """Combines the peers' chunks, straight from their slots, with this rank's own term."""
 
     def __init__(
-        self, lanes: list[Lane], out: Tensor, kind: str, op: str, own: Tensor, position: int
+        self, lanes: list[Lane], out: Tensor, subject: Subject, op: str, own: Tensor, position: int
     ) -> None:
-        super().__init__(lanes, out, kind)
+        super().__init__(lanes, out, subject)
         self.op, self.own, self.position = op, own, position
         self.readers: list[_Send] = []  # They must have passed a chunk before it is overwritten.
 
@@ -138,6 +142,7 @@ class SharedMemoryTransport(PairwiseTransport):
             self.poller.register(descriptor, select.POLLIN)
         self.spin = _SPIN_SECONDS * (len(self.near) <= len(os.sched_getaffinity(0)))
         self.error: ParallelError | None = None
+        dog.wakers.append(self._wake)
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:
         if not self.near.issuperset(group):
@@ -146,11 +151,19 @@ class SharedMemoryTransport(PairwiseTransport):
     def process_group(self, group: Group) -> ProcessGroup | None:
         return self.network.process_group(group)
 
+    def _wake(self) -> None:
+        """Unlike closing, this ends a running wait, and works while a forked worker has a copy."""
+        for link in list(self.links.values()):
+            with suppress(OSError):
+                link.socket.shutdown(socket.SHUT_RDWR)
+
     def drain(self) -> None:
         self._finish(list(self.transfers))
         self.network.drain()
 
     def close(self) -> None:
+        self._wake()
+        self.network.close()
         for link in self.links.values():
             link.socket.close()
             link.lanes.clear()  # They point back at it, and would delay freeing its memory.
@@ -167,49 +180,54 @@ class SharedMemoryTransport(PairwiseTransport):
             return self._reduce(request, [piece.detach().contiguous() for piece in request.sends])
         return super().start(request)
 
-    def _swap(
-        self, kind: str, sends: Pieces, receives: Pieces, group: Group, channel: int
-    ) -> Wait[None]:
+    def _swap(self, subject: Subject, sends: Pieces, receives: Pieces, group: Group) -> Wait[None]:
         swap = super()._swap if self.near.issuperset(group) else self.network._swap
-        return swap(kind, sends, receives, group, channel)
+        return swap(subject, sends, receives, group)
 
-    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
-        transfers: list[_Transfer] = [*self._sends(kind, sends, channel)]
+    def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
+        transfers: list[_Transfer] = [*self._sends(subject, sends)]
         for peer, buffer in receives:
-            transfers.append(_Receive([self.links[peer].lanes[channel]], buffer, kind))
+            transfers.append(_Receive([self.links[peer].lanes[subject.channel]], buffer, subject))
         return self._begin(transfers)
 
     def _reduce(self, request: Request, pieces: Pieces, out: Tensor | None = None) -> Wait[Tensor]:
         """The pieces must be contiguous."""
-        kind, group, _, _, channel, op, _ = request
-        kind, position = f"{kind} {op} of {request.sends[0].numel()}", group.index(self.rank)
+        kind, group, _, _, channel, op, _, place = request
+        subject = Subject(f"{kind} {op} of {request.sends[0].numel()}", channel, place)
+        position = group.index(self.rank)
         total = torch.empty_like(pieces[position]) if out is None else out
         messages = [pair for pair in zip(group, pieces) if pair[0] != self.rank and pair[1].numel()]
-        sends, reduces = self._sends(kind, messages, channel), []
+        sends, reduces = self._sends(subject, messages), []
         if total.numel():
             lanes = [self.links[peer].lanes[channel] for peer in group if peer != self.rank]
             reduce = _ReceiveAndReduce(
-                lanes, total.view(-1), kind, op, pieces[position].view(-1), position
+                lanes, total.view(-1), subject, op, pieces[position].view(-1), position
             )
             reduce.readers = [send for send in sends if send.address == reduce.address]
             reduces.append(reduce)
         arrived = self._begin([*sends, *reduces])
         return lambda: arrived() or total
 
-    def _sends(self, kind: str, messages: Messages, channel: int) -> list[_Send]:
-        return [_Send(self.links[peer].lanes[channel], piece, kind) for peer, piece in messages]
+    def _sends(self, subject: Subject, messages: Messages) -> list[_Send]:
+        return [_Send(self.links[peer].lanes[subject.channel], x, subject) for peer, x in messages]
 
     def _begin(self, transfers: list[_Transfer]) -> Wait[None]:
         if self.error:
             raise self.error
         self.transfers += transfers
-        for transfer in transfers:  # A late peer then finds the first chunks waiting.
-            if isinstance(transfer, _Send):
-                transfer.advance()
+        post = self.watchdog.ledger.post
+        for transfer in transfers:
+            if is_send := isinstance(transfer, _Send):
+                transfer.advance()  # A late peer then finds the first chunks waiting.
+            for lane in transfer.lanes:
+                ends = (self.rank, lane.link.peer) if is_send else (lane.link.peer, self.rank)
+                route = MEMORY, lane.channel, *ends
+                transfer.posted.append((route, post(route, transfer.stamp)))
         return lambda: self._finish(transfers)
 
     def _finish(self, transfers: list[_Transfer]) -> None:
         """Advance every transfer, also of other collectives, until these transfers are done."""
+        self.refuse_worker()
         if self.error:
             raise self.error
         self.watchdog.awaited = peers = [lane.link.peer for t in transfers for lane in t.lanes]
@@ -218,10 +236,10 @@ class SharedMemoryTransport(PairwiseTransport):
                 moved = [t.advance() for t in self.transfers if t.done < t.size]
                 if not any(moved):
                     self._take_notes(transfers, peers)
-        except _Mismatch as mismatch:
-            self._give_up(f"got a message of another collective from rank {mismatch}", peers)
+        except _Mismatch:
+            self._give_up(OUT_OF_STEP, peers)
         finally:
-            self.watchdog.awaited = ()
+            self.watchdog.awaited = self.watchdog.blocked_on = ()
             self.transfers = [t for t in self.transfers if t.done < t.size]
 
     def _take_notes(self, transfers: list[_Transfer], peers: list[int]) -> None:
@@ -230,6 +248,7 @@ class SharedMemoryTransport(PairwiseTransport):
         if not events:
             if any(_is_broken(transfer) for transfer in transfers):
                 self._give_up(LOST, peers)
+            self.watchdog.blocked_on = [m for t in transfers if t.done < t.size for m in t.posted]
             events = self._sleep() or self._give_up(self.watchdog.timed_out, peers)
         for descriptor, _ in events:
             link = self.sockets[descriptor]
@@ -247,8 +266,7 @@ class SharedMemoryTransport(PairwiseTransport):
 
     def _give_up(self, trouble: str, peers: list[int]) -> NoReturn:
         self.error = self.watchdog.failure(trouble, peers)
-        for link in self.links.values():  # Those who wait for this rank may stop too.
-            link.socket.close()
+        self._wake()  # Those who wait for this rank may stop too.
         raise self.error from None
 
 

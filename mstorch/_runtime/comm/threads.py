@@ -18,8 +18,9 @@ import torch.distributed as dist
 from ..base import ParallelError, no_dispatch, user_line
 from ..base.torch_private import loopback_gloo
 from .gloo import GlooTransport
+from .hang_report import OUT_OF_STEP, SAME_STEPS
 from .links import Link, new_memory
-from .pairwise import Messages, PairwiseTransport
+from .pairwise import Messages, PairwiseTransport, Subject
 from .shared_memory import SharedMemoryTransport
 from .transport import SIDE, Group, T, Transport, Wait
 from .watchdog import Watchdog
@@ -120,20 +121,21 @@ class _Threads(PairwiseTransport):
         super().__init__(rank, world)
         self.scheduler = scheduler
 
-    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
+    def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
+        channel = subject.channel
         for peer, piece in sends:
-            self.scheduler.send((self.rank, peer, channel), (kind, piece.detach().clone()))
+            self.scheduler.send((self.rank, peer, channel), (subject, piece.detach().clone()))
         arrived = self.scheduler.receive(self.rank, [peer for peer, _ in receives], channel)
 
         def wait() -> None:
             for (peer, buffer), (sent, piece) in zip(receives, arrived()):
-                _check_message(self.rank, peer, _label(kind, buffer), _label(sent, piece))
+                _check_message(self.rank, peer, _label(subject, buffer), _label(sent, piece))
                 buffer.copy_(piece.view(buffer.shape))
 
         return wait
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
-        group, value = group or self.everyone, copy.deepcopy(value)
+    def _gather_objects(self, value: T, group: Group) -> list[T]:
+        value = copy.deepcopy(value)
         for peer in group:
             self.scheduler.send((self.rank, peer, SIDE), value)
         return self.scheduler.receive(self.rank, group, SIDE)()
@@ -146,11 +148,11 @@ class _ThreadsOnGloo(GlooTransport):
         super().__init__(backend, registered=False)
         self.scheduler = scheduler
 
-    def _post(self, kind: str, sends: Messages, receives: Messages, channel: int) -> Wait[None]:
-        done = super()._post(kind, sends, receives, channel)
+    def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
+        done, channel = super()._post(subject, sends, receives), subject.channel
         peers = sorted({peer for peer, _ in sends + receives})
         sent, expected = (
-            dict.fromkeys(peers, "no message") | {peer: _label(kind, x) for peer, x in messages}
+            dict.fromkeys(peers, "no message") | {peer: _label(subject, x) for peer, x in messages}
             for messages in (sends, receives)
         )
         for peer in peers:
@@ -185,17 +187,18 @@ class _ThreadsOnMemory(SharedMemoryTransport):
 
 
 def _out_of_step(rank: int, trouble: str) -> ParallelError:
-    advice = "Every rank must take the same steps."
-    return ParallelError(f"Rank {rank} at {user_line()} {trouble}. {advice}")
+    return ParallelError(f"Rank {rank} at {user_line()} {trouble}. {SAME_STEPS}")
 
 
-def _label(kind: str, tensor: torch.Tensor) -> str:
-    return f"{tensor.numel()} values of {tensor.dtype} ({kind})"
+def _label(subject: Subject, tensor: torch.Tensor) -> str:
+    place = f", for place {subject.place:x} in the program" * bool(subject.place)
+    return f"{tensor.numel()} values of {tensor.dtype} ({subject.kind}{place})"
 
 
 def _check_message(rank: int, peer: int, expected: str, got: str) -> None:
     if got != expected:
-        raise _out_of_step(rank, f"expected {expected} from rank {peer} and got {got}")
+        detail = f"it expected {expected} from rank {peer} and got {got}"
+        raise _out_of_step(rank, f"{OUT_OF_STEP}: {detail}")
 
 
 def simulated_transports(kind: str, world: int, scheduler: Scheduler) -> Sequence[Transport]:

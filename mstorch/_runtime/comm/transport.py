@@ -1,5 +1,6 @@
 """What the engine asks of a network."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..._sharding.redistribution import all_reduce_sent
+from ..base import ParallelError, user_line
 from .cause import Cause, CollectiveEvent
 from .watchdog import Watchdog
 
@@ -21,6 +23,16 @@ Pieces = Sequence[Tensor]
 # go ahead of them, and SIDE carries Python objects.
 MAIN, MIRROR, P2P, SIDE = CHANNELS = range(4)
 
+VALUES = "exchanges values"
+
+
+def in_worker() -> ParallelError:
+    return ParallelError(
+        f"The line {user_line()} needs the other ranks, but runs in a worker process, which has no "
+        "connection to them. Read global values in the rank itself, with asnumpy() or "
+        "full_tensor(), and give the worker those."
+    )
+
 
 class Request(NamedTuple):
     """One collective. Pieces follow the order of the group; a reduction has no `receives`."""
@@ -32,6 +44,7 @@ class Request(NamedTuple):
     channel: int = MAIN
     op: str = "sum"
     scratch: bool = False  # whether an all-reduce may overwrite its input
+    place: int = 0  # in the program. Members that name different places raise, and never mix.
 
 
 class Transport(ABC):
@@ -47,6 +60,12 @@ class Transport(ABC):
         self.rank, self.world = rank, world
         self.everyone: Group = tuple(range(world))
         self.global_ranks = self.everyone  # the members' numbers in torch.distributed
+        self.pid = os.getpid()
+
+    def refuse_worker(self) -> None:
+        """A forked process shares its parent's connections, and would take its messages."""
+        if os.getpid() != self.pid:
+            raise in_worker()
 
     def all_reduce(
         self,
@@ -56,10 +75,11 @@ class Transport(ABC):
         op: str = "sum",
         channel: int = MAIN,
         scratch: bool = False,
+        place: int = 0,
     ) -> Wait[Tensor]:
         if len(group) == 1:
             return x.clone
-        request = Request("all_reduce", group, [x] * len(group), (), channel, op, scratch)
+        request = Request("all_reduce", group, [x] * len(group), (), channel, op, scratch, place)
         return self.run(request, cause)
 
     def broadcast(self, x: Tensor, root: int, group: Group, cause: Cause | None) -> Tensor:
@@ -86,6 +106,8 @@ class Transport(ABC):
     def run(self, request: Request, cause: Cause | None) -> Wait[Tensor]:
         """Start any collective. One with `receives` fills them, and its result means nothing."""
         kind, group, sends = request[:3]
+        if len(group) > 1:
+            self.refuse_worker()
         if cause is None or len(group) == 1:
             return self.start(request)
         event, own = CollectiveEvent(cause, kind, len(group)), group.index(self.rank)
@@ -100,8 +122,11 @@ class Transport(ABC):
         """What a transport implements. The engine calls `run`."""
 
     @abstractmethod
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
-        """Every member's small Python value, by way of the host and never of a GPU."""
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+        """Every member's small Python value, by way of the host and never of a GPU.
+
+        All members raise unless they give the same reason.
+        """
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:  # noqa: B027
         """The members call this, in one order and never in backward, before they use a group."""
@@ -123,6 +148,7 @@ class SubTransport(Transport):
     def __init__(self, parent: Transport, ranks: Group) -> None:
         super().__init__(ranks.index(parent.rank), len(ranks))
         self.parent, self.ranks, self.watchdog = parent, ranks, parent.watchdog
+        self.pid = parent.pid
         self.global_ranks = tuple(parent.global_ranks[rank] for rank in ranks)
 
     def _in_parent(self, group: Group) -> Group:
@@ -131,8 +157,8 @@ class SubTransport(Transport):
     def start(self, request: Request) -> Wait[Tensor]:
         return self.parent.start(request._replace(group=self._in_parent(request.group)))
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
-        return self.parent.all_gather_object(value, self._in_parent(group or self.everyone))
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+        return self.parent.all_gather_object(value, self._in_parent(group or self.everyone), why)
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:
         self.parent.prepare(self._in_parent(group), channel)
@@ -147,7 +173,7 @@ class SubTransport(Transport):
 class DryRunTransport(Transport):
     """Sends nothing and answers with shapes, as if every rank were like this one."""
 
-    def all_gather_object(self, value: T, group: Group | None = None) -> list[T]:
+    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         return [value] * len(group or self.everyone)
 
     def start(self, request: Request) -> Wait[Tensor]:

@@ -1,7 +1,7 @@
 """A thread in each process that says where its rank is, when a collective cannot finish.
 
 The ranks ask each other by UDP, which still works when gloo has closed its connections or the
-rendezvous is cut off. Nothing is sent until something fails or a rank leaves.
+rendezvous is cut off. On CPUs, nothing is sent until a wait is long or a rank leaves.
 """
 
 import atexit
@@ -13,20 +13,22 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from ..base import ParallelError
-from .hang_report import LOST, Status, place, report
+from .hang_report import LOST, OUT_OF_STEP, Status, place, report
+from .ledger import Entry, Ledger
+from .probes import Awaited, Outgoing, Probe, Prober
 
 DEFAULT_LIMIT = 1800.0
 PATIENCE = 5.0  # seconds in which a rank must answer
 _TICK = 0.5
-_GRACE = 2.0  # seconds after Ctrl-C in which a wait may still end by itself
+_GRACE = 2.0  # seconds after Ctrl-C or a drift in which a wait may still end by itself
 _LAST_CHANCE = 60.0  # seconds in which a queued step may still end after a member has left
 
 Address = tuple[str, int]
@@ -40,6 +42,7 @@ class Queued:
     deadline: float
     work: torch.distributed.Work | None = None
     done: bool = False
+    awaited: Awaited = ()  # the collective, once the program has asked for its result
 
     def is_running(self) -> bool:
         if (work := self.work) is not None and work.is_completed():
@@ -53,6 +56,11 @@ class Watchdog:
     def __init__(self, rank: int) -> None:
         self.rank, self.limit = rank, DEFAULT_LIMIT
         self.awaited: Sequence[int] = ()
+        self.blocked_on: Awaited = ()
+        self.ledger = Ledger()
+        self.prober = Prober(rank, self.ledger)
+        self.out_of_step = False
+        self.wakers: list[Callable[[], None]] = []  # each ends a transport's waits, for good
         self.queued: dict[object, Queued] = {}  # the latest for each of torch's groups
         self.addresses: list[Address] = []
         self.answers: dict[int, Status] = {}
@@ -79,6 +87,12 @@ class Watchdog:
         self.thread = threading.Thread(target=self._serve, name="mstorch watchdog", daemon=True)
         self.thread.start()
         atexit.register(self.close)
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        """A worker's signals must not reach its parent's watchdog."""
+        if self.thread:
+            _swap_wakeup(self.alarm.fileno(), -1)
 
     def close(self, state: Status | None = None) -> None:
         """Tell the others why this rank will answer no more."""
@@ -100,7 +114,10 @@ class Watchdog:
 
     def failure(self, trouble: str, peers: Sequence[int]) -> ParallelError:
         """The error for a collective with `peers` that cannot finish, once all have been asked."""
+        trouble = OUT_OF_STEP if self.out_of_step else trouble
         self.last = self.last or Status("waiting", self._place(), trouble, final=True)
+        if trouble == OUT_OF_STEP:
+            self._send(self._others(), self.last)
         deadline = time.monotonic() + PATIENCE
         for peer, state in list(self.answers.items()):
             if not state.final:
@@ -139,22 +156,56 @@ class Watchdog:
 
     def _send(self, peers: Sequence[int], state: Status | None) -> None:
         """Send this rank's state, or with None a question, to the ranks that may still listen."""
-        data = self.password + json.dumps([self.rank, state]).encode()
         for peer in peers:
-            if not self._has_left(peer):
-                with suppress(OSError):
-                    self.socket.sendto(data, self.addresses[peer])
+            self._tell(peer, state, None)
+
+    def _tell(self, peer: int, state: Status | None, probe: Probe | None) -> None:
+        if not self._has_left(peer):
+            data = self.password + json.dumps([self.rank, state, probe]).encode()
+            with suppress(OSError):
+                self.socket.sendto(data, self.addresses[peer])
+
+    def _probe(self, outgoing: Outgoing) -> None:
+        for peer, probe in outgoing:
+            self._tell(peer, None, probe)
+
+    def _watch_wait(self, now: float) -> None:
+        on_gpu = (step.awaited for step in self._running() if step.awaited)
+        self._probe(self.prober.start(self.blocked_on or next(on_gpu, ()), now))
+
+    def _answer(self, probe: Probe) -> None:
+        self._watch_wait(now := time.monotonic())
+        if self.prober.proves_drift(probe, now):
+            self._stop_waiting()
+        else:
+            self._probe(self.prober.pass_on(probe, now))
+
+    def _stop_waiting(self) -> None:
+        """The ranks are out of step: this one's running and later collectives raise."""
+        if not self.out_of_step:
+            self.out_of_step = True
+            # All must know the reason before they find a connection closed.
+            self._send(self._others(), self._state()._replace(trouble=OUT_OF_STEP))
+            for wake in self.wakers:
+                wake()
 
     def _receive(self) -> None:
         with suppress(OSError):  # It ends when nothing is left to read.
             while True:
-                data = self.socket.recv(4096)
+                data = self.socket.recv(2**16)
                 if data.startswith(self.password):
-                    peer, state = json.loads(data.removeprefix(self.password))
-                    if state:
-                        self.answers[peer] = Status(*state)
-                    else:
-                        self._send([peer], self._state())
+                    self._take(*json.loads(data.removeprefix(self.password)))
+
+    def _take(self, peer: int, state: list[Any] | None, probe: list[Any] | None) -> None:
+        if probe:
+            origin, sent, awaited, (route, *figures) = probe
+            self._answer(Probe(origin, sent, awaited, Entry(tuple(route), *figures)))
+        elif state:
+            self.answers[peer] = Status(*state)
+            if self.answers[peer].trouble == OUT_OF_STEP:
+                self._stop_waiting()
+        else:
+            self._send([peer], self._state())
 
     def _serve(self) -> None:
         if self.device.type == "cuda":  # Or asking about a collective would open GPU 0.
@@ -164,6 +215,7 @@ class Watchdog:
             ready = _readable([self.socket, self.signals])
             self._receive()
             now, running = time.monotonic(), self._running()
+            self._watch_wait(now)
             ctrl_c = self.signals in ready and signal.SIGINT in self.signals.recv(4096)
             self._interrupt(ctrl_c, self.awaited or (running[0].peers if running else ()), now)
             for step in running:
@@ -182,8 +234,8 @@ class Watchdog:
 
     def _keep_time(self, step: Queued, now: float) -> None:
         deserted = any(map(self._has_left, step.peers))
-        if deserted:
-            step.deadline = min(step.deadline, now + _LAST_CHANCE)
+        if deserted or self.out_of_step:
+            step.deadline = min(step.deadline, now + (_GRACE if self.out_of_step else _LAST_CHANCE))
         if now > step.deadline and not self.last:
             self._abort(self.failure(LOST if deserted else self.timed_out, step.peers))
 

@@ -43,6 +43,7 @@ class Bucket:
     """Gradients of one type that one collective sums."""
 
     cause: Cause | None
+    place: int  # in the program, which includes whose gradients these are
     size: int = 0  # in bytes, the same on every rank
     gradients: list[Tensor] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
@@ -56,7 +57,7 @@ class Bucket:
     ) -> None:
         gradients, self.gradients, slots = self.gradients, [], self.slots
         if self.scatters:
-            self.wait = start_sums(self.scatters, gradients, self.cause)
+            self.wait = start_sums(self.scatters, gradients, self.cause, self.place)
             return
         flat, views = (store or BucketStore()).buffer(tuple(slots), gradients[0])
         for view, gradient in zip(views, gradients):
@@ -64,7 +65,9 @@ class Bucket:
                 torch.mul(gradient, scale, out=view)
             elif view.data_ptr() != gradient.data_ptr():
                 view.copy_(gradient)
-        summed = transport.all_reduce(flat, slots[0][3], self.cause, "sum", channel, True)
+        summed = transport.all_reduce(
+            flat, slots[0][3], self.cause, "sum", channel, True, self.place
+        )
         self.wait = lambda: views if (total := summed()) is flat else _views(total, slots)
 
     def finish(self) -> list[Tensor]:

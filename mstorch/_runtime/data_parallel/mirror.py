@@ -102,8 +102,10 @@ class Mirror:
         if self.reducer is None:
             config = (use.step or use.plan.rank).config
             self.reducer = GradientReducer(use.plan.rank, config, self.expected, self.store)
+            self.reducer.place = use.plan.rank.place(use.step.place if use.step else 0)
         self.sources.append(use.source)
-        self.reducer.put(gradient, use.plan if use.plan.scatters else use.group, use.origin)
+        how = use.plan if use.plan.scatters else use.group
+        self.reducer.put(gradient, how, use.origin, use.leaf)
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
         """Each use's source with its summed gradient."""

@@ -26,7 +26,7 @@ class InputSum:
             return None
         self.is_taken, rank, step = True, self.plan.rank, self.plan.backward[0]
         cause = rank.cause(step.why, self.origin)
-        return rank.transport.all_reduce(grad, step.group, cause, scratch=True)
+        return rank.transport.all_reduce(grad, step.group, cause, scratch=True, place=rank.place())
 
     def __call__(self, grad: Tensor) -> Tensor:
         taken, self.is_taken = self.is_taken, False

@@ -35,12 +35,15 @@ class GradientReducer:
         size, self.scatter_limit = map(config.bucket_bytes, ("allreduce", "reducescatter"))
         self.ends = config.bucket_ends() if size is None else ()
         self.limit = size if size is not None else inf if self.ends else DEFAULT_BUCKET_BYTES
+        self.place = 0
         self.summed = 0  # how many gradients have gone to all-reduce buckets
         self.open: dict[object, Bucket] = {}
         self.tickets: list[tuple[Bucket, int]] = []
         self.scattering: Bucket | None = None
 
-    def put(self, gradient: Tensor, how: Group | Redistribution, origin: Cause | None) -> None:
+    def put(
+        self, gradient: Tensor, how: Group | Redistribution, origin: Cause | None, owner: Tensor
+    ) -> None:
         """Sum a gradient over a group, or into the shard that a redistribution has gathered."""
         limit, number, size, alone = self.limit, len(self.tickets), gradient.nbytes, False
         key: object = how, gradient.dtype
@@ -51,7 +54,9 @@ class GradientReducer:
             key = *(step.group for step in how.backward), gradient.dtype, alone
         bucket = self.open.get(key)
         if bucket is None:
-            bucket = self.open[key] = Bucket(self.rank.cause(WHY, origin, backward=True))
+            cause = self.rank.cause(WHY, origin, backward=True)
+            bucket = self.open[key] = Bucket(cause, self.place)
+        bucket.place += getattr(owner, "_lineage", 0) * (number + 1)
         self.tickets.append((bucket, len(bucket.gradients)))
         bucket.gradients.append(gradient)
         bucket.size += size
@@ -112,7 +117,8 @@ class ReplicaSums:
             self.missing.remove(position)
             self.ready[position] = grad.to_dense()
             for due in takewhile(self.ready.__contains__, self.order[len(self.reducer.tickets) :]):
-                self.reducer.put(self.ready.pop(due), self.peers.group, self.peers.origin)
+                gradient, peers = self.ready.pop(due), self.peers
+                self.reducer.put(gradient, peers.group, peers.origin, self.parameters[due])
 
     def watch(self) -> list[RemovableHandle]:
         """Take the gradients as backward produces them."""

@@ -19,7 +19,7 @@ from ..base import no_dispatch, torch_private, user_line
 from ..comm import MIRROR, CollectiveEvent, Wait
 from ..redistribute import ALONE_BYTES, Redistribution, start_gathers
 from ..state import Config, Rank, current
-from ..tensor import ShardedTensor, consistency, layout_of
+from ..tensor import ShardedTensor, consistency, layout_of, lineage
 from .mirror import count_reader, leaf_behind, read_weight
 
 _BUCKET_BYTES = 2**23
@@ -71,7 +71,8 @@ def start_bucket(
     bucket: Requests, shards: Sequence[Tensor] = (), into: list[Tensor] | None = None
 ) -> Wait[list[Tensor]]:
     shards, cause = shards or [r.shard() for r in bucket], bucket[0].plan.rank.cause(_WHY)
-    return start_gathers([request.step for request in bucket], shards, cause, into)
+    place = bucket[0].plan.rank.place(lineage.joined(lineage.of(r.weight) for r in bucket))
+    return start_gathers([request.step for request in bucket], shards, cause, place, into)
 
 
 class Unsharder:

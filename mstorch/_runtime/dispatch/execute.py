@@ -22,7 +22,7 @@ from ..base import (
 from ..base.torch_private import forward_grad_enabled, next_node_number, shares_storage
 from ..redistribute import redistribution
 from ..state import Rank
-from ..tensor import Role, ShardedTensor, alias, is_unplaced, tag
+from ..tensor import Role, ShardedTensor, alias, is_unplaced, lineage, tag
 from .inplace import after_write, before_write, mark_copy
 from .op_info import op_info
 from .op_plan import OpPlan, bind, name_of
@@ -60,6 +60,11 @@ def execute(
     began, shards, options = rank.observers and (clock(), next_node_number()), args, kwargs
     if plan.meets_sharded and not forward_grad_enabled():
         refuse_custom_functions(args)
+    descent = 0
+    if plan.factor:
+        for arg in args if plan.positions else tensors_in((args, kwargs)):
+            descent += getattr(arg, "_lineage", 0)
+        descent = rank.lineage = descent * plan.factor % lineage.MODULUS
     if plan.prepares:
         if plan.is_inplace and torch.is_grad_enabled() and _writes_parameter(args, kwargs):
             with torch.no_grad():  # As in MindSpore, that needs no `no_grad` and records nothing.
@@ -78,10 +83,11 @@ def execute(
         inputs = tensors_in((args, kwargs))
         result = _results(rank, plan, inputs, tensors_in((shards, options)), out)
     elif plan.term:
+        out._lineage = descent
         result = partial_result(rank, out, plan.term)
     else:
         out.__class__ = ShardedTensor.result_class
-        out._layout = plan.layout
+        out._layout, out._lineage = plan.layout, descent
     if began:
         inputs, local = tensors_in((args, kwargs)), [*shards, *(options or {}).values()]
         rank.notify(OpEvent(plan.func, plan, name, key, inputs, local, out, result, *began))
@@ -130,6 +136,7 @@ def _results(rank: Rank, plan: OpPlan, inputs: Tensors, shards: Tensors, out: ob
             results.append(inputs[same])
             continue
         results.append(_result(rank, plan, i, tensor if same is None else alias(tensor)))
+        lineage.give(results[-1], rank.lineage + i if plan.factor else 0)
         for base in _copied_bases(plan, tensor, inputs, shards):
             mark_copy(rank, results[-1], base)
     if op_info(plan.func).makes_like and not plan.held and inputs and is_unplaced(inputs[0]):

@@ -9,7 +9,7 @@ from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Axes, Box, Layout, Shape, merged, unordered
 from ..._sharding.signature import Signature
 from ..base import IndexRangeError, user_line
-from ..base.torch_private import assert_async
+from ..base.torch_private import assert_async, in_backward
 from ..data_parallel import Use, mirrored_use, read
 from ..redistribute import Peers, Redistribution, linear, unchanged
 from ..state import Rank
@@ -57,7 +57,8 @@ class LocalContext:
         """The ranks along `axes`, with their collectives. `why` is for plans and errors."""
         if axes and consistency.is_first_call(self.rank):
             consistency.same_step(self.rank, f"{why}, for {self.layouts.inputs}")
-        return Peers(self.rank, self.rank.mesh.group(axes), why)
+        descent = 0 if in_backward() else self.rank.lineage
+        return Peers(self.rank, self.rank.mesh.group(axes), why, lineage=descent)
 
     def sum(self, x: Tensor, factors: Factors = None, reused: bool = False) -> Tensor:
         """The sum over the ranks that share the factors. `reused` if it meets shards again."""
@@ -89,7 +90,8 @@ def require(rank: Rank | None, ids: Tensor, valid: Tensor, problem: str, sync: b
         assert_async(valid.all(), f"An index {problem}")
         return
     bad = None if valid.all() else ids[~valid][:1].tolist()[0]
-    for peer, index in enumerate(rank.transport.all_gather_object(bad) if rank else [bad]):
+    found = rank.transport.all_gather_object(bad, why="checks indices") if rank else [bad]
+    for peer, index in enumerate(found):
         if isinstance(index, int):
             where = f" on rank {peer}" if rank else ""
             raise IndexRangeError(f"At {user_line()}{where}, the index {index} {problem}")

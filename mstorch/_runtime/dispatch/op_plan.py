@@ -30,7 +30,7 @@ from ..base import (
 from ..data_parallel import read
 from ..redistribute import Map, Redistribution, redistribution
 from ..state import BoundedCache, Rank
-from ..tensor import global_shape, held_layout, is_unplaced, meta
+from ..tensor import global_shape, held_layout, is_unplaced, lineage, meta
 from .cache_key import argument_key
 from .local_context import LocalContext
 from .op_info import op_info
@@ -192,6 +192,7 @@ class OpPlan:
         self.rule, self.has_strategy = RULES.get(call.func), bool(call.strategy)
         self.kernel = partial(meta.compute, call.func) if rank.is_dry_run else call.func
         self.meets_sharded = any(layout.axes for layout in held)
+        self.factor = lineage.factor(getattr(call.func, "__name__", "")) if held else 0
         if held:
             self._arrange(rank, call, tuple(held))
         self.positions, unplaced, has_copy = facts

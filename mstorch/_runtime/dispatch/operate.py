@@ -198,6 +198,7 @@ def redistribute(rank: Rank, tensor: Tensor, layout: Layout) -> ShardedTensor:
     tensor = resolve(rank, tensor, layout)
     source = held_layout(rank, tensor)
     result = tag(alias(read(redistribution(rank, source, layout), tensor)), layout)
+    result._lineage = getattr(tensor, "_lineage", 0)
     if source is not layout or getattr(tensor, "_copy_of", None):
         mark_copy(rank, result, tensor)
     rank.notify(Constrained(tensor, result))

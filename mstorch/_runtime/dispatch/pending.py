@@ -17,6 +17,7 @@ from ..tensor import (
     ShardedTensor,
     is_unplaced,
     layout_of,
+    lineage,
     meta,
     pending_of,
     placeholder,
@@ -77,8 +78,8 @@ class PartialSum(_InStep):
         if self.layout is self.term:
             self.layout, group = self.term.summed, rank.mesh.group(self.term.partial)
             why = redistribution(rank, self.term, self.layout).forward[0].why
-            cause = rank.cause(why, self.origin)
-            self.wait = rank.transport.all_reduce(torch.detach(tensor), group, cause)
+            cause, place = rank.cause(why, self.origin), rank.place(lineage.of(tensor))
+            self.wait = rank.transport.all_reduce(torch.detach(tensor), group, cause, place=place)
 
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
         total = self.result
@@ -89,6 +90,7 @@ class PartialSum(_InStep):
             with torch.set_grad_enabled(tensor.requires_grad):
                 total = redistribution(rank, self.term, self.layout)(tensor, self.origin, self.wait)
             self.wait = None
+            lineage.give(total, tensor._lineage)
             self.done(rank, tag(total, self.layout))
         return resolve(rank, total)
 

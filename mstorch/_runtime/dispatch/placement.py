@@ -22,6 +22,7 @@ from ..tensor import (
     is_sharded,
     is_unplaced,
     layout_of,
+    lineage,
     raw_grad,
     replace_data,
     tag,
@@ -43,6 +44,7 @@ def place(rank: Rank, parameter: ShardedTensor, layout: Layout) -> None:
 def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
     """Keep only this rank's shard of a replicated leaf. An initializer draws no more than that."""
     assert isinstance(leaf, ShardedTensor)
+    leaf._lineage = leaf._lineage or lineage.named(getattr(leaf, "name", None) or "")
     device, box = home(rank, leaf), layout.box(rank.index)
     with torch.inference_mode(False), torch.no_grad():
         if init := deferred_init_of(leaf):

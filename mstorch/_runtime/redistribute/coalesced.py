@@ -21,7 +21,11 @@ def _packed(parts: Sequence[Tensor]) -> Tensor:
 
 
 def start_gathers(
-    steps: Steps, shards: Sequence[Tensor], cause: Cause | None, into: list[Tensor] | None = None
+    steps: Steps,
+    shards: Sequence[Tensor],
+    cause: Cause | None,
+    place: int,
+    into: list[Tensor] | None = None,
 ) -> Wait[list[Tensor]]:
     """All-gathers within one group."""
     group = steps[0].group
@@ -33,7 +37,7 @@ def start_gathers(
     sent = _packed([shard[step.pieces[0][0]] for step, shard in zip(steps, shards)])
     alone = len(steps) == 1
     received = [p[0] if alone else sent.new_empty(sum(map(torch.numel, p))) for p in places]
-    request = Request("all_gather", group, [sent] * len(group), received, MIRROR)
+    request = Request("all_gather", group, [sent] * len(group), received, MIRROR, place=place)
     arrived = steps[0].rank.transport.run(request, cause)
 
     def wait() -> list[Tensor]:
@@ -47,7 +51,7 @@ def start_gathers(
 
 
 def start_sums(
-    plans: Sequence[Steps], terms: Sequence[Tensor], cause: Cause | None
+    plans: Sequence[Steps], terms: Sequence[Tensor], cause: Cause | None, place: int
 ) -> Wait[list[Tensor]]:
     """Reduce-scatters within one group, which an all-reduce within another may follow."""
     steps = [plan[0] for plan in plans]
@@ -59,12 +63,13 @@ def start_sums(
     else:
         pairs = list(zip(steps, terms))
         pieces = [_packed([t[s.pieces[0][i]] for s, t in pairs]) for i in range(len(group))]
-        summed = transport.run(Request("reduce_scatter", group, pieces, (), MIRROR), cause)
+        request = Request("reduce_scatter", group, pieces, (), MIRROR, place=place)
+        summed = transport.run(request, cause)
 
     def wait() -> list[Tensor]:
         flat = summed().reshape(-1)
         for step in plans[0][1:]:
-            flat = transport.all_reduce(flat, step.group, cause, "sum", MIRROR, True)()
+            flat = transport.all_reduce(flat, step.group, cause, "sum", MIRROR, True, place)()
         return [part.view(step.shape).detach() for part, step in zip(flat.split(sizes), steps)]
 
     return wait

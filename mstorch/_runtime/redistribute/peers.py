@@ -19,27 +19,33 @@ Sizes = Sequence[int]  # one for each member
 class Peers:
     """A group of ranks that is about to communicate, and why. Make one for each operator call."""
 
-    def __init__(self, rank: Rank, group: Group, why: str, origin: Cause | None = None) -> None:
+    def __init__(
+        self, rank: Rank, group: Group, why: str, origin: Cause | None = None, lineage: int = 0
+    ) -> None:
         self.rank, self.group, self.why, self.origin = rank, group, why, origin or rank.cause(why)
         self.index, self.size = group.index(rank.index), len(group)
+        self.place = rank.place(lineage)
 
     @property
     def cause(self) -> Cause | None:
         return self.rank.cause(self.why, self.origin)
 
     def _run(self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
-        self.rank.transport.run(Request(kind, self.group, sends, receives), self.cause)()
+        request = Request(kind, self.group, sends, receives, place=self.place)
+        self.rank.transport.run(request, self.cause)()
 
     def all_gather_object(self, value: T) -> list[T]:
-        return self.rank.transport.all_gather_object(value, self.group)
+        return self.rank.transport.all_gather_object(value, self.group, "exchanges sizes")
 
     # These three have no gradient: which one is right depends on how the result is used.
 
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        return self.rank.transport.all_reduce(torch.detach(x), self.group, self.cause, op)()
+        transport, x = self.rank.transport, torch.detach(x)
+        return transport.all_reduce(x, self.group, self.cause, op, place=self.place)()
 
     def reduce_scatter(self, x: Tensor, op: str = "sum") -> Tensor:
-        request = Request("reduce_scatter", self.group, x.detach().tensor_split(self.size), op=op)
+        pieces = x.detach().tensor_split(self.size)
+        request = Request("reduce_scatter", self.group, pieces, op=op, place=self.place)
         return self.rank.transport.run(request, self.cause)()
 
     def all_gather(self, x: Tensor, sizes: Sizes | None = None, dim: int = 0) -> Tensor:

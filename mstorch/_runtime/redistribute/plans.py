@@ -12,7 +12,7 @@ from ..._sharding.redistribution import Step, plan_redistribution
 from ..base import ParallelError, user_line
 from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait
 from ..state import BoundedCache, Rank
-from ..tensor import consistency
+from ..tensor import consistency, lineage
 from .autograd import Map, linear
 from .sparse import SparseGrad, last_order, prepare_rows, redistribute_rows
 
@@ -35,7 +35,7 @@ class LocalStep:
     def sent(self, itemsize: int) -> int:
         return self.step.sent(self.rank.index) * itemsize
 
-    def __call__(self, x: Tensor, origin: Cause | None) -> Tensor:
+    def __call__(self, x: Tensor, origin: Cause | None, descent: int = 0) -> Tensor:
         if self.kind == "slice":  # An empty box may lie anywhere, so a slice has any shape.
             empty = x.is_meta or 0 in self.shape
             return x.new_empty(self.shape) if empty else x[self.pieces[0][0]].detach()
@@ -43,17 +43,18 @@ class LocalStep:
         if x.is_meta:
             report([self], x, cause)
             return x.new_empty(self.shape)
+        place = self.rank.place(descent)
         if self.kind == "all_reduce":
-            return transport.all_reduce(x, self.group, cause)()
+            return transport.all_reduce(x, self.group, cause, place=place)()
         sends, receives = self.pieces
         same = self.kind == "all_gather"
         parts = [x[sends[0]]] * len(sends) if same else [x[box] for box in sends]
         if self.kind == "reduce_scatter":
-            total = transport.run(Request(self.kind, self.group, parts), cause)()
+            total = transport.run(Request(self.kind, self.group, parts, place=place), cause)()
             return total if total.shape == self.shape else total.new_empty(self.shape)
         result = x.new_empty(self.shape)
         places = [result[box] for box in receives]
-        transport.run(Request(self.kind, self.group, parts, places), cause)()
+        transport.run(Request(self.kind, self.group, parts, places, place=place), cause)()
         return result
 
 
@@ -98,7 +99,7 @@ class Redistribution:
 
     def there(self, x: Tensor, origin: Cause | None = None) -> Tensor:
         if not (x.is_sparse and self.forward):
-            return _run(self.forward, x, origin)
+            return _run(self.forward, x, origin, lineage.of(x))
         rows = SparseGrad.of(torch.detach(x))
         prepare_rows(self.rank, self.source, self.target)
         rows = redistribute_rows(self.rank, rows, self.source, self.target, origin)
@@ -143,12 +144,12 @@ class Redistribution:
         return linear(x, first, back or own_back)
 
 
-def _run(steps: list[LocalStep], x: Tensor, origin: Cause | None) -> Tensor:
+def _run(steps: list[LocalStep], x: Tensor, origin: Cause | None, descent: int = 0) -> Tensor:
     x = torch.detach(x)
     if steps and x.is_sparse:
         x = x.new_empty(x.shape, layout=torch.strided) if x.is_meta else x.to_dense()
     for step in steps:
-        x = step(x, origin)
+        x = step(x, origin, descent)
     return x
 
 

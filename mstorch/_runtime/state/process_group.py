@@ -18,6 +18,8 @@ from .rank import Rank
 CHECK_COLLECTIVES, SHARED_MEMORY = "MSTORCH_CHECK_COLLECTIVES", "MSTORCH_SHARED_MEMORY"
 TIMEOUT = "MSTORCH_TIMEOUT"
 
+_JOINED = "MSTORCH_JOINED"  # A rank sets it, and the processes that it starts inherit it.
+
 _LONGEST_LIMIT = 365 * 86400.0
 
 # torch draws an unset seed from 2**53 or more values; people pick small ones.
@@ -48,6 +50,17 @@ def _seconds(timeout: object) -> float:
 
 def _launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _seat() -> str:
+    return " ".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "RANK"))
+
+
+def _refuse_worker() -> None:
+    """A rank's worker inherits the launcher's variables, and must not join in the rank's place."""
+    pid, _, seat = os.environ.get(_JOINED, "").partition(" ")
+    if (seat == _seat() and pid != str(os.getpid())) or torch.utils.data.get_worker_info():
+        raise comm.in_worker()
 
 
 def position(rank: Rank) -> tuple[int, int]:
@@ -98,6 +111,8 @@ def join(
     mesh = rank.mesh
     if not mesh.is_process or (dist.is_initialized() and mesh.process_group is dist.group.WORLD):
         return
+    if _launched() and not dist.is_initialized():
+        _refuse_worker()
     on_gpu, limit = _uses_gpu(rank, backend), _seconds(timeout)
     mesh.device = _bind_gpu() if on_gpu else torch.device("cpu")
     if mesh.process_group is not None:
@@ -126,6 +141,7 @@ def _connect(rank: Rank, on_gpu: bool, limit: float, check: bool) -> None:
             warnings.warn(f"mstorch uses gloo, and no shared memory: {error}.", stacklevel=1)
     rank.connect(comm.DebugTransport(transport) if any(checks) else transport)
     rank.mesh.process_group, watchdog.limit = dist.group.WORLD, limit
+    os.environ[_JOINED] = f"{os.getpid()} {_seat()}"
     if len(set(seeds)) > 1 and min(seeds) >= _SEEDS_BY_HAND:
         torch.manual_seed(seeds[0])
 
@@ -140,7 +156,8 @@ def _disconnect(rank: Rank, status: comm.Status | None = None) -> None:
 
 def leave(rank: Rank, line: str | None) -> None:
     """Close the process group, so that no transport thread outlives the interpreter."""
-    if rank.mesh.is_process:
+    # A forked worker leaves the connections alone, since they are its parent's too.
+    if rank.mesh.is_process and (not rank.mesh.process_group or rank.transport.pid == os.getpid()):
         _disconnect(rank, comm.Status("called release()", line, final=True) if line else None)
         # Closing NCCL waits for the other ranks, which may be waiting for this one.
         crashed = line is None and rank.device.type == "cuda" and hasattr(sys, "last_value")

@@ -45,6 +45,7 @@ class Rank(threading.local):
         self.step: StepContext | None = None
         self.pinned: Config | None = None  # holds in place of the context's, as during a step
         self.observers: tuple[Observer, ...] = ()
+        self.lineage = 0  # of the results of the latest operator on global values
         self.has_failed = False  # then a step may have left collectives in flight
 
     @property
@@ -85,6 +86,10 @@ class Rank(threading.local):
         options.pop("global_rank", None)
         context = Context(Config(options), dict(self.context.settings))
         return Rank(self.mesh.submesh(ranks), context, ByClass())
+
+    def place(self, lineage: int = 0) -> int:
+        """The place in the program of a message that is sent now, about a tensor of `lineage`."""
+        return lineage + step.place if (step := self.step) else lineage
 
     def notify(self, event: object) -> None:
         for observer in self.observers:

@@ -26,11 +26,22 @@ from ..._sharding.layout import (
 )
 from ..._sharding.named import Mapped, as_counts
 from ..base import Args, Kwargs, ParallelError, map_distinct, map_tensors, tensors_in, user_line
+from ..comm import DebugTransport
 from ..data_parallel import read
 from ..dispatch import PlanCursor, SplitInputs, redistribute
 from ..redistribute import redistribution
 from ..state import Config, Rank, StepContext
-from ..tensor import ShardedTensor, alias, consistency, global_shape, held_layout, tag
+from ..tensor import (
+    ShardedTensor,
+    alias,
+    consistency,
+    global_shape,
+    held_layout,
+    layout_of,
+    lineage,
+    samples,
+    tag,
+)
 
 T = TypeVar("T")
 Inputs = tuple[Args, Kwargs]
@@ -42,6 +53,8 @@ class Batch:
 
     given: dict[int, Tensor] = field(default_factory=dict)  # inputs, by id of their global value
     not_rows: list[Tensor] = field(default_factory=list)  # results that are never a batch
+    replicated: list[Tensor] = field(default_factory=list)  # inputs that all ranks must share
+    started: int = 0  # how many collectives the debugging transport had seen before the step
 
 
 def is_data(tensor: Tensor) -> bool:
@@ -82,16 +95,32 @@ def input_layouts(rank: Rank, tensors: Sequence[Tensor], first: bool) -> list[La
     counts = dataset_counts(rank.config, shapes, rank.world)
     if counts is None and not first:
         return [Layout.replicated(shape, rank.world) for shape in shapes]
-    reports = rank.transport.all_gather_object([(s, str(t.dtype)) for s, t in zip(shapes, tensors)])
+    own = [(shape, str(tensor.dtype)) for shape, tensor in zip(shapes, tensors)]
+    sampled = _shared_blocks(rank, tensors, counts or [])
+    answers = rank.transport.all_gather_object((own, sampled), why="starts a call")
+    reports = [report for report, _ in answers]
     layouts = _fitted(reports, counts or [(1,) * len(shape) for shape in shapes])
     if layouts is None:
-        peer = max(r for r, report in enumerate(reports) if report != reports[0])
-        rule = "Slices may differ only in length." if counts else "Full batches must be equal."
-        raise ParallelError(
-            f"The call at {user_line()} gets {reports[0]} on rank 0 and {reports[peer]} on rank "
-            f"{peer}. {rule}"
-        )
+        raise _misfit(reports, bool(counts))
+    for i in sampled:
+        _check_copies(i, layouts[i], [theirs[i] for _, theirs in answers])
     return layouts
+
+
+def _misfit(reports: Sequence[object], are_slices: bool) -> ParallelError:
+    peer = max(r for r, report in enumerate(reports) if report != reports[0])
+    rule = "Slices may differ only in length." if are_slices else "Full batches must be equal."
+    return ParallelError(
+        f"The call at {user_line()} gets {reports[0]} on rank 0 and {reports[peer]} on rank "
+        f"{peer}. {rule}"
+    )
+
+
+def _shared_blocks(
+    rank: Rank, tensors: Sequence[Tensor], counts: list[tuple[int, ...]]
+) -> dict[int, int]:
+    """Digests of the inputs whose blocks some ranks share, but not all. They go with the shapes."""
+    return {i: _digest(rank, tensors[i]) for i, c in enumerate(counts) if 1 < prod(c) < rank.world}
 
 
 def _fitted(
@@ -103,18 +132,22 @@ def _fitted(
     return None if None in found else list(filter(None, found))
 
 
+def _check_copies(input: int, layout: Layout, digests: Sequence[object]) -> None:
+    holders: dict[int, int] = {}
+    for peer, digest in enumerate(digests):
+        other = holders.setdefault(block_of(layout.axes, peer), peer)
+        if digest != digests[other]:
+            raise ParallelError(
+                f"Tensor input {input} of the call at {user_line()} must be the same on ranks "
+                f"{other} and {peer}, but differs. With full_batch=True every rank passes the "
+                "full batch; without it, each passes its own rows and only scalars are shared."
+            )
+
+
 def _compare(rank: Rank, tensors: list[Tensor], layouts: list[Layout]) -> None:
     differing = consistency.differences(rank, {str(i): t for i, t in enumerate(tensors)})
     for i, digests in differing.items():
-        holders: dict[int, int] = {}
-        for peer, digest in enumerate(digests):
-            other = holders.setdefault(block_of(layouts[int(i)].axes, peer), peer)
-            if digest != digests[other]:
-                raise ParallelError(
-                    f"Tensor input {i} of the call at {user_line()} must be the same on ranks "
-                    f"{other} and {peer}, but differs. With full_batch=True every rank passes the "
-                    "full batch; without it, each passes its own rows and only scalars are shared."
-                )
+        _check_copies(int(i), layouts[int(i)], digests)
     if not differing and any(layout.axes for layout in layouts):
         warnings.warn(
             f"Every rank passes the same inputs at {user_line()}, and they are taken as slices of "
@@ -123,22 +156,69 @@ def _compare(rank: Rank, tensors: list[Tensor], layouts: list[Layout]) -> None:
         )
 
 
-def _compare_wrapped(rank: Rank, args: Args) -> None:
+def _wrapped(inputs: Inputs) -> dict[str, Tensor]:
     """Tensors in a dataclass or a mapping of the user's are not taken apart, so are replicated."""
     found: dict[str, object] = {}
-    for arg in args:
+    for arg in (*inputs[0], *inputs[1].values()):
+        if isinstance(arg, Tensor):
+            continue
         if is_dataclass(arg) and not isinstance(arg, (type, dict, Module)):
             found |= {member.name: getattr(arg, member.name, None) for member in fields(arg)}
         elif isinstance(arg, UserDict):
             found |= arg.data
     lists = {name: filter(is_data, tensors_in(value)) for name, value in found.items()}
-    data = {f"{name!r} {i}": t for name, tensors in lists.items() for i, t in enumerate(tensors)}
-    for key in consistency.differences(rank, data):
+    return {f"{name!r} {i}": t for name, tensors in lists.items() for i, t in enumerate(tensors)}
+
+
+def _compare_wrapped(rank: Rank, inputs: Inputs) -> None:
+    for key in consistency.differences(rank, _wrapped(inputs)):
         raise ParallelError(
             f"The call at {user_line()} gets {key.rpartition(' ')[0]} inside an object, where it "
             "counts as replicated, but the ranks' values differ. Pass rows as arguments, or in a "
             "tuple or dict."
         )
+
+
+def _digest(rank: Rank, tensor: Tensor) -> int:
+    return samples.digest(tensor, whole=isinstance(rank.transport, DebugTransport))
+
+
+def _mark(
+    rank: Rank, step: StepContext, inputs: list[Tensor], values: list[Tensor], wrapped: list[Tensor]
+) -> None:
+    """Make the replicated inputs' values a part of the step's place, which its messages carry.
+
+    `values` stand for the data among the inputs. An earlier call's result keeps its lineage, since
+    its copies may differ by rounding. Integers do not: one rank may have sampled them from such a
+    result, and sent them to the others.
+    """
+    batch, digests, fresh = step.parts[Batch], [], iter(values)
+    for i, given in enumerate(inputs, 1):
+        tensor = next(fresh) if (is_given := is_data(given)) else given
+        layout = layout_of(tensor)
+        if not layout or layout.axes:
+            if is_given:
+                lineage.give(tensor, i)
+        elif is_given or not (tensor.is_floating_point() or isinstance(tensor, Parameter)):
+            batch.replicated.append(tensor)
+            digests.append(_digest(rank, tensor))
+            lineage.give(tensor, digests[-1] + len(digests))
+    batch.replicated += wrapped
+    step.place = lineage.joined([*digests, *(_digest(rank, tensor) for tensor in wrapped)])
+    batch.started = getattr(rank.transport, "started", 0)
+
+
+def finish_call(rank: Rank, step: StepContext, result: object) -> None:
+    """The checks that are left for the end of a call."""
+    batch = step.parts[Batch]
+    if batch.replicated and rank.device.type != "cpu":
+        samples.note_call(rank, batch.replicated)
+    if step.first:
+        consistency.same_step(rank, "ends the call")
+    # Results may differ by a branch after the last message. A call with none may be one rank's.
+    if isinstance(rank.transport, DebugTransport) and rank.transport.started > batch.started:
+        descent = lineage.joined(map(lineage.of, tensors_in(result)))
+        consistency.same_step(rank, f"returns the results of computation {descent:x}")
 
 
 def _has_layouts(step: StepContext) -> bool:
@@ -151,12 +231,15 @@ def global_inputs(rank: Rank, step: StepContext, inputs: Inputs) -> tuple[Inputs
 
     With no strategy and no plan, a full batch is sharded by row, so that the net is data-parallel.
     """
-    data = list(filter(is_data, tensors_in(inputs)))
+    tensors = tensors_in(inputs)
+    data = list(filter(is_data, tensors))
     layouts = input_layouts(rank, data, step.first) if data or step.first else []
     if step.first and not step.config.is_trial and rank.world > 1:
-        _compare_wrapped(rank, [*inputs[0], *inputs[1].values()])
+        _compare_wrapped(rank, inputs)
         _compare(rank, data, layouts)
     values = [tag(alias(t), layout) for t, layout in zip(data, layouts)]
+    if rank.world > 1 and not rank.is_dry_run:
+        _mark(rank, step, tensors, values, [*_wrapped(inputs).values()])
     sharded = [layout for layout in layouts if layout.axes]
     if not (sharded or _has_layouts(step)):
         before, values = values, shard_batch(rank, values, merged([Axis(1, rank.world)]))

@@ -42,7 +42,7 @@ from ..tensor import (
     rng,
     tag,
 )
-from .inputs import Batch, global_inputs, is_data, own_rows
+from .inputs import Batch, finish_call, global_inputs, is_data, own_rows
 from .options import options_of
 from .reachable import Reachable, reachable
 
@@ -150,8 +150,8 @@ def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object
         result = call.fn(*args, **kwargs)
         with no_dispatch():
             result = _results(rank, step, result, batch if call.rows else None)
+            finish_call(rank, step, result)
             if step.first:
-                consistency.same_step(rank, "ends the call")
                 known.note(call.owner, step.has_strategy)
     return result
 

@@ -22,6 +22,7 @@ from ..tensor import (
     held_layout,
     is_unplaced,
     layout_of,
+    lineage,
     meta,
     raw_grad,
     tag,
@@ -40,7 +41,13 @@ def shard_like(rank: Rank, value: Tensor, layout: Layout, what: str) -> Tensor:
 
 
 def tagged_like(grad: Tensor, tensor: Tensor) -> ShardedTensor:
-    return tag(alias(grad), layout_of(tensor))
+    return _gradient_of(tensor, alias(grad))
+
+
+def _gradient_of(tensor: Tensor, grad: Tensor) -> ShardedTensor:
+    result = tag(grad, layout := layout_of(tensor))
+    result._lineage = lineage.of(tensor) + 1 if layout else 0
+    return result
 
 
 def leaf_for(rank: Rank, tensor: Tensor) -> Tensor:
@@ -55,7 +62,7 @@ def get_grad(tensor: ShardedTensor) -> Tensor | None:
         is_term = isinstance(tensor._pending, PartialSum) and tensor.is_leaf
         leaf = tensor if is_term else leaf_for(current(), tensor)
         grad = raw_grad.__get__(leaf)
-        return None if grad is None else tag(grad, layout_of(leaf))
+        return None if grad is None else _gradient_of(leaf, grad)
 
 
 def set_grad(tensor: Tensor, value: Tensor | None) -> None:

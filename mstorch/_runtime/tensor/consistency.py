@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base import ParallelError, listing, user_line
 from ..comm import Group, agree
 from ..state import Rank
+from . import lineage
 from .deferred_init import deferred_init_of
 from .sharded import ShardedTensor
 
@@ -56,6 +57,12 @@ def _refuse_common_parameters(rank: Rank, tensors: Mapping[str, Tensor]) -> None
         )
 
 
+class _Comparisons:
+    """How often the ranks have compared parameters. It tells apart two nets that share names."""
+
+    count = 0
+
+
 def _drawn(rank: Rank, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors whose values must be compared. The others will get rank 0's draw."""
     own: dict[str, tuple[str | None, int | None]] = dict.fromkeys(tensors, (None, None))
@@ -63,9 +70,13 @@ def _drawn(rank: Rank, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if isinstance(tensor, ShardedTensor):
             init = deferred_init_of(tensor)
             own[name] = init.origin if init else None, tensor._state.token
-    found, drawn = agree(rank.transport, "compares parameters", own), {}
+    done, drawn = rank.caches[_Comparisons], {}
+    found, counts = zip(*agree(rank.transport, "compares parameters", (own, done.count)))
+    done.count += 1
     for name in (name for name in found[0] if all(name in theirs for theirs in found)):
         tensor, (origin, token) = tensors[name], found[0][name]
+        if isinstance(tensor, torch.nn.Parameter):
+            lineage.give(tensor, lineage.named(f"{counts[0]} {name}"))
         if (init := deferred_init_of(tensor)) and isinstance(tensor, ShardedTensor):
             tensor._state.token = tensor._state.token if token is None else token
             if all(theirs[name][0] == origin for theirs in found):

@@ -67,6 +67,7 @@ class ShardedTensor(Tensor):
     _layout: Layout | None = None
     _pending: Pending | None = None
     _copy_of: ref[torch.UntypedStorage] | None = None  # of a view that needed a redistribution
+    _lineage = 0
     _is_param = False  # also what torch.nn.Module looks for
 
     def __init_subclass__(cls, result: bool = False) -> None:
