@@ -21,6 +21,8 @@ setup(
             "mypy==2.5.0",
             "import-linter",
             "radon",
+            "accelerate==1.16.0",
+            "peft==0.22.0",
             "pillow",
             "safetensors",
             "scipy",

@@ -14,6 +14,7 @@ from .._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off, never_compile
 from .._runtime.data_parallel import read
 from .._runtime.dispatch import before_write, dispatch, resolved, rewrite, stand_in
+from .._runtime.manual import torch_collectives
 from .._runtime.redistribute import redistribution
 from .._runtime.state import current, position, require_world
 from .._runtime.step import backward, shard_like, tensor_gradients
@@ -31,7 +32,7 @@ from .._runtime.tensor import (
     tag,
 )
 from .._sharding.layout import Layout
-from . import _pickling
+from . import _dcp, _pickling
 
 
 class _Size(int):
@@ -240,8 +241,12 @@ class GlobalTensor(ShardedTensor):
         """Call `hook` on the global gradient, which it may replace. Returns a removable handle."""
         return tensor_gradients.add_hook(self, hook)
 
+    is_complex = torch_collectives.is_complex
     __deepcopy__ = _pickling.deep_copy
     __reduce_ex__ = _pickling.reduce
+    __create_write_items__ = _dcp.write_items
+    __create_chunk_list__ = _dcp.chunks
+    __get_tensor_shard__ = _dcp.shard
 
 
 for _member in vars(GlobalTensor).values():

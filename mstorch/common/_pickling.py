@@ -10,9 +10,11 @@ import torch
 from .._runtime.base import ParallelError, no_dispatch, user_line
 from .._runtime.dispatch import resolve
 from .._runtime.state import current, position
-from .._runtime.tensor import DeferredInit, Role, is_sharded, placeholder, raw_grad, role_of
+from .._runtime.tensor import DeferredInit, Role, TensorState, placeholder, raw_grad, role_of
+from .._sharding.layout import Axis, Cut, Layout
 
 _TRANSIENT = ("_copy_of", "_indexed")
+_TORCH_SAVE = 2  # its protocol, and the only one that `torch.load` reads by default
 
 
 def _contents(tensor: Any) -> tuple[torch.Tensor | None, dict[str, Any]]:
@@ -37,27 +39,39 @@ def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
 
 
 def reduce(self: Any, protocol: Any) -> Any:
+    """`torch.save` writes a replicated result as a plain tensor, which opens without mstorch."""
     with no_dispatch():
         shard, attributes = _contents(resolve(current(), self))
         assert shard is not None
-        if role_of(self) is Role.EXPORTED and not is_sharded(self):
-            return shard.__reduce_ex__(protocol)
-        sharded = attributes.get("_layout") and attributes["_layout"].axes
-        owner = current().index if sharded else None
+        layout = attributes.get("_layout")
+        is_result = layout is not None and not self._is_param and protocol == _TORCH_SAVE
+        if (is_result or role_of(self) is Role.EXPORTED) and not (layout and layout.axes):
+            return shard.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        owner = current().index if layout and layout.axes else None
         return rebuild, (type(self), shard, self.requires_grad, attributes, owner)
+
+
+def _check_owner(layout: Layout, owner: int) -> None:
+    here, world = position(current())
+    if layout.world != world or layout.box(owner) != layout.box(here):
+        raise ParallelError(
+            f"At {user_line()}, rank {here} of {world} unpickles the shard of rank {owner} of "
+            f"{layout.world}. Save full_tensor() to pass a value between ranks."
+        )
 
 
 def rebuild(
     kind: type, shard: Any, requires_grad: bool, attributes: dict[str, Any], owner: int | None
 ) -> Any:
-    here = position(current())[0]
-    if owner is not None and attributes["_layout"].box(owner) != attributes["_layout"].box(here):
-        raise ParallelError(
-            f"At {user_line()}, rank {here} unpickles the shard of rank {owner}. "
-            "Save full_tensor() to pass a value between ranks."
-        )
+    if owner is not None:
+        _check_owner(attributes["_layout"], owner)
     with no_dispatch():
         result = torch.detach(shard).requires_grad_(requires_grad)
     result.__class__ = kind
     vars(result).update(attributes)
     return result
+
+
+def allow_loading(*kinds: type[torch.Tensor]) -> None:
+    """Let `torch.load` open these classes with `weights_only`. Rebuilding them only stores data."""
+    torch.serialization.add_safe_globals([*kinds, rebuild, Layout, Cut, Axis, TensorState, Role])

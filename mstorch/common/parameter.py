@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -21,6 +23,7 @@ from .._runtime.tensor import (
     placeholder,
     replace_data,
 )
+from . import _optimizer_state, _pickling
 from .initializer import initializer
 from .tensor import Tensor, copy_of
 
@@ -29,6 +32,11 @@ __all__ = ["Parameter", "ParameterTuple"]
 P = TypeVar("P", bound="Parameter")
 
 UNNAMED = "Parameter"
+_OPTIONS = ("_name", "layerwise_parallel", "parallel_optimizer")
+
+_NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
+_ADD_PARAM_GROUP = inspect.unwrap(torch.optim.Optimizer.add_param_group).__code__
+_is_leaf = torch.Tensor.is_leaf.__get__  # type: ignore[attr-defined]
 
 
 def _is_lazy(value: Any) -> bool:
@@ -93,6 +101,21 @@ class Parameter(Tensor):
         if value is not self:
             self._set_data(value)
 
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        """As in torch. Its optimizers ask this of each parameter, and so make themselves known."""
+        if (caller := sys._getframe(1)).f_code is _ADD_PARAM_GROUP:
+            _optimizer_state.watch(caller.f_locals["self"])
+        return _is_leaf(self)
+
+    def detach(self) -> Any:
+        """The same memory and layout, without gradients, as a `Tensor`."""
+        result = torch.Tensor.detach(self)
+        if sys._getframe(1).f_code is _NEW_PARAMETER:  # It insists on getting the same class.
+            result.__class__ = type(self)
+            vars(result).update({k: v for k, v in vars(self).items() if k in _OPTIONS})
+        return result
+
     def value(self) -> Tensor | Any:
         """A copy of the current value, through which gradients flow."""
         return torch.clone(self)
@@ -150,6 +173,9 @@ class Parameter(Tensor):
         )
 
     __str__ = __repr__
+
+
+_pickling.allow_loading(Tensor, Parameter)
 
 
 def like(model: Any, init: Any, lazy: bool = False) -> Parameter:

@@ -12,10 +12,11 @@ import torch
 from .._planning.auto_sharding import call_root, saving_plan
 from .._planning.explanation import compile_net
 from .._runtime.base import map_tensors, tensors_in, user_line, with_tensors
-from .._runtime.base.torch_private import has_forward_hooks, module_tables
-from .._runtime.state import current, local
-from .._runtime.step import recomputed, with_gradient
-from .._runtime.tensor import dtensor
+from .._runtime.base.torch_private import has_forward_hooks, module_tables, running_wrapper
+from .._runtime.data_parallel import refuse_wrapper
+from .._runtime.state import current, local, position
+from .._runtime.step import options_of, recomputed, with_gradient
+from .._runtime.tensor import dtensor, is_sharded
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..ops._sharded import Sharded
 
@@ -320,8 +321,17 @@ class Cell(torch.nn.Module):
         """torch's name for `extend_repr`."""
         return self.extend_repr()
 
+    def named_modules(self, memo: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As in torch. DDP and FSDP begin with this, and are refused around the global view."""
+        if (wrapper := running_wrapper()) and position(rank := current())[1] > 1:
+            weights = module_tables(self)[0].values()
+            if rank.config.global_view or options_of(self) or any(map(is_sharded, weights)):
+                refuse_wrapper(wrapper)
+        return super().named_modules(memo, *args, **kwargs)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Accept the dotted names of a ParameterTuple, which torch takes for missing children."""
+        state_dict.update(dtensor.adopt_stored(current(), state_dict))
         super()._load_from_state_dict(state_dict, prefix, *args)
         own, unexpected = {prefix + name for name in module_tables(self)[0]}, args[3]
         unexpected[:] = [key for key in unexpected if key not in own]

@@ -21,7 +21,7 @@ from .._runtime.state import Rank, current
 from .._runtime.tensor import global_shape, held_layout, tag
 from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Axis, Cut, Layout, independent, merged
-from ._styles import Spec, Style, copy_axes, group_size, is_table, strategy_specs
+from ._styles import Spec, Style, base_of, copy_axes, group_size, is_table, strategy_specs
 
 
 def install(root: torch.nn.Module, styles: dict[str, Style], tp_size: int | None) -> None:
@@ -33,7 +33,7 @@ def install(root: torch.nn.Module, styles: dict[str, Style], tp_size: int | None
             module.register_forward_pre_hook(hooks.inputs)
         if by_sequence and style.side == "in":
             module.register_forward_hook(hooks.scatter)
-        elif style.gathers or (style.side == "out" and is_table(module)):
+        elif style.gathers or (style.side == "out" and is_table(base_of(module))):
             module.register_forward_hook(hooks.gather)
 
 
@@ -54,7 +54,8 @@ class Hooks:
             if self.style.sequence:
                 layouts = [self._layout(rank, tensor, True) for tensor in tensors[:1]]
             else:
-                specs = strategy_specs(module, self.style, group_size(self.tp_size, rank.world))[0]
+                size = group_size(self.tp_size, rank.world)
+                specs = strategy_specs(base_of(module), self.style, size)[0]
                 shapes = [global_shape(tensor) for tensor in tensors]
                 layouts = self._by_strategy(rank.world, shapes, specs)
             for i, layout in enumerate(layouts):

@@ -14,22 +14,25 @@ import torch
 from .._planning.auto_sharding import call_root
 from .._released import rename
 from .._runtime.base import ParallelError, map_tensors, no_dispatch, user_line
-from .._runtime.base.torch_private import offer_list_kernels
+from .._runtime.base.torch_private import offer_list_kernels, tensor_hooks
+from .._runtime.data_parallel import refuse_wrapper
 from .._runtime.dispatch import Strategy, place
 from .._runtime.state import Rank, current, position, require_world
 from .._runtime.step import bring, reachable, root_call, shard_batch
 from .._runtime.tensor import (
     ShardedTensor,
     consistency,
+    dtensor,
     is_sharded,
     layout_of,
     meta,
     tag,
 )
 from .._sharding.layout import Cut, Layout
+from ..common import _optimizer_state, _pickling
 from ..common._global import GlobalTensor
 from ..common.parameter import Parameter
-from . import _hooks, _state
+from . import _guards, _hooks, _state
 from ._styles import (
     Style,
     copy_axes,
@@ -49,6 +52,9 @@ class TorchParameter(Parameter):
     layerwise_parallel, parallel_optimizer = False, True
     data = GlobalTensor.data
     clone: Any = torch.Tensor.clone
+
+
+_pickling.allow_loading(TorchParameter)
 
 
 def parallelize(
@@ -74,6 +80,8 @@ def parallelize(
             f"parallelize at {user_line()} needs a tp_size that divides the {world} ranks, "
             f"not {tp_size!r}."
         )
+    if world > 1:
+        _guards.refuse_wrapped(module)
     if isinstance(plan, str):
         if tp_size not in (None, world):
             raise ParallelError(f"parallelize at {user_line()}: plan='auto' takes no tp_size.")
@@ -96,8 +104,7 @@ def parallelize(
     if real:
         with no_dispatch():
             forward.shard(rank)
-    forward.install([parameter for parameter, _ in layouts])
-    offer_list_kernels(TorchParameter, ShardedTensor.result_class)
+    forward.install()
     return module
 
 
@@ -113,6 +120,9 @@ def _make_ours(tensor: Any, name: str) -> None:
         tensor._state.agreed = True
         if is_parameter:
             tensor.name = name
+        hooks = tensor_hooks(tensor)
+        for key, hook in list(hooks.items()):  # Each keeps its handle, and now sees global values.
+            hooks[key] = hooks.pop(tensor.register_hook(hook).id)
 
 
 def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:
@@ -139,12 +149,17 @@ class Forward:
         self.options: dict[str, Any] = {"parallel_mode": self.mode, "full_batch_by_default": True}
         self.__wrapped__ = module.forward  # Hugging Face reads its signature.
         self.gathers = False  # whether results are gathered
+        self.changes = _guards.Changes()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The process that unpickles a module may never have called `parallelize`."""
-        vars(self).update(state)
+        vars(self).update({"changes": _guards.Changes(), **state})
+        self.announce()
+
+    def announce(self) -> None:
         bring(self.module, rename(self.options))
         offer_list_kernels(TorchParameter, ShardedTensor.result_class)
+        _optimizer_state.watch_all_optimizers()
 
     def layouts(self, world: int) -> Layouts:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
@@ -152,19 +167,30 @@ class Forward:
     def shard(self, rank: Rank) -> None:
         """Each parameter is sharded at its first use."""
 
-    def install(self, parameters: list[Any]) -> None:
-        _state.install(self.module, parameters)
-        bring(self.module, self.options)
+    def install(self) -> None:
+        self.announce()
+        self.guard()
         vars(self.module)["forward"] = self
         if inspect.ismethod(getattr(self.module, "generate", None)):
             vars(self.module)["generate"] = Generate(self)
 
+    def guard(self) -> None:
+        _state.install(self.module)
+        _guards.install(self.module, self.changes)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.changes.seen and not ((rank := current()).step or rank.config.is_trial):
+            # As in a first call, the ranks compare the new weights, and the plan shards them.
+            self.changes.seen = False
+            rank.caches[root_call.KnownRoots].pop(self.module, None)
+            self.guard()
         rows = hasattr(self.module, "construct") and not self.module.training
         result = call_root(self.module, self.inside, args, kwargs, rows, self.options)
         return map_tensors(_gathered, result) if self.gathers else result
 
     def inside(self, *args: Any, **kwargs: Any) -> Any:
+        if consistency.is_first_call(rank := current()) and rank.world > 1:
+            refuse_wrapper()  # It may have wrapped the module before `parallelize`.
         return self.__wrapped__(*args, **kwargs)
 
 
@@ -212,7 +238,8 @@ class Planned(Forward):
         """The parameters that the plan shards. For a tied one, the first such module decides."""
         found: dict[int, tuple[Any, Layout]] = {}
         for name, style in self.styles.items():
-            target = target_of(self.module, name)
+            if (target := target_of(self.module, name)) is None:
+                continue
             for parameter, spec in weight_specs(
                 name, target, style, group_size(self.tp_size, world)
             ):
@@ -229,12 +256,14 @@ class Planned(Forward):
                 continue
             if rank.is_dry_run:
                 parameter = meta.new_twin(rank, parameter)
+            elif not (isinstance(parameter, ShardedTensor) or dtensor.is_dtensor(parameter)):
+                _make_ours(parameter, _names(self.module)[id(parameter)])
             if isinstance(parameter, ShardedTensor):
                 place(rank, parameter, layout)
 
-    def install(self, parameters: list[Any]) -> None:
+    def install(self) -> None:
         _hooks.install(self.module, self.styles, self.tp_size)
-        super().install(parameters)
+        super().install()
 
     def inside(self, *args: Any, **kwargs: Any) -> Any:
         rank = current()
@@ -246,4 +275,4 @@ class Planned(Forward):
                     args, kwargs = shard_batch(
                         rank, (args, kwargs), copy_axes(self.tp_size, rank.world)
                     )
-        return self.__wrapped__(*args, **kwargs)
+        return super().inside(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ import torch
 from .._runtime.base import no_dispatch
 from .._runtime.base.torch_private import module_tables
 from .._runtime.state import Rank, current
-from .._runtime.tensor import ShardedTensor, allocate, dtensor, is_sharded
+from .._runtime.tensor import ShardedTensor, allocate, dtensor, is_global, is_sharded
+
+_HOOKED = "_mstorch_state_hooks"
 
 
 def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[str, Any]:
@@ -29,34 +32,41 @@ def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[st
     return state if keep else {}
 
 
-def install(root: torch.nn.Module, parameters: list[Any]) -> None:
-    ours = set(map(id, parameters))
-    root.register_load_state_dict_pre_hook(_before_loading)
+def install(root: torch.nn.Module) -> None:
+    """Every module gets the hooks: any may be saved alone, or reassign a buffer later."""
     for module in root.modules():
-        if any(id(tensor) in ours for tensor in _own(module).values()):
+        if not vars(module).get(_HOOKED):
+            vars(module)[_HOOKED] = True
+            module.register_load_state_dict_pre_hook(_before_loading)
             module.register_state_dict_post_hook(_after_saving)
 
 
-def _own(module: torch.nn.Module) -> dict[str, Any]:
-    parameters, buffers, _ = module_tables(module)
-    return {name: t for name, t in (parameters | buffers).items() if t is not None}
+def _tensors(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+    """A module's tensors by their keys, and those of descendants that are too new for hooks."""
+    parameters, buffers, children = module_tables(module)
+    yield from ((prefix + name, t) for name, t in (parameters | buffers).items() if t is not None)
+    for name, child in children.items():
+        if child is not None and not vars(child).get(_HOOKED):
+            yield from _tensors(child, f"{prefix}{name}.")
 
 
 def _after_saving(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, parameter in _own(module).items():
-        if state.get(prefix + name, parameter) is not parameter:  # That would be `keep_vars`.
-            state[prefix + name] = dtensor.saved(current(), state[prefix + name])
+    for name, tensor in _tensors(module, prefix):
+        value = state.get(name)
+        if isinstance(value, ShardedTensor) and value is not tensor:  # That would be `keep_vars`.
+            state[name] = dtensor.exported(current(), value)
 
 
 def _before_loading(
-    root: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+    module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
 ) -> None:
     """Allocate the shards of meta tensors. Even `assign=True` keeps a sharded parameter."""
-    for name, tensor in root.state_dict(prefix=prefix, keep_vars=True).items():
+    state.update(dtensor.adopt_stored(current(), state))
+    for name, tensor in _tensors(module, prefix):
         value = state.get(name)
         if not isinstance(value, torch.Tensor) or value.is_meta or value.shape != tensor.shape:
             continue
-        if hasattr(value, "full_tensor") and not isinstance(tensor, ShardedTensor):
+        if hasattr(value, "full_tensor") and not is_global(tensor):
             state[name] = value.full_tensor()
         if tensor.is_meta:
             allocate(current(), tensor)

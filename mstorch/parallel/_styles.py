@@ -12,6 +12,7 @@ from re import sub
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from .._runtime.base import StrategyError, user_line
 from .._sharding.arrange import Counts, Malformed, check_counts
@@ -86,15 +87,18 @@ def _style(pattern: str, value: Any, target: Any) -> Style:
 
 def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
     """The style of each module, or lone parameter, by name. A later pattern overrides."""
-    modules = dict(root.named_modules(remove_duplicate=False))
+    modules = {name: base_of(m) for name, m in root.named_modules(remove_duplicate=False)}
     parameters = dict(root.named_parameters(remove_duplicate=False))
     # A Hugging Face model's own plan also covers its variants, and may be about its base model.
     own, base = getattr(root, "tp_plan", None) or {}, getattr(root, "base_model_prefix", "")
+    # PEFT's wrapper passes that plan on, but keeps the model under a longer name.
+    inner = next((name for name, m in modules.items() if hasattr(type(m), "tp_plan")), "")
+    prefixes = dict.fromkeys(("", base, inner, f"{inner}.{base}".strip(".")))
     found: dict[str, Style] = {}
     for pattern, value in plan.items():
         if not isinstance(pattern, str):
             raise _refusal(pattern, "The keys of a plan are patterns of submodule names.")
-        spellings = (pattern, f"{base}.{pattern}") if base else (pattern,)
+        spellings = [f"{prefix}.{pattern}" if prefix else pattern for prefix in prefixes]
         tries = (
             {name: item for name, item in table.items() if fnmatchcase(name, spelling)}
             for spelling in spellings
@@ -119,17 +123,32 @@ def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
     return found
 
 
+def base_of(module: Any) -> Any:
+    """The layer whose weights a style means: a PEFT adapter keeps it as its `base_layer`."""
+    while isinstance(getattr(module, "base_layer", None), torch.nn.Module):
+        module = module.base_layer
+    return module
+
+
 def target_of(root: torch.nn.Module, name: str) -> Any:
-    """The submodule or parameter with this name."""
-    path, _, last = name.rpartition(".")
-    return getattr(root.get_submodule(path), last) if name else root
+    """The submodule or parameter with this name, or None if the model no longer has it."""
+    target: Any = root
+    for part in filter(None, name.split(".")):
+        target = getattr(target, part, None) if target is not None else None
+    is_computed = isinstance(target, torch.Tensor) and not isinstance(target, torch.nn.Parameter)
+    return None if is_computed else base_of(target)
 
 
 def weights_of(target: Any) -> list[Any]:
-    """A lone parameter, or a module's own parameters, those with the most dimensions first."""
+    """A lone parameter, or a module's own, with those that a parametrization has taken over.
+
+    Those with the most dimensions come first, and of them the largest.
+    """
     if isinstance(target, torch.Tensor):
         return [target]
-    return sorted((p for p in target.parameters(recurse=False) if p.ndim), key=lambda p: -p.ndim)
+    holders = [target, *(target.parametrizations.values() if is_parametrized(target) else ())]
+    own = (p for holder in holders for p in holder.parameters(recurse=False) if p.ndim)
+    return sorted(own, key=lambda p: (-p.ndim, -p.numel()))
 
 
 def is_table(target: Any) -> bool:
@@ -197,6 +216,8 @@ def strategy_specs(target: Any, style: Style, size: int) -> tuple[list[Spec], Sp
 
 def weight_specs(name: str, target: Any, style: Style, size: int) -> list[tuple[Any, Spec]]:
     """The parameters and buffers that a style shards among `size` ranks, and how."""
+    if (style.side or style.weight) and not weights_of(target):
+        return []
     try:
         spec = strategy_specs(target, style, size)[1]
     except Malformed as why:
@@ -205,15 +226,20 @@ def weight_specs(name: str, target: Any, style: Style, size: int) -> list[tuple[
     if not (style.side or spec):
         return []
     weights = weights_of(target)
-    ndim = weights[0].ndim
+    ndim, shape = weights[0].ndim, weights[0].shape
     sides = _sides(target, ndim)
     if style.side:
         if style.side == "in" and ndim == 1:
             return []
         spec = tuple(_matrix((size,), size)[0] * (d == sides[style.side]) for d in range(ndim))
     # Biases and running statistics go with the outputs.
-    width, cut = weights[0].shape[sides["out"]], (spec[sides["out"]],)
+    width, cut = shape[sides["out"]], (spec[sides["out"]],)
     others = [p for p in weights if p.ndim < ndim]
     others += [] if isinstance(target, torch.Tensor) else target.buffers(recurse=False)
     vectors = [(t, cut) for t in others if tuple(t.shape) == (width,)]
-    return [(p, spec) for p in weights if p.ndim == ndim] + vectors
+    # A scale such as weight_norm's is broadcast along some dimensions of the weight.
+    return vectors + [
+        (p, tuple(() if n == 1 < full else axes for n, full, axes in zip(p.shape, shape, spec)))
+        for p in weights
+        if p.ndim == ndim
+    ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.base import accumulator, clock, no_dispatch, tensors_in
+from ..._runtime.base import accumulator, clock, no_dispatch, strided_like, tensors_in
 from ..._runtime.base.torch_private import check_and_unscale, list_kernels, next_node_number
 from ..._runtime.dispatch import (
     OpEvent,
@@ -142,6 +143,18 @@ def _over_ranks(rank: Rank, reduce: Callable[..., Tensor], own: Tensor) -> Tenso
     return resolve(rank, dispatch(reduce, (tag(own.detach()[None], layout), 0)))
 
 
+def _in_memory_order(
+    kernel: Any, weights: list[Tensor], grads: list[Tensor], states: list[Any], options: Any
+) -> None:
+    """The fused kernels walk memory in order, so all that they get must be strided alike."""
+    lists = [grads, *states]
+    alike = [[strided_like(t, w) if t.ndim else t for t, w in zip(ts, weights)] for ts in lists]
+    kernel(weights, *alike, **options)
+    for given, used in zip(chain(*lists), chain(*alike)):
+        if used is not given:
+            given.copy_(used)
+
+
 def _on_shards(kernel: Any) -> Callable[..., None]:
     def compose(
         parameters: list[Any], grads: list[Any], *states: list[Any], **options: Any
@@ -162,7 +175,7 @@ def _on_shards(kernel: Any) -> Callable[..., None]:
             ]
             before_write(rank, parameters)
             if not rank.is_dry_run:
-                kernel(parameters, [g.contiguous() for g in grads], *lists, **options)
+                _in_memory_order(kernel, parameters, grads, lists, options)
             after_write(rank, parameters)
 
     return compose

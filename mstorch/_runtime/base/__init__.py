@@ -2,7 +2,7 @@
 
 from . import torch_private
 from .custom_functions import is_function_input, refuse_custom_functions
-from .device import accumulator, clock, lasting
+from .device import accumulator, clock, lasting, lasting_like, strided_like
 from .errors import IndexRangeError, ParallelError, ShapeError, StrategyError, listing
 from .frames import frames, package_of, path_to, receiver, user_line
 from .pytree import (

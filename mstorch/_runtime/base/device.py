@@ -28,3 +28,21 @@ def lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> t
     room = np.empty(size + 64, np.uint8)
     start = -room.ctypes.data % 64
     return torch.from_numpy(room[start : start + size]).view(dtype).view(shape).detach()
+
+
+def lasting_like(model: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """`lasting`, with the type of `model` and its dimensions in the same order in memory."""
+    strides = model.stride()
+    if 0 in strides or list(strides) == sorted(strides, reverse=True):
+        return lasting(shape, model.dtype, device)
+    order = sorted(range(len(strides)), key=lambda dim: (-strides[dim], -model.shape[dim]))
+    room = lasting([shape[dim] for dim in order], model.dtype, device)
+    return room.permute([order.index(dim) for dim in range(len(order))]).detach()
+
+
+def strided_like(value: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """`value`, or else a copy of it, with the strides that torch gives the gradient of `model`."""
+    if value.stride() == model.stride() or value.is_sparse:
+        return value
+    room = torch.empty_like(model, dtype=value.dtype, device=value.device)
+    return value if room.stride() == value.stride() else room.copy_(value)

@@ -7,7 +7,8 @@ from types import FrameType
 
 import torch
 
-_LIBRARIES = {"mstorch", "torch", "contextlib", "threading"}
+_LIBRARIES = {"mstorch", "torch", "accelerate", "safetensors"}
+_LIBRARIES |= {"contextlib", "threading", "typing_extensions", "warnings"}
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -24,7 +25,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def user_line(frame: FrameType | None = None) -> str:
-    """`file:line` of the innermost caller outside mstorch and torch."""
+    """`file:line` of the innermost caller outside mstorch, torch and their helpers."""
     for caller in frames(frame):
         if package_of(caller) not in _LIBRARIES:
             return f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from datetime import timedelta
+from itertools import product
 from types import FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from torch.autograd.graph import Node
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .frames import frames
 from .pytree import Args, Function, Kwargs
 
 if TYPE_CHECKING:
@@ -116,11 +118,11 @@ def offer_list_kernels(*kinds: type[Tensor]) -> None:
 
 def never_compile(*functions: Function) -> None:
     """Keep torch.compile out of these and all that they call. `compiler.disable` imports dynamo."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    dynamo = _C._dynamo.eval_frame
+    skip = dynamo._FrameExecStrategy(dynamo._FrameAction.SKIP, dynamo._FrameAction.SKIP)
     for function in functions:
         vars(function)["_torchdynamo_disable"] = True
-        frames.set_code_exec_strategy(function.__code__, skip)
+        dynamo.set_code_exec_strategy(function.__code__, skip)
 
 
 def hide_from_compiler(kinds: Iterable[type]) -> None:
@@ -222,6 +224,59 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """A module with hooks must really be called."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Function]:
+    """By their handles' ids. Autograd reads this very dict, so a hook can be replaced in it."""
+    return tensor._backward_hooks or {}
+
+
+# A Module calls this method only if it has a hook from the deprecated `register_backward_hook`.
+OLD_BACKWARD_HOOK_CHECK = "_maybe_warn_non_full_backward_hook"
+
+# The functions in which torch's parallel wrappers first meet a module, by file and name.
+_WRAPPERS = {
+    "torch.nn.parallel.distributed": ("__init__", "forward"),
+    "torch.nn.parallel.replicate": ("replicate",),
+    "torch.distributed.fsdp.fully_sharded_data_parallel": ("__init__", "forward"),
+    "torch.distributed.tensor.parallel.api": ("parallelize_module",),
+    "torch.distributed._composable.contract": ("wrapper",),
+}
+_WRAPPING = {name for names in _WRAPPERS.values() for name in names}
+
+
+def running_wrapper() -> str | None:
+    """The name of the one among DDP, FSDP and their kin that is on the stack."""
+    for frame in frames():
+        name = frame.f_code.co_name
+        if name in _WRAPPING and name in _WRAPPERS.get(frame.f_globals.get("__name__", ""), ()):
+            if "self" in frame.f_locals:
+                return type(frame.f_locals["self"]).__name__
+            if (name := getattr(frame.f_locals.get("func"), "__name__", name)) != "checkpoint":
+                return name
+    return None
+
+
+def is_wrapped(module: torch.nn.Module) -> bool:
+    """Whether it is a DDP or FSDP module. `fully_shard` gives a module a new base class."""
+    homes = *_WRAPPERS, "torch.distributed.fsdp", "torch.distributed._composable"
+    return any(kind.__module__.startswith(homes) for kind in type(module).__mro__)
+
+
+def is_collective_code(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+
+
+def collective_operators() -> Iterator[Function]:
+    """What the functional collectives call, with or without naming an overload."""
+    spaces = "_c10d_functional", "_c10d_functional_autograd"
+    names = """all_reduce all_reduce_coalesced all_gather_into_tensor all_gather_into_tensor_out
+        all_gather_into_tensor_coalesced reduce_scatter_tensor reduce_scatter_tensor_out
+        reduce_scatter_tensor_coalesced all_to_all_single broadcast isend irecv batch_p2p_ops
+        all_reduce_ all_reduce_coalesced_ broadcast_"""
+    for space, name in product(spaces, names.split()):
+        if packet := getattr(getattr(torch.ops, space), name, None):
+            yield from (packet, packet.default)
 
 
 def node_number(node: Node) -> int:

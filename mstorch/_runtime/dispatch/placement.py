@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..base import is_function_input, lasting, no_dispatch
+from ..base import is_function_input, lasting_like, no_dispatch, strided_like
 from ..base.torch_private import run_engine
 from ..data_parallel import stored_layout
 from ..redistribute import redistribution
@@ -50,7 +50,7 @@ def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
         if init := deferred_init_of(leaf):
             data = init.draw(leaf, box, device)
         elif layout.axes or device != leaf.device:
-            data = lasting(layout.local_shape(rank.index), leaf.dtype, device).copy_(leaf[box])
+            data = lasting_like(leaf, layout.local_shape(rank.index), device).copy_(leaf[box])
         else:
             leaf._layout = layout
             return
@@ -58,7 +58,8 @@ def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
         raw_grad.__set__(leaf, None)
         replace_data(leaf, data, layout)
         if grad is not None:
-            raw_grad.__set__(leaf, redistribution(rank, before, layout)(grad).to(device, copy=True))
+            grad = redistribution(rank, before, layout)(grad).to(device, copy=True)
+            raw_grad.__set__(leaf, strided_like(grad, data))
 
 
 class UnplacedReads(list[Tensor]):

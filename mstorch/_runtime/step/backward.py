@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import ShapeError, no_dispatch, user_line
+from ..base import ShapeError, no_dispatch, strided_like, user_line
 from ..base.torch_private import run_engine
 from ..data_parallel import Accumulation, BucketStore, Mirror, SparseGrads, Uses
 from ..dispatch import PartialSum, resolved, rewrite, stand_ins_of
@@ -207,7 +207,9 @@ def _accumulate(leaf: Tensor, terms: list[Gradient], create_graph: bool) -> None
         return
     # torch's sparse sum merges some repeats and not others, depending on their order.
     total = total_of(terms if before is None else [before, *terms])
-    raw_grad.__set__(leaf, total.sparse(leaf.shape) if isinstance(total, SparseGrad) else total)
+    if isinstance(total, SparseGrad):
+        total = total.sparse(leaf.shape)
+    raw_grad.__set__(leaf, None if total is None else strided_like(total, leaf))
 
 
 @rewrite(Tensor.backward, everywhere=True)

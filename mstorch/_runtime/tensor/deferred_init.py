@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Box, Layout, Shape
-from ..base import lasting, no_dispatch
+from ..base import lasting, lasting_like, no_dispatch
 from ..state import Rank
 from .sharded import Pending, ShardedTensor, global_shape, home, pending_of, replace_data, tag
 
@@ -55,7 +55,7 @@ def deferred_tensor(
 def allocate(rank: Rank, tensor: Tensor) -> None:
     """Give a meta tensor room for this rank's shard, not yet filled. It stays the same object."""
     with no_dispatch(), torch.inference_mode(False):
-        room = lasting(tensor.shape, tensor.dtype, rank.device).requires_grad_(tensor.requires_grad)
+        room = lasting_like(tensor, tensor.shape, rank.device).requires_grad_(tensor.requires_grad)
         room.__class__ = type(tensor)
         vars(room).update(vars(tensor))
         torch.utils.swap_tensors(tensor, room)

@@ -43,6 +43,9 @@ class Role(Enum):
     UNUSED_GRADIENT = "zeros that stand for the gradient of something that was not used"
     EXPORTED = "an entry of a state_dict, which pickles as a plain tensor"
 
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[str]]:
+        return Role, (self.value,)  # Some versions of Python use getattr, which torch.load refuses.
+
 
 @dataclass
 class TensorState:
