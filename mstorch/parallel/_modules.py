@@ -14,7 +14,7 @@ import torch
 from .._planning.auto_sharding import call_root
 from .._released import rename
 from .._runtime.base import ParallelError, map_tensors, no_dispatch, user_line
-from .._runtime.base.torch_private import offer_list_kernels, tensor_hooks
+from .._runtime.base.torch_private import has_multi_grad_hook, offer_list_kernels, tensor_hooks
 from .._runtime.data_parallel import refuse_wrapper
 from .._runtime.dispatch import Strategy, place
 from .._runtime.state import Rank, current, position, require_world
@@ -133,6 +133,11 @@ def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:
             name = _names(module)[id(parameter)]
             raise ParallelError(
                 f"parallelize at {user_line()} finds {name} already sharded in another layout."
+            )
+        if has_multi_grad_hook(parameter) and not is_sharded(parameter):
+            raise ParallelError(
+                f"parallelize at {user_line()} finds a hook from register_multi_grad_hook, which "
+                "waits for autograd nodes that sharding replaces. Register it afterwards."
             )
     consistency.same_step(rank, f"shards weights as {[layout for _, layout in layouts]}")
     with no_dispatch():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.nn.utils import parametrizations, parametrize
 
 import mstorch as ms
@@ -70,6 +71,22 @@ def test_module_backward_hooks_are_refused(kind, plan):
             gradients(ms.parallelize(net, plan))
 
     ms.simulate(run, 2)
+
+
+def test_a_multi_grad_hook_must_come_after_parallelize():
+    def program(net, shard):
+        seen, weights = [], list(shard(net).parameters())
+        register_multi_grad_hook(weights, lambda grads: seen.append(whole(grads)))
+        gradients(net)
+        return seen
+
+    def early():
+        register_multi_grad_hook(list((net := blocks()).parameters()), print)
+        with pytest.raises(ms.ParallelError, match="Register it afterwards"):
+            ms.parallelize(net, PLAN)
+
+    around(program, 4, tp_size=2, atol=1e-4)
+    ms.simulate(early, 2)
 
 
 CHANGES = {

@@ -231,6 +231,12 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Function]:
     return tensor._backward_hooks or {}
 
 
+def has_multi_grad_hook(tensor: Tensor) -> bool:
+    """Such a hook has noted the tensor's accumulator. Only its name tells it from others."""
+    names = (getattr(hook, "__qualname__", "") for hook in tensor_hooks(tensor).values())
+    return any(name.startswith("register_multi_grad_hook.") for name in names)
+
+
 # A Module calls this method only if it has a hook from the deprecated `register_backward_hook`.
 OLD_BACKWARD_HOOK_CHECK = "_maybe_warn_non_full_backward_hook"
 
