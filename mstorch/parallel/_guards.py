@@ -5,6 +5,7 @@ A guard is an attribute of one module, in front of its class's method, so torch 
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -20,10 +21,11 @@ from .._runtime.tensor import dtensor, is_sharded
 _CHANGES = "_mstorch_changes"
 
 
+@dataclass
 class Changes:
     """Shared by the modules of one model: whether any has been given a parameter or a child."""
 
-    seen = False
+    seen: bool = False
 
 
 def refuse_wrapped(root: torch.nn.Module) -> None:
@@ -32,7 +34,6 @@ def refuse_wrapped(root: torch.nn.Module) -> None:
 
 
 def install(root: torch.nn.Module, changes: Changes) -> None:
-    _watch_registrations()
     # Walking any module that contains the root passes through the root's `named_modules`.
     vars(root)["named_modules"] = partial(_unless_wrapping, root, "named_modules")
     for module in root.modules():
@@ -45,7 +46,7 @@ def install(root: torch.nn.Module, changes: Changes) -> None:
 
 
 @cache
-def _watch_registrations() -> None:
+def watch_registrations() -> None:
     registration.register_module_parameter_registration_hook(_note_change)
     registration.register_module_module_registration_hook(_note_change)
 

@@ -158,13 +158,15 @@ class Forward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The process that unpickles a module may never have called `parallelize`."""
-        vars(self).update({"changes": _guards.Changes(), **state})
+        self.changes = _guards.Changes(seen=True)  # An older pickle gets its guards when called.
+        vars(self).update(state)
         self.announce()
 
     def announce(self) -> None:
         bring(self.module, rename(self.options))
         offer_list_kernels(TorchParameter, ShardedTensor.result_class)
         _optimizer_state.watch_all_optimizers()
+        _guards.watch_registrations()
 
     def layouts(self, world: int) -> Layouts:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
