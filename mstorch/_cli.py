@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import runpy
+import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from . import compat
 
@@ -19,10 +21,12 @@ N is 1 by default. Without options such as --nnodes or --rdzv-endpoint, the rank
 With --shared-memory, CPU ranks of one host exchange data through memory instead of gloo.
 `checkpoint` checks and lists a checkpoint, or writes it as one .ckpt or .safetensors file.
 """
-_RENDEZVOUS = ("--nnodes", "--node", "--master", "--rdzv", "--standalone")
+_LOOPBACK = "127.0.0.1"
+_RENDEZVOUS = ("--nnodes", "--node", "--master", "--rdzv")
 
 
-def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
+def _torchrun_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Its options, and the program that each rank runs."""
     from torch.distributed.run import get_args_parser
 
     parser = get_args_parser()
@@ -48,27 +52,42 @@ def _torchrun_arguments(argv: Sequence[str]) -> list[str]:
         skip = word == "-n"
     if parsed.ranks:
         options = ["--nproc-per-node", parsed.ranks, *options]  # torchrun's own option wins
-    if not any(word.startswith(_RENDEZVOUS) for word in options):
-        options += [
-            "--rdzv-backend",
-            "c10d",
-            "--rdzv-endpoint",
-            "127.0.0.1:0",
-            "--local-addr",
-            "127.0.0.1",
-        ]
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    return [*options, "-m", "mstorch", "_rank", "module" if parsed.module else "script", *program]
+    return options, ["-m", "mstorch", "_rank", "module" if parsed.module else "script", *program]
 
 
-def _launch(arguments: list[str]) -> None:
+@contextmanager
+def _meeting(options: list[str]) -> Iterator[list[str]]:
+    """torchrun's options, with a meeting place on loopback unless they or its variables name one.
+
+    torch's store listens on every interface, whatever address it is given. But the stores of one
+    process share a server for each port, so torchrun's uses the socket of one that is opened first.
+    """
+    from torch.distributed import TCPStore
+
+    variables = [f"--{name[4:].lower()}" for name in os.environ if name.startswith("PET_")]
+    if any(word.startswith(_RENDEZVOUS) for word in options + variables):
+        yield options
+        return
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    door = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    port = door.getsockname()[1]
+    store = TCPStore(
+        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=door.detach()
+    )
+    address = ["--master-addr", _LOOPBACK, "--master-port", str(store.port)]
+    yield [*(word for word in options if word != "--standalone"), *address]
+
+
+def _launch(options: list[str], program: list[str]) -> None:
     """Run torchrun, without the traceback of its own that would bury the ranks' errors."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
 
     try:
-        torchrun(arguments)
+        with _meeting(options) as options:
+            torchrun([*options, *program])
     except SignalException as error:
         sys.exit(128 + error.sigval)
     except ChildFailedError as error:
@@ -92,7 +111,7 @@ def main() -> None:
     if command == "_rank":
         _run_rank(*rest)
     elif command == "run" and rest and rest[0] not in ("-h", "--help"):
-        _launch(_torchrun_arguments(rest))
+        _launch(*_torchrun_arguments(rest))
     elif command == "checkpoint":
         from .checkpoint import _command
 
