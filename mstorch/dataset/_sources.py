@@ -17,6 +17,7 @@ from ._checks import listed, require
 from ._pipeline import Dataset
 from ._random import Key
 from ._rows import Row, as_array, as_row, detached
+from ._workers import refuse_dealing_source
 from .samplers import DistributedSampler, RandomSampler, Sampler, SubsetSampler
 
 
@@ -136,6 +137,8 @@ class GeneratorDataset(Indexed):
         return row
 
     def _in_order(self, key: Key) -> Iterator[Row]:
+        if not isinstance(self.source, Dataset):
+            refuse_dealing_source(self._caller, self.source)
         values = self.source if hasattr(self.source, "__iter__") else self.source()
         return islice(_dealt(map(self._row, values), *self._shard), self._limit)
 

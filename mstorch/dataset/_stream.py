@@ -11,13 +11,13 @@ from torch.utils.data import IterableDataset
 from ._checks import listed, require
 from ._random import Key
 from ._rows import Row, as_output
+from ._workers import EpochCounter, is_idle_worker
 from .config import get_seed
 
 
 class Stream(IterableDataset):
     """Named columns, and a function that gives the rows for a seed and an epoch."""
 
-    _epoch = 0
     _shard = (0, 1)  # shard_id and num_shards
     _batch_size = _repeats = 1
     _classes: dict[str, int] | None = None
@@ -32,6 +32,15 @@ class Stream(IterableDataset):
         require("A data set", distinct, f"column names that differ, not {list(columns)}")
         self._columns, self._rows = list(columns), rows
         self._count, self._size = size, -1
+        self._epochs = EpochCounter()
+
+    @property
+    def _epoch(self) -> int:
+        return self._epochs.get()
+
+    @_epoch.setter
+    def _epoch(self, value: int) -> None:
+        self._epochs.set(value)
 
     def _key(self) -> Key:
         return get_seed(), self._epoch
@@ -53,7 +62,8 @@ class Stream(IterableDataset):
         return ([as_output(value, False) for value in row] for row in self._rows(key))
 
     def __iter__(self) -> Iterator[Any]:
-        return self.create_tuple_iterator(num_epochs=1)
+        """A row may depend on all before it, so of a loader's workers only the first one reads."""
+        return iter(()) if is_idle_worker(self) else self.create_tuple_iterator(num_epochs=1)
 
     def create_tuple_iterator(
         self,
