@@ -19,6 +19,7 @@ from .._runtime.step import options_of, recomputed, with_gradient
 from .._runtime.tensor import dtensor, is_sharded
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..ops._sharded import Sharded
+from ._kept_graphs import watch_graph
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -83,7 +84,10 @@ class Cell(torch.nn.Module):
         if rank.context.settings.get("save_graphs"):
             with saving_plan(rank, self):
                 return call_root(self, super().__call__, args, kwargs, not self.training)
-        return call_root(self, super().__call__, args, kwargs, not self.training)
+        result = call_root(self, super().__call__, args, kwargs, not self.training)
+        if not self.training and rank.step is None:
+            watch_graph(rank, self, result)
+        return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run `construct` with the cell's casts, layouts, `bprop` and recomputation applied."""

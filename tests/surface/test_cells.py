@@ -131,3 +131,30 @@ def test_to_float_casts_a_frozen_weight_too():
     got = net.to_float(ms.float16)(Tensor(x))
     assert (got.dtype, net.weight.dtype) == (ms.float16, ms.float32)
     close(got, want, atol=5e-3)
+
+
+def add_losses(net, finish=lambda loss: loss):
+    total = 0
+    for seed in range(20):
+        total = total + finish(net(Tensor(normal(4, 3, seed=seed))).sum())
+    return total
+
+
+def test_an_evaluation_that_keeps_every_graph_is_warned_of_once():
+    net = nn.Dense(3, 2)
+    with pytest.warns(UserWarning, match=r"test_cells\.py:\d+.* Dense .*no_grad") as caught:
+        add_losses(net).backward()
+    assert len(caught) == 1
+    close(net.bias.grad, np.full(2, 80))
+
+
+@pytest.mark.filterwarnings("error")
+def test_loops_that_keep_no_graph_or_train_are_not_warned_of():
+    net = nn.Dense(3, 2)
+    add_losses(net, float)
+    add_losses(net, lambda loss: loss.backward() or loss)
+    with torch.no_grad():
+        add_losses(net)
+    ms.grad(lambda: add_losses(net), None, net.trainable_params())()
+    add_losses(net.set_train()).backward()
+    close(net.bias.grad, np.full(2, 160))
