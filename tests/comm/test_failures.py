@@ -13,11 +13,15 @@ import pytest
 
 from mstorch._runtime.comm import Status
 from mstorch._runtime.comm.hang_report import LOST, report
-from support import PROGRAMS, program_environment
+from support import PROGRAMS, launch, program_environment
 
 SOURCE = PROGRAMS / "failing_jobs.py"
 ON_BOTH = "reads_alone finishes branches raises is_killed stops is_interrupted recovers"
-OTHERS = "is_checked-gloo is_missing_on_gpus-gloo spans_hosts-shm has_no_memory-shm"
+OTHERS = "is_checked-gloo is_missing_on_gpus-nccl spans_hosts-shm has_no_memory-shm"
+DRIFTS = """skips_a_batch-gloo swaps_reads-shm sums_other_buckets-gloo
+    saves_alone-gloo saves_alone-shm only_seems_to_drift-gloo only_seems_to_drift-nccl
+    has_workers-gloo has_workers-shm"""
+OTHERS += f" skips_a_batch-nccl saves_alone-nccl {DRIFTS}"
 ENVIRONMENT = {**program_environment(), "GLOO_SOCKET_IFNAME": "lo"}
 
 both = pytest.mark.parametrize("transport", ["gloo", "shm"])
@@ -86,7 +90,7 @@ def test_ctrl_c_ends_a_wait_and_shows_its_line(job, transport):
 
 
 def test_a_queued_collective_of_the_gpu_transport_times_out(job):
-    statuses, (text, _) = job("is_missing_on_gpus-gloo")
+    statuses, (text, _) = job("is_missing_on_gpus-nccl")
     assert statuses == [1, 0] and "timed out after 2 s. Rank 1 is missing" in text
     assert f"rank 0: waiting at {line('reads the loss')}" in text and "rank 1: busy at" in text
 
@@ -97,6 +101,18 @@ def test_a_queued_collective_of_the_gpu_transport_times_out(job):
 def test_jobs_that_check_themselves(job, name):
     statuses, texts = job(name)
     assert not any(statuses), texts
+
+
+@pytest.mark.parametrize("name", DRIFTS.split())
+def test_jobs_that_drift_or_fork(job, name):
+    statuses, texts = job(name)
+    assert not any(statuses), texts
+
+
+@pytest.mark.parametrize("name", ["skips_a_batch-nccl", "saves_alone-nccl"])
+def test_ranks_that_drift_on_gpus_raise_or_end_with_a_report(job, name):
+    for status, text in zip(*job(name), strict=True):
+        assert status == 0 or (status == 1 and "found the ranks out of step" in text), text
 
 
 def test_without_shared_memory_on_one_rank_all_use_gloo(job):
@@ -158,3 +174,7 @@ def test_a_launched_job_leaves_nothing_behind(tmp_path, victim, number, options,
         time.sleep(0.1)
     assert "torch/distributed/run.py" not in (tmp_path / "errors").read_text()
     assert not list(Path("/dev/shm").glob("*mstorch*"))
+
+
+def test_a_default_job_keeps_to_loopback_and_its_workers_stay_out():
+    launch(2, PROGRAMS / "on_loopback.py")

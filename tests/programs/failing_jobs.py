@@ -7,6 +7,7 @@ and the exit statuses are printed as JSON. Tests find the lines marked below by 
 
 import gc
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # Optimizers import it: do so once, before the forks.
 import torch.distributed as dist
 
 import mstorch as ms
@@ -26,7 +28,7 @@ from mstorch._runtime.comm import NcclTransport, links, watchdog
 from mstorch._runtime.state import current
 from mstorch.communication import get_rank, init
 from mstorch.ops import operations as P
-from programs import random_collectives
+from programs import drifts, random_collectives
 from support import Fn, close, cut, leaf, normal
 
 JOBS = {}
@@ -120,7 +122,6 @@ def interrupt_the_wait():
 @job(2)
 def is_missing_on_gpus():
     """The GPUs' transport, whose wait returns at once while the collective stays queued."""
-    current().connect(NcclTransport(current().transport))
     weight(2)
     if get_rank() == 0:
         current().transport.all_reduce(torch.ones(3), (0, 1), None)
@@ -196,6 +197,77 @@ def has_no_memory():
     close(weight(), normal(6, 4))
 
 
+def go_apart(program):
+    """Every rank must raise, although the others stay, and well within the time limit."""
+    weight(100)
+    program(lambda: False)
+    with pytest.raises(ms.ParallelError, match="out of step"):
+        program(lambda: get_rank() == 1)
+        current().transport.all_gather_object(None)  # A GPU finds it only now.
+    if get_rank():
+        linger()
+
+
+@job(3)
+def skips_a_batch():
+    go_apart(drifts.skips_after_an_error)
+
+
+@job(3)
+def swaps_reads():
+    go_apart(drifts.DRIFTS["swapped_weights"])
+
+
+@job(2)
+def sums_other_buckets():
+    """They are large enough for gloo's ring, and no message goes before them."""
+
+    def program(odd):
+        net = Fn(lambda self, x, k: x @ getattr(self, k), a=normal(600, 600), b=normal(600, 600))
+        for key in ("a", "b", "b" if odd() else "a"):
+            out = net(drifts.batch(0, 600), key)
+            out.backward(torch.ones(out.shape))
+
+    go_apart(program)
+
+
+@job(3)
+def saves_alone():
+    def program(odd):
+        net, step = drifts.trainer()
+        step(drifts.batch(0))
+        if odd():
+            ms.checkpoint.save(os.environ["FOLDER"], net)
+        step(drifts.batch(1))
+
+    go_apart(program)
+
+
+@job(3)
+def only_seems_to_drift():
+    weight()
+    drifts.legal(pause=3)
+
+
+def read_in_worker(value):
+    for read in (value.asnumpy, lambda: current().transport.all_gather_object(1)):
+        with pytest.raises(ms.ParallelError, match=r"failing_jobs.py:\d+ .* worker process"):
+            read()
+
+
+@job(2)
+def has_workers():
+    value = weight()
+    (
+        worker := multiprocessing.get_context("fork").Process(target=read_in_worker, args=(value,))
+    ).start()
+    worker.join()
+    if not (pid := os.fork()):  # This one runs the exit handlers.
+        return read_in_worker(value)
+    assert (worker.exitcode, os.waitpid(pid, 0)[1]) == (0, 0)
+    close(value, normal(6, 4))
+
+
 def refuse(*_):
     raise OSError("no memory is left")
 
@@ -206,13 +278,16 @@ def run_rank(folder, name, rank):
     output = os.open(folder / f"{name}.{rank}", os.O_WRONLY | os.O_CREAT)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MSTORCH_SHARED_MEMORY=str(int(transport != "gloo")))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MSTORCH_SHARED_MEMORY=str(int(transport == "shm")))
+    os.environ["FOLDER"] = str(folder / f"saved by {name}")
     if kind == "spans_hosts":
         links._host = lambda: rank // 2
     if kind == "has_no_memory" and rank == 1:
         os.memfd_create = refuse
     dist.init_process_group("gloo", f"file://{folder / name}", rank=rank, world_size=world)
     init()
+    if transport == "nccl":  # The GPUs' transport, on gloo's groups.
+        current().connect(NcclTransport(current().transport))
     fn()
 
 

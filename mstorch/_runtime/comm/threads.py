@@ -60,6 +60,7 @@ class Scheduler:
         self.expected: dict[_Address, deque[list[object]]] = defaultdict(deque)
         self.stuck: dict[int, str] = {}
         self.stopping = False
+        self.out_of_step = False  # Once one rank has found that, those that wait for it raise too.
 
     def run(self, threads: list[threading.Thread]) -> None:
         for thread in threads:
@@ -110,10 +111,21 @@ class Scheduler:
     def take_turn(self, rank: int) -> None:
         self.turns[rank].acquire()
         del self.ready[rank]
+        if self.stopping and self.out_of_step:
+            raise self.drift(rank)
         if self.stopping:
             self.stuck[rank] = user_line()
             raise Stopped
         self.generators[rank]()
+
+    def drift(self, rank: int, trouble: str = OUT_OF_STEP) -> ParallelError:
+        self.out_of_step = True
+        return ParallelError(f"Rank {rank} at {user_line()} {trouble}. {SAME_STEPS}")
+
+    def check(self, rank: int, peer: int, expected: str, got: str) -> None:
+        if got != expected:
+            detail = f"it expected {expected} from rank {peer} and got {got}"
+            raise self.drift(rank, f"{OUT_OF_STEP}: {detail}")
 
 
 class _Threads(PairwiseTransport):
@@ -129,7 +141,7 @@ class _Threads(PairwiseTransport):
 
         def wait() -> None:
             for (peer, buffer), (sent, piece) in zip(receives, arrived()):
-                _check_message(self.rank, peer, _label(subject, buffer), _label(sent, piece))
+                self.scheduler.check(self.rank, peer, _label(subject, buffer), _label(sent, piece))
                 buffer.copy_(piece.view(buffer.shape))
 
         return wait
@@ -161,8 +173,8 @@ class _ThreadsOnGloo(GlooTransport):
 
         def wait() -> None:
             for peer, (theirs, wanted) in zip(peers, posted()):
-                _check_message(self.rank, peer, expected[peer], theirs)
-                _check_message(peer, self.rank, wanted, sent[peer])
+                self.scheduler.check(self.rank, peer, expected[peer], theirs)
+                self.scheduler.check(peer, self.rank, wanted, sent[peer])
             done()
 
         return wait
@@ -183,22 +195,12 @@ class _ThreadsOnMemory(SharedMemoryTransport):
         return self.poller.poll(0)
 
     def _give_up(self, trouble: str, peers: list[int]) -> NoReturn:
-        raise _out_of_step(self.rank, trouble)
-
-
-def _out_of_step(rank: int, trouble: str) -> ParallelError:
-    return ParallelError(f"Rank {rank} at {user_line()} {trouble}. {SAME_STEPS}")
+        raise self.scheduler.drift(self.rank, trouble)
 
 
 def _label(subject: Subject, tensor: torch.Tensor) -> str:
     place = f", for place {subject.place:x} in the program" * bool(subject.place)
     return f"{tensor.numel()} values of {tensor.dtype} ({subject.kind}{place})"
-
-
-def _check_message(rank: int, peer: int, expected: str, got: str) -> None:
-    if got != expected:
-        detail = f"it expected {expected} from rank {peer} and got {got}"
-        raise _out_of_step(rank, f"{OUT_OF_STEP}: {detail}")
 
 
 def simulated_transports(kind: str, world: int, scheduler: Scheduler) -> Sequence[Transport]:

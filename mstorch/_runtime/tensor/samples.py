@@ -59,8 +59,6 @@ def note_call(rank: Rank, inputs: list[Tensor]) -> None:
 
 def compare_calls(rank: Rank) -> None:
     """Raise if the ranks have made as many calls, but on other inputs. It waits for the GPU."""
-    if rank.device.type == "cpu" or rank.world == 1:
-        return
     kept = rank.caches[_OnDevice]
     found = agree(rank.transport, "compares its inputs", (kept.calls, int(kept.total)))
     if len({calls for calls, _ in found}) == 1 < len(set(found)):
