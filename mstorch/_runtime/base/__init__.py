@@ -1,6 +1,6 @@
 """Errors, the user's frames, nested arguments, and torch's private names."""
 
-from . import torch_private
+from . import generators, torch_private
 from .custom_functions import is_function_input, refuse_custom_functions
 from .device import accumulator, clock, lasting, lasting_like, strided_like
 from .errors import IndexRangeError, ParallelError, ShapeError, StrategyError, listing

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from itertools import product
 from types import FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any
@@ -149,6 +150,26 @@ def run_engine(
         return torch.autograd.graph._engine_run_backward(tuple(outputs), *arguments) or ()
 
 
+class QuietMode(TorchDispatchMode):
+    """A mode for one thread. torch's own sets flags for the process, and imports torch.compile."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> QuietMode:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+    @classmethod
+    def is_innermost(cls) -> bool:
+        depth = _C._len_torch_dispatch_stack()
+        return depth > 0 and type(_C._get_dispatch_stack_at(depth - 1)) is cls
+
+
 class KernelsSeeShards(TorchDispatchMode):
     """Many meta kernels are written in Python, and would dispatch like the user's code."""
 
@@ -157,6 +178,25 @@ class KernelsSeeShards(TorchDispatchMode):
     ) -> object:
         with no_dispatch():
             return func(*args, **(kwargs or {}))
+
+
+# A generator's state begins with its seed. torch keeps this format, since checkpoints hold it.
+SEED_BYTES = 8
+
+
+Overload = torch._ops.OpOverload  # what a dispatch mode is given; it has no public name
+
+
+def argument_types(overload: Overload) -> dict[str, str]:
+    """An ATen operator describes its arguments only in its schema."""
+    return {argument.name: str(argument.type) for argument in overload._schema.arguments}
+
+
+def composite_kernel(overload: Overload) -> Function | None:
+    """The C++ that makes an operator of others. `decompose` would prefer a slow one in Python."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    is_composite = _C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    return partial(overload._op_dk, key) if is_composite else None
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Function:

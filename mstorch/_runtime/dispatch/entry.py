@@ -132,7 +132,7 @@ def _by_kind(rank: Rank, call: OpCall) -> Outcome:
     if not (writes_out or info.is_random):
         return operate(rank, call)
     lockstep = bool(call.strategy) or _in_global_step(rank) or _has_global(call.tensors)
-    with rng.shared_generator(rank, info.is_random and lockstep):
+    with rng.shared_generator(rank, info.is_random and lockstep, call.func):
         return Outcome(_into(rank, call, out) if writes_out else operate(rank, call).result)
 
 

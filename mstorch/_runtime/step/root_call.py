@@ -32,6 +32,7 @@ from ..tensor import (
     alias,
     consistency,
     dtensor,
+    generator,
     held_layout,
     home,
     is_unplaced,
@@ -39,7 +40,6 @@ from ..tensor import (
     meta,
     pending_of,
     replace_data,
-    rng,
     tag,
 )
 from .inputs import Batch, finish_call, global_inputs, is_data, own_rows
@@ -75,6 +75,7 @@ def scope(rank: Rank, step: StepContext) -> Iterator[None]:
         rank.has_failed = False
     outer, rank.step, rank.pinned = (rank.step, rank.pinned), step, step.config
     try:
+        generator.begin_step(rank, step)
         with Intercept() if step.config.global_view or rank.is_dry_run else nullcontext():
             yield
             if step.parts:
@@ -84,8 +85,8 @@ def scope(rank: Rank, step: StepContext) -> Iterator[None]:
         raise
     finally:
         rank.step, rank.pinned = outer
-        if rng.BorrowedGenerator in step.parts:
-            rng.set_state(rank.device, step.parts[rng.BorrowedGenerator])
+        if rank.step is None:
+            generator.end_steps(rank)
         step.copies.clear()
         step.parts.clear()  # Autograd's nodes outlive the step, and must not keep its tensors.
 

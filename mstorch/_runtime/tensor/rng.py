@@ -3,9 +3,7 @@
 Each draw takes one token from torch's generator, so seeding and recomputation work as in torch.
 """
 
-import zlib
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
 from math import prod
 from random import Random
 from typing import Any
@@ -16,7 +14,9 @@ from torch import Tensor
 
 from ..._sharding.layout import Box, Shape
 from ..base import no_dispatch
-from ..state import Rank, current
+from ..state import current
+from .generator import Streams, private_generator
+from .generator import shared_generator as shared_generator
 
 # int32 or int64 values: NumPy's on the CPU and torch's elsewhere, which have the same operators.
 Integers = Any
@@ -28,9 +28,23 @@ _STEP = 0x9E3779B9 - 2**32  # 2**32 over the golden ratio
 _M1, _M2 = 0x7FEB352D, 0x846CA68B - 2**32  # Chris Wellons's "lowbias32" multipliers
 
 
-def new_token() -> int:
+def _token(generator: torch.Generator | None) -> int:
     with no_dispatch():
-        return torch.randint(2**62, (1,), device="cpu").tolist()[0]
+        return torch.randint(2**62, (1,), device="cpu", generator=generator).tolist()[0]
+
+
+def new_token() -> int:
+    rank = current()
+    step, source = rank.step, rank.caches[Streams].running
+    if source is None and not (step and step.config.global_view and not rank.is_dry_run):
+        return _token(None)
+    if source is None:  # An initializer's. The ranks agree on it when they first use the parameter.
+        with private_generator(rank, share=False) as source:
+            return _token(source.generator)
+    token = _token(source.generator)
+    if step and not step.backward:  # A rank that has drawn on the side must not go on unnoticed.
+        step.place += token % 2**30
+    return token
 
 
 def seeded_token(stream: Hashable, seeds: tuple[int, ...]) -> int:
@@ -41,54 +55,6 @@ def seeded_token(stream: Hashable, seeds: tuple[int, ...]) -> int:
     if not (rank.step and rank.step.backward and call in streams):
         streams.put(call, streams.put(stream, streams.pop(stream, 0) + 1) - 1)
     return Random(repr((rank.context.settings.get("seed"), seeds, streams[call]))).getrandbits(62)
-
-
-class BorrowedGenerator(list[Tensor]):
-    """A step has it once it draws from rank 0's generator. It holds the state to go back to."""
-
-
-def _get_state(device: torch.device) -> list[Tensor]:
-    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), *on_gpu]
-
-
-def set_state(device: torch.device, state: list[Tensor]) -> None:
-    if state:
-        torch.set_rng_state(state[0])
-    if state[1:]:
-        torch.cuda.set_rng_state(state[1], device)
-
-
-def _borrow(rank: Rank) -> list[Tensor]:
-    """Take rank 0's generator. Returns this rank's own state, if that differs."""
-    state, gather = _get_state(rank.device), rank.transport.all_gather_object
-    data = [part.numpy() for part in state]
-    digests = gather([zlib.crc32(part.data) for part in data])
-    if all(digest == digests[0] for digest in digests):
-        return []
-    theirs = gather([] if rank.index else data)[0]
-    set_state(rank.device, [torch.from_numpy(np.array(part)) for part in theirs])
-    return [] if digests[rank.index] == digests[0] else state
-
-
-@contextmanager
-def shared_generator(rank: Rank, wanted: bool = True) -> Iterator[None]:
-    """Draw from rank 0's generator, so that all copies of a value agree.
-
-    A rank whose own generator differs gets it back afterwards. A step compares them only once.
-    """
-    step, own = rank.step, []
-    borrowed = step and BorrowedGenerator in step.parts
-    if wanted and rank.world > 1 and not rank.is_dry_run and not borrowed:
-        with no_dispatch():
-            own = _borrow(rank)
-        # In backward, each recomputed region first puts back a state of its own.
-        if step and not step.backward:
-            step.parts[BorrowedGenerator], own = BorrowedGenerator(own), []
-    try:
-        yield
-    finally:
-        set_state(rank.device, own)
 
 
 def _int32(value: int) -> int:
