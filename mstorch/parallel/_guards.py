@@ -35,12 +35,12 @@ def refuse_wrapped(root: torch.nn.Module) -> None:
 
 def install(root: torch.nn.Module, changes: Changes) -> None:
     # Walking any module that contains the root passes through the root's `named_modules`.
-    vars(root)["named_modules"] = partial(_unless_wrapping, root, "named_modules")
+    vars(root)["named_modules"] = _UnlessWrapping(root, "named_modules")
     for module in root.modules():
         own = vars(module)
         own[_CHANGES], own[OLD_BACKWARD_HOOK_CHECK] = changes, _refuse_old_backward_hook
         if module is not root:
-            own["named_parameters"] = partial(_unless_wrapping, module, "named_parameters")
+            own["named_parameters"] = _UnlessWrapping(module, "named_parameters")
         if hasattr(type(module), "save_pretrained") and hasattr(type(module), "_init_weights"):
             own["save_pretrained"] = partial(_save_pretrained, module)
 
@@ -57,10 +57,20 @@ def _note_change(module: torch.nn.Module, name: str, value: object) -> None:
         changes.seen = True
 
 
-def _unless_wrapping(module: torch.nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
-    if current().world > 1:
-        refuse_wrapper()
-    return getattr(type(module), method)(module, *args, **kwargs)
+class _UnlessWrapping:
+    """A method of a module that raises when one of torch's parallel wrappers calls it."""
+
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+
+    @property
+    def __func__(self) -> Any:  # torch.compile asks for it.
+        return getattr(type(self.module), self.name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current().world > 1:
+            refuse_wrapper()
+        return self.__func__(self.module, *args, **kwargs)
 
 
 def _refuse_old_backward_hook(*_: object) -> None:
