@@ -12,21 +12,10 @@ from .._rules.indexing.subscripts import as_meant
 from .._runtime.base.torch_private import dispatch_is_off
 from .._runtime.dispatch import Replaced, dispatch, replace_with
 from .._runtime.state import current
+from .._runtime.tensor import is_copy
 from .._runtime.tensor.semantics import MINDSPORE, TORCH, meant_by
 
 _SETITEM = torch.Tensor.__setitem__
-
-
-def _write(target: Any, write: Callable[[Any], Any]) -> Any:
-    """Write in place. A slice that came from other ranks is sent back to its base."""
-    if getattr(target, "_indexed", None) is None:
-        return write(target)
-    base, selection = target._indexed
-    value = torch.clone(target)
-    write(value)
-    _write(base, lambda part: selection.write(part, value))
-    replace_with(target, selection.read(base))
-    return target
 
 
 def augmented(name: str) -> Callable[..., Any]:
@@ -38,7 +27,7 @@ def augmented(name: str) -> Callable[..., Any]:
             return in_place(self, other)
         meant = meant_by(sys._getframe(1))
         if self._is_param or meant == TORCH or (meant != MINDSPORE and _fits(self, other, name)):
-            return _write(self, lambda target: dispatch(in_place, (target, other)))
+            return dispatch(in_place, (self, other))
         result = dispatch(fresh, (self, other))
         if current().is_dry_run and not self.is_meta and _alike(self, result):
             return self.copy_(result)  # It may be a Cell's attribute, which a dry run must keep.
@@ -69,17 +58,17 @@ def setitem(self: Any, index: Any, value: Any) -> None:
         return _SETITEM(self, index, value)
     caller = sys._getframe(1)
     owed, index = self._pending, as_meant(index, lambda: caller)
-    if isinstance(owed, Replaced) and not owed.read and self._indexed is None:
+    if isinstance(owed, Replaced) and not owed.read and not is_copy(owed.result):
         self = owed.result
     elif _is_recorded(self) and meant_by(caller) == MINDSPORE:
         copy = torch.clone(self)
         replace_with(self, copy)
         self = copy
-    _write(self, lambda target: dispatch(_SETITEM, (target, index, value)))
+    dispatch(_SETITEM, (self, index, value))
 
 
 def _is_recorded(tensor: Any) -> bool:
     """Whether autograd may have saved a tensor. A write to a view must reach its base, though."""
-    if tensor._is_param or tensor._copy_of or tensor._indexed or not torch.is_grad_enabled():
+    if tensor._is_param or is_copy(tensor) or not torch.is_grad_enabled():
         return False
     return not tensor.is_leaf and not tensor._is_view()

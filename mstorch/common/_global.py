@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,19 +14,32 @@ import torch
 from .._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off, never_compile
 from .._runtime.data_parallel import read
-from .._runtime.dispatch import before_write, dispatch, resolved, rewrite, stand_in
+from .._runtime.dispatch import (
+    before_write,
+    check_armed,
+    dispatch,
+    inherit,
+    refuse_transform,
+    require_own_memory,
+    resolved,
+    rewrite,
+    stand_in,
+)
 from .._runtime.manual import torch_collectives
 from .._runtime.redistribute import redistribution
-from .._runtime.state import current, position, require_world
+from .._runtime.state import Rank, current, position, require_world
 from .._runtime.step import backward, shard_like, tensor_gradients
 from .._runtime.tensor import (
     DeferredInit,
     ShardedTensor,
     alias,
     dtensor,
+    geometry,
     global_shape,
     held_layout,
+    is_copy,
     is_sharded,
+    layout_of,
     raw_data,
     raw_grad,
     replace_data,
@@ -33,6 +47,8 @@ from .._runtime.tensor import (
 )
 from .._sharding.layout import Layout
 from . import _dcp, _pickling
+
+T = TypeVar("T", bound=torch.Tensor)
 
 
 class _Size(int):
@@ -42,6 +58,15 @@ class _Size(int):
 
     def __call__(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
+
+
+def _complex_part(view: Callable[[torch.Tensor], torch.Tensor]) -> property:
+    """torch's own setter would write to the shard unseen."""
+
+    def assign(tensor: torch.Tensor, value: torch.Tensor | float) -> None:
+        view(tensor)[...] = value
+
+    return property(view, assign, doc=f"The {view.__name__} part of each element, as a view.")
 
 
 class GlobalTensor(ShardedTensor):
@@ -55,9 +80,18 @@ class GlobalTensor(ShardedTensor):
     ) -> Any:
         return dispatch(func, args, kwargs)
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """torch calls this only for a tensor that has been `armed`."""
+        return check_armed(func, types, args, kwargs)
+
     @property
     def size(self) -> Any:
         """The global number of elements. Called as `size()` or `size(dim)`, it is torch's."""
+        if self._layout or self._pending:  # `vmap` asks for this before it takes the bare shard.
+            refuse_transform(self, sys._getframe(1))
         size = _Size(self.numel())
         size.shape = torch.Size(self.shape)
         return size
@@ -148,9 +182,21 @@ class GlobalTensor(ShardedTensor):
         return array if is_sharded(self) else array.copy()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        """Like `asnumpy`, but the array may share the memory of an unsharded CPU tensor."""
+        """The global value. It shares the memory of a replicated CPU tensor, or is read-only."""
         with no_dispatch():
-            return self._host().numpy()
+            tensor = resolved(current(), self)
+            array = self._host().numpy()
+        if self.device.type == "cpu" and (is_sharded(tensor) or is_copy(tensor)):
+            array = array.copy() if is_copy(tensor) else array
+            array.flags.writeable = False  # A write would reach the tensor on one device.
+        return array
+
+    def as_subclass(self, cls: type[T]) -> T:
+        """The same memory under another class, which must be the global tensor's."""
+        with no_dispatch():
+            tensor = self._finished()
+            require_own_memory(tensor, "as_subclass")
+            return torch.Tensor.as_subclass(tensor, cls)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.asnumpy() if dtype is None else self.asnumpy().astype(dtype, copy=False)
@@ -196,7 +242,7 @@ class GlobalTensor(ShardedTensor):
         with no_dispatch():
             tensor: Any = resolved(current(), self)
             result = tag(raw_data.__get__(tensor), tensor._layout)
-            result._copy_of, result._lineage = tensor._copy_of, tensor._lineage
+            inherit(current(), result, tensor, torch.detach)
             return result
 
     @data.setter
@@ -211,14 +257,14 @@ class GlobalTensor(ShardedTensor):
             before_write(rank, [])
             if rank.is_dry_run:
                 return
-            if global_shape(value) == global_shape(tensor):
-                layout = tensor._layout
-                shard = shard_like(rank, value, held_layout(rank, tensor), "The data")
-                raw_data.__set__(tensor, shard if shard is value else shard.clone())
+            is_lasting = tensor._is_param or tensor.requires_grad
+            if is_lasting and global_shape(value) == global_shape(tensor):
+                _replace_shard(rank, tensor, value)
             else:
-                layout = getattr(value, "_layout", None)
-                replace_data(tensor, value, layout)
-            tensor._layout = layout
+                replace_data(tensor, value, layout_of(value))
+                inherit(rank, tensor, value, torch.detach)
+
+    real, imag = _complex_part(torch.real), _complex_part(torch.imag)
 
     @property
     def grad(self) -> Any:
@@ -247,6 +293,15 @@ class GlobalTensor(ShardedTensor):
     __create_write_items__ = _dcp.write_items
     __create_chunk_list__ = _dcp.chunks
     __get_tensor_shard__ = _dcp.shard
+
+
+def _replace_shard(rank: Rank, weight: ShardedTensor, value: torch.Tensor) -> None:
+    """A weight keeps its layout, so it shares the memory only of a value in that layout."""
+    shard = shard_like(rank, value, held_layout(rank, weight), "The data")
+    shares = shard is value and not is_copy(value)
+    raw_data.__set__(weight, shard if shares else shard.clone())
+    where = getattr(value, "_geometry", None) if shares else geometry.preserved(value)
+    weight._geometry = where if is_sharded(weight) else None
 
 
 for _member in vars(GlobalTensor).values():

@@ -10,10 +10,21 @@ import torch
 from .._runtime.base import ParallelError, no_dispatch, user_line
 from .._runtime.dispatch import resolve
 from .._runtime.state import current, position
-from .._runtime.tensor import DeferredInit, Role, TensorState, placeholder, raw_grad, role_of
+from .._runtime.tensor import (
+    DeferredInit,
+    Geometry,
+    Role,
+    TensorState,
+    geometry,
+    is_sharded,
+    placeholder,
+    raw_grad,
+    role_of,
+)
 from .._sharding.layout import Axis, Cut, Layout
 
-_TRANSIENT = ("_copy_of", "_indexed")
+_TRANSIENT = ("_geometry", "_source")
+_STATE = TensorState, Role, Geometry
 _TORCH_SAVE = 2  # its protocol, and the only one that `torch.load` reads by default
 
 
@@ -22,6 +33,8 @@ def _contents(tensor: Any) -> tuple[torch.Tensor | None, dict[str, Any]]:
     if not isinstance(tensor._pending, DeferredInit):
         tensor = resolve(current(), tensor)
     attributes = {k: v for k, v in vars(tensor).items() if k not in _TRANSIENT}
+    if is_sharded(tensor) and tensor._geometry:  # The copy is no view, but it keeps the order.
+        attributes["_geometry"] = geometry.preserved(tensor)
     return None if tensor._pending else torch.detach(tensor), attributes
 
 
@@ -74,4 +87,4 @@ def rebuild(
 
 def allow_loading(*kinds: type[torch.Tensor]) -> None:
     """Let `torch.load` open these classes with `weights_only`. Rebuilding them only stores data."""
-    torch.serialization.add_safe_globals([*kinds, rebuild, Layout, Cut, Axis, TensorState, Role])
+    torch.serialization.add_safe_globals([*kinds, rebuild, Layout, Cut, Axis, *_STATE])

@@ -74,8 +74,6 @@ class Tensor(SharedMethods, result=True):
     With only a `shape`, in which None is any size, it describes an input for `set_inputs`.
     """
 
-    _indexed: Any = None  # of a slice that came from other ranks: its base and its selection
-
     def __new__(
         cls,
         input_data: Any = None,
@@ -142,7 +140,7 @@ class Tensor(SharedMethods, result=True):
     @property
     def mT(self) -> Tensor | Any:  # type: ignore[override]
         """The tensor with its last two dimensions swapped."""
-        return torch.transpose(self, -2, -1)
+        return torch.transpose(self, -2, -1) if self.ndim else self
 
     def value(self) -> Tensor | Any:
         """The tensor itself."""

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from .._runtime.base import ParallelError, user_line
+from .._runtime.dispatch import follow_debug_switch
 from .._runtime.manual import collectives
 from .._runtime.state import current, process_group
 
@@ -56,6 +57,8 @@ def init(
     if check_collectives not in (None, True, False):
         raise TypeError(f"init at {user_line()} takes True or False for check_collectives.")
     process_group.init(current(), backend_name, timeout, check_collectives)
+    if current().mesh.is_process:
+        follow_debug_switch(current())
 
 
 def release() -> None:

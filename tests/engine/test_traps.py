@@ -357,30 +357,6 @@ def test_a_redistribution_made_without_gradients_is_not_reused_with_them():
     )
 
 
-def test_views_that_needed_a_redistribution_refuse_to_go_wrong():
-    def run():
-        x = cut(X, 2, 2)
-        with pytest.raises(
-            ms.ParallelError, match=r"test_traps\.py.*view that needed a redistribution"
-        ):
-            x[0][1:].zero_()
-        row = x[1]
-        x[1] = x[0] + row
-        return x
-
-    def stale():
-        x = cut(X, 2, 2)
-        row = x[1]
-        x.mul_(2)
-        return row + 1
-
-    want = X.copy()
-    want[1] += want[0]
-    matches(run, want, 4)
-    with pytest.raises(ms.ParallelError, match="missed the write"):
-        on_ranks(stale, 4)
-
-
 def test_sharding_a_parameter_keeps_its_identity_hooks_and_gradient():
     def run():
         net, seen = mlp(lambda self, x: block(self, x).sum()), []

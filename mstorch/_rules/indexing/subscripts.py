@@ -106,11 +106,7 @@ class Selection:
         """What the slices and ints select. `run` applies them under a primitive's strategy."""
         items = tuple(self.items)
         part = run(subscript, x, items) if run else dispatch(subscript, (x, items), name="getitem")
-        if self.backwards:
-            return dispatch(torch.flip, (part, tuple(self.backwards)))
-        if part._copy_of:  # So that `x[i] += y` can find its way back.
-            part._indexed = x, self
-        return part
+        return dispatch(torch.flip, (part, tuple(self.backwards))) if self.backwards else part
 
     def write(self, x: Tensor, value: Any) -> None:
         if isinstance(value, Tensor):

@@ -165,5 +165,6 @@ declare(
         ],
         flops=lambda out, q, k, v, *_: 2 * (q.numel() + out.numel()) * k.shape[-2],
         ignores_floats=True,
+        strides="input",
     ),
 )

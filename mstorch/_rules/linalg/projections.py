@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.base import no_dispatch
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -19,8 +18,6 @@ from ..._runtime.dispatch import (
     declare,
     dispatch,
     example,
-    mark_copy,
-    resolve,
     rewrite,
     spellings,
 )
@@ -30,6 +27,7 @@ from ..._sharding import arrange
 from ..._sharding.layout import Cut
 from ..._sharding.signature import Signature, parse
 from ..arguments import torch_keywords
+from ..shape.slices import write_piece
 
 
 def unpack(x: Tensor, sizes: tuple[int, ...]) -> tuple[Tensor, ...]:
@@ -86,6 +84,7 @@ declare(
         always_local=True,
         arrange=_unpack_layouts,
         flops=lambda *_: 0,
+        write_back=lambda value, i, x, sizes: write_piece(value, x, -1, sum(sizes[:i])),
     ),
 )
 
@@ -102,11 +101,7 @@ def _unpacked(x: Any, size: Any, dim: Any) -> Any:
         return NotImplemented
     if not 1 < count <= min(size):
         return NotImplemented
-    pieces = dispatch(unpack, (x, tuple(size)), name="split")
-    with no_dispatch():
-        for piece in pieces:
-            mark_copy(rank, piece, resolve(rank, x))
-    return pieces
+    return dispatch(unpack, (x, tuple(size)), name="split")
 
 
 @rewrite(torch.split, Tensor.split)

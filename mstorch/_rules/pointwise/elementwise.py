@@ -227,11 +227,22 @@ declare(
     Rule("... -> ...", [example(Tensor.to, _X, torch.float32)], defers=True),
 )
 declare(
-    [*spellings("detach"), Tensor.type, torch.as_tensor, torch.asarray],
+    [Tensor.type, torch.as_tensor, torch.asarray],
     Rule(
         lambda x, *_, **__: "... -> ..." if type(x) is Operand else None,
-        [example(torch.detach, _X), example(torch.as_tensor, _X)],
+        [example(torch.as_tensor, _X)],
     ),
+)
+
+
+@torch.no_grad()
+def _write_detached(value: Tensor, _: int, input: Tensor) -> None:
+    dispatch(Tensor.copy_, (input, value))
+
+
+declare(
+    spellings("detach"),
+    Rule("... -> ...", [example(torch.detach, _X)], write_back=_write_detached),
 )
 
 

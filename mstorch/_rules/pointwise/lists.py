@@ -28,7 +28,7 @@ from ..._runtime.dispatch import (
 )
 from ..._runtime.state import Rank, current
 from ..._runtime.step import shard_like
-from ..._runtime.tensor import held_layout, is_sharded, is_unplaced, layout_of, tag
+from ..._runtime.tensor import held_layout, is_copy, is_sharded, is_unplaced, layout_of, tag
 from ..._runtime.tensor.dtensor import adopt
 from ..._sharding.layout import Layout, block_of
 from .elementwise import broadcasting
@@ -43,7 +43,7 @@ def _are_ready(rank: Rank, tensors: list[Any]) -> bool:
         return False
     tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     return not tracked and not any(
-        t.is_sparse or is_unplaced(t) or getattr(t, "_pending", None) for t in tensors
+        t.is_sparse or is_unplaced(t) or is_copy(t) or getattr(t, "_pending", None) for t in tensors
     )
 
 

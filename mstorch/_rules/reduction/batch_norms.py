@@ -162,6 +162,7 @@ declare(
         _channel_norm,
         always_local=True,
         ignores_floats=True,
+        strides="format",
     ),
 )
 

@@ -160,7 +160,12 @@ declare(
 )
 declare(
     [stable_sort, *spellings("sort")],
-    Rule(along("replicated", 2), [example(stable_sort, _TIES, 0, True)], shards_inputs_only=True),
+    Rule(
+        along("replicated", 2),
+        [example(stable_sort, _TIES, 0, True)],
+        shards_inputs_only=True,
+        strides="input",
+    ),
 )
 declare(
     spellings("argsort"), Rule(along("replicated"), [example(torch.argsort, _TIES, stable=True)])

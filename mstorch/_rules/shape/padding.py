@@ -95,6 +95,7 @@ declare(
         _pad,
         always_local=True,
         ignores_floats=True,
+        strides="format",
     ),
 )
 

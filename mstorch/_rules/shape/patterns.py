@@ -162,6 +162,7 @@ declare(
         [example(torch.flip, Sample("a b c"), (0, -1))],
         _flip,
         arrange=_arrange_flip,
+        strides="input",
     ),
 )
 rewrite(*spellings("flipud"))(torch_keywords(lambda input: dispatch(torch.flip, (input, (0,)))))

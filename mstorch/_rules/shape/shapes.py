@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from math import lcm
@@ -23,6 +24,7 @@ from ..._runtime.dispatch import (
     rewrite,
     spellings,
 )
+from ..._runtime.tensor import global_shape
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
 from ..arguments import count_operands
@@ -65,9 +67,14 @@ def _reshape_rule(func: Any, *examples: Any) -> Rule:
             return None
         return _regrouped(input.shape, tuple(sketch(func, input.shape, args, kwargs).shape))
 
-    return Rule(
-        signature, examples, _reshape, always_local=True, view=True, shards_inputs_only=True
-    )
+    rule = Rule(signature, examples, _reshape, always_local=True, shards_inputs_only=True)
+    return replace(rule, view=True, write_back=_write_reshaped)
+
+
+def _write_reshaped(value: Tensor, _: int, input: Tensor, *args: Any, **kwargs: Any) -> None:
+    if value.dtype != input.dtype:  # `view(dtype)` has changed only the last dimension.
+        value = dispatch(Tensor.view, (dispatch(Tensor.contiguous, (value,)), input.dtype))
+    dispatch(Tensor.copy_, (input, dispatch(torch.reshape, (value, global_shape(input)))))
 
 
 def _reshape(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -97,7 +104,12 @@ def _permutation_rule(func: Any, *examples: Any) -> Rule:
         factors = names(input.ndim)
         return declaration([factors], [[factors[n - 2] for n in order]])
 
-    return Rule(signature, examples, view=True, defers=True)
+    def write_back(value: Tensor, _: int, input: Tensor, *args: Any, **kwargs: Any) -> None:
+        order = sketch(func, tuple(range(2, input.ndim + 2)), args, kwargs).shape
+        back = dispatch(torch.permute, (value, tuple(np.argsort(order).tolist())))
+        dispatch(Tensor.copy_, (input, back))
+
+    return Rule(signature, examples, view=True, write_back=write_back, defers=True)
 
 
 _PERMUTATIONS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..._runtime.dispatch import (
     rewrite,
     spellings,
 )
+from ..._runtime.tensor import global_shape
 from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
@@ -162,7 +163,7 @@ def _arrange(request: RuleCall) -> Arrangement:
         layout.with_partial(signature.lacking(dims, layouts.cuts))
         for layout, dims in zip(layouts.outputs, signature.outputs)
     )
-    finals = tuple(map(_balanced, outputs))
+    finals = tuple(map(_balanced, outputs))  # and summed, since a view cannot stay pending
     stay = finals == outputs or request.out_counts is not None
     return replace(layouts, outputs=outputs, finals=None if stay else finals)
 
@@ -181,6 +182,7 @@ declare(
         ],
         _local_subscript,
         arrange=_arrange,
+        write_back=lambda value, _, x, items: dispatch(assign_, (x, items, value), name="setitem"),
         view=True,
     ),
 )
@@ -201,6 +203,17 @@ declare(
 def along(ndim: int, dim: int, item: Any) -> Items:
     """The items that select along one dimension."""
     return tuple(item if d == dim % ndim else ... for d in range(ndim))
+
+
+def write_piece(value: Tensor, x: Tensor, dim: int, start: int) -> None:
+    """Assign to one of the pieces into which `x` was split."""
+    span = range(start, start + global_shape(value)[dim])
+    dispatch(assign_, (x, along(x.ndim, dim, span), value), name="setitem")
+
+
+def _split_dim(input: Tensor | Operand, args: Any, kwargs: Any) -> int:
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+    return position(dim, input.ndim)
 
 
 @rewrite(*spellings("narrow"))
@@ -228,8 +241,7 @@ def _split_rule(func: Any, *examples: Any) -> Rule:
         if count_operands((*args, *kwargs.values())):
             return None
         pieces, dims = sketch(func, input.shape, args, kwargs), _dims(input.shape)
-        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-        at = position(dim, input.ndim)
+        at = _split_dim(input, args, kwargs)
         edges = [0, *accumulate(piece.shape[at] for piece in pieces)]
         if edges[-1] != input.shape[at]:  # The pieces overlap.
             return None
@@ -239,13 +251,24 @@ def _split_rule(func: Any, *examples: Any) -> Rule:
         )
         return Signature((dims,), outputs, _sizes(dims), frozenset([f"d{at}"]))
 
-    return Rule(signature, examples, _local_split, arrange=_arrange, view=True)
+    def write_back(value: Tensor, index: int, input: Tensor, *args: Any, **kwargs: Any) -> None:
+        at, pieces = (
+            _split_dim(input, args, kwargs),
+            sketch(func, global_shape(input), args, kwargs),
+        )
+        start = int(pieces[index].storage_offset()) // pieces[index].stride(at)
+        write_piece(value, input, at, start)
+
+    local = partial(_local_split, func)
+    return Rule(signature, examples, local, arrange=_arrange, view=True, write_back=write_back)
 
 
-def _local_split(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Any:
+def _local_split(func: Any, ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Any:
     (factor,) = ctx.signature.custom
     at = list(ctx.signature.sizes).index(factor)
     sizes = [ctx.output_shape(i)[at] for i in range(len(ctx.layouts.outputs))]
+    if func.__name__ == "tensor_split":  # Autograd allows writes to its pieces, and not to split's.
+        return torch.tensor_split(input, list(accumulate(sizes[:-1])), at)
     return torch.split(input, sizes, at)
 
 
@@ -269,7 +292,17 @@ def _unbind_signature(input: Operand, dim: int = 0) -> Signature:
     return Signature((whole,), (rest,) * input.shape[at], _sizes(rest))
 
 
+def _write_unbound(value: Tensor, index: int, input: Tensor, dim: int = 0) -> None:
+    dispatch(assign_, (input, along(input.ndim, dim, index), value), name="setitem")
+
+
 declare(
     spellings("unbind"),
-    Rule(_unbind_signature, [example(torch.unbind, _X, 1)], view=True, shards_inputs_only=True),
+    Rule(
+        _unbind_signature,
+        [example(torch.unbind, _X, 1)],
+        view=True,
+        write_back=_write_unbound,
+        shards_inputs_only=True,
+    ),
 )

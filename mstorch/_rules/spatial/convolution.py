@@ -163,6 +163,7 @@ declare(
         partial(_local, False),
         always_local=True,
         flops=lambda out, x, w, *_: 2 * out.numel() * prod(w.shape[1:]),
+        strides="format",
     ),
 )
 declare(
@@ -184,6 +185,7 @@ declare(
         partial(_local, True),
         always_local=True,
         flops=lambda out, x, w, *_: 2 * x.numel() * prod(w.shape[1:]),
+        strides="format",
     ),
 )
 

@@ -132,6 +132,7 @@ declare(
         ],
         _largest,
         always_local=True,
+        strides="format",
     ),
 )
 declare(
@@ -141,6 +142,7 @@ declare(
         [example(avg_pool, Sample("2 h w c"), (_OVERLAPPING, _WIDE), (0, 0, 2, 1), True)],
         _average,
         always_local=True,
+        strides="format",
     ),
 )
 

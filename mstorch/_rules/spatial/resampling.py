@@ -176,6 +176,7 @@ declare(
         ],
         _resize,
         always_local=True,
+        strides="format",
     ),
 )
 

@@ -30,6 +30,7 @@ _C: Any = torch._C
 
 # Engine code must see a tensor as its local shard, under neither the subclass nor the mode.
 no_dispatch = _C.DisableTorchFunction
+no_python_kernels = _C._DisableTorchDispatch
 dispatch_is_off = torch._C._is_torch_function_all_disabled
 
 # Forward-mode gradients are off only inside an autograd.Function, and in inference mode.
@@ -87,6 +88,10 @@ def is_checkpoint_code(frame: FrameType) -> bool:
     return frame.f_globals is _CHECKPOINT_GLOBALS
 
 
+def is_transform_code(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch._functorch")
+
+
 def checkpoint_record(frame: FrameType) -> object:
     """The object that one checkpoint keeps from forward to backward, if its frame holds that."""
     values = list(frame.f_locals.values())
@@ -96,6 +101,26 @@ def checkpoint_record(frame: FrameType) -> object:
         if isinstance(value, GeneratorType) and value.gi_frame:
             values += value.gi_frame.f_locals.values()
     return None
+
+
+def schemas_of(func: Function, name: str) -> list[tuple[torch.FunctionSchema, list[torch.Tag]]]:
+    """The schemas and tags of a registered operator, or of the ATen operator of this name."""
+    if isinstance(func, torch._ops.OpOverload):
+        return [(func._schema, func.tags)]
+    packet = func if isinstance(func, torch._ops.OpOverloadPacket) else None
+    if packet is None and name.isidentifier() and not name.startswith("__"):
+        packet = getattr(torch.ops.aten, name, None)
+    is_operator = isinstance(packet, torch._ops.OpOverloadPacket)
+    overloads = (
+        [getattr(packet, each) for each in packet.overloads()] if packet and is_operator else []
+    )
+    return [(overload._schema, overload.tags) for overload in overloads]
+
+
+def returns_one_tensor(kernel: Function) -> bool:
+    return [str(r.type) for schema, _ in schemas_of(kernel, "") for r in schema.returns] == [
+        "Tensor"
+    ]
 
 
 def foreach_op(name: str) -> Function:

@@ -7,11 +7,14 @@ The value of a float is left out only where the plan is declared not to depend o
 import torch
 from torch import Tensor
 
+from ..._sharding.layout import Shape
 from ..base import SCALARS, Function
 from ..state import Rank
 from ..tensor import ShardedTensor
 from .pending import PartialSum
 from .rule import RULES
+
+GeometryKey = tuple[Shape, bool, bool] | None
 
 # In a key, a tensor that must first be prepared. A list cannot be hashed, so the key is refused.
 _UNPREPARED: list[object] = []
@@ -37,16 +40,21 @@ def argument_key(value: object, func: Function, rank: Rank | None = None) -> obj
     return kind, value
 
 
+def geometry_key(tensor: Tensor) -> GeometryKey:
+    """The size of an offset stays out, or every row of a matrix would need plans of its own."""
+    where = getattr(tensor, "_geometry", None)
+    return where and (where.strides, where.offset > 0, where.is_copy)
+
+
 def tensor_key(rank: Rank, tensor: Tensor) -> object:
     """For the dispatch cache: all that decides how a call treats a tensor."""
     if not isinstance(tensor, ShardedTensor):
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return _UNPREPARED
-    elif tensor._pending or tensor._copy_of:
-        pending = tensor._pending
+    elif pending := tensor._pending:
         return (PartialSum, pending.layout) if type(pending) is PartialSum else _UNPREPARED
     elif tensor._layout:
-        return tensor._layout
+        return (tensor._layout, geometry_key(tensor)) if tensor._geometry else tensor._layout
     if not rank.config.global_view:
         return Tensor
     return _UNPREPARED if getattr(tensor, "_is_param", False) else (tensor.shape, rank.step is None)

@@ -1,33 +1,28 @@
 """Where every operator call arrives: from a primitive, a tensor's method or a root call's mode."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base import SCALARS, Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
+from ..base import SCALARS, Args, Function, Kwargs, no_dispatch, tensors_in
 from ..state import BoundedCache, Rank, StepContext, local
-from ..tensor import ShardedTensor, dtensor, global_shape, is_global, meta, rng, tag
+from ..tensor import ShardedTensor, is_global, meta, rng, tag
+from .access import access
 from .argument_forms import usual_form
 from .cache_key import argument_key, tensor_key
 from .execute import execute
 from .inplace import after_write, before_write
-from .op_info import op_info
+from .op_info import Access, op_info, written
 from .op_plan import OpCall, OpPlan
-from .operate import Outcome, ResolveFirst, operate
-from .pending import resolve, resolved
+from .operate import Outcome, ResolveFirst, call_of, operate
+from .out import into
+from .pending import resolve
 from .plan_cursor import PlanCursor
 from .rule import REWRITES, Strategy
 
-# Tensors passed by keyword are taken in the order of torch's own parameters.
-_KEYWORDS = "condition input self tensors query key value other mat2 target weight bias"
-
-# These copy a tensor's data without asking its class.
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 _OURS = ShardedTensor.classes
@@ -64,7 +59,7 @@ def dispatch(
             key: Any = [func, strategy.key if strategy else choice]
             for arg in args:
                 if (kind := type(arg)) in _OURS:
-                    key.append((not arg._copy_of and arg._layout) or tensor_key(rank, arg))
+                    key.append((not arg._geometry and arg._layout) or tensor_key(rank, arg))
                 elif kind in SCALARS:
                     key += kind, arg
                 else:
@@ -84,35 +79,25 @@ def dispatch(
             args = list(args)
             for i, layout in known.sums:
                 args[i] = resolve(rank, args[i], layout)
-        if (info := op_info(func)).is_metadata:
-            args = (resolved(rank, args[0]), *args[1:]) if info.needs_data else args
-            return func(*args, **kwargs or {})
+        if how := op_info(func).access:
+            return access(rank, how, func, args, kwargs or {})
     rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
     if usual := usual_form(func, args, kwargs):
         return dispatch(func, *usual, strategy, name)
+    if kwargs.get("out") is not None and (rank.config.global_view or _has_global((args, kwargs))):
+        return into(rank, dispatch, func, args, kwargs)
     if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
         result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
         if result is not NotImplemented:
             return result
     with no_dispatch():
-        call = _call(rank, func, args, kwargs)
+        call = call_of(rank, func, args, kwargs)
         call.strategy, call.choice, call.name, call.op_key = strategy, choice, name, op_key
         return _slow_path(rank, call, key if list(kwargs) == list(call.kwargs) else None)
 
 
 def _has_global(value: object) -> bool:
     return any(map(is_global, tensors_in(value)))
-
-
-def _call(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> OpCall:
-    """With arrays and DTensors as tensors of ours, and keywords in a fixed order."""
-    args = [torch.tensor(a, device=rank.device) if type(a) is np.ndarray else a for a in args]
-    if len(kwargs) > 1:
-        first = [name for name in _KEYWORDS.split() if name in kwargs]
-        kwargs = {name: kwargs[name] for name in (*first, *kwargs)}
-    args, kwargs = map_tensors(partial(dtensor.adopt, rank), (args, kwargs))
-    is_inplace = op_info(func).is_inplace or bool(kwargs.get("inplace"))
-    return OpCall(func, args, kwargs, tensors_in((args, kwargs)), is_inplace)
 
 
 def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
@@ -125,15 +110,14 @@ def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
 
 
 def _by_kind(rank: Rank, call: OpCall) -> Outcome:
-    info, out = op_info(call.func), call.kwargs.get("out")
+    info = op_info(call.func)
     if info.is_factory:
         return Outcome(_make(rank, call))
-    writes_out = out is not None and (rank.config.global_view or _has_global(call.tensors))
-    if not (writes_out or info.is_random):
+    if not info.is_random:
         return operate(rank, call)
     lockstep = bool(call.strategy) or _in_global_step(rank) or _has_global(call.tensors)
-    with rng.shared_generator(rank, info.is_random and lockstep, call.func):
-        return Outcome(_into(rank, call, out) if writes_out else operate(rank, call).result)
+    with rng.shared_generator(rank, lockstep, call.func):
+        return Outcome(operate(rank, call).result)
 
 
 def _in_global_step(rank: Rank) -> bool:
@@ -145,21 +129,10 @@ def _make(rank: Rank, call: OpCall) -> object:
     on_meta = call.args[0].is_meta and rank.is_dry_run
     args = call.args[0].new_empty(0, device=rank.device if on_meta else None), *call.args[1:]
     if call.tensors[1:]:
-        return operate(rank, _call(rank, call.func, args, call.kwargs)).result
+        return operate(rank, call_of(rank, call.func, args, call.kwargs)).result
     if rank.is_dry_run:
         return tag(meta.create(call.func, args, call.kwargs), None)
     return tag(call.func(*args, **call.kwargs), None)
-
-
-def _into(rank: Rank, call: OpCall, out: object) -> object:
-    """A call with `out=`."""
-    kwargs = {name: value for name, value in call.kwargs.items() if name != "out"}
-    results = tensors_in(operate(rank, _call(rank, call.func, call.args, kwargs)).result)
-    for place, value in zip(tensors_in(out), results):
-        if not place.numel() and not is_global(place):
-            place.resize_(global_shape(value))
-        operate(rank, _call(rank, Tensor.copy_, (place, value), {}))
-    return out
 
 
 class Intercept(TorchFunctionMode):
@@ -171,29 +144,36 @@ class Intercept(TorchFunctionMode):
         if not _OURS.isdisjoint(types) or func in _BACKWARDS:
             return dispatch(func, args, kwargs)
         rank, kwargs = local.rank, kwargs or {}
-        if op_info(func).is_metadata:
+        how = op_info(func).access
+        if how is Access.SHARED:
             return func(*args, **kwargs)
-        if func in _CONSTRUCTORS and not _OURS.isdisjoint(map(type, tensors_in((args, kwargs)))):
+        # torch lists no type for a tensor that it takes as a number, a size or a source of data.
+        if not _OURS.isdisjoint(map(type, tensors_in((args, kwargs)))):
             return dispatch(func, args, kwargs)
+        if how:
+            return func(*args, **kwargs)
         return (_on_plain_in_dry_run if rank.is_dry_run else _on_plain)(rank, func, args, kwargs)
 
 
 def _on_plain(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
-    info, targets = op_info(func), []
+    info = op_info(func)
+    targets = written(func, args, kwargs) if info.writes else []
     if info.is_inplace or kwargs.get("inplace") or kwargs.get("out") is not None:
-        targets = tensors_in(kwargs.get("out")) or tensors_in((args, kwargs))[:1]
+        targets += tensors_in(kwargs.get("out")) or tensors_in((args, kwargs))[:1]
+    if targets:
         with no_dispatch():
             before_write(rank, targets)
     with rng.shared_generator(rank, info.is_random and _in_global_step(rank)):
         result = func(*args, **kwargs)
     if targets:
-        after_write(rank, targets)
+        with no_dispatch():
+            after_write(rank, targets)
     return result
 
 
 def _on_plain_in_dry_run(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
     with no_dispatch():
-        call = _call(rank, func, args, kwargs)
+        call = call_of(rank, func, args, kwargs)
         given, result = call.tensors, operate(rank, call, plain=True).result
     for out in tensors_in(result):
         if not any(out is tensor for tensor in given):

@@ -30,8 +30,9 @@ from ..base import (
 from ..data_parallel import read
 from ..redistribute import Map, Redistribution, redistribution
 from ..state import BoundedCache, Rank
-from ..tensor import global_shape, held_layout, is_unplaced, lineage, meta
-from .cache_key import argument_key
+from ..tensor import Geometry, geometry, global_shape, held_layout, is_unplaced, lineage, meta
+from .aliasing import Aliasing, apart, conforming, predict
+from .cache_key import GeometryKey, argument_key, geometry_key
 from .local_context import LocalContext
 from .op_info import op_info
 from .placement import stand_in
@@ -65,6 +66,13 @@ def bind(func: Function, args: Args, kwargs: Kwargs, strategy: Strategy | None) 
         shapes = listing(map(global_shape, tensors_in((args, kwargs))))
         where = f"{name_of(func, strategy)} at {user_line()}"
         raise ShapeError(f"{where} cannot take shapes {shapes}.\n{problem}") from None
+
+
+def reshape_refusal(func: Function) -> ParallelError:
+    return ParallelError(
+        f"{func.__name__} at {user_line()} would change the shape of a sharded tensor in place. "
+        "Use the form without the trailing underscore."
+    )
 
 
 def _counts(strategy: Strategy, shapes: list[Shape], world: int, args: Args) -> Counts:
@@ -185,6 +193,7 @@ class OpPlan:
     outputs: Sequence[Layout] = ()
     finals: Sequence[Redistribution] = ()  # of the outputs, where a strategy fixes their layouts
     check: Function | None = None
+    aliasing = Aliasing()
     is_proven = False  # whether its results have had the shapes that it promises
 
     def __init__(self, rank: Rank, call: OpCall, held: Sequence[Layout], facts: Facts) -> None:
@@ -195,16 +204,19 @@ class OpPlan:
         self.factor = lineage.factor(getattr(call.func, "__name__", "")) if held else 0
         if held:
             self._arrange(rank, call, tuple(held))
-        self.positions, unplaced, has_copy = facts
+        self.positions, self.stand_ins, geometries = facts
         self.falls_back = self._gathers_everything()
         self.writes_back = call.is_inplace and bool(self.inputs and self.inputs[0].forward)
-        self.stand_ins = unplaced
-        self.reads = self._reads(rank)
-        self.prepares = bool(self.reads or self.check or call.is_inplace)
-        # Most calls give one new tensor, which only has to be tagged with this layout.
+        self.reads = self._reads(rank, call)
+        # With no rule, only its schema or its effect tells which inputs an operator changes.
+        info, is_unknown = op_info(call.func), bool(held) and self.context is None
+        self.watches = is_unknown and bool(info.writes or info.is_opaque)
+        self.prepares = any((self.reads, self.check, call.is_inplace, self.watches))
+        # Most calls give one new tensor, which only has to be tagged with this layout and geometry.
         self.layout = self.outputs[0] if self.outputs else None
         self.term = self.layout if self.layout and self.layout.partial else None
-        self.only_tags = bool(self.positions) and not self._needs_care(has_copy)
+        self.geometry = self.geometry_of(0) if self.outputs else None
+        self.only_tags = bool(self.positions) and not self._needs_care(geometries)
 
     def _gathers_everything(self) -> bool:
         """Whether it has no rule, or one under which nothing stays sharded."""
@@ -219,11 +231,21 @@ class OpPlan:
         factors = [d.factor for dims, t in pairs for d, cut in zip(dims, t.cuts) if cut.axes]
         return bool(factors) and not any(factors)
 
-    def _needs_care(self, has_copy: bool) -> bool:
-        gathers = has_copy or any(plan.forward for plan in self.inputs)
-        may_alias = gathers and (self.rule is None or self.rule.follows_input)
+    def geometry_of(self, index: int) -> Geometry | None:
+        """What a result must carry, unless it is a view that has an offset to add or is a copy."""
+        layout = self.finals[index].target if self.finals else self.outputs[index]
+        found = self.aliasing.geometries[index] if self.aliasing.geometries[index:] else None
+        return geometry.notable(layout.shape, found) if layout.axes and found else None
+
+    def _needs_care(self, geometries: tuple[GeometryKey, ...]) -> bool:
+        is_unusual = any(plan.forward or plan.backward for plan in self.inputs) or any(
+            key and any(key[1:]) for key in geometries
+        )
+        if self.aliasing.is_view and self.rule:
+            is_unusual |= self.rule.always_local or not self.rule.view  # It may have to copy.
+        may_alias = self.aliasing.is_view or self.rule is None or self.rule.follows_input
         special = self.is_inplace, self.finals, self.stand_ins, op_info(self.func).makes_like
-        return any(special) or may_alias or bool(self.held and not self.layout)
+        return any(special) or (may_alias and is_unusual) or bool(self.held and not self.layout)
 
     def _arrange(self, rank: Rank, call: OpCall, held: tuple[Layout, ...]) -> None:
         rule, signature = self.rule, bind(call.func, call.args, call.kwargs, call.strategy)
@@ -250,25 +272,41 @@ class OpPlan:
         self.check = rule.check and partial(rule.check, self.context)
         if rule.local and (rule.always_local or not signature.custom.isdisjoint(layouts.cuts)):
             self.kernel = partial(rule.local, self.context)
+        if not call.is_inplace and (self.meets_sharded or any(map(geometry_key, call.tensors))):
+            results = layouts.finals or layouts.outputs
+            self.aliasing = predict(call.func, call.args, call.kwargs, rule, signature, results)
+            self.kernel = conforming(self.aliasing, self.kernel)
+        elif call.is_inplace and self.meets_sharded and held[1:]:
+            self.kernel = partial(apart, self.kernel)
 
-    def _reads(self, rank: Rank) -> list[tuple[int, Map]]:
+    def _reads(self, rank: Rank, call: OpCall) -> list[tuple[int, Map]]:
         """What is done to which tensor before the kernel, in order."""
         reads: list[tuple[int, Map]] = [(i, partial(stand_in, rank)) for i in self.stand_ins]
         own = self.rule.reads_itself if self.rule and self.context else None
         for i, plan in enumerate(self.inputs):
             if (plan.forward or plan.backward) and i != own:
                 reads.append((i, partial(read, plan)))
+        if self.context is None and self.held and not self.is_inplace:
+            reads += _true_strides(call)
         if self.writes_back and op_info(self.func).reshapes:
-            raise ParallelError(
-                f"{self.func.__name__} at {user_line()} would change the shape of a sharded tensor "
-                "in place. Use the form without the trailing underscore."
-            )
+            raise reshape_refusal(self.func)
         return reads + [(0, torch.clone)] * self.writes_back
 
 
+def _true_strides(call: OpCall) -> list[tuple[int, Map]]:
+    """A replicated operator gets one device's strides; with their gaps, only if it makes views."""
+    reads: list[tuple[int, Map]] = []
+    for i, tensor in enumerate(call.tensors):
+        if where := getattr(tensor, "_geometry", None):
+            dense = geometry.preserved(tensor)
+            if op_info(call.func).may_alias or (dense and dense.strides == where.strides):
+                reads.append((i, partial(geometry.restrided, where.strides)))
+    return reads
+
+
 # Of a call's tensors: their positions if all are plain arguments, the numbers of those that are
-# parameters with no layout yet, and whether one is a view that is really a copy.
-Facts = tuple[tuple[int, ...] | None, tuple[int, ...], bool]
+# parameters with no layout yet, and their geometries.
+Facts = tuple[tuple[int, ...] | None, tuple[int, ...], tuple[GeometryKey, ...]]
 
 
 class OpPlans(BoundedCache[object, OpPlan]):
@@ -280,8 +318,8 @@ def _facts(rank: Rank, call: OpCall) -> Facts:
     written = call.tensors[0] if call.is_inplace else None
     readable = enumerate(call.tensors) if rank.config.global_view else ()
     unplaced = tuple([i for i, t in readable if is_unplaced(t) and t is not written])
-    has_copy = any(getattr(t, "_copy_of", None) for t in call.tensors)
-    return positions if len(positions) == len(call.tensors) else None, unplaced, has_copy
+    geometries = tuple(map(geometry_key, call.tensors))
+    return positions if len(positions) == len(call.tensors) else None, unplaced, geometries
 
 
 def plan_for(rank: Rank, call: OpCall, is_global: bool = True) -> OpPlan:

@@ -5,20 +5,30 @@ from functools import partial
 from operator import is_
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..base import ParallelError, map_tensors, tensors_in, user_line, with_tensors
-from ..data_parallel import read
-from ..redistribute import redistribution
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    map_tensors,
+    tensors_in,
+    user_line,
+    with_tensors,
+)
 from ..state import Rank, require_world
 from ..tensor import (
     Role,
     ShardedTensor,
-    alias,
     consistency,
+    dtensor,
     global_shape,
     held_layout,
+    is_copy,
     is_global,
     is_unplaced,
     layout_of,
@@ -28,12 +38,16 @@ from ..tensor import (
     tag,
 )
 from .execute import announce_fallback, execute
-from .inplace import mark_copy
-from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for
+from .inplace import in_layout, like_the_write, run, store
+from .op_info import op_info
+from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for, reshape_refusal
 from .pending import DeferredOp, PartialSum, can_defer, detached_term, resolve
 from .placement import shard_in_place
 from .plan_cursor import PlanCursor
 from .rule import RULES, Strategy
+
+# Tensors passed by keyword are taken in the order of torch's own parameters.
+_KEYWORDS = "condition input self tensors query key value other mat2 target weight bias"
 
 
 class ResolveFirst(NamedTuple):
@@ -58,6 +72,18 @@ class SplitInputs(dict[int, tuple[Tensor, Tensor]]):
     """By id: an input that a step has sharded for lack of strategies, and the input before."""
 
 
+def call_of(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> OpCall:
+    """With arrays and DTensors as tensors of ours, and keywords in a fixed order."""
+    args = [torch.tensor(a, device=rank.device) if type(a) is np.ndarray else a for a in args]
+    if len(kwargs) > 1:
+        first = [name for name in _KEYWORDS.split() if name in kwargs]
+        kwargs = {name: kwargs[name] for name in (*first, *kwargs)}
+    args, kwargs = map_tensors(partial(dtensor.adopt, rank), (args, kwargs))
+    is_inplace = op_info(func).is_inplace or bool(kwargs.get("inplace"))
+    tensors = tensors_in((args, kwargs))
+    return OpCall(func, args, kwargs, tensors, is_inplace and bool(tensors))
+
+
 def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
     """Run an operator, with dispatch off. It is `plain` if no tensor of ours is involved."""
     given, rule = call.tensors, RULES.get(call.func)
@@ -66,6 +92,8 @@ def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
             made = meta.create(call.func, call.args, call.kwargs)
             return Outcome(map_tensors(lambda t: tag(t, None), made))
         call.tensors = meta.operands(rank, given, call.is_inplace, call.strategy is not None)
+    if call.is_inplace and is_copy(resolve(rank, call.tensors[0])):
+        return Outcome(_write_through(rank, call, given[0]))
     if call.strategy:
         _compare(rank, call, call.strategy)
     if call.strategy and (rule is None or rule.shards_inputs_only):
@@ -74,6 +102,21 @@ def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
     if in_global_view and (deferred := _defer(rank, call)) is not None:
         return Outcome(deferred)
     return _run(rank, call, given, in_global_view)
+
+
+def _write_through(rank: Rank, call: OpCall, given: Tensor) -> object:
+    """An in-place call on a view that is a copy: it runs on a clone, which goes to the base."""
+    view = resolve(rank, call.tensors[0])
+    if op_info(call.func).reshapes:
+        raise reshape_refusal(call.func)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not getattr(view, "_is_param", False)):
+        value = run(rank, torch.clone, view)
+        call.tensors = [value, *call.tensors[1:]]
+        call.args, call.kwargs = with_tensors((call.args, call.kwargs), call.tensors)
+        result = operate(rank, call).result
+        with like_the_write(value):
+            store(rank, view, value)
+    return map_tensors(lambda t: given if t is value else t, result)
 
 
 def _is_global_call(rank: Rank, call: OpCall) -> bool:
@@ -196,11 +239,7 @@ def _defer(rank: Rank, call: OpCall) -> Tensor | None:
 def redistribute(rank: Rank, tensor: Tensor, layout: Layout) -> ShardedTensor:
     """The same value in another layout. An unplaced parameter takes that layout."""
     tensor = resolve(rank, tensor, layout)
-    source = held_layout(rank, tensor)
-    result = tag(alias(read(redistribution(rank, source, layout), tensor)), layout)
-    result._lineage = getattr(tensor, "_lineage", 0)
-    if source is not layout or getattr(tensor, "_copy_of", None):
-        mark_copy(rank, result, tensor)
+    result = in_layout(rank, tensor, layout)
     rank.notify(Constrained(tensor, result))
     return result
 

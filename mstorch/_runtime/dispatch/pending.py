@@ -1,6 +1,7 @@
 """Work that waits for its first consumer: partial sums, and casts of unplaced parameters."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ..tensor import (
     meta,
     pending_of,
     placeholder,
+    raw_data,
     tag,
 )
 from .placement import place
@@ -72,6 +74,7 @@ class PartialSum(_InStep):
         self.term, self.origin = layout, origin
         self.layout: Layout = layout  # of the sum, once that is chosen
         self.wait: Wait[Tensor] | None = None
+        self.data: Tensor | None = None  # the term, once the tensor shows the sum in its place
 
     def start(self, rank: Rank, tensor: Tensor) -> None:
         """Begin an all-reduce that `resolve` will finish."""
@@ -87,12 +90,23 @@ class PartialSum(_InStep):
         if total is None or (tensor.requires_grad and not total.requires_grad):
             if self.layout is self.term:
                 self.layout = wanted or self.term.summed
+            started = self.wait if total is None else partial(torch.detach, total)
             with torch.set_grad_enabled(tensor.requires_grad):
-                total = redistribution(rank, self.term, self.layout)(tensor, self.origin, self.wait)
+                total = redistribution(rank, self.term, self.layout)(tensor, self.origin, started)
             self.wait = None
             lineage.give(total, tensor._lineage)
             self.done(rank, tag(total, self.layout))
+            self._show(tensor, total)
         return resolve(rank, total)
+
+    def _show(self, tensor: Tensor, total: Tensor) -> None:
+        """torch reads a scalar argument's memory directly, and must find the sum there."""
+        if (
+            not (self.layout.axes or self.shows_value)
+            and tensor.is_inference() == total.is_inference()
+        ):
+            self.data, self.shows_value = torch.detach(tensor), True
+            raw_data.__set__(tensor, total)
 
 
 def partial_result(rank: Rank, term: Tensor, layout: Layout) -> Tensor:
@@ -107,7 +121,7 @@ def detached_term(rank: Rank, tensor: Tensor) -> Tensor | None:
         return None
     again = PartialSum(pending.term, pending.origin)
     again.layout = pending.layout
-    return again.attach(rank, torch.detach(tensor))
+    return again.attach(rank, torch.detach(tensor if pending.data is None else pending.data))
 
 
 class DeferredOp(_InStep):

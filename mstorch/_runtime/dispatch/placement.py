@@ -17,6 +17,7 @@ from ..tensor import (
     consistency,
     deferred_init_of,
     dtensor,
+    geometry,
     held_layout,
     home,
     is_sharded,
@@ -47,6 +48,7 @@ def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
     leaf._lineage = leaf._lineage or lineage.named(getattr(leaf, "name", None) or "")
     device, box = home(rank, leaf), layout.box(rank.index)
     with torch.inference_mode(False), torch.no_grad():
+        order = geometry.preserved(leaf) if leaf.ndim > 1 and not leaf.is_contiguous() else None
         if init := deferred_init_of(leaf):
             data = init.draw(leaf, box, device)
         elif layout.axes or device != leaf.device:
@@ -57,6 +59,7 @@ def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
         grad, before = raw_grad.__get__(leaf), held_layout(rank, leaf)
         raw_grad.__set__(leaf, None)
         replace_data(leaf, data, layout)
+        leaf._geometry = order if layout.axes else None
         if grad is not None:
             grad = redistribution(rank, before, layout)(grad).to(device, copy=True)
             raw_grad.__set__(leaf, strided_like(grad, data))

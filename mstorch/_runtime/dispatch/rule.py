@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -131,6 +131,10 @@ class Rule:
     check: Function | None = None  # (context, *args) comes first, and raises on all ranks or none
     arrange: Callable[[RuleCall], Arrangement] | None = None  # where a plain matrix is not enough
     view: bool = False  # on one device the result may share memory with the first input
+    write_back: Function | None = None  # (value, result's number, *args): stores a view's value
+    # Whose order of dimensions the results have in memory, where that is not the usual: the first
+    # "input"'s, or its "format" if that is channels-last. Pointwise operators need not say.
+    strides: Literal["input", "format"] | None = None
     defers: bool = False  # it does not count as a parameter's first use
     shards_inputs_only: bool = False  # a strategy places the inputs; then it runs as with none
     ignores_floats: bool = False  # `signature` reads none, so rates and scales stay out of keys
@@ -139,7 +143,7 @@ class Rule:
 
     @property
     def follows_input(self) -> bool:
-        """Whether plans leave it where its input is: a redistributed view cannot be written."""
+        """Whether plans leave it where its input is, since it computes little or nothing."""
         return self.view or self.defers
 
     def bind(self, args: Args, kwargs: Kwargs) -> Signature | None:

@@ -14,7 +14,7 @@ from ..base import Function, ParallelError, no_dispatch, tensors_in, user_line, 
 from ..base.torch_private import collective_operators, dispatch_is_off, is_collective_code
 from ..dispatch import after_write, before_write, name_of, resolved, rewrite
 from ..state import current
-from ..tensor import bare, deferred_init_of, is_sharded, pending_of
+from ..tensor import bare, deferred_init_of, is_copy, is_sharded, pending_of
 
 # Those that the installed torch lacks are skipped.
 _NAMES = """all_gather all_gather_coalesced all_gather_into_tensor all_gather_single all_reduce
@@ -23,7 +23,7 @@ _NAMES = """all_gather all_gather_coalesced all_gather_into_tensor all_gather_si
 
 
 def _refuse_shard(name: str, tensor: Tensor) -> None:
-    if is_sharded(tensor) or pending_of(tensor) or getattr(tensor, "_copy_of", None):
+    if is_sharded(tensor) or pending_of(tensor) or is_copy(tensor):
         raise ParallelError(
             f"torch.distributed's {name} at {user_line()} would take this rank's part of a sharded "
             "tensor for all of it. Weights, gradients and results are global values already, so "

@@ -25,7 +25,17 @@ from ..base import (
 )
 from ..comm import agree
 from ..data_parallel import dropping_weights, forget_gathered
-from ..dispatch import Intercept, PlanCursor, UnplacedReads, dispatch, follow, resolve, resolve_all
+from ..dispatch import (
+    Intercept,
+    PlanCursor,
+    UnplacedReads,
+    armed,
+    dispatch,
+    follow,
+    resolve,
+    resolve_all,
+    tripwire,
+)
 from ..state import Rank, StepContext, local, require_world
 from ..tensor import (
     ShardedTensor,
@@ -145,13 +155,15 @@ def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object
     with no_dispatch():
         step.has_strategy = _first_checks(rank, call.owner) if step.first else known[call.owner]
         inputs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
-    with scope(rank, step), dropping_weights(step.config):
+    with scope(rank, step), dropping_weights(step.config), tripwire(rank, step.first):
         with no_dispatch():
             (args, kwargs), batch = global_inputs(rank, step, inputs)
         result = call.fn(*args, **kwargs)
         with no_dispatch():
             result = _results(rank, step, result, batch if call.rows else None)
             finish_call(rank, step, result)
+            if isinstance(call.owner, torch.nn.Module):
+                result = map_distinct(partial(armed, rank), result)
             if step.first:
                 known.note(call.owner, step.has_strategy)
     return result

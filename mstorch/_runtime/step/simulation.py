@@ -8,6 +8,7 @@ import torch
 
 from ..base import ParallelError, user_line
 from ..comm import DebugTransport, Scheduler, Stopped, simulated_transports
+from ..dispatch import tripwire
 from ..state import Rank, acting_as, current, new_rank, process_group
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
             scheduler.take_turn(rank.index)
             with (
                 acting_as(rank),
+                tripwire(rank),
                 torch.inference_mode(inference),
                 torch.set_grad_enabled(grad),
                 torch.autocast("cpu", *autocast),

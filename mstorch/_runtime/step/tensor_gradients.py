@@ -18,8 +18,10 @@ from ..tensor import (
     ShardedTensor,
     alias,
     dtensor,
+    geometry,
     global_shape,
     held_layout,
+    is_sharded,
     is_unplaced,
     layout_of,
     lineage,
@@ -47,6 +49,8 @@ def tagged_like(grad: Tensor, tensor: Tensor) -> ShardedTensor:
 def _gradient_of(tensor: Tensor, grad: Tensor) -> ShardedTensor:
     result = tag(grad, layout := layout_of(tensor))
     result._lineage = lineage.of(tensor) + 1 if layout else 0
+    if is_sharded(tensor) and getattr(tensor, "_geometry", None):
+        result._geometry = geometry.preserved(tensor)
     return result
 
 

@@ -1,6 +1,6 @@
 """The sharded tensor: its state, its initial values, and what it means to the calling code."""
 
-from . import consistency, dtensor, generator, lineage, meta, rng, samples, semantics
+from . import consistency, dtensor, generator, geometry, lineage, meta, rng, samples, semantics
 from .deferred_init import (
     DeferredInit,
     Fill,
@@ -9,7 +9,9 @@ from .deferred_init import (
     deferred_tensor,
     placeholder,
 )
+from .geometry import is_copy
 from .sharded import (
+    Geometry,
     Pending,
     Role,
     ShardedTensor,

@@ -1,12 +1,12 @@
 """Whether a call on a tensor was written for torch or for MindSpore, where the two disagree.
 
 Within a method of a plain torch Module, and all that it calls, the meaning is torch's. Elsewhere it
-follows whether the calling module has imported `mindspore`.
+follows what the calling module has imported: `mindspore`, or torch and nothing of mstorch.
 """
 
 import inspect
 import sys
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 
 import torch
 
@@ -35,12 +35,22 @@ def _defining_class(frame: FrameType) -> type | None:
     return None
 
 
+def _imported_packages(frame: FrameType) -> set[str]:
+    """Those from which the frame's module holds a module, a class or a function."""
+    values = list(frame.f_globals.values())
+    names = [value.__name__ for value in values if type(value) is ModuleType]
+    names += [value.__module__ for value in values if issubclass(type(value), (type, FunctionType))]
+    return {str(name).partition(".")[0] for name in names}
+
+
 class _Code:
     """What holds for every call of a function, whichever of them comes first."""
 
     def __init__(self, frame: FrameType) -> None:
         self.code, package, kind = frame.f_code, package_of(frame), _defining_class(frame)
         self.library = {"torch": TORCH, "mstorch": EITHER}.get(package)
+        packages = () if self.library else _imported_packages(frame)
+        self.knows_only_torch = "torch" in packages and "mstorch" not in packages
         self.is_checkpoint = is_checkpoint_code(frame)
         # Cells inherit Module's own methods, so those tell nothing.
         self.is_plain = _is_plain(kind) if kind and kind is not torch.nn.Module else None
@@ -81,4 +91,6 @@ def meant_by(frame: FrameType) -> str:
     start = frame if code.tells else frame.f_back
     if code.is_plain or (code.is_plain is None and _in_plain_module(start)):
         return TORCH
-    return MINDSPORE if IMPORTS_MINDSPORE in frame.f_globals else EITHER
+    if IMPORTS_MINDSPORE in frame.f_globals:
+        return MINDSPORE
+    return TORCH if code.knows_only_torch else EITHER

@@ -9,8 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any, ClassVar
-from weakref import ref
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,10 +28,19 @@ class Pending(ABC):
 
     layout: Layout | None = None  # of the tensor as it stands, if it has one
     result: Tensor | None = None  # once it is resolved
+    shows_value = False  # whether the tensor's own data is the global value
 
     @abstractmethod
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
         """The finished tensor. `wanted` is None for a use that does not place a parameter."""
+
+
+class Geometry(NamedTuple):
+    """Where a tensor's elements would lie in the memory of one device."""
+
+    strides: Shape
+    offset: int = 0
+    is_copy: bool = False  # it is a view there, but has memory of its own here
 
 
 class Role(Enum):
@@ -69,7 +77,7 @@ class ShardedTensor(Tensor):
     name: str | None  # a parameter's
     _layout: Layout | None = None
     _pending: Pending | None = None
-    _copy_of: ref[torch.UntypedStorage] | None = None  # of a view that needed a redistribution
+    _geometry: Geometry | None = None  # None if it is contiguous, or if its own strides are true
     _lineage = 0
     _is_param = False  # also what torch.nn.Module looks for
 
@@ -150,7 +158,7 @@ def alias(tensor: Tensor) -> Tensor:
     """A new plain tensor with the same data and gradient, which is ours to tag."""
     if tensor.is_sparse:
         return torch.clone(tensor) if tensor.requires_grad else torch.detach(tensor)
-    return tensor.as_subclass(Tensor)
+    return Tensor.as_subclass(tensor, Tensor)
 
 
 def home(rank: Rank, tensor: Tensor) -> torch.device:
@@ -167,4 +175,4 @@ def replace_data(tensor: Tensor, data: Tensor, layout: Layout | None) -> None:
         raw_data.__set__(tensor, data.new_empty(0, dtype=other))
     raw_data.__set__(tensor, data)
     if isinstance(tensor, ShardedTensor):
-        tensor._layout, tensor._pending = layout, None
+        tensor._layout, tensor._pending, tensor._geometry = layout, None, None

@@ -1,0 +1,70 @@
+"""Calls that compute nothing: they ask about a tensor, hand out its memory or set an attribute."""
+
+import torch
+from torch import Tensor
+
+from ..base import Args, Function, Kwargs, ParallelError, map_tensors, tensors_in, user_line
+from ..state import Rank
+from ..tensor import alias, geometry, is_copy, is_sharded, layout_of, pending_of
+from .inplace import Replaced, gathered
+from .op_info import Access, name_of_function
+from .pending import resolved
+
+
+def access(rank: Rank, how: Access, func: Function, args: Args, kwargs: Kwargs) -> object:
+    if how is Access.SHARED:
+        while args and isinstance(pending := pending_of(args[0]), Replaced):
+            args = pending.result, *args[1:]
+        return func(*args, **kwargs)
+    if how is Access.STRIDES:
+        args, kwargs = map_tensors(_with_true_strides, (args, kwargs))
+        return func(*args, **kwargs)
+    args, name = map_tensors(lambda t: resolved(rank, t), args), name_of_function(func)
+    if how is Access.ASSIGNS:
+        return func(args[0], _assigned(rank, name, args[1]))
+    if name == "_base":
+        return _base_of(args[0])
+    for tensor in tensors_in(args) if how is Access.MEMORY else ():
+        require_own_memory(tensor, name.strip("_"))
+    return func(*args, **kwargs)
+
+
+def _with_true_strides(tensor: Tensor) -> Tensor:
+    while isinstance(pending := pending_of(tensor), Replaced):
+        tensor = pending.result
+    is_true = not (is_sharded(tensor) or is_copy(tensor) or pending_of(tensor))
+    return tensor if is_true or tensor.layout is not torch.strided else geometry.sketch(tensor)
+
+
+def require_own_memory(tensor: Tensor, what: str) -> None:
+    """Refuse to hand out memory that is not the global tensor's."""
+    if is_sharded(tensor):
+        raise ParallelError(
+            f"{what} at {user_line()} would hand out this rank's shard of a tensor that is sharded "
+            f"as {layout_of(tensor)}. Use full_tensor() for the value, or to_local() for the shard."
+        )
+    if is_copy(tensor):
+        raise ParallelError(
+            f"{what} at {user_line()} would hand out a view that came from other ranks, where "
+            "writes cannot reach its base. Use clone() first."
+        )
+
+
+def _base_of(tensor: Tensor) -> Tensor | None:
+    """An untagged base would be a bare shard."""
+    base = tensor
+    while is_copy(base):
+        base = vars(base)["_source"].base
+    root = base._base
+    if root is not None and (layout_of(root) or not is_sharded(base)):
+        return root
+    return None if base is tensor else base
+
+
+def _assigned(rank: Rank, name: str, value: object) -> object:
+    """For a plain tensor's `data` or `grad`. mstorch's tensors have setters of their own."""
+    if not isinstance(value, Tensor):
+        return value
+    if name == "data":
+        require_own_memory(value, "Setting a plain tensor's data")
+    return alias(gathered(rank, value)) if layout_of(value) else value

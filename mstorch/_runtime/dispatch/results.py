@@ -1,0 +1,138 @@
+"""The results of a call that needs more than a tag: writes, views, and several outputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._sharding.layout import Layout
+from ..base import Args, Kwargs, tensors_in, with_tensors
+from ..base.torch_private import version_of
+from ..redistribute import redistribution
+from ..state import Rank
+from ..tensor import (
+    Geometry,
+    Role,
+    ShardedTensor,
+    alias,
+    geometry,
+    is_copy,
+    is_unplaced,
+    lineage,
+    tag,
+)
+from .aliasing import is_alias
+from .inplace import after_write, like_the_write, link, run
+from .op_info import op_info, written
+from .op_plan import OpPlan
+from .pending import partial_result
+
+Tensors = list[Tensor]
+
+
+def versions_of(tensors: Tensors) -> list[int]:
+    return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
+
+
+def results(
+    rank: Rank,
+    plan: OpPlan,
+    args: Args,
+    kwargs: Kwargs,
+    shards: Tensors,
+    out: object,
+    versions: Sequence[int],
+) -> object:
+    inputs, made = tensors_in((args, kwargs)), []
+    changed = _complete_writes(rank, plan, args, kwargs, shards, versions)
+    for i, tensor in enumerate(tensors_in(out)):
+        same = next((j for j, shard in enumerate(shards) if shard is tensor), None)
+        if same is not None and (same in changed or _is_unread(plan, same, tensor is inputs[same])):
+            made.append(inputs[same])
+            continue
+        made.append(_result(rank, plan, i, tensor if same is None else alias(tensor)))
+        lineage.give(made[i], rank.lineage + i if plan.factor else 0)
+        if view := _as_view(plan, i, tensor, inputs, shards):
+            base, where = view
+            if where.is_copy:
+                link(rank, made[i], base, where, (plan.func, args, kwargs, i))
+            else:
+                vars(made[i])["_geometry"] = where
+    if op_info(plan.func).makes_like and not plan.held and inputs and is_unplaced(inputs[0]):
+        tag(made[0], None)._state.role = Role.LIKE_PARAMETER
+    return with_tensors(out, made)
+
+
+def _complete_writes(
+    rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs, shards: Tensors, versions: Sequence[int]
+) -> list[int]:
+    """Carry what the kernel wrote to the inputs themselves. Returns which ones have changed."""
+    if not (plan.is_inplace or versions):
+        return []
+    inputs, declared = tensors_in((args, kwargs)), written(plan.func, args, kwargs)
+    if plan.is_inplace:
+        _complete_first(rank, plan, inputs[0], shards[0])
+    changed = [0] * plan.is_inplace
+    for i, (before, now) in enumerate(zip(versions, versions_of(shards))):
+        if i in changed or not (before != now or any(inputs[i] is t for t in declared)):
+            continue
+        changed.append(i)
+        if shards[i] is inputs[i] and not is_copy(inputs[i]):
+            after_write(rank, [inputs[i]])
+        else:
+            run(rank, Tensor.copy_, inputs[i], tag(torch.clone(shards[i]), plan.stored[i]))
+    return changed
+
+
+def _complete_first(rank: Rank, plan: OpPlan, target: Tensor, shard: Tensor) -> None:
+    if plan.writes_back:
+        with like_the_write(shard):
+            target.copy_(redistribution(rank, plan.stored[0], plan.held[0])(shard))
+    elif isinstance(target, ShardedTensor) and target._layout and op_info(plan.func).reshapes:
+        target._layout = Layout.replicated(tuple(target.shape), rank.world)
+    after_write(rank, [target])
+
+
+def _is_unread(plan: OpPlan, index: int, is_given: bool) -> bool:
+    """An operator that returns its input returns the user's own object."""
+    only_stood_in = index in plan.stand_ins and sum(i == index for i, _ in plan.reads) == 1
+    return not plan.finals and (is_given or only_stood_in)
+
+
+def _result(rank: Rank, plan: OpPlan, index: int, out: Tensor) -> Tensor:
+    if index >= len(plan.outputs):  # The signature leaves it out: its size depends on the data.
+        return tag(out, Layout.replicated(tuple(out.shape), rank.world) if plan.held else None)
+    if plan.finals:
+        result = tag(plan.finals[index](out), plan.finals[index].target)
+    elif plan.outputs[index].partial:
+        return partial_result(rank, out, plan.outputs[index])
+    else:
+        result = tag(out, plan.outputs[index])
+    if where := plan.geometry_of(index):
+        result._geometry = where
+    return result
+
+
+def _as_view(
+    plan: OpPlan, index: int, out: Tensor, inputs: Tensors, shards: Tensors
+) -> tuple[Tensor, Geometry] | None:
+    """A result's base on one device and its place there, if the plan alone has not said all."""
+    if plan.aliasing.is_view:
+        base, where = inputs[0], plan.aliasing.geometries[index]
+        read = plan.inputs[0]  # Even one that only acts in backward hides the base from autograd.
+        is_indirect = read.forward or read.backward or plan.finals or is_copy(base)
+        copies = bool(is_indirect) or not is_alias(out, shards[:1])
+        offset = (getattr(base, "_geometry", None) or Geometry(())).offset
+        if where and (copies or offset):
+            return base, Geometry(where.strides, where.offset + offset, copies)
+        return None
+    for base, shard, read in zip(inputs, shards, plan.inputs):
+        if (read.forward or read.backward or plan.finals or is_copy(base)) and is_alias(
+            out, [shard]
+        ):
+            where = geometry.geometry_of(base)
+            if plan.context:  # A cast that had nothing to do.
+                return base, where._replace(is_copy=True)
+            offset = int(out.storage_offset() - shard.storage_offset())
+            return base, Geometry(out.stride(), where.offset + offset, True)
+    return None
