@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ class GlooTransport(PairwiseTransport):
         self.groups = ProcessGroups(backend.group_name, self.watchdog) if registered else None
         # gloo aborts the process if a message finds its buffer gone, as after a failed step.
         self.flying: dict[int, tuple[_Works, Sequence[int]]] = {}
-        self.rings: set[str] = set()  # the kinds and sizes of the buckets so far
+        self.rings: set[tuple[Group, str]] = set()  # the kinds and sizes of the buckets so far
         self.unsent = torch.empty(1, device="cpu")  # waits for a message that never comes
         if registered:
             self.watchdog.wakers.append(self._wake)
@@ -51,26 +52,34 @@ class GlooTransport(PairwiseTransport):
         subject = Subject(f"ring {request.op} {x.dtype} {x.numel()}", MIRROR, request.place)
         notes = torch.zeros(len(group), 1, dtype=torch.uint8, device="cpu").unbind()
         agreed = self._swap(subject, [notes[group.index(self.rank)]] * len(group), notes, group)
-        # It aborts the process if sizes differ. Members with a place start in the same order.
-        if request.place and subject.kind not in self.rings:
-            self.rings.add(subject.kind)
-            agreed()
         options = dist.AllreduceOptions()
         options.reduceOp = reduce_op(request.op)
         options.timeout = timedelta(seconds=self.watchdog.limit)
-        wait = self._flight([(self.groups.get(group, MIRROR).allreduce([x], options), ())], group)
+        ring = partial(self.groups.get(group, MIRROR).allreduce, [x], options)
+        # It aborts the process if the members' sizes differ, so a new size waits for the stamps.
+        if (group, subject.kind) not in self.rings:
+            self.rings.add((group, subject.kind))
+            return lambda: agreed() or self._flight([(ring(), ())], group)() or x
+        wait = self._flight([(ring(), ())], group)
         return lambda: agreed() or wait() or x
 
     def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
         """Messages meet by their stamp: gloo itself aborts on a long one, and takes a short one."""
-        peers, ledger = [peer for peer, _ in receives + sends], self.watchdog.ledger
+        peers, note = [peer for peer, _ in receives + sends], self.watchdog.ledger.post
         works: _Works = []
         try:
-            for post, messages in ((self.backend.recv, receives), (self.backend.send, sends)):
-                for peer, x in messages:
-                    ends = (self.rank, peer) if messages is sends else (peer, self.rank)
-                    route, tag = (GLOO, subject.channel, *ends), subject.stamp(x.dtype, x.numel())
-                    works.append((post([x], peer, tag), [(route, ledger.post(route, tag))]))
+            for peer, x in receives:
+                tag, route = (
+                    subject.stamp(x.dtype, x.numel()),
+                    (GLOO, subject.channel, peer, self.rank),
+                )
+                works.append((self.backend.recv([x], peer, tag), [(route, note(route, tag))]))
+            for peer, x in sends:
+                tag, route = (
+                    subject.stamp(x.dtype, x.numel()),
+                    (GLOO, subject.channel, self.rank, peer),
+                )
+                works.append((self.backend.send([x], peer, tag), [(route, note(route, tag))]))
         except RuntimeError as error:
             self._flight(works, peers)
             raise self.watchdog.failure_for(error, peers) from error
@@ -81,7 +90,6 @@ class GlooTransport(PairwiseTransport):
         return lambda: self._land(works, peers)
 
     def _land(self, works: _Works, peers: Sequence[int]) -> None:
-        self.refuse_worker()
         watchdog, limit = self.watchdog, timedelta(seconds=self.watchdog.limit)
         watchdog.awaited = peers
         try:
@@ -108,5 +116,6 @@ class GlooTransport(PairwiseTransport):
         self.watchdog.wakers.clear()
 
     def drain(self) -> None:
+        self.refuse_worker()
         for flight in list(self.flying.values()):
             self._land(*flight)

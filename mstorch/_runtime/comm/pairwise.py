@@ -3,8 +3,9 @@
 import pickle
 import zlib
 from abc import abstractmethod
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -38,7 +39,8 @@ def _hashed(kind: str, channel: int, dtype: torch.dtype, count: int) -> int:
     return zlib.crc32(f"{kind} {channel} {dtype} {count}".encode())
 
 
-class Subject(NamedTuple):
+@dataclass(slots=True)
+class Subject:
     """What the messages of one collective are about."""
 
     kind: str

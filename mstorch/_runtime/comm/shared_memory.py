@@ -158,6 +158,7 @@ class SharedMemoryTransport(PairwiseTransport):
                 link.socket.shutdown(socket.SHUT_RDWR)
 
     def drain(self) -> None:
+        self.refuse_worker()
         self._finish(list(self.transfers))
         self.network.drain()
 
@@ -227,7 +228,6 @@ class SharedMemoryTransport(PairwiseTransport):
 
     def _finish(self, transfers: list[_Transfer]) -> None:
         """Advance every transfer, also of other collectives, until these transfers are done."""
-        self.refuse_worker()
         if self.error:
             raise self.error
         self.watchdog.awaited = peers = [lane.link.peer for t in transfers for lane in t.lanes]

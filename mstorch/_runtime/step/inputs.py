@@ -193,16 +193,16 @@ def _mark(
     result, and sent them to the others.
     """
     batch, digests, fresh = step.parts[Batch], [], iter(values)
-    for i, given in enumerate(inputs, 1):
+    for given in inputs:
         tensor = next(fresh) if (is_given := is_data(given)) else given
         layout = layout_of(tensor)
         if not layout or layout.axes:
             if is_given:
-                lineage.give(tensor, i)
+                lineage.give(tensor, 1)
         elif is_given or not (tensor.is_floating_point() or isinstance(tensor, Parameter)):
             batch.replicated.append(tensor)
             digests.append(_digest(rank, tensor))
-            lineage.give(tensor, digests[-1] + len(digests))
+            lineage.give(tensor, digests[-1])
     batch.replicated += wrapped
     step.place = lineage.joined([*digests, *(_digest(rank, tensor) for tensor in wrapped)])
     batch.started = getattr(rank.transport, "started", 0)
