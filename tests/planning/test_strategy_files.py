@@ -165,3 +165,14 @@ def test_a_strategy_for_inputs_of_other_dimensions_is_reported():
     with pytest.warns(UserWarning, match=r"strategies_v1.json has for .* does not fit") as told:
         ms.explain(net, ms.Tensor(normal(2, 4, 8)))
     assert "matmul at test_strategy_files.py" in str(told[0].message)
+
+
+def test_an_entry_whose_inputs_contradict_each_other_is_warned_of(tmp_path, recwarn):
+    loaded(network())
+    assert not recwarn
+    content = json.loads(SAMPLE.read_text())
+    entry = {"strategy": [[1, 4], [1, 1]], "axes": [[[], [[1, 4]]], [[], []]]}
+    content["operators"]["a/matmul/0"] = entry
+    (tmp_path / "s.json").write_text(json.dumps(content))
+    with pytest.warns(UserWarning, match="s.json has for .* does not fit"):
+        loaded(network(), tmp_path / "s.json")

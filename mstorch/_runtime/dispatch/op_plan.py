@@ -176,7 +176,7 @@ def _by_inputs(rule: Rule, request: RuleCall, call: OpCall) -> Arrangement:
 
 
 def _report_misfit(rank: Rank, call: OpCall, signature: Signature, held: Sequence[Layout]) -> None:
-    if call.choice and rank.step and not call.choice.fits(signature):
+    if call.choice and rank.step and not call.choice.fits(signature, tuple(held)):
         rank.step.parts[PlanCursor].warn_of_misfit(name_of(call.func), held)
 
 

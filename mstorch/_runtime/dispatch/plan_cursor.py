@@ -37,12 +37,20 @@ class Choice:
     def __reduce__(self) -> tuple[Callable[..., Choice], tuple[object]]:
         return interned, (self.axes,)
 
-    def fits(self, signature: Signature) -> bool:
+    def _has_dims_of(self, signature: Signature) -> bool:
         return list(map(len, self.axes)) == list(map(len, signature.inputs))
+
+    def fits(self, signature: Signature, held: tuple[Layout, ...]) -> bool:
+        """Whether a call gets just these axes. A dimension of one element may broadcast instead."""
+        return self._has_dims_of(signature) and all(
+            cut.axes == axes or size == 1
+            for layout, wanted in zip(self.layouts(signature, held), self.axes)
+            for cut, axes, size in zip(layout.cuts, wanted, layout.shape)
+        )
 
     def layouts(self, signature: Signature, held: tuple[Layout, ...]) -> tuple[Layout, ...]:
         """Where the inputs of a call should be; where they are, if this does not fit the call."""
-        if not self.fits(signature):
+        if not self._has_dims_of(signature):
             return held
         cuts: dict[str, Cut] = {}
         for dims, wanted, layout in zip(signature.inputs, self.axes, held):
@@ -88,8 +96,8 @@ class PlanCursor:
         if self.file:
             warnings.warn(
                 f"The strategy that {self.file} has for {operator} at {user_line()} does not fit "
-                f"inputs of shapes {listing(layout.shape for layout in held)}, and is not used. "
-                "Save the file again from a call with such inputs.",
+                f"inputs of shapes {listing(layout.shape for layout in held)}, so another is "
+                "used. Save the file again from a call with such inputs.",
                 stacklevel=2,
             )
 
