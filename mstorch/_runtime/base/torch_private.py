@@ -273,6 +273,13 @@ def named_group(name: str, ranks: list[int], timeout: timedelta) -> dist.Process
     return group
 
 
+def unregistered_gloo(name: str, rank: int, world: int, timeout: timedelta) -> dist.ProcessGroup:
+    """A gloo group that `destroy_process_group` leaves alone. torch does not offer its store."""
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    gloo: Any = dist.ProcessGroupGloo
+    return gloo(store, rank, world, timeout)
+
+
 def loopback_gloo(store: dist.Store, rank: int, world: int) -> dist.ProcessGroup:
     """A gloo group outside torch's registry, which holds one rank for each process."""
     gloo = _C._distributed_c10d.ProcessGroupGloo

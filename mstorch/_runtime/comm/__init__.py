@@ -1,6 +1,7 @@
 """Moving bytes between ranks: the transports, and what reports a rank that does not come."""
 
 from .agreement import agree, check_messages
+from .background import background_gather
 from .cause import Cause, CollectiveEvent, Observer
 from .debug import DebugTransport
 from .gloo import GlooTransport
