@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._runtime.base import user_line
+from .._runtime.state.resumable import Resumable, State
 from ..common.parameter import Parameter
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
@@ -16,6 +17,8 @@ from ..nn.wrap.loss_scale import (
     FixedLossScaleUpdateCell,
     _assign,
     _overflows,
+    set_values,
+    values_of,
 )
 
 _MOST_OVERFLOWS = 1000  # in a row
@@ -74,6 +77,24 @@ class StaticLossScaler(LossScaler):
         return False
 
 
+class ScalerState(Resumable):
+    """A scaler belongs to no net or optimizer, so checkpoints find it through this."""
+
+    def __init__(self, *parameters: Parameter) -> None:
+        super().__init__("DynamicLossScaler")
+        self.parameters = parameters
+        self.catch_up()
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ScalerState, self.parameters
+
+    def get(self) -> State:
+        return values_of(self.parameters)
+
+    def set(self, state: State) -> None:
+        set_values(self.parameters, state)
+
+
 class DynamicLossScaler(StaticLossScaler):
     """A loss scaler that adapts its scale.
 
@@ -86,6 +107,7 @@ class DynamicLossScaler(StaticLossScaler):
         _require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
         self.scale_factor, self.scale_window = scale_factor, scale_window
         self.counter = Parameter(Tensor(0, torch.int32), "counter")
+        self._state = ScalerState(self.scale_value, self.counter)
 
     def adjust(self, grads_finite: bool | torch.Tensor) -> bool:
         finite = grads_finite if isinstance(grads_finite, torch.Tensor) else Tensor(grads_finite)
@@ -162,6 +184,11 @@ class DynamicLossScaleManager(LossScaleManager):
 
     def get_update_cell(self) -> Any:
         return DynamicLossScaleUpdateCell(self.loss_scale, self.scale_factor, self.scale_window)
+
+    def _follow(self, state: State) -> None:
+        """Take over the step's scale and counters, which a load may have changed."""
+        if len(state) == 3:
+            self.loss_scale, self._good = state[0], int(state[1] - state[2]) - 1
 
     def update_loss_scale(self, overflow: bool) -> None:
         self._good, self._bad = (0, self._bad + 1) if overflow else (self._good + 1, 0)

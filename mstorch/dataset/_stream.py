@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from ._checks import listed, require
 from ._random import Key
+from ._resume import EpochCount
 from ._rows import Row, as_output
 from ._workers import EpochCounter, is_idle_worker
 from .config import get_seed
@@ -33,6 +34,7 @@ class Stream(IterableDataset):
         self._columns, self._rows = list(columns), rows
         self._count, self._size = size, -1
         self._epochs = EpochCounter()
+        self._resumed = EpochCount(self, f"data set of {self._columns}")
 
     @property
     def _epoch(self) -> int:
@@ -43,6 +45,7 @@ class Stream(IterableDataset):
         self._epochs.set(value)
 
     def _key(self) -> Key:
+        self._resumed.apply(self)
         return get_seed(), self._epoch
 
     def _positions(self, caller: str, names: Any) -> list[int]:
@@ -52,10 +55,12 @@ class Stream(IterableDataset):
 
     def _next_epoch(self) -> Iterator[Row]:
         """The rows of an epoch. Reading only the first keeps the epoch, so one rank may peek."""
-        key = self._key()
-        for row in self._rows(key):
+        key, count = self._key(), self._resumed
+        for number, row in enumerate(self._rows(key), 1):
+            count.epoch, count.rows = key[1], number
             yield row
             self._epoch = max(self._epoch, key[1] + 1)
+        count.rows = 0
 
     def _batches(self, key: Key) -> Iterator[list[Any]]:
         """One epoch, for a reader that counts the epochs itself."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,6 +62,44 @@ def _overflows(values: Any) -> Tensor:
 def _assign(parameter: Parameter, value: Any) -> None:
     with torch.no_grad():
         parameter.copy_(value)
+
+
+def values_of(parameters: Sequence[Parameter]) -> list[float]:
+    """The state of a loss scale, as numbers. Reading it takes no other rank."""
+    with no_dispatch():
+        return [torch.Tensor.item(resolved(current(), parameter)) for parameter in parameters]
+
+
+def set_values(parameters: Sequence[Parameter], values: Sequence[float]) -> None:
+    with no_dispatch(), torch.no_grad():
+        for parameter, value in zip(parameters, values):
+            resolved(current(), parameter).fill_(value)
+
+
+class ScaleLink:
+    """An optimizer's link to the changing loss scale of its training step.
+
+    So a checkpoint of the optimizer holds the scale. The step may be built before or after a load.
+    """
+
+    def __init__(self) -> None:
+        self.parameters: list[Parameter] = []
+        self.loaded: Sequence[float] = ()  # until there is a step
+
+    @staticmethod
+    def of(optimizer: object) -> ScaleLink:
+        return vars(optimizer).setdefault("_loss_scale_link", ScaleLink())
+
+    def attach(self, parameters: list[Parameter]) -> None:
+        self.parameters = parameters
+        self.set(self.loaded)
+
+    def get(self) -> Sequence[float]:
+        return values_of(self.parameters) or self.loaded
+
+    def set(self, values: Sequence[float]) -> None:
+        set_values(self.parameters, values)
+        self.loaded = () if self.parameters else values
 
 
 class FixedLossScaleUpdateCell(Cell):
@@ -123,6 +162,10 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
             scale_sense = Tensor(float(scale_sense.get_loss_scale()))
         self.scale_sense = Parameter(_checked(scale_sense).float(), "scale_sense", False)
         self.hyper_map = ops.HyperMap()  # for subclasses
+        manager = self.loss_scaling_manager
+        if manager is not None and type(manager) is not FixedLossScaleUpdateCell:
+            counters = [p for p in manager.get_parameters() if p.numel() == 1]
+            ScaleLink.of(optimizer).attach([self.scale_sense, *counters])
 
     def set_sense_scale(self, sens: torch.Tensor) -> None:
         """Replace the loss scale by a tensor with one element."""

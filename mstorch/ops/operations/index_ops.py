@@ -21,6 +21,7 @@ from ...common.tensor import Tensor
 from .._types import Operand, Result, Sizes
 from ..primitive import Primitive
 from ._arguments import also, ints, placed
+from ._seeds import DrawCount
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -237,6 +238,8 @@ class UniformCandidateSampler(Primitive):
             )
         self.num_true, self.num_sampled, self.unique = num_true, num_sampled, unique
         self.range_max, self.seed, self._stream = range_max, seed, object()
+        if seed:
+            self._count = DrawCount(f"UniformCandidateSampler {seed}", self._stream)
         self.remove_accidental_hits = remove_accidental_hits
 
     def _draw(self, true_classes: Any) -> np.ndarray:

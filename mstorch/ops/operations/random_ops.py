@@ -17,6 +17,7 @@ from ..._runtime.dispatch import dispatch
 from ...common.tensor import Tensor
 from .._types import Operand, Result, Scalar, Sizes
 from ._made import Maker, sizes
+from ._seeds import DrawCount
 
 
 def _tensor(value: Any) -> Any:
@@ -33,6 +34,8 @@ class _Random(Maker):
                 f"{self.name} at {user_line()} takes seeds of 0 or more: {seed!r}, {seed2!r}."
             )
         self.seed, self.seed2, self._stream = seed, seed2, object()
+        if seed or seed2:
+            self._count = DrawCount(f"{type(self).__name__} {seed} {seed2}", self._stream)
 
     def _like(self, like: Any, distribution: Any, *parameters: Any) -> Any:
         seeds = (self.seed, self.seed2) if self.seed or self.seed2 else None
