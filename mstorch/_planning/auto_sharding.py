@@ -43,6 +43,7 @@ class Found(NamedTuple):
     choices: Mapping[OpKey, Choice]
     stored: Mapping[str, Layout]
     warning: str = ""
+    from_file: frozenset[OpKey] = frozenset()
 
 
 class _Plans(WeakKeyDictionary[object, dict[object, Found]]):

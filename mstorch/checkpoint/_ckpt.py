@@ -1,6 +1,7 @@
 """MindSpore's `.ckpt` files: protobuf entries, each a name, dimensions, a type and raw bytes.
 
-The entry of a slice has one more field, which says where the slice belongs. MindSpore skips it.
+The entry of a slice has one more field, which says where the slice belongs, and the first entry
+may have one with notes for resuming. MindSpore skips both.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _DTYPES = {n: getattr(torch, n.lower()) for n in (*_NAMES.split(), "Complex64", 
 NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 _ENTRY = 1
-_NAME, _TENSOR, _MAP, _SLICE = 1, 2, 3, 1000  # the fields of an entry
+_NAME, _TENSOR, _MAP, _SLICE, _RESUME = 1, 2, 3, 1000, 1001  # the fields of an entry
 _DIMS, _TYPE, _CONTENT = 1, 2, 3  # and of its tensor
 _MOST_BYTES = 2**29  # in one entry; a larger tensor goes on in the next
 _MOST_TEXT = 2**22
@@ -43,11 +44,13 @@ def _field(number: int, data: bytes, following: int = 0) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(data) + following) + data
 
 
-def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool) -> None:
+def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool, resume: str) -> None:
     sink = Sink(file)
     out = sink if crc else file
     for name, value in values.items():
         entry = _field(_NAME, name.encode())
+        if resume:
+            entry, resume = entry + _field(_RESUME, resume.encode()), ""
         if isinstance(value, str):
             dims: Any = [0]
             kind, data = "str", memoryview((value or "\0").encode("utf-32-le"))
@@ -107,17 +110,19 @@ class _Entry(NamedTuple):
     dims: tuple[int, ...]
     note: str
     content: Extent
+    resume: str
 
 
 def _entry(source: FileReader, extent: Extent) -> _Entry:
-    entry = _fields(source, extent, {_NAME, _TENSOR, _MAP, _SLICE})
+    entry = _fields(source, extent, {_NAME, _TENSOR, _MAP, _SLICE, _RESUME})
     name = _text(source, *entry[_NAME])
     if entry[_MAP]:
         raise ValueError(f"{name} is a MapParameter, which mstorch does not have")
     tensor = _fields(source, entry[_TENSOR][0], {_DIMS, _TYPE, _CONTENT})
     note = _text(source, *entry[_SLICE]) if entry[_SLICE] else ""
     (content,) = tensor[_CONTENT]
-    return _Entry(name, _text(source, *tensor[_TYPE]), tuple(tensor[_DIMS]), note, content)
+    resume = source.read(*entry[_RESUME]).decode() if entry[_RESUME] else ""
+    return _Entry(name, _text(source, *tensor[_TYPE]), tuple(tensor[_DIMS]), note, content, resume)
 
 
 def _end_of_entries(source: FileReader, crc: bool) -> int:
@@ -127,7 +132,7 @@ def _end_of_entries(source: FileReader, crc: bool) -> int:
         if crc:
             warnings.warn(f"{source.path} has no checksum to check.", stacklevel=2)
         return source.size
-    if crc and source.crc(end) != int.from_bytes(trailer.removeprefix(_CRC_MARK), "big"):
+    if source.crc(end) != int.from_bytes(trailer.removeprefix(_CRC_MARK), "big"):
         raise ValueError("it fails its CRC check")
     return end
 
@@ -146,5 +151,5 @@ def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
         shape = () if dims == (0,) and data[0].size else dims  # MindSpore 1's scalar
         stored = source.tensor(name, _DTYPES[kind], shape, data)
         slice_of = Slice.from_json(json.loads(note), shape) if note else None
-        values[name] = replace(stored, slice_of=slice_of)
+        values[name] = replace(stored, slice_of=slice_of, resume=entries[0].resume)
     return values

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from .._planning import strategy_file
 from ._files import is_model_folder, read_file, write_file
-from ._folder import Saved, exists
-from ._slices import Values, merge_files, rank_files
+from ._folder import Saved, exists, open_saved
+from ._slices import Values, merge_folder
 from ._stored import StoredTensor, stacked
 
 
@@ -30,12 +30,11 @@ def _sharded(saved: Saved, weights_only: bool) -> Values:
 def _open(path: Path, strategy: str | None, weights_only: bool) -> tuple[str, Values]:
     """A line that describes a checkpoint of any kind, and its global tensors."""
     if any(path.glob("rank_*")) and not exists(path):
-        files = rank_files(path)
-        values = merge_files(files, strategy_file.read(strategy) if strategy else None)
+        files, values = merge_folder(path, strategy_file.read(strategy) if strategy else None)
         return f"files of {len(files)} ranks, such as {next(iter(files.values()))}", values
     if not exists(path) and (is_model_folder(path) or not path.is_dir()):
         return "named tensors", read_file(path)
-    saved = Saved(path)
+    saved = open_saved(path)
     saved.verify()
     title = (
         f"sharded checkpoint of version {saved.index['version']}, step {saved.tree('step')}, "

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
+import re
+import socket
+import time
 import uuid
 import weakref
 import zlib
@@ -19,6 +23,8 @@ from .._sharding.layout import Box, Shape
 from ._stored import CheckpointError, StoredTensor, bytes_of, shape_of
 
 _MOST_OPEN = 256
+_FILE_DRAFT = re.compile(r"(.+\.(?:ckpt|safetensors))\.([0-9a-f]{12})\.tmp")
+_IDLE_SECONDS = 3600
 _FROM_BAD_DATA = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
 _open: weakref.WeakSet[FileReader] = weakref.WeakSet()
 
@@ -149,17 +155,85 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+class Draft:
+    """A new file that takes the place of `target` once all of it is on the disk.
+
+    It is locked while it is open. A kill frees the lock, which tells that it is only litter.
+    """
+
+    def __init__(self, target: Path, tag: str) -> None:
+        self.target, self.path = target, draft_path(target, tag)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            self.file = open(self.path, "xb")  # noqa: SIM115
+            with suppress(OSError):  # Some file systems have no locks.
+                fcntl.flock(self.file, fcntl.LOCK_EX)
+            if self.path.exists():  # Before it was locked, another save may have removed it.
+                return
+            self.close()
+
+    def sync(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+    def commit(self) -> None:
+        """Call `sync` first."""
+        try:
+            os.replace(self.path, self.target)
+        except FileNotFoundError as error:
+            raise CheckpointError(
+                f"{self.path} was removed before it was complete, perhaps by another job that "
+                "saves there. Give each job a folder of its own."
+            ) from error
+        sync_folder(self.target.parent)
+
+    def close(self) -> None:
+        with suppress(OSError), self.file:  # On a full disk, closing fails as writing has.
+            fcntl.flock(self.file, fcntl.LOCK_UN)  # A forked worker would keep the lock.
+
+
+def draft_path(target: Path, tag: str) -> Path:
+    return target.with_name(f"{target.name}.{tag}.tmp")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once all of it is on the disk."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:12]}.tmp")
-    path.parent.mkdir(parents=True, exist_ok=True)
+def probing(draft: Path) -> Iterator[bool | None]:
+    """Whether a live save holds the draft, or None where there are no locks to tell."""
+    with open(draft, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            is_held: bool | None = False
+        except OSError as error:
+            is_held = True if isinstance(error, BlockingIOError) else None
+        yield is_held
+
+
+def _host_tag() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"[:4]
+
+
+def _sweep(target: Path) -> None:
+    """Remove the drafts that killed saves have left beside `target`.
+
+    Another host's locks may not show here. So its drafts of other files stay until they are old.
+    """
+    for draft in target.parent.glob("*.tmp"):
+        if found := _FILE_DRAFT.fullmatch(draft.name):
+            with suppress(OSError), probing(draft) as is_held:
+                is_near = found[1] == target.name or found[2].startswith(_host_tag())
+                is_old = time.time() - draft.stat().st_mtime > _IDLE_SECONDS
+                if (is_held is False and is_near) or (is_old and not is_held):
+                    draft.unlink()
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Draft]:
+    """The draft of a single file. It is removed unless it has been committed."""
+    with suppress(OSError):
+        _sweep(path)
+    draft = Draft(path, _host_tag() + uuid.uuid4().hex[:8])
     try:
-        with open(draft, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+        yield draft
     finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
+        draft.path.unlink(missing_ok=True)
+        draft.close()

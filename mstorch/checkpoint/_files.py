@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .._runtime.base import no_dispatch, user_line
 from . import _ckpt, _safetensors
-from ._disk import Extent, FileReader, replacing
-from ._stored import CheckpointError, StoredTensor
+from ._background import wait_for_saves
+from ._disk import Draft, Extent, FileReader, drafting
+from ._stored import CheckpointError, StoredTensor, resume_in
 
 FORMATS: dict[str, Any] = {"ckpt": _ckpt, "safetensors": _safetensors}
 PathLike = str | os.PathLike[str]
@@ -41,7 +43,11 @@ def _read_model_folder(folder: Path) -> dict[str, StoredTensor | str]:
 
 
 def read_file(path: PathLike, crc: bool = False) -> dict[str, StoredTensor | str]:
-    """What a file or a model folder holds. Its structure is checked now, its data read later."""
+    """What a file or a model folder holds. Its structure is checked now, its data read later.
+
+    A checksum that is there is always checked. With `crc`, a file without one is warned of.
+    """
+    wait_for_saves()
     if is_model_folder(path):
         return _read_model_folder(Path(path))
     reader, source = _format(path).read, FileReader(path)
@@ -49,11 +55,27 @@ def read_file(path: PathLike, crc: bool = False) -> dict[str, StoredTensor | str
         return reader(source, crc)
 
 
-def write_file(path: PathLike, values: Mapping[str, StoredTensor | str], crc: bool = False) -> None:
-    """Write one tensor at a time. `path` keeps what it held unless all goes well."""
-    kind = _format(path)
+def check_writable(path: PathLike, values: Mapping[str, StoredTensor | str]) -> None:
     for name, value in values.items():
-        if isinstance(value, StoredTensor) and value.dtype not in kind.NAMES:
+        if isinstance(value, StoredTensor) and value.dtype not in _format(path).NAMES:
             raise TypeError(f"{path}, at {user_line()}, cannot hold {name}, of {value.dtype}.")
-    with replacing(Path(os.path.realpath(path))) as file, no_dispatch():
-        kind.write(file, values, crc)
+
+
+@contextmanager
+def drafted(
+    path: PathLike, values: Mapping[str, StoredTensor | str], crc: bool, resume: str
+) -> Iterator[Draft]:
+    """A complete file that is not yet committed. It is written one tensor at a time."""
+    kind = _format(path)
+    with drafting(Path(os.path.realpath(path))) as draft:
+        with no_dispatch():
+            kind.write(draft.file, values, crc, resume)
+        draft.sync()
+        yield draft
+
+
+def write_file(path: PathLike, values: Mapping[str, StoredTensor | str]) -> None:
+    """Write what was read from other files. `path` keeps what it held unless all goes well."""
+    check_writable(path, values)
+    with drafted(path, values, False, resume_in(values.values())) as draft:
+        draft.commit()

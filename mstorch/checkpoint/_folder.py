@@ -3,6 +3,10 @@
 Each save writes shard files of new names, and is committed by replacing `.metadata`. That file
 is DCP's pickle followed by our index, which unpickling never reaches. We read only the index: it
 is JSON, and says where each record's raw bytes lie, so nothing is ever unpickled.
+
+A save makes its draft of `.metadata` before any shard. Whoever wants to remove its shards must
+first rename that draft, and then find that `.metadata` does not name them. Only one of the two
+renames can succeed, so no save removes what another commits, even where locks do not work.
 """
 
 from __future__ import annotations
@@ -15,7 +19,8 @@ import re
 import struct
 import zipfile
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +29,17 @@ import torch
 
 from .._runtime.base import user_line
 from .._runtime.base.torch_private import record_place
-from ._disk import Extent, FileReader, MissingCheckpointError, Sink, replacing, sync_folder
+from ._background import wait_for_saves
+from ._disk import (
+    Draft,
+    Extent,
+    FileReader,
+    MissingCheckpointError,
+    Sink,
+    draft_path,
+    probing,
+    sync_folder,
+)
 from ._files import PathLike
 from ._stored import CheckpointError, StoredTensor, box_at, joined
 from ._tree import dotted, key_of, leaves
@@ -33,8 +48,9 @@ VERSION = 1
 _METADATA = ".metadata"
 _FOOTER = struct.Struct("<QI8s")  # the index's size, the CRC of all before the footer, the mark
 _MARK = b"mstorch\n"
-_SHARD = r"rank\d+_[0-9a-f]{12}\.distcp"
-_OURS = re.compile(rf"{_SHARD}|\.metadata\.[0-9a-f]{{12}}\.tmp")
+_SHARD = r"rank\d+_([0-9a-f]{12})\.distcp"
+_UNFINISHED = r"\.metadata\.([0-9a-f]{12})\.(?:tmp|void)"  # a draft, and one that was given up
+_ATTEMPTS = 100  # to open a checkpoint while another job keeps replacing it
 
 
 class Record(NamedTuple):
@@ -95,36 +111,75 @@ def _dcp_metadata(index: dict[str, Any], values: dict[str, Record]) -> bytes:
     return pickle.dumps(result)
 
 
-def commit(folder: Path, index: dict[str, Any], values: dict[str, Record]) -> None:
+@contextmanager
+def saving(folder: Path, save_id: str) -> Iterator[Draft]:
+    """The draft of a save's `.metadata`. The folder is tidied before and after."""
+    _tidy(folder)
+    draft = Draft(folder / _METADATA, save_id)
+    try:
+        yield draft
+    finally:
+        draft.close()
+        _tidy(folder)
+
+
+def commit(draft: Draft, index: dict[str, Any], values: dict[str, Record]) -> None:
     """Make the files that `index` names the folder's checkpoint."""
+    folder = draft.target.parent
     for name, (size, _) in index["files"].items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+        try:
+            is_complete = (folder / name).stat().st_size == size
+        except FileNotFoundError:
+            is_complete = False
+        if not is_complete:
             raise CheckpointError(
-                f"Rank 0 does not see all of {folder / name}. The folder given at {user_line()} "
-                "must be one that all ranks share, and that no other job is saving to."
+                f"Rank 0 does not see all of {folder / name}. The folder must be one that all "
+                "ranks share, and that no other job is saving to."
             )
     for key, tensor in index["tensors"].items():
         if sum(prod(record.shape) for record in tensor["records"]) != prod(tensor["shape"]):
-            raise CheckpointError(f"At {user_line()}, the ranks disagree on {key}'s layout.")
+            raise CheckpointError(f"The ranks that save to {folder} disagree on {key}'s layout.")
     text = json.dumps({"version": VERSION, **index}, separators=(",", ":")).encode()
     content = _dcp_metadata(index, values) + text
     sync_folder(folder)
-    with replacing(folder / _METADATA) as file:
-        file.write(content + _FOOTER.pack(len(text), zlib.crc32(content), _MARK))
+    draft.file.write(content + _FOOTER.pack(len(text), zlib.crc32(content), _MARK))
+    draft.sync()
+    draft.commit()
     sync_folder(folder.parent)
 
 
-def tidy(folder: Path) -> None:
+def _saves_in(names: list[str], pattern: str) -> dict[str, str]:
+    """The names that match, each with the id of the save that it belongs to."""
+    return {name: found[1] for name in names if (found := re.fullmatch(pattern, name))}
+
+
+def _revoke(folder: Path, save_id: str) -> bool:
+    """Make sure that a save will not be committed from now on, unless it is still running."""
+    draft = draft_path(folder / _METADATA, save_id)
+    with suppress(FileNotFoundError), probing(draft) as is_held:
+        if is_held:
+            return False
+        draft.rename(draft.with_suffix(".void"))
+    return True
+
+
+def _tidy(folder: Path) -> None:
     """Remove what earlier and unfinished saves left, unless it is unclear what is in use."""
     with suppress(CheckpointError, OSError):
-        used = _read_index(folder)["files"] if exists(folder) else ()
-        for name in os.listdir(folder):
-            if _OURS.fullmatch(name) and name not in used:
-                (folder / name).unlink()
+        names = os.listdir(folder)
+        shards, unfinished = _saves_in(names, _SHARD), {*_saves_in(names, _UNFINISHED).values()}
+        ended = {save for save in {*shards.values(), *unfinished} if _revoke(folder, save)}
+        if is_committed(folder):
+            used = _read_index(folder)["files"]
+            litter = [name for name, save in shards.items() if save in ended and name not in used]
+            litter += [f"{_METADATA}.{save}.void" for save in ended]
+        else:  # The void drafts stay. They tell a late shard from one whose index was lost.
+            litter = [name for name, save in shards.items() if save in ended & unfinished]
+        for name in litter:
+            (folder / name).unlink(missing_ok=True)
 
 
-def exists(folder: PathLike) -> bool:
-    """Whether a save to this folder has ever finished."""
+def is_committed(folder: PathLike) -> bool:
     try:
         os.stat(Path(folder, _METADATA))
     except (FileNotFoundError, NotADirectoryError):  # Any other failure leaves it unknown.
@@ -132,12 +187,26 @@ def exists(folder: PathLike) -> bool:
     return True
 
 
+def exists(folder: PathLike) -> bool:
+    """Whether a save to this folder has ever finished. It waits for saves in the background.
+
+    It raises for the shards of a finished save whose hidden index is gone.
+    """
+    wait_for_saves()
+    if not is_committed(folder) and os.path.isdir(folder):
+        names = os.listdir(folder)
+        unfinished = _saves_in(names, _UNFINISHED).values()
+        lost = [name for name, save in _saves_in(names, _SHARD).items() if save not in unfinished]
+        if lost and not is_committed(folder):  # Another job may just have committed them.
+            raise MissingCheckpointError(
+                f"{Path(folder, _METADATA)}, read at {user_line()}, is missing, although {lost[0]} "
+                "is there. `cp old/* new/` leaves out that hidden file: copy it too. To start "
+                "anew, delete the .distcp files."
+            )
+    return is_committed(folder)
+
+
 def _read_index(folder: Path) -> dict[str, Any]:
-    if not exists(folder):
-        reason = "no save to it has finished" if folder.is_dir() else "there is no such folder"
-        raise MissingCheckpointError(
-            f"{folder / _METADATA}, read at {user_line()}, is missing: {reason}."
-        )
     source = FileReader(folder / _METADATA)
     with source.parsing():
         end = max(0, source.size - _FOOTER.size)
@@ -160,9 +229,8 @@ def _read_index(folder: Path) -> dict[str, Any]:
 class Saved:
     """An open checkpoint. All its files are there and of the right size."""
 
-    def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
-        self.index = index = _read_index(self.folder)
+    def __init__(self, folder: Path, index: dict[str, Any]) -> None:
+        self.folder, self.index = folder, index
         with FileReader(self.folder / _METADATA).parsing():
             self.world: int = index["world"]
             self.sources = {name: self._open(name, n) for name, (n, _) in index["files"].items()}
@@ -208,3 +276,22 @@ class Saved:
         """Each rank's part of a `layerwise_parallel` tensor, and any other tensor alone."""
         count = self.world if key in self.index["layerwise"] else 1
         return [self.tensor(key, rank) for rank in range(count)]
+
+
+def open_saved(folder: PathLike) -> Saved:
+    """The folder's checkpoint. If another job replaces it meanwhile, the new one."""
+    folder = Path(folder)
+    if not exists(folder):
+        reason = "no save to it has finished" if folder.is_dir() else "there is no such folder"
+        raise MissingCheckpointError(
+            f"{folder / _METADATA}, read at {user_line()}, is missing: {reason}."
+        )
+    index = _read_index(folder)
+    for _ in range(_ATTEMPTS):
+        try:
+            return Saved(folder, index)
+        except MissingCheckpointError:
+            before, index = index, _read_index(folder)
+            if index["files"] == before["files"]:
+                break
+    return Saved(folder, index)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from .._runtime.base import user_line
+from .._runtime.base import no_dispatch, user_line
 from .._runtime.dispatch import after_write, before_write, resolve
 from .._runtime.redistribute import redistribution
 from .._runtime.state import Rank, position
@@ -28,12 +27,17 @@ from .._runtime.tensor.dtensor import adopt, open_groups
 from .._sharding.layout import Layout
 from ._stored import CheckpointError, Slice, StoredTensor, full_box
 
-T = TypeVar("T")
 _WORTH_DEFERRING = 2**20  # bytes
 
 
 def is_lazy(tensor: Any) -> bool:
     return isinstance(getattr(tensor, "_pending", None), DeferredInit)
+
+
+def is_sliced(rank: Rank, value: object) -> bool:
+    """Whether it is a tensor of which this rank holds only a shard."""
+    with no_dispatch():
+        return isinstance(value, torch.Tensor) and bool(held_layout(rank, adopt(rank, value)).axes)
 
 
 def held_by(rank: Rank, tensor: Any) -> StoredTensor:
@@ -109,16 +113,3 @@ def assign_shard(rank: Rank, tensor: Any, shard: StoredTensor) -> None:
         before_write(rank, [resolve(rank, tensor)])
         torch.detach(tensor).copy_(data)
         after_write(rank, [tensor])
-
-
-def together(rank: Rank, work: Callable[[], T], what: str) -> T:
-    """Do some work on every rank. If it fails on one, it fails on all."""
-    try:
-        result = work()
-    except Exception as error:
-        rank.transport.all_gather_object(f"{type(error).__name__}: {error}")
-        raise
-    for peer, failure in enumerate(rank.transport.all_gather_object(None)):
-        if failure:
-            raise CheckpointError(f"{what} at {user_line()} failed on rank {peer}. {failure}")
-    return result

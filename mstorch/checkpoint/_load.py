@@ -18,21 +18,33 @@ from .._runtime.tensor import (
     ShardedTensor,
     deferred_tensor,
     global_shape,
+    is_optimizer_state,
     is_unplaced,
     layout_of,
 )
 from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Shape
 from ._files import PathLike, is_model_folder, read_file
-from ._folder import Saved, exists
-from ._live import assign, new_tensor, together
+from ._folder import Saved, is_committed, open_saved
+from ._live import assign, new_tensor
 from ._named import load_by_name, names_by_path, same_kind, some
-from ._state import Optimizers, connected, generators, is_layerwise, optimizers, parameter_groups
+from ._participants import Participants
+from ._resume import Resume, keep_resume
+from ._state import (
+    Optimizers,
+    connected,
+    generators,
+    is_layerwise,
+    optimizers,
+    parameter_groups,
+    set_loss_scales,
+)
 from ._stored import CheckpointError, StoredTensor, box_at, stacked
 from ._tree import decode, entries, key_of, leaves
 
 # A torch optimizer keeps its own parameters and its own choice of kernels.
 _NOT_RESTORED = ("params", "foreach", "fused", "capturable", "differentiable")
+_ATTEMPTS = 50  # for the ranks to open the same save, while another job keeps replacing it
 
 
 class Progress(NamedTuple):
@@ -166,15 +178,38 @@ class _PendingLoad:
 
         self.changes.append(restore)
 
-    def random_state(self) -> None:
+    def random_state(self, net: torch.nn.Module) -> None:
         """A rank that did not exist gets a generator's state only if all ranks had the same."""
         saved, index = self.saved, self.rank.index
-        for name, (_, setter) in generators(self.rank).items():
+        for name, (_, setter) in generators(self.rank, net).items():
             if by_rank := saved.index["state"].get(f"random.{name}"):
                 keys = filter(None, (key_of(leaf) for _, leaf in leaves(by_rank[0], ())))
-                if index < saved.world or not (any(by_rank[1:]) or any(map(saved.differs, keys))):
+                is_common = not (any(by_rank[1:]) or any(map(saved.differs, keys)))
+                if index < saved.world or is_common or name == "seeded":
                     value = self.plain(saved.tree(f"random.{name}", index), index)
                     self.changes.append(partial(setter, value))
+
+    def section(self, name: str) -> Any:
+        return self.plain(self.saved.tree(name, self.me), self.me)
+
+    def owners(self, owners: dict[str, Any], strict: bool) -> None:
+        """The net's and the optimizers' tensors."""
+        net, missing = owners["model"], []
+        for section, owner in owners.items():
+            if isinstance(owner, torch.nn.Module):
+                missing += self.module(section, owner)
+            else:
+                self.torch_optimizer(section, net, owner)
+        for keys, fault in ((missing, "it lacks"), (self.unused(), "the net lacks")):
+            if strict and keys:
+                raise self.refusal(f"{fault} {some(keys)}")
+        tensors = [t for t in net.state_dict(keep_vars=True).values() if torch.is_tensor(t)]
+        weights = [tensor for tensor in tensors if not is_optimizer_state(tensor)]
+        if weights and not any(id(weight) in self.keys for weight in weights):
+            raise self.refusal(
+                f"none of its tensors, such as {some(self.unused()[:2]) or 'none'}, has a place "
+                f"in the net, which has {some(missing[:2])}. Load it into the part that was saved"
+            )
 
 
 def _state_like(rank: Rank, parameter: Any, value: StoredTensor) -> Any:
@@ -198,6 +233,16 @@ def _follow_parameters(waiting: list[tuple[Any, Any]], *_: Any) -> None:
             laid_out_like(current(), *waiting.pop())
 
 
+def _open_together(ranks: Participants, folder: PathLike) -> Saved:
+    for _ in range(_ATTEMPTS):
+        saved = ranks.together(partial(open_saved, folder))
+        if len(set(ranks.gather(tuple(saved.sources)[:1]))) == 1:  # A name has the save's id.
+            return saved
+    raise CheckpointError(
+        f"{ranks.what} is refused: the ranks find different checkpoints. Give all the same folder."
+    )
+
+
 def load(
     folder: PathLike,
     net: torch.nn.Module,
@@ -212,39 +257,36 @@ def load(
     Unless `strict`, the net and the checkpoint may each have tensors that the other lacks.
     `folder` may also be a file of weights or a Hugging Face model, which may have more tensors.
     """
-    rank, what = connected(), f"Loading {folder}"
-    if os.path.isfile(folder) or (is_model_folder(folder) and not exists(folder)):
+    rank = connected()
+    ranks = Participants(rank, "Loading", folder)
+    if os.path.isfile(folder) or (is_model_folder(folder) and not is_committed(folder)):
         if optimizers(net, optimizer):
             raise CheckpointError(f"{folder}, read at {user_line()}, has only a net's weights.")
-        load_by_name(rank, net, together(rank, partial(read_file, folder), what), False, strict)
+        load_by_name(rank, net, ranks.together(partial(read_file, folder)), False, strict)
         return Progress(None, None)
 
-    def open_folder() -> tuple[Saved, dict[str, Any], list[Any]]:
-        owners, saved = {"model": net, **optimizers(net, optimizer)}, Saved(folder)
+    def verify() -> tuple[dict[str, Any], list[Any]]:
+        owners = {"model": net, **optimizers(net, optimizer)}
         saved.verify(rank.index, rank.world)
         modules = [owner for owner in owners.values() if isinstance(owner, torch.nn.Module)]
         tensors = [t for module in modules for t in module.state_dict(keep_vars=True).values()]
-        return saved, owners, [t for t in tensors if is_layerwise(rank, t)]
+        return owners, [t for t in tensors if is_layerwise(rank, t)]
 
     def make_plan() -> tuple[_PendingLoad, Progress]:
         plan = _PendingLoad(rank, saved, {id(t): list(s) for t, s in zip(layerwise, zip(*shapes))})
-        missing = []
-        for section, owner in owners.items():
-            if isinstance(owner, torch.nn.Module):
-                missing += plan.module(section, owner)
-            else:
-                plan.torch_optimizer(section, net, owner)
-        for keys, fault in ((missing, "it lacks"), (plan.unused(), "the net lacks")):
-            if strict and keys:
-                raise plan.refusal(f"{fault} {some(keys)}")
+        plan.owners(owners, strict)
         if random_state:
-            plan.random_state()
-        step, extra = (plan.plain(saved.tree(name, plan.me), plan.me) for name in Progress._fields)
-        return plan, Progress(step, extra)
+            plan.random_state(net)
+        if scales := plan.section("loss_scales"):
+            plan.changes.append(partial(set_loss_scales, rank, owners, scales))
+        place = plan.section("place") if random_state else None
+        plan.changes.append(partial(keep_resume, net, Resume(place, {}, {})))
+        return plan, Progress(*map(plan.section, Progress._fields))
 
     with no_dispatch():
-        saved, owners, layerwise = together(rank, open_folder, what)
-        shapes = rank.transport.all_gather_object([global_shape(tensor) for tensor in layerwise])
-        plan, progress = together(rank, make_plan, what)
-        together(rank, lambda: [change() for change in plan.changes], what)
+        saved = _open_together(ranks, folder)
+        owners, layerwise = ranks.together(verify)
+        shapes = ranks.gather([global_shape(tensor) for tensor in layerwise])
+        plan, progress = ranks.together(make_plan)
+        ranks.together(lambda: [change() for change in plan.changes])
     return progress

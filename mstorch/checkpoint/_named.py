@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,17 @@ import torch
 from .._missing import NotOffered
 from .._runtime.base import listing, no_dispatch, user_line
 from .._runtime.state import Rank
-from .._runtime.tensor import global_shape, held_layout, is_sharded
+from .._runtime.tensor import Role, global_shape, held_layout, is_sharded, role_of
 from .._runtime.tensor.consistency import digest
 from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Layout, Shape
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
-from ._live import assign, assign_shard, global_shape_of, held_by, is_lazy, new_tensor, together
-from ._stored import CheckpointError, Slice, StoredTensor
+from ._live import assign, assign_shard, global_shape_of, held_by, is_lazy, new_tensor
+from ._participants import Participants
+from ._resume import keep_resume
+from ._slices import require_one_save
+from ._stored import CheckpointError, Slice, StoredTensor, resume_in
 
 
 def refuse_encryption(key: bytes | None) -> None:
@@ -48,7 +51,7 @@ def named_tensors(net: torch.nn.Module) -> dict[str, Any]:
 def as_parameter(rank: Rank, name: str, stored: StoredTensor) -> Parameter:
     with no_dispatch():
         parameter: Any = Parameter(new_tensor(rank, stored), name)
-    parameter._slice_of = stored.slice_of
+    parameter._slice_of, parameter._resume = stored.slice_of, stored.resume
     return parameter
 
 
@@ -89,7 +92,7 @@ def _fitted(rank: Rank, name: str, target: Any, value: Any, strict: bool) -> Sto
     if stored.dtype != target.dtype and (strict or not same_kind(stored.dtype, target.dtype)):
         raise CheckpointError(f"{refusal}: it is {target.dtype} in the net, not {stored.dtype}.")
     if note := _note(value):
-        saved, owner = note
+        saved, owner, _ = note
         if saved.world != rank.world or saved.box(rank.index) != saved.box(owner):
             raise CheckpointError(
                 f"{refusal}: rank {rank.index} of {rank.world} was given the slice of rank "
@@ -135,6 +138,59 @@ def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, StoredTensor]) -> N
             )
 
 
+def _require_a_match(
+    targets: Mapping[str, Any], values: Mapping[str, Any], found: Mapping[str, str]
+) -> None:
+    """An optimizer's counters have the same names in every net, so they alone are no match."""
+    used = set(found.values())
+    unused = [name for name in values if name not in used]
+    if targets and unused and all(role_of(targets[name]) is Role.HOST_COUNTER for name in found):
+        raise CheckpointError(
+            f"Loading at {user_line()} is refused: no name among {some(unused[:3])} and the rest "
+            f"is one of the net's, such as {some([*targets][:3])}. Rename the values, or load "
+            "them into the part of the net that was saved."
+        )
+
+
+def _fit_together(
+    rank: Rank, chosen: Mapping[str, Any], fit: Callable[[], dict[str, StoredTensor]]
+) -> dict[str, StoredTensor]:
+    """Slices are loaded by all ranks at once, and must all come from one save."""
+    notes = {name: note for name, value in chosen.items() if (note := _note(value))}
+    if not notes:
+        return fit()
+    ranks = Participants(rank, "Loading", "slices")
+    fitted = ranks.together(fit)
+    # Slices from the release name no save, but may come with the count of steps.
+    steps = [digest(fitted[name].read()).crc for name in fitted.keys() & {"global_step"}]
+    saves = ranks.gather({name: note.save or f"{steps}" for name, note in notes.items()})
+    for name in {name: None for own in saves for name in own}:
+        require_one_save(name, {peer: own.get(name, "none") for peer, own in enumerate(saves)})
+    return fitted
+
+
+def _assign_all(
+    rank: Rank,
+    targets: Mapping[str, Any],
+    chosen: Mapping[str, Any],
+    fitted: Mapping[str, StoredTensor],
+) -> None:
+    guessed = {
+        name: stored
+        for name, stored in fitted.items()
+        if stored.slice_of and not _note(chosen[name]) and not is_sharded(chosen[name])
+        if _is_even(stored.slice_of.layout)  # Only then do all ranks come to the same guess.
+    }
+    if guessed:
+        _refuse_smaller_tensors(rank, guessed)
+    for name, stored in fitted.items():
+        if stored.slice_of:
+            assign_shard(rank, targets[name], stored)
+        else:
+            durable = isinstance(chosen[name], StoredTensor) or is_lazy(chosen[name])
+            assign(rank, targets[name], stored, durable)
+
+
 def load_by_name(
     rank: Rank, net: torch.nn.Module, given: Mapping[str, Any], strict: bool, every: bool = False
 ) -> tuple[list[str], list[str]]:
@@ -148,26 +204,14 @@ def load_by_name(
     lack = f"At {user_line()}, there is no value to load for {some(missing)}."
     if missing and every:
         raise CheckpointError(lack)
+    _require_a_match(targets, values, found)
 
     def fit() -> dict[str, StoredTensor]:
         return {n: _fitted(rank, n, adopt(rank, targets[n]), v, strict) for n, v in chosen.items()}
 
     with no_dispatch():
-        fitted = together(rank, fit, "Loading") if any(map(_note, chosen.values())) else fit()
-        guessed = {
-            name: stored
-            for name, stored in fitted.items()
-            if stored.slice_of and not _note(chosen[name]) and not is_sharded(chosen[name])
-            if _is_even(stored.slice_of.layout)  # Only then do all ranks come to the same guess.
-        }
-        if guessed:
-            _refuse_smaller_tensors(rank, guessed)
-        for name, stored in fitted.items():
-            if stored.slice_of:
-                assign_shard(rank, targets[name], stored)
-            else:
-                durable = isinstance(chosen[name], StoredTensor) or is_lazy(chosen[name])
-                assign(rank, targets[name], stored, durable)
+        _assign_all(rank, targets, chosen, _fit_together(rank, chosen, fit))
+    keep_resume(net, resume_in(chosen.values()))
     if missing:
         warnings.warn(lack, stacklevel=3)
     return missing, [name for name in given if name not in found]

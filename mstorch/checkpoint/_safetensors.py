@@ -1,4 +1,4 @@
-"""`.safetensors` files: a JSON header, then raw bytes. Strings and slices go in its metadata."""
+"""`.safetensors` files: a JSON header, then raw bytes. All else goes in its metadata."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _DTYPES = {
 }
 NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _MOST_HEADER = 10**8  # the format's own limit
-_STRINGS, _SLICES = "mstorch_strings", "mstorch_slices"
+_STRINGS, _SLICES, _RESUME = "mstorch_strings", "mstorch_slices", "mstorch_resume"
 
 
 def _crc(name: str, tensor: torch.Tensor, before: int) -> int:
@@ -40,12 +40,13 @@ def _crc(name: str, tensor: torch.Tensor, before: int) -> int:
     return value
 
 
-def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool) -> None:
+def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool, resume: str) -> None:
     """The tensors are read in the order of their names."""
     tensors = {name: value for name, value in values.items() if isinstance(value, StoredTensor)}
     notes = {
         _STRINGS: {name: value for name, value in values.items() if isinstance(value, str)},
         _SLICES: {name: t.slice_of.to_json() for name, t in tensors.items() if t.slice_of},
+        _RESUME: resume,
     }
     metadata = {"format": "ms", **{key: json.dumps(note) for key, note in notes.items() if note}}
     header: dict[str, Any] = {"__metadata__": metadata}
@@ -68,6 +69,16 @@ def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool) -
     file.write(room.to_bytes(8, "little") + json.dumps(header).encode().ljust(room))
 
 
+def _verify(tensors: Mapping[str, StoredTensor], expected: int) -> None:
+    checksum = 0
+    for name, stored in tensors.items():
+        checksum = zlib.crc32(name.encode(), checksum)
+        for _, piece in stored.pieces():
+            checksum = _crc("", piece, checksum)
+    if checksum != expected:
+        raise ValueError("it fails its CRC check")
+
+
 def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
     room = int.from_bytes(source.read(Extent(0, 8)), "little")
     if room > _MOST_HEADER or source.read(Extent(8, 1)) != b"{":
@@ -75,6 +86,7 @@ def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
     header = json.loads(source.read(Extent(8, room)))
     metadata = header.pop("__metadata__", None) or {}
     slices = json.loads(metadata.get(_SLICES, "{}"))
+    resume = str(json.loads(metadata.get(_RESUME, '""')))
     tensors, end = {}, 8 + room
     for name, entry in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
         start, stop = (8 + room + offset for offset in entry["data_offsets"])
@@ -85,16 +97,12 @@ def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
         shape, end = tuple(entry["shape"]), stop
         stored = source.tensor(name, _DTYPES[entry["dtype"]], shape, [Extent(start, stop - start)])
         slice_of = Slice.from_json(slices[name], shape) if name in slices else None
-        tensors[name] = replace(stored, slice_of=slice_of)
+        tensors[name] = replace(stored, slice_of=slice_of, resume=resume)
     if end != source.size:
         raise ValueError(f"{source.size - end} bytes follow its last tensor")
     tensors = dict(sorted(tensors.items()))
-    if crc and "crc_num" not in metadata:
-        warnings.warn(f"{source.path} has no checksum to check.", stacklevel=2)
+    if "crc_num" in metadata:
+        _verify(tensors, int(metadata["crc_num"]))
     elif crc:
-        checksum = 0
-        for name, stored in tensors.items():
-            checksum = _crc(name, stored.read(), checksum)
-        if checksum != int(metadata["crc_num"]):
-            raise ValueError("it fails its CRC check")
+        warnings.warn(f"{source.path} has no checksum to check.", stacklevel=2)
     return {**tensors, **json.loads(metadata.get(_STRINGS, "{}"))}

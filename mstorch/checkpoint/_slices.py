@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import warnings
+import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,27 +15,38 @@ import torch
 from .._planning.strategy_file import Strategies
 from .._runtime.base import listing, user_line
 from .._sharding.layout import Box, Layout, block_of, first_of
+from ._background import wait_for_saves
 from ._files import FORMATS, PathLike, read_file
-from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, full_box, joined
+from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, full_box, joined, resume_in
 
 Values = dict[str, StoredTensor | str]
 _COUNTERS = ("global_step", "step_num", "epoch_num")
+_OF_SAVE = "slices of the save "  # how the origin of a joined tensor begins
 
 
 def rank_files(folder: PathLike) -> dict[int, Path]:
-    """In each `rank_N` of a folder the last file by name, where 10 comes after 9."""
+    """In each `rank_N` of a folder the last file by name, where 10 comes after 9.
 
-    def natural(path: Path) -> list[int | str]:
-        return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", path.name))]
+    If the ranks use the same names, it is the last that all have: a later save has not finished.
+    """
 
-    files = {}
+    def natural(name: str) -> list[int | str]:
+        return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", name))]
+
+    wait_for_saves()
+    names = {}
     for inner in Path(folder).glob("rank_*"):
-        found = [path for suffix in FORMATS for path in inner.glob(f"*.{suffix}")]
+        found = {path.name for suffix in FORMATS for path in inner.glob(f"*.{suffix}")}
         if found and inner.name[5:].isdecimal():
-            files[int(inner.name[5:])] = max(found, key=natural)
-    if not files:
+            names[inner] = found
+    if not names:
         raise CheckpointError(f"{folder}, read at {user_line()}, has no checkpoint in a rank_N.")
-    return dict(sorted(files.items()))
+    common = set.intersection(*names.values())
+    files = {inner: max(common or own, key=natural) for inner, own in names.items()}
+    if later := {max(own, key=natural) for own in names.values()} - set(files.values()):
+        message = f"{folder}, read at {user_line()}, has {min(later)} for only some ranks."
+        warnings.warn(f"{message} {max(common, key=natural)} is taken.", stacklevel=3)
+    return dict(sorted((int(inner.name[5:]), inner / name) for inner, name in files.items()))
 
 
 def join_slices(name: str, slices: Mapping[int, StoredTensor], layout: Layout) -> StoredTensor:
@@ -49,7 +62,19 @@ def join_slices(name: str, slices: Mapping[int, StoredTensor], layout: Layout) -
             )
         pieces.setdefault(block_of(layout.axes, rank), (layout.box(rank), stored))
     what = f"{name}, sharded as {layout} on {layout.world} ranks and found for {list(slices)},"
-    return joined(what, dtype, layout.shape, list(pieces.values()))
+    result = joined(what, dtype, layout.shape, list(pieces.values()))
+    note = next(iter(slices.values())).slice_of
+    return replace(result, origin=_OF_SAVE + note.save) if note else result
+
+
+def require_one_save(name: str, saves: Mapping[int, str]) -> None:
+    """`saves` has, for each rank, the save that its slice of a tensor comes from."""
+    first, *others = saves
+    if stray := [rank for rank in others if saves[rank] != saves[first]]:
+        raise CheckpointError(
+            f"At {user_line()}, the slices of {name} for the ranks {first} and {stray[0]} come "
+            "from different saves, such as those of different steps. Give the files of one save."
+        )
 
 
 def noted_layout(
@@ -59,8 +84,10 @@ def noted_layout(
     layouts = {stored.slice_of.layout if stored.slice_of else None for stored in slices}
     if len(layouts) > 1:
         raise CheckpointError(f"At {user_line()}, the slices of {name} come from different jobs.")
-    layout = layouts.pop()
-    return ({s.slice_of.rank: s for s in slices if s.slice_of}, layout) if layout else None
+    if (layout := layouts.pop()) is None:
+        return None
+    require_one_save(name, {s.slice_of.rank: s.slice_of.save for s in slices if s.slice_of})
+    return {s.slice_of.rank: s for s in slices if s.slice_of}, layout
 
 
 def _sample(stored: StoredTensor) -> tuple[tuple[int, ...], torch.dtype, bytes]:
@@ -69,15 +96,36 @@ def _sample(stored: StoredTensor) -> tuple[tuple[int, ...], torch.dtype, bytes]:
     return stored.shape, stored.dtype, bytes(bytes_of(stored.read(box))[:4096])
 
 
-def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) -> Values:
-    """The global values in per-rank files. Only slices that MindSpore wrote need `strategies`."""
-    by_name: dict[str, dict[int, StoredTensor]] = {}
+def _save_of(stored: StoredTensor) -> str:
+    """An id for slices of a global tensor, which separate transforms of one source agree on."""
+    if stored.origin.startswith(_OF_SAVE):
+        return stored.origin.removeprefix(_OF_SAVE)
+    return "" if stored.origin == StoredTensor.origin else f"{zlib.crc32(_sample(stored)[2]):08x}"
+
+
+def _with_all_notes(values: Values, files: list[Values]) -> Values:
+    """Each rank's file has a line of notes for resuming, and the merged values get all of them."""
+    lines = (line for file in files for line in resume_in(file.values()).splitlines())
+    resume = "\n".join(dict.fromkeys(lines))
+    return {n: v if isinstance(v, str) else replace(v, resume=resume) for n, v in values.items()}
+
+
+def _by_name(contents: Mapping[int, Values]) -> tuple[Values, dict[str, dict[int, StoredTensor]]]:
+    """The first value of each name, and each rank's tensor of that name."""
     values: Values = {}
-    for rank, path in sorted(files.items()):
-        for name, value in read_file(path).items():
+    by_name: dict[str, dict[int, StoredTensor]] = {}
+    for rank, content in contents.items():
+        for name, value in content.items():
             values.setdefault(name, value)
             if isinstance(value, StoredTensor):
                 by_name.setdefault(name, {})[rank] = value
+    return values, by_name
+
+
+def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) -> Values:
+    """The global values in per-rank files. Only slices that MindSpore wrote need `strategies`."""
+    contents = {rank: read_file(path) for rank, path in sorted(files.items())}
+    values, by_name = _by_name(contents)
     differing = []
     for name, slices in by_name.items():
         layout, shapes = (
@@ -96,7 +144,19 @@ def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) ->
     if differing:
         message = f"{where} differ in {listing([*differing[:5]])}. The first one's is taken."
         warnings.warn(message, stacklevel=3)
-    return values
+    return _with_all_notes(values, list(contents.values()))
+
+
+def merge_folder(folder: PathLike, strategies: Strategies | None) -> tuple[dict[int, Path], Values]:
+    """The last save in a folder of `rank_N`. A running job may prune it before it is open."""
+    files = rank_files(folder)
+    while True:
+        try:
+            return files, merge_files(files, strategies)
+        except CheckpointError:
+            before, files = files, rank_files(folder)
+            if files == before:
+                raise
 
 
 def shards_for(values: Values, strategies: Strategies | None, rank: int) -> Values:
@@ -112,7 +172,7 @@ def shards_for(values: Values, strategies: Strategies | None, rank: int) -> Valu
                 f"{layout.shape} in the strategy file."
             )
         if layout and layout.axes:
-            result[name] = value.part(layout.box(rank), Slice(layout, rank))
+            result[name] = value.part(layout.box(rank), Slice(layout, rank, _save_of(value)))
     return result
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -60,10 +60,12 @@ class Slice(NamedTuple):
 
     layout: Layout
     rank: int
+    save: str = ""  # the same for the slices of one save; the release wrote none
 
     def to_json(self) -> dict[str, Any]:
         layouts = [self.layout.cuts, (self.layout.in_use or self.layout).cuts]
-        return {"version": 1, "rank": self.rank, "world": self.layout.world, "layouts": layouts}
+        note = {"version": 1, "rank": self.rank, "world": self.layout.world, "layouts": layouts}
+        return {**note, "save": self.save}
 
     @staticmethod
     def from_json(note: dict[str, Any], shape: Shape) -> Slice:
@@ -76,7 +78,7 @@ class Slice(NamedTuple):
             used.shape,
         ):
             raise ValueError(f"a tensor of shape {shape} is not rank {rank}'s slice of {kept}")
-        return Slice(kept.used_as(used), rank)
+        return Slice(kept.used_as(used), rank, str(note.get("save", "")))
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class StoredTensor:
     fetch: Callable[[Box], torch.Tensor]
     slice_of: Slice | None = None
     origin: str = "parts"  # Ranks that read from one origin get one value.
+    resume: str = field(default="", repr=False)  # its file's notes for a Model that resumes
 
     @property
     def nbytes(self) -> int:
@@ -122,7 +125,20 @@ class StoredTensor:
             start = [a.start + b.start for a, b in zip(inner, box)]
             return self.fetch(box_at(start, shape_of(inner)))
 
-        return StoredTensor(self.dtype, shape_of(box), fetch, slice_of)
+        return StoredTensor(self.dtype, shape_of(box), fetch, slice_of, resume=self.resume)
+
+    def copied(self) -> StoredTensor:
+        """Its present value, in the host's memory."""
+        data = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if data.numel():
+            data.copy_(self.fetch(full_box(self.shape)))
+        return replace(self, fetch=data.__getitem__)
+
+
+def resume_in(values: Iterable[object]) -> str:
+    """The notes that came with tensors from a file, stored or as Parameters."""
+    notes = (v.resume if isinstance(v, StoredTensor) else getattr(v, "_resume", "") for v in values)
+    return next(filter(None, notes), "")
 
 
 def joined(

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import torch
 from .._runtime.base import ParallelError, map_tensors, no_dispatch, tensors_in, user_line
 from .._runtime.step import is_data
 from .._runtime.tensor.consistency import digest
+from ..checkpoint._state import generator_states, set_generator_states
 from ..common.tensor import Tensor
 from ..dataset import Dataset, config
 from ._team import Point, Team
@@ -33,6 +34,15 @@ def as_batch(item: Any) -> Batch:
     )
 
 
+class PassPlace(NamedTuple):
+    """A place within one pass over the data."""
+
+    seed: int
+    epoch: int
+    generators: dict[str, Any]  # as the pass began: a DataLoader draws its order from them
+    batches: int  # that have been read
+
+
 class Reader:
     """An mstorch data set, a torch DataLoader, or any iterable of batches."""
 
@@ -46,8 +56,10 @@ class Reader:
         sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
         sampler = getattr(data, "sampler", None) if sampler is None else sampler
         self.sampler: Any = sampler if hasattr(sampler, "set_epoch") else None
-        self.epoch = data._epoch if isinstance(data, Dataset) else getattr(sampler, "epoch", 0)
+        self.epoch = data._key()[1] if isinstance(data, Dataset) else getattr(sampler, "epoch", 0)
         self.seed = config.get_seed()
+        self.place: PassPlace | None = None  # after the batch that was read last
+        self._rest: Iterator[Any] | None = None  # of a pass that has been resumed
 
     def agree(self, epoch: int | None = None) -> None:
         """Where the ranks must shuffle alike, take rank 0's seed and epoch."""
@@ -83,15 +95,34 @@ class Reader:
             return as_batch(item)
         raise ValueError(f"The data set given to Model at {user_line()} has no batch.")
 
-    def one_pass(self) -> Iterator[Batch]:
+    def resume(self, place: PassPlace) -> None:
+        """Read a pass up to `place` again, and leave the global generators as they are."""
+        rank, (self.seed, self.epoch, *_) = self.team.rank, place
+        now = generator_states(rank)
+        set_generator_states(rank, place.generators)
         self._start(self.epoch)
+        self.place, self._rest = place, self._items()
+        for _ in islice(self._rest, place.batches):
+            pass
+        set_generator_states(rank, now)
+
+    def one_pass(self) -> Iterator[Batch]:
+        items, self._rest, start = self._rest, None, self.place
         try:
-            yield from map(as_batch, self._items())
+            if items is None or start is None:
+                self._start(self.epoch)
+                start = PassPlace(self.seed, self.epoch, generator_states(self.team.rank), 0)
+                items = self._items()
+            for number, item in enumerate(items, start.batches + 1):
+                self.place = start._replace(batches=number)
+                yield as_batch(item)
         finally:
             self.epoch += 1
             self._start(self.epoch)
 
     def for_ever(self, skip: int) -> Iterator[Batch]:
+        if self._rest is not None:
+            yield from self.one_pass()
         while True:
             batch = None
             for batch in islice(self.one_pass(), skip, None):

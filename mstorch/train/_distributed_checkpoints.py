@@ -22,8 +22,8 @@ from ..checkpoint._slices import (
     Values,
     join_slices,
     merge_files,
+    merge_folder,
     noted_layout,
-    rank_files,
     ranks_needed,
     shards_for,
 )
@@ -158,7 +158,7 @@ def transform_checkpoints(
     check_types("transform_checkpoints", ckpt_prefix=(ckpt_prefix, str))
     check_format("transform_checkpoints", output_format)
     target = _strategies(dst_strategy_file)
-    values = merge_files(rank_files(src_checkpoints_dir), _strategies(src_strategy_file))
+    _, values = merge_folder(src_checkpoints_dir, _strategies(src_strategy_file))
     for rank in range(target.device_num if target else 1):
         path = Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
         write_file(path, shards_for(values, target, rank))

@@ -19,3 +19,8 @@ def check_format(function: str, format: str) -> None:
         raise ValueError(
             f"{function} at {user_line()} takes the format 'ckpt' or 'safetensors', not {format!r}."
         )
+
+
+def check_async_save(async_save: object) -> None:
+    if async_save not in (False, True, "process", "thread"):
+        raise ValueError(f"async_save at {user_line()} is a bool, 'process' or 'thread'.")

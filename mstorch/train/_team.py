@@ -16,6 +16,7 @@ class Point(IntEnum):
     EVAL = auto()
     CLOCK = auto()
     CHECKPOINT = auto()
+    SIGNAL = auto()
     MONITOR = auto()
     # Every rank reaches these.
     START = auto()

@@ -12,10 +12,12 @@ from .. import amp
 from .._runtime.base import user_line
 from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
+from ..nn.wrap.loss_scale import ScaleLink
 from ..ops._gradients import as_root_call
 from ._batches import Batch, Reader, as_batch
 from ._evaluation import by_name, evaluators, joined, unsharded, update
 from ._plans import context_of, first_batch, only_plans, place, plan
+from ._resuming import Tracker
 from ._team import Point, Team
 from .callback._base import (
     Callback,
@@ -108,7 +110,8 @@ class Model:
         """Train from `initial_epoch` up to `epoch`.
 
         With `dataset_sink_mode` and a `sink_size`, an epoch is that many steps, and the next one
-        reads on from there.
+        reads on from there. After a load of a file that training has saved, it goes on exactly
+        where that was, if `initial_epoch` is the number of epochs that were complete.
         """
         self.fit(
             epoch, train_dataset, None, 1, callbacks, dataset_sink_mode, False, sink_size,
@@ -149,11 +152,6 @@ class Model:
             team = Team(rank)
             reader = Reader(train_dataset, team)
             size = reader.size()
-            passes, skip = (
-                divmod(initial_epoch * steps, size) if steps and size else (initial_epoch, 0)
-            )
-            reader.agree(passes if initial_epoch else None)
-            stream = reader.for_ever(skip)
             run = self._run_context(
                 team,
                 hooks,
@@ -166,19 +164,49 @@ class Model:
                 dataset_sink_mode=dataset_sink_mode,
                 sink_size=sink_size,
             )
-            args = run.original_args()
-            self._train_network.train()
-            with hooks.running("train", run):
-                while args.cur_epoch_num < epoch and not run._stops():
-                    args.cur_epoch_num += 1
-                    hooks("train_epoch_begin", run)
-                    batches = islice(stream, steps) if steps else reader.one_pass()
-                    self._train_epoch(reader.in_step(batches, run, True), hooks, run)
-                    if args.cur_epoch_num in checked:
-                        self._validate(valid_dataset, hooks.for_validation(), run)
-                    hooks("train_epoch_end", run)
-                    args.pop("metrics", None)
-                    args.pop("eval_results", None)
+            passes, skip = (
+                divmod(initial_epoch * steps, size) if steps and size else (initial_epoch, 0)
+            )
+            tracker = Tracker(run, reader, steps)
+            resumes = tracker.restore()
+            reader.agree(passes if initial_epoch else None)
+            if resumes and tracker.move_reader():
+                skip = 0
+            if tracker.lacks_validation(checked):  # It may draw random numbers.
+                unseen = self._run_context(team, CallbackList(None))
+                self._evaluate(valid_dataset, CallbackList(None), unseen)
+            with tracker.running():
+                self._train_epochs(
+                    epoch, tracker, reader.for_ever(skip), hooks, valid_dataset, checked
+                )
+
+    def _train_epochs(
+        self,
+        last: int,
+        tracker: Tracker,
+        stream: Iterator[Batch],
+        hooks: CallbackList,
+        valid_dataset: Any,
+        checked: Collection[int],
+    ) -> None:
+        run, reader, steps = tracker.run, tracker.reader, tracker.steps
+        args = run.original_args()
+        if isinstance(self._manager, amp.DynamicLossScaleManager):
+            self._manager._follow(ScaleLink.of(self._optimizer).get())
+        self._train_network.train()
+        with hooks.running("train", run):
+            while args.cur_epoch_num < last and not run._stops():
+                args.cur_epoch_num += 1
+                hooks("train_epoch_begin", run)
+                run._step = tracker.steps_done_in(args.cur_epoch_num)
+                batches = islice(stream, steps - run._step) if steps else reader.one_pass()
+                self._train_epoch(reader.in_step(batches, run, True), hooks, tracker)
+                if args.cur_epoch_num in checked:
+                    self._validate(valid_dataset, hooks.for_validation(), run)
+                tracker.epoch_ended()
+                hooks("train_epoch_end", run)
+                args.pop("metrics", None)
+                args.pop("eval_results", None)
 
     def _run_context(self, team: Team, hooks: CallbackList, **args: Any) -> RunContext:
         args = {"cur_step_num": 0, "net_outputs": None, **args}
@@ -196,8 +224,9 @@ class Model:
         run._watched = any(team.gather(Point.START, bool(hooks.callbacks)))
         return run
 
-    def _train_epoch(self, batches: Iterator[Any], hooks: CallbackList, run: RunContext) -> None:
-        args, run._step = run.original_args(), 0
+    def _train_epoch(self, batches: Iterator[Any], hooks: CallbackList, tracker: Tracker) -> None:
+        run = tracker.run
+        args = run.original_args()
         for batch in batches:
             run._step += 1
             args.cur_step_num += 1
@@ -209,6 +238,7 @@ class Model:
             args.net_outputs = unsharded(outputs) if run._watched else outputs
             if self._manager and self._manager.get_drop_overflow_update():
                 self._manager.update_loss_scale(bool(outputs[1]))
+            tracker.step_ended()
             hooks("train_step_end", run)
         if not run._step and not run.get_stop_requested():
             raise ValueError(

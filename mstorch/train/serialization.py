@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from .._missing import NotOffered, explain_missing
-from .._runtime.base import no_dispatch, user_line
-from .._runtime.state import Rank, current
-from .._runtime.tensor import is_optimizer_state
-from .._sharding.layout import Box, Layout
-from ..checkpoint._files import PathLike, read_file, write_file
-from ..checkpoint._live import held_by, is_lazy, redistributed, together
+from .._runtime.base import user_line
+from .._runtime.state import current
+from ..checkpoint._background import is_saving
+from ..checkpoint._files import PathLike, read_file
+from ..checkpoint._live import is_sliced
 from ..checkpoint._named import as_parameter, load_by_name, named_tensors, refuse_encryption
-from ..checkpoint._stored import CheckpointError, StoredTensor
+from ..checkpoint._named_save import NamedSave
+from ..checkpoint._participants import Participants
+from ..checkpoint._stored import CheckpointError
 from ..common.parameter import Parameter
 from ._distributed_checkpoints import (
     build_searched_strategy,
@@ -32,7 +31,7 @@ from ._distributed_checkpoints import (
     transform_checkpoint_by_rank,
     transform_checkpoints,
 )
-from ._file_arguments import check_format, check_types
+from ._file_arguments import check_async_save, check_format, check_types
 
 __all__ = [
     "async_ckpt_thread_status",
@@ -77,68 +76,6 @@ def _by_name(save_obj: Any) -> dict[str, Any]:
     return values
 
 
-def _to_store(rank: Rank, name: Any, value: Any) -> StoredTensor | str:
-    if isinstance(value, torch.Generator):
-        value = value.get_state()
-    elif isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, str):
-        value = torch.from_numpy(np.array(value))
-    elif isinstance(value, (bool, int, float)):
-        value = torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
-    if not isinstance(name, str) or not isinstance(value, (str, torch.Tensor)):
-        raise TypeError(
-            f"save_checkpoint at {user_line()} stores tensors, numbers and strings under names, "
-            f"not a {type(value).__name__} under {name!r}."
-        )
-    return value if isinstance(value, str) else held_by(rank, value)
-
-
-def _write_gathered(rank: Rank, path: str, values: dict[str, Any], crc: bool) -> None:
-    """All ranks gather one tensor at a time, and the first that asks for a path writes it."""
-    order = sorted(values) if path.endswith("safetensors") else values
-    shards = {name: values[name] for name in order if getattr(values[name], "slice_of", None)}
-    layouts = [(name, shard.dtype, shard.slice_of.layout) for name, shard in shards.items()]
-    places, plans = zip(*rank.transport.all_gather_object(((socket.gethostname(), path), layouts)))
-    if any(plan != layouts for plan in plans):
-        raise CheckpointError(f"The ranks give save_checkpoint at {user_line()} different tensors.")
-    waiting = {
-        name: shard for name, shard in shards.items() if 0 not in shard.slice_of.layout.shape
-    }
-
-    def gathered(name: str) -> StoredTensor:
-        shape = shards[name].slice_of.layout.shape
-
-        def fetch(box: Box) -> torch.Tensor:
-            return redistributed(rank, waiting.pop(name), Layout.replicated(shape, rank.world))[box]
-
-        return StoredTensor(shards[name].dtype, shape, fetch)
-
-    def write() -> None:
-        full_tensors = {name: gathered(name) for name in shards}
-        try:
-            if places.index(places[rank.index]) == rank.index:
-                write_file(path, {**values, **full_tensors}, crc)
-        finally:  # The others need this rank's shards even if its disk is full.
-            for name in list(waiting):
-                full_tensors[name].fetch(())
-
-    together(rank, write, "save_checkpoint")
-
-
-def _lazy_state_slices(tensors: dict[str, Any], values: dict[str, Any]) -> dict[str, StoredTensor]:
-    """Shard uninitialized optimizer state like its parameter, so that no rank draws all of it."""
-    slices = {}
-    for name, tensor in tensors.items():
-        note = getattr(values.get(name.partition(".")[2]), "slice_of", None)
-        if (
-            note
-            and is_lazy(tensor)
-            and is_optimizer_state(tensor)
-            and tensor.shape == note.layout.shape
-        ):
-            slices[name] = values[name].part(note.layout.box(note.rank), note)
-    return slices
-
-
 def save_checkpoint(
     save_obj: Any,
     ckpt_file_name: PathLike,
@@ -152,10 +89,11 @@ def save_checkpoint(
     format: str = "ckpt",
     **kwargs: Any,
 ) -> None:
-    """Write a net, a list of Parameters or a dict of tensors. The file is complete on return.
+    """Write a net, a list of Parameters or a dict of tensors.
 
-    Sharded tensors are gathered, so then every rank must call it. Without `integrated_save`, a
-    rank writes its own slices, and needs a file name of its own.
+    If any is sharded, every rank must call it. They are then gathered; without `integrated_save`,
+    a rank writes its own slices, and needs a file name of its own. With `async_save`, it returns
+    once the values are copied, and the next save, load or exit waits for the file.
     """
     check_types(
         "save_checkpoint",
@@ -168,25 +106,22 @@ def save_checkpoint(
     )
     check_format("save_checkpoint", format)
     refuse_encryption(enc_key)
-    if async_save not in (False, True, "process", "thread"):
-        raise ValueError(f"async_save at {user_line()} is a bool, 'process' or 'thread'.")
+    check_async_save(async_save)
     rank, path = current(), os.path.abspath(ckpt_file_name)
     if os.path.isdir(path):
         raise IsADirectoryError(f"save_checkpoint at {user_line()} needs a file name, not {path}.")
     if not path.endswith((f".{format}", ".safetensors")):
         path += f".{format}"
     chosen = {n: v for n, v in _by_name(save_obj).items() if not choice_func or choice_func(n)}
-    with no_dispatch():
-        values = {n: _to_store(rank, n, v) for n, v in {**chosen, **(append_dict or {})}.items()}
-        if integrated_save and any(getattr(value, "slice_of", None) for value in values.values()):
-            _write_gathered(rank, path, values, crc_check)
-        else:
-            write_file(path, values | _lazy_state_slices(chosen, values), crc_check)
+    extra = append_dict or {}
+    takes_all = any(is_sliced(rank, value) for value in (*chosen.values(), *extra.values()))
+    ranks = Participants(rank, "Saving", f"to {path}", None if takes_all else (rank.index,))
+    NamedSave(ranks, path, integrated_save, crc_check).run(save_obj, chosen, extra, not async_save)
 
 
 def async_ckpt_thread_status() -> bool:
-    """Whether a save is still running. None ever is."""
-    return False
+    """Whether a save is still being written in the background."""
+    return is_saving()
 
 
 def _prefixes(given: str | Sequence[str] | None) -> tuple[str, ...]:

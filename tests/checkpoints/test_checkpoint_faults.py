@@ -86,6 +86,26 @@ def test_a_net_that_does_not_fit_is_named_and_unchanged(tmp_path):
     refused(tmp_path, "tied", lambda: Fn(None, a=(p := ms.Parameter(normal(8, seed=2))), w=p))
 
 
+@pytest.mark.parametrize("form", ["folder", "file", "dict", "files"])
+def test_a_load_that_matches_no_weight_is_refused(tmp_path, form):
+    def training(**weights):
+        net = Fn(None, **weights)
+        return nn.TrainOneStepCell(net, nn.Adam(net.trainable_params()))
+
+    path, other = tmp_path / "a.ckpt", training(v=normal(3))
+    checkpoint.save(tmp_path, training(w=normal(3)))
+    ms.save_checkpoint(training(w=normal(3)), path)
+    loads = {
+        "folder": lambda net: checkpoint.load(tmp_path, net, strict=False),
+        "file": lambda net: checkpoint.load(path, net, strict=False),
+        "dict": lambda net: ms.load_param_into_net(net, ms.load_checkpoint(path)),
+        "files": lambda net: ms.load_distributed_checkpoint(net, [path]),
+    }
+    for net in (other, other.network):
+        with pytest.raises(CheckpointError, match=r"faults\.py.* the part .*that was saved"):
+            loads[form](net)
+
+
 def test_nothing_is_unpickled(tmp_path, monkeypatch):
     class Marks:
         def __reduce__(self):

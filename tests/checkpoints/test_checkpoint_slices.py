@@ -1,6 +1,7 @@
 """MindSpore's per-rank files, and the commands that inspect and merge checkpoints."""
 
 import json
+import shutil
 import sys
 import weakref
 
@@ -90,7 +91,7 @@ def test_any_world_loads_all_the_files(job):
     resumes(lambda cell: files.load_distributed_checkpoint(cell, job[1]), COLUMNS, 3)
     with pytest.raises(CheckpointError, match=r"slices of w, .* are missing"):
         files.load_distributed_checkpoint(trained(None, 0), job[1][:1])
-    with pytest.raises(CheckpointError, match="different steps"):
+    with pytest.raises(CheckpointError, match="different saves"):
         files.load_distributed_checkpoint(
             trained(None, 0), [*job[1][:3], job[1][3].with_stem("a-5")]
         )
@@ -232,3 +233,57 @@ def test_inspect_and_merge(job, tmp_path, monkeypatch, capsys):
     assert lines == ["w      float32   [8, 5]", "scale  float32   [1]", "2 tensors, 164 bytes"]
     with pytest.raises(SystemExit, match="no save to it has finished"):
         command(monkeypatch, "inspect", tmp_path)
+
+
+@pytest.mark.parametrize("format", ["ckpt", "safetensors"])
+def test_every_reader_checks_a_checksum_that_is_there(tmp_path, monkeypatch, format):
+    path, net = tmp_path / "rank_0" / f"a.{format}", trained(None, 0).network
+    readers = [
+        lambda: files.load_checkpoint(path),
+        lambda: checkpoint.load(path, net),
+        lambda: files.load_distributed_checkpoint(net, [path]),
+        lambda: files.transform_checkpoints(tmp_path, tmp_path / "out", "b"),
+        lambda: files.transform_checkpoint_by_rank(0, {0: path}, tmp_path / "c.ckpt"),
+        lambda: command(monkeypatch, "inspect", path),
+        lambda: command(monkeypatch, "merge", tmp_path, tmp_path / "d.ckpt"),
+    ]
+    files.save_checkpoint(net, path, crc_check=True, format=format)
+    for read in readers:
+        read()
+    data = bytearray(path.read_bytes())
+    data[data.index(net.w.asnumpy().tobytes()) + 9] ^= 1
+    path.write_bytes(data)
+    for read in readers:
+        with pytest.raises((CheckpointError, SystemExit), match="CRC"):
+            read()
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_slices_of_different_saves_do_not_join(job, tmp_path, transformed):
+    """These files hold no count of steps."""
+
+    def save():
+        for steps in (1, 2):
+            path = tmp_path / f"{steps}" / f"rank_{get_rank()}" / f"a{get_rank()}.ckpt"
+            files.save_checkpoint(trained(COLUMNS, steps).network, path, transformed)
+
+    on_ranks(save, 3)
+    for folder in (tmp_path / "1", tmp_path / "2") if transformed else ():
+        files.transform_checkpoints(folder, folder, "a", None, job[0] / "new")
+    paths = [tmp_path / f"{1 + (i == 2)}" / f"rank_{i}" / f"a{i}.ckpt" for i in range(3)]
+
+    def refused(read):
+        with pytest.raises(CheckpointError, match="ranks 0 and 2 come from different saves"):
+            read(trained(None, 0).network)
+
+    refused(lambda net: files.load_distributed_checkpoint(net, paths))
+    refused(lambda _: files.merge_sliced_parameter([files.load_checkpoint(p)["w"] for p in paths]))
+    on_ranks(lambda: refused(lambda net: files.load_checkpoint(paths[get_rank()], net)), 3)
+
+
+def test_a_save_that_only_some_ranks_have_finished_is_passed_over(job, tmp_path):
+    shutil.copytree(job[0], tmp_path / "a")
+    (tmp_path / "a" / "rank_2" / job[1][2].name).unlink()
+    with pytest.warns(UserWarning, match="a-10.* for only some ranks"):
+        files.transform_checkpoints(tmp_path / "a", tmp_path, "b")
+    close(files.load_checkpoint(tmp_path / "rank_0" / "b0.ckpt")["w"], trained(None, 1).network.w)

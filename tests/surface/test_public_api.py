@@ -155,7 +155,7 @@ TYPES = {
     "ops.MatMul": r"def \(transpose_a: .*\) -> mstorch\.ops\.[\w.]+\.MatMul",
     "ops.add": r"(Overload\()?def \(input: .*Tensor.*\) -> .*",
     "ms.Model": r"def \(network: torch\..*\) -> mstorch\.train\.model\.Model",
-    "ms.checkpoint.save": r"def \(folder: .*PathLike.*, net: torch\..*\)",
+    "ms.checkpoint.save": r"Overload\(def \(folder: .*PathLike.*, net: torch\..*Future.*\)",
     "ms.parallel.load_checkpoint": r"def \(ckpt_file_name: .*\) -> .*",
     "ms.Tensor([1.0])": r"mstorch\.common\.tensor\.Tensor",
     "ms.Parameter(ms.Tensor([1.0]))": r"mstorch\.common\.parameter\.Parameter",

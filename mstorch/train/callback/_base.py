@@ -37,6 +37,8 @@ class RunContext:
         self._team = Team(current(), (current().index,))  # In a loop of the user's, no rank waits.
         self._watched = True  # whether any rank has callbacks
         self._step = 0  # within the epoch, where a Model counts it
+        self._done = 0  # the steps that a Model has finished in this run
+        self._earlier = 0  # and those of the run that it resumes
 
     def original_args(self) -> Any:
         """`net_outputs`, `cur_epoch_num`, `cur_step_num`, `batch_num`, `train_network` and more."""

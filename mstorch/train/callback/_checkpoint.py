@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import socket
+import signal
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,11 +18,16 @@ import torch
 
 from ..._runtime.base import ParallelError, user_line
 from ..._runtime.state import current, position
-from ..._runtime.tensor import is_sharded
+from ...checkpoint._background import finish_saves
 from ...checkpoint._files import FORMATS, PathLike
-from ...checkpoint._named import refuse_encryption
+from ...checkpoint._live import is_sliced
+from ...checkpoint._named import named_tensors, refuse_encryption
+from ...checkpoint._named_save import NamedSave
+from ...checkpoint._participants import Participants
+from ...checkpoint._preemption import deferring_sigterm, has_had_sigterm
+from ...checkpoint._resume import Resume, note_of, resume_now
+from .._file_arguments import check_async_save
 from .._team import Point
-from ..serialization import save_checkpoint
 from ._base import Callback, RunContext, require_count
 
 _COUNTERS = {"epoch_num": "cur_epoch_num", "step_num": "cur_step_num"}
@@ -68,6 +76,7 @@ class CheckpointConfig:
         if format not in FORMATS:
             raise ValueError(f"CheckpointConfig at {user_line()} takes a format of {[*FORMATS]}.")
         refuse_encryption(enc_key)
+        check_async_save(async_save)
         self.save_checkpoint_steps = steps
         self.save_checkpoint_seconds = None if steps else seconds
         self.keep_checkpoint_max = most if most or minutes else 1
@@ -113,6 +122,8 @@ class ModelCheckpoint(Callback):
     It deletes only files that it has written. If ranks name one file, the first writes it, or
     where their values differ, each writes into a folder `rank_<n>` there. `prefix` and `directory`
     may be functions of the run's arguments; such a prefix is the full name.
+
+    With `exception_save`, SIGTERM ends the program after the running step, with a last file.
     """
 
     _prefix: Any
@@ -136,11 +147,23 @@ class ModelCheckpoint(Callback):
         self._written: dict[Any, dict[Path, float]] = defaultdict(dict)  # when, oldest first
         self._run: RunContext | None = None
         self._saved_step, self._saved_time = 0, monotonic()
+        self._entered, self._run_id = ExitStack(), ""
+        self._last_step: tuple[int, Resume] | None = None  # kept for a failure within the next
         self.latest_ckpt_file_name = ""
+
+    def __enter__(self) -> ModelCheckpoint:
+        if self._config.exception_save:
+            self._entered.enter_context(deferring_sigterm())
+        return self
 
     def begin(self, run_context: RunContext) -> None:
         """Start counting steps for a new run."""
         self._run, self._saved_step = run_context, 0
+        if run_context.original_args().get("mode") == "eval":
+            self._entered.close()
+        if self._config.exception_save:
+            self._run_id = run_context._team.gather(Point.SIGNAL, uuid.uuid4().hex[:12])[0]
+            self._keep_step(run_context)
 
     def step_end(self, run_context: RunContext) -> None:
         """Save if enough steps or seconds have passed since the last file."""
@@ -154,19 +177,60 @@ class ModelCheckpoint(Callback):
             due = False
         if due:
             self._save(run_context)
+        self._keep_step(run_context)
+        self._end_if_told()
+
+    def on_eval_step_end(self, run_context: RunContext) -> None:
+        """A validation within training may last longer than the job has left after SIGTERM."""
+        if run_context is self._run:
+            self.step_end(run_context)
+        else:
+            self._end_if_told()
 
     def end(self, run_context: RunContext) -> None:
-        """Save the last step of training, unless it is saved already."""
+        """Save the last step of training, unless it is saved already, and wait for the file."""
         self._save(run_context)
+        finish_saves(current())
 
     def __exit__(self, *error: Any) -> None:
-        """After an exception the other ranks may be gone, so each saves what it holds."""
         run, self._run = self._run, None
-        if error and error[0] and self._config.exception_save and run and run._step:
-            (index, world), path = position(current()), self._path(run, "_breakpoint")
-            self._write(
-                run, path.parent / f"rank_{index}" / path.name if world > 1 else path, False
-            )
+        with ExitStack() as stack:
+            stack.push(lambda *_: self._entered.__exit__(*error or [None] * 3))
+            if error and error[0] and self._config.exception_save and run and run._step:
+                stack.callback(self._save_alone, run)
+            finish_saves(current())
+
+    def _keep_step(self, run: RunContext) -> None:
+        if self._config.exception_save and run.original_args().get("mode") != "eval":
+            self._last_step = run._done, self._resume_now(run)
+
+    def _resume_now(self, run: RunContext) -> Resume:
+        return resume_now(current(), self._network(run), run.original_args().get("optimizer"))
+
+    def _note(self, run: RunContext) -> str:
+        """Of the last finished step. What came after may have drawn random numbers."""
+        done, kept = self._last_step or (None, None)
+        return note_of(current(), kept if kept and done == run._done else self._resume_now(run))
+
+    def _end_if_told(self) -> None:
+        run = self._run
+        if not (run and self._config.exception_save and run.original_args().get("mode") != "eval"):
+            return
+        if any(run._team.gather(Point.SIGNAL, has_had_sigterm())):
+            self._save_together(run, "_breakpoint", self._note(run))
+            finish_saves(current())
+            self._run = None
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _save_alone(self, run: RunContext) -> None:
+        """After an exception the other ranks may be gone, so each saves what it holds."""
+        rank, path = current(), self._path(run, "_breakpoint")
+        index, world = position(rank)
+        path = path.parent / f"rank_{index}" / path.name if world > 1 else path
+        ranks = Participants(rank, "Saving", f"to {path}", (rank.index,))
+        ranks.id = f"{self._run_id} after {run._done} steps"
+        save = NamedSave(ranks, str(path), False, self._config.crc_check, self._note(run))
+        self._write(run, save, True)
 
     def _path(self, run: RunContext, ending: str = "") -> Path:
         args = run.original_args()
@@ -182,53 +246,46 @@ class ModelCheckpoint(Callback):
         return run.original_args()["train_network"] if chosen is None else chosen
 
     def _save(self, run: RunContext) -> None:
-        args, rank = run.original_args(), current()
-        if args["cur_step_num"] == self._saved_step or args.get("mode") == "eval":
-            return
-        self._saved_step, self._saved_time = args["cur_step_num"], monotonic()
-        path, tensors = self._path(run), self._network(run).state_dict(keep_vars=True).values()
-        sharded = any(map(is_sharded, tensors))
-        gathers = sharded and self._config.integrated_save
-        own = (
-            any(getattr(t, "layerwise_parallel", False) for t in tensors)
-            and not rank.config.global_view
-        )
-        here = socket.gethostname(), path.resolve()
-        places = run._team.meet(Point.CHECKPOINT, here)
-        if gathers and len(places) < len(run._team.members):
+        args = run.original_args()
+        if args["cur_step_num"] != self._saved_step and args.get("mode") != "eval":
+            self._saved_step, self._saved_time = args["cur_step_num"], monotonic()
+            self._save_together(run, "", note_of(current(), self._resume_now(run)))
+
+    def _save_together(self, run: RunContext, ending: str, note: str) -> None:
+        config, rank, path = self._config, current(), self._path(run, ending)
+        tensors = named_tensors(self._network(run)).values()
+        sharded = any(is_sliced(rank, tensor) for tensor in tensors)
+        gathers = sharded and config.integrated_save
+        layerwise = any(getattr(tensor, "layerwise_parallel", False) for tensor in tensors)
+        group = tuple(run._team.meet(Point.CHECKPOINT))
+        if gathers and len(group) < len(run._team.members):
             raise ParallelError(
-                f"At {user_line()}, only the ranks {list(places)} save a checkpoint, and it needs "
+                f"At {user_line()}, only the ranks {list(group)} save a checkpoint, and it needs "
                 "the shards of all. Give every rank the ModelCheckpoint."
             )
-        writes = next(r for r, place in places.items() if place == here) == rank.index
-        if (own or (sharded and not gathers)) and sum(p == here[1] for _, p in places.values()) > 1:
-            path, writes = path.parent / f"rank_{rank.index}" / path.name, True
-        if writes or gathers:
-            self._write(run, path, self._config.integrated_save)
-        if writes and not callable(self._prefix):
-            self._prune(path)
+        if sharded and len(run._team.members) == 1:  # A loop of the user's has no team.
+            group = rank.transport.everyone
+        ranks = Participants(rank, "Saving", f"to {path}", group)
+        differs = (layerwise and not rank.config.global_view) or (sharded and not gathers)
+        if ranks.gather(path.resolve()).count(path.resolve()) > 1 and differs:
+            path = path.parent / f"rank_{rank.index}" / path.name
+        save = NamedSave(ranks, str(path), config.integrated_save, config.crc_check, note)
+        if not callable(self._prefix) and not ending:
+            save.when_committed = partial(self._prune, path, monotonic())
+        self._write(run, save, not config.async_save)
         self.latest_ckpt_file_name = str(path)
 
-    def _write(self, run: RunContext, path: Path, integrated: bool) -> None:
-        config, args = self._config, run.original_args()
-        extra = dict(config.append_dict)
+    def _write(self, run: RunContext, save: NamedSave, wait: bool) -> None:
+        net, args, extra = self._network(run), run.original_args(), dict(self._config.append_dict)
         extra.update({k: extra[k] + args[name] for k, name in _COUNTERS.items() if k in extra})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_checkpoint(
-            self._network(run),
-            path,
-            integrated,
-            append_dict=extra,
-            crc_check=config.crc_check,
-            format=config.format,
-        )
+        save.run(net, named_tensors(net), extra, wait)
 
-    def _prune(self, newest: Path) -> None:
-        """Delete old files, once the new one is complete. The newest always stays."""
+    def _prune(self, newest: Path, now: float) -> None:
+        """Delete old files, once all ranks have the new one. The newest always stays."""
         config, written = self._config, self._written[newest.parent]
         written.pop(newest, None)
         older = list(written)
-        written[newest] = monotonic()
+        written[newest] = now
         if config.keep_checkpoint_max:
             stale = list(written)[: -config.keep_checkpoint_max]
         else:

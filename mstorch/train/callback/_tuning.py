@@ -38,14 +38,17 @@ def _value(rate: Any) -> float:
 
 
 class LearningRateScheduler(Callback):
-    """After each step, the rate becomes `learning_rate_function(rate, cur_step_num)`."""
+    """After each step, the rate becomes `learning_rate_function(rate, cur_step_num)`.
+
+    In a run that resumes from a checkpoint, the steps before that count too.
+    """
 
     def __init__(self, learning_rate_function: Callable[[float, int], Any]) -> None:
         self.learning_rate_function = learning_rate_function
 
     def step_end(self, run_context: RunContext) -> None:
         """Set the next step's learning rate, in every parameter group."""
-        step = run_context.original_args()["cur_step_num"]
+        step = run_context._earlier + run_context.original_args()["cur_step_num"]
         for rate in _rates(self, run_context):
             rate.set_data(float(self.learning_rate_function(_value(rate), step)))
 
