@@ -59,6 +59,7 @@ class Dataset(Stream):
         for name in ("_shard", "_batch_size", "_repeats", "_classes"):
             setattr(result, name, changed.get(name, getattr(self, name)))
         result._depth = self._depth + 1
+        result._resumed.label += f" after {result._depth} steps"
         return result
 
     _depth = 0  # steps since the source; part of the random key, so that steps draw differently

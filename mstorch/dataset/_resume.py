@@ -38,6 +38,11 @@ class EpochCount(Resumable):
         self.epoch, self.rows = map(int, state)
         self.is_restored = True
 
+    def go_to(self, data: Stream, epoch: int) -> None:
+        """For a reader that counts the epochs itself, whatever a load has restored."""
+        self.catch_up()
+        data._epoch, self.rows, self.is_restored = epoch, 0, False
+
     def apply(self, data: Stream) -> None:
         """Call this before reading. Only now is the size asked for, which may take a pass."""
         self.catch_up()

@@ -56,7 +56,9 @@ class Reader:
         sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
         sampler = getattr(data, "sampler", None) if sampler is None else sampler
         self.sampler: Any = sampler if hasattr(sampler, "set_epoch") else None
-        self.epoch = data._key()[1] if isinstance(data, Dataset) else getattr(sampler, "epoch", 0)
+        inner = data if isinstance(data, Dataset) else getattr(data, "dataset", None)
+        self.counted = inner if isinstance(inner, Dataset) else None  # perhaps in a DataLoader
+        self.epoch = self.counted._key()[1] if self.counted else getattr(sampler, "epoch", 0)
         self.seed = config.get_seed()
         self.place: PassPlace | None = None  # after the batch that was read last
         self._rest: Iterator[Any] | None = None  # of a pass that has been resumed
@@ -77,8 +79,8 @@ class Reader:
         return None
 
     def _start(self, epoch: int) -> None:
-        if isinstance(self.data, Dataset):
-            self.data._epoch = epoch
+        if self.counted:
+            self.counted._resumed.go_to(self.counted, epoch)
         elif self.sampler is not None:
             self.sampler.set_epoch(epoch)
 

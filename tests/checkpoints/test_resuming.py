@@ -67,6 +67,19 @@ def test_a_data_set_goes_on_with_its_epoch(tmp_path, stop, built_first):
     close(on_ranks(lambda: run(True), 2), [want[stop:]] * 2, 0, 0)
 
 
+def test_the_workers_of_a_loader_go_on_with_the_epoch_too(tmp_path):
+    def epochs(count):
+        loader = DataLoader(rows(22, shuffle=True), None, num_workers=1)
+        return [y for _ in range(count) for _, y in loader], loader
+
+    net, want = Fn(None, w=normal(2)), epochs(3)[0]
+    loader = epochs(1)[1]
+    checkpoint.save(tmp_path, net)
+    del loader
+    checkpoint.load(tmp_path, net)
+    close(epochs(2)[0], want[1:], 0, 0)
+
+
 @pytest.mark.parametrize("built_first", [True, False])
 @pytest.mark.parametrize("kind", ["cell", "scaler"])
 def test_the_loss_scale_comes_with_the_optimizer(tmp_path, kind, built_first):
@@ -102,6 +115,8 @@ def noisy(x):
 def data_of(kind):
     if kind == "loader":
         return DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 8, shuffle=True)
+    if kind == "both":
+        return DataLoader(rows(8, shuffle=True), None)
     return ds.NumpySlicesDataset((X, Y), shuffle=True).map(noisy).batch(8)
 
 
@@ -135,7 +150,7 @@ def from_file(path):
 
 @pytest.mark.parametrize(
     ("data", "format", "length"),
-    [("set", "ckpt", 3), ("loader", "safetensors", 3), ("loader", "ckpt", 2)],
+    [("set", "ckpt", 3), ("loader", "safetensors", 3), ("both", "ckpt", 2)],
 )
 def test_a_model_goes_on_from_any_step(tmp_path, data, format, length):
     sink = {"dataset_sink_mode": length != 3, "sink_size": length}
