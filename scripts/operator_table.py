@@ -29,8 +29,32 @@ function share one. Each row shows a rule's signature on one of its examples:
 - Where a letter under "Exchanges on" is sharded, the operator communicates by itself: it combines
   maxima or statistics, or fetches halos or rows.
 
-Any other function gathers its inputs and runs replicated, and `explain` marks it.
+Any other function gathers its inputs and runs replicated. So does a call in which nothing may stay
+sharded, such as sorting a vector. `explain` marks both, and `strict=True` refuses them.
 """
+
+
+BATCHED = """## Batch dimensions
+
+These operators of torch share one rule. Their batch dimensions stay sharded, and torch's own kernel
+runs on each shard. The dimensions that they work on, and their weights, are replicated. Where a
+kernel checks values, as `inv` does for a singular matrix, every rank raises its error.
+
+`randn_like`, `normal_` and torch's other draws in a tensor's shape give torch's own numbers. Each
+rank draws the global tensor for a moment, and keeps its shard.
+"""
+
+
+def is_entry(rule: Rule) -> bool:
+    return ".batched." in rule.family
+
+
+def entries() -> Iterator[str]:
+    """A paragraph for each table of operators with batch dimensions."""
+    for family in sorted({rule.family for rule in RULES.values() if is_entry(rule)}):
+        summary = (importlib.import_module(family).__doc__ or "").splitlines()[0]
+        declared = names(function for function, rule in RULES.items() if rule.family == family)
+        yield textwrap.fill(f"- {summary} {code(declared)}", 100, subsequent_indent="  ")
 
 
 def filled(value: Any) -> Any:
@@ -62,7 +86,8 @@ def described(rule: Rule, example: Example) -> tuple[str, str]:
 
 def names(functions: Iterable[Any]) -> list[str]:
     found = (getattr(function, "__name__", "").strip("_") for function in functions)
-    return sorted({name for name in found if name.isidentifier()})
+    found = (re.sub("^(linalg|fft|special)_", r"\1.", name) for name in found)
+    return sorted({name for name in found if name.replace(".", "").isidentifier()})
 
 
 def code(words: Iterable[str]) -> str:
@@ -98,7 +123,8 @@ def families() -> dict[str, list[str]]:
     """The rows of the table, by the module that declares their rules."""
     functions = defaultdict(list)
     for function, rule in RULES.items():
-        if rule.examples:  # Without any, it is another spelling of one that has.
+        # A rule without examples is another spelling of one that has some.
+        if rule.examples and not is_entry(rule):
             functions[rule].append(function)
     rows, users = defaultdict(list), primitives()
     for rule, declared in functions.items():
@@ -110,6 +136,11 @@ def families() -> dict[str, list[str]]:
     return rows
 
 
+def is_operator(function: Any) -> bool:
+    """torch's collectives have rewrites too, which only refuse sharded tensors."""
+    return not re.search("distributed|c10d|dtensor", str(getattr(function, "__module__", "")))
+
+
 def page() -> str:
     parts = [INTRODUCTION]
     for family, rows in sorted(families().items()):
@@ -117,8 +148,9 @@ def page() -> str:
         title = family.rpartition(".")[2].replace("_", " ").capitalize()
         header = "| Primitives | Functions | Signature | Exchanges on |\n| --- | --- | --- | --- |"
         parts.append("\n".join([f"## {title}\n\n{summary}\n\n{header}", *sorted(rows), ""]))
+    parts.append("\n".join([BATCHED, *entries(), ""]))
     lists = {
-        "Composed from the rules above": names(REWRITES),
+        "Composed from the rules above": names(filter(is_operator, REWRITES)),
         "Primitives in `ops`": sorted(set(ops.operations.__all__)),
         "Functions in `ops`": sorted(set(ops.functional.__all__)),
         "Names in `nn`": sorted(nn.__all__),

@@ -1,15 +1,18 @@
-"""The rarer forms in which torch accepts arguments."""
+"""What many rules need to find torch's functions and to read their arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import wraps
+from collections.abc import Iterable, Mapping
+from functools import partial, reduce, wraps
 from types import NotImplementedType
 
+import torch
 from torch import Tensor
 
-from .._runtime.base import Function
-from .._runtime.dispatch import Operand
+from .._runtime.base import Function, no_dispatch, tensors_in
+from .._runtime.dispatch import Operand, rewrite, spellings, takes
+from .._runtime.state import current
+from .._runtime.tensor import held_layout
 
 Rewritten = Tensor | NotImplementedType  # the result of a rewrite that may decline
 
@@ -29,9 +32,35 @@ def torch_keywords(compose: Function) -> Function:
     """
 
     @wraps(compose)
-    def composed(*args: object, **kwargs: object) -> object:
+    def without_out(*args: object, **kwargs: object) -> object:
         if kwargs.pop("out", None) is not None:
             return NotImplemented
         return compose(*args, **kwargs)
 
-    return composed
+    return without_out
+
+
+def functions_named(name: str) -> list[Function]:
+    """All that torch has under a name, which may be in a module of its own, as "linalg.inv" is."""
+    *path, own = name.split(".")
+    func = getattr(reduce(getattr, path, torch), own, None)
+    return spellings(own) if not path else [func] if func else []
+
+
+def composed(compositions: Mapping[str, Function]) -> None:
+    """Rewrite the operators of these names, where an input is sharded.
+
+    A call that does not fit the composition's parameters is left to torch.
+    """
+    for names, compose in compositions.items():
+        for func in (func for name in names.split() for func in functions_named(name)):
+            rewrite(func)(partial(_where_sharded, compose))
+
+
+def _where_sharded(compose: Function, /, *args: object, **kwargs: object) -> object:
+    rank = current()
+    if kwargs.pop("out", None) is not None or not takes(compose, len(args), tuple(kwargs)):
+        return NotImplemented
+    with no_dispatch():
+        is_sharded = any(held_layout(rank, t).axes for t in tensors_in((args, kwargs)))
+    return compose(*args, **kwargs) if is_sharded else NotImplemented

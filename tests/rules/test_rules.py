@@ -19,12 +19,19 @@ from mstorch.ops import operations as P
 from support import Fn, normal, on_ranks, random_layout
 
 EXAMPLES = [example for rule in dict.fromkeys(RULES.values()) for example in rule.examples]
+pytestmark = pytest.mark.filterwarnings("ignore:torch.* is deprecated", "ignore:.*non-contiguous")
+
 WORLDS = 4, 6, 8
 SAMPLED = {"even": 1, "uneven": 2, "empty": 2}  # strategies, without --all-strategies
 
 
 def label(example):
     return example.func.__name__.strip("_")
+
+
+def is_entry(example):
+    """Whether it is one of the many that share the rule for batch dimensions."""
+    return ".batched." in RULES[example.func].family
 
 
 def generator(example, *more):
@@ -41,18 +48,25 @@ def draw(sample, sizes):
     if kind in ("bool", "int"):
         values = torch.randint(-3, 4, shape)
         return values > 1 if kind == "bool" else values
+    if kind == "pivots":  # LAPACK's for no exchange of rows
+        return torch.arange(1, shape[-1] + 1, dtype=torch.int32).expand(shape).clone()
     values = {
         "real": lambda: torch.randn(shape),
         "ties": lambda: torch.randint(-2, 3, shape),
         "unit": lambda: torch.rand(shape) * 0.8 + 0.1,
         "positive": lambda: torch.rand(shape) + 0.5,
         "weights": lambda: torch.rand(shape) + 0.5,
+        "definite": lambda: (m := torch.randn(shape)) @ m.mT + torch.eye(shape[-1]),
+        "fractions": lambda: torch.rand(shape),
+        "rising": lambda: torch.randn(shape).sort().values,
+        "signs": lambda: torch.randn(shape).sign(),
     }[kind]()
-    return values.double().requires_grad_(kind != "weights")
+    return values.double().requires_grad_(kind not in ("weights", "fractions", "signs"))
 
 
 def instantiate(example, world, shards, rng):
-    choices = {"even": [world], "uneven": [world + 1, world + 3], "empty": [1, 2, 3]}[shards]
+    choices = {"even": [world], "uneven": [world + 1, world + 3], "empty": [1, 2, 3]}
+    choices = choices.get(shards, [world + 1])  # In blocks of 2, shards are full, short and empty.
     sizes = {}
 
     def fill(value):
@@ -108,13 +122,17 @@ def check_example(example, world, everything):
     # A function of vectors has few strategies, and the elementwise rule has a hundred such.
     vector = all(isinstance(a, Sample) and a.dims == "a" for a in example.args)
     brief = vector and not everything and not RULES[func].local
-    for shards in [rng.choice(["uneven", "empty"])] if brief else SAMPLED:
+    kinds = [rng.choice(["uneven", "empty"])] if brief else list(SAMPLED)
+    for shards in ["mixed"] if is_entry(example) and not everything else kinds:
         call = instantiate(example, world, shards, rng)
         want = outcome(lambda args, kwargs: func(*args, **kwargs), call)
         options = all_strategies(func, call, world)
-        for counts in options if everything else sample_of(options, SAMPLED[shards], rng):
+        for counts in options if everything else sample_of(options, SAMPLED.get(shards, 0), rng):
             cases.append((f"{shards} {counts}", with_strategy(func, counts), call, (), want))
-        for _ in range(4 if everything else shards != "even"):
+        if shards == "mixed":
+            counts = rng.choice([option for option in options if world in sum(option, ())])
+            cases.append((f"{counts}", with_strategy(func, counts), call, (), want))
+        for _ in range(4 if everything else shards in ("uneven", "empty")):
             layouts = [random_layout(rng, t.shape, world) for t in tensors_in(call)]
             cases.append((f"{shards} from {layouts}", partial(dispatch, func), call, layouts, want))
 
@@ -138,8 +156,12 @@ def check_example(example, world, everything):
 def test_rule_matches_one_device(number, request):
     everything = request.config.getoption("--all-strategies")
     example = EXAMPLES[number]
-    for world in WORLDS if everything else [generator(example).choice(WORLDS)]:
+    sampled = 4 if is_entry(example) else generator(example).choice(WORLDS)
+    for world in WORLDS if everything else [sampled]:
         check_example(example, world, everything)
+
+
+ON_META = [e for e in EXAMPLES if not is_entry(e) or generator(e).random() < 0.2]
 
 
 def test_every_rule_has_an_example():
@@ -148,7 +170,7 @@ def test_every_rule_has_an_example():
     assert not bare
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=label)
+@pytest.mark.parametrize("example", ON_META, ids=label)
 def test_rule_runs_on_meta_and_predicts_its_bytes(example):
     """A stray CPU tensor would fail here, as it would on a GPU."""
     rng = generator(example)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.base import ParallelError, user_line
+from ..._runtime.base import user_line
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -267,6 +267,15 @@ def _is_vocabulary(table: Tensor, ids: Tensor) -> bool:
     return independent(layout.axes + held_layout(rank, ids).axes)
 
 
+@torch.no_grad()
+def _renormalise(table: Tensor, ids: Tensor, max_norm: float, order: float) -> None:
+    """Scale down, in place, the rows that are looked up and longer than `max_norm`."""
+    used = torch.zeros(len(table), dtype=torch.bool, device=ids.device)
+    used = torch.index_fill(used, 0, ids.reshape(-1).long(), True)
+    norms = torch.linalg.vector_norm(table, order, 1, True)
+    table.mul_(torch.where(used[:, None] & (norms > max_norm), max_norm / (norms + 1e-7), 1))
+
+
 @rewrite(F.embedding, everywhere=True)
 def _embedding(
     input: Tensor,
@@ -278,11 +287,10 @@ def _embedding(
     sparse: bool = False,
 ) -> Any:
     if max_norm is not None and is_sharded(weight):
-        raise ParallelError(
-            f"embedding at {user_line()} would rescale rows of a sharded table in place. "
-            "Use mstorch.nn.EmbeddingLookup, whose max_norm rescales the result."
-        )
-    if max_norm is not None or scale_grad_by_freq:
+        _renormalise(weight, input, max_norm, norm_type)
+    elif max_norm is not None:
+        return NotImplemented
+    if scale_grad_by_freq:
         return NotImplemented
     form = Form(sparse=sparse, outside="raise", masked=not sparse and _is_vocabulary(weight, input))
     out = dispatch(lookup, (weight, input, form), name="embedding" if form.masked else None)

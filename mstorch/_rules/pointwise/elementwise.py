@@ -37,9 +37,14 @@ _OTHERS = """where masked_fill addcdiv threshold bitwise_not copy_ fill_ zero_ e
 _RARER = """acosh arccos arccosh arcsin arcsinh arctan arctanh arctan2 angle conj_physical deg2rad
     rad2deg digamma polygamma fix i0 sinc signbit isneginf isposinf isreal logaddexp2 float_power
     heaviside nextafter ldexp gcd lcm igamma igammac bitwise_left_shift bitwise_right_shift polar
-    complex"""
+    complex mvlgamma"""
 _SPECIAL = """digamma entr erf erfc erfcx erfinv exp2 expit expm1 gammainc gammaincc gammaln i0
-    i0e i1 i1e log1p log_ndtr logit ndtr ndtri psi round sinc xlog1py xlogy zeta"""
+    i0e i1 i1e log1p log_ndtr logit ndtr ndtri psi round sinc xlog1py xlogy zeta polygamma
+    multigammaln airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 spherical_bessel_j0
+    modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
+    scaled_modified_bessel_k0 scaled_modified_bessel_k1 hermite_polynomial_h hermite_polynomial_he
+    laguerre_polynomial_l legendre_polynomial_p"""
+_SPECIAL += "".join(f" {s}chebyshev_polynomial_{k}" for s in ("", "shifted_") for k in "tuvw")
 _OPERATORS = """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv
     floordiv rfloordiv ifloordiv mod rmod imod pow rpow ipow neg pos abs invert and rand iand or ror
     ior xor rxor ixor lshift rlshift ilshift rshift rrshift irshift eq ne lt le gt ge"""

@@ -25,4 +25,5 @@ from .rule import (
     example,
     rewrite,
     spellings,
+    takes,
 )

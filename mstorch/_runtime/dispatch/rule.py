@@ -25,6 +25,7 @@ class Operand:
     """What a signature may know of a tensor."""
 
     shape: Shape
+    dtype: torch.dtype | None = None  # only to find the results' shapes: plans serve all types
 
     @property
     def ndim(self) -> int:
@@ -92,7 +93,7 @@ class Sample:
     """A random tensor. `dims` are letters, each of which the test gives a size, or fixed sizes."""
 
     dims: str
-    kind: str = "real"  # or positive, unit, bool, int, distribution, or "index <letter>"
+    kind: str = "real"  # or another that the property test knows, such as "index <letter>"
 
 
 def example(func: Function, *args: object, **kwargs: object) -> Example:
@@ -105,7 +106,7 @@ def _importing_module() -> str:
 
 
 @lru_cache(maxsize=4096)
-def _takes(function: Function, count: int, keywords: tuple[str, ...]) -> bool:
+def takes(function: Function, count: int, keywords: tuple[str, ...]) -> bool:
     try:
         inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
@@ -150,8 +151,8 @@ class Rule:
         """The signature of one call."""
         shapes = [global_shape(t) for t in tensors_in((args, kwargs))]
         found = self.signature if isinstance(self.signature, str) else None
-        if callable(self.signature) and _takes(self.signature, len(args), tuple(kwargs)):
-            args, kwargs = map_tensors(lambda t: Operand(global_shape(t)), (args, kwargs))
+        if callable(self.signature) and takes(self.signature, len(args), tuple(kwargs)):
+            args, kwargs = map_tensors(lambda t: Operand(global_shape(t), t.dtype), (args, kwargs))
             try:
                 answer = self.signature(*args, **kwargs)
             except _NeedsValue:

@@ -1,0 +1,1 @@
+"""Operators that treat each element of a batch alone: one rule, and tables of its entries."""

@@ -1,0 +1,1 @@
+"""torch's operators that are short compositions of those that have rules."""
