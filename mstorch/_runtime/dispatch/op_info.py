@@ -49,7 +49,8 @@ _RESHAPES_IN_PLACE = """t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ re
     set_ as_strided_"""
 _WRITING_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor"
 _WRITING_OPERATORS += " ilshift irshift"
-_RANDOM_IN_PYTHON = ("dropout", "gumbel_softmax", "multi_head_attention", "fractional_max_pool")
+_RANDOM_IN_PYTHON = ["dropout", "gumbel_softmax", "multi_head_attention", "fractional_max_pool"]
+_RANDOM_IN_PYTHON += ["uniform_", "normal_"]
 _STATISTICS = ("running_mean", "running_var")  # Norms change these, and no schema says so.
 
 
@@ -82,17 +83,19 @@ def _access(func: Function, name: str) -> Access | None:
     return next((access for access, names in table.items() if name in names.split()), None)
 
 
-def _parameters(func: Function, name: str) -> list[tuple[int, str, bool]]:
-    """The position and name of each, and whether it is declared to be written."""
+def _written(func: Function, name: str) -> list[tuple[int, str]]:
+    """The positions and names of the parameters that some form of the function changes."""
     if inspect.isfunction(func):
         words = inspect.signature(func, follow_wrapped=False).parameters
-        return [(i, word, False) for i, word in enumerate(words)]
-    return [
-        (i, arg.name, bool(arg.alias_info and arg.alias_info.is_write))
+        return [(i, word) for i, word in enumerate(words) if word in _STATISTICS]
+    found = {
+        (i, arg.name)
         for schema, _ in schemas_of(func, name)
         for i, arg in enumerate(schema.arguments)
-        if not (arg.is_out and not hasattr(func, "overloadpacket"))  # `out=` has its own path.
-    ]
+        if (arg.alias_info and arg.alias_info.is_write) or arg.name in _STATISTICS
+        if not arg.is_out or hasattr(func, "op")  # For torch's own functions, `out=` is apart.
+    }
+    return sorted(found)
 
 
 @lru_cache(maxsize=4096)
@@ -101,21 +104,22 @@ def op_info(func: Function) -> OpInfo:
     if access := _access(func, name):
         return OpInfo(access)
     schemas = schemas_of(func, name)
-    is_inplace = name.endswith("_")
-    if name.endswith("__"):
-        is_inplace = name.strip("_") in _WRITING_OPERATORS.split()
-    written = {(i, n) for i, n, writes in _parameters(func, name) if writes or n in _STATISTICS}
-    draws = any(part in name for part in (*_RANDOM_IN_PYTHON, "uniform_", "normal_"))
+    is_operator = name.endswith("__")
+    is_inplace = (
+        name.strip("_") in _WRITING_OPERATORS.split() if is_operator else name.endswith("_")
+    )
+    is_seeded = any(torch.Tag.nondeterministic_seeded in tags for _, tags in schemas)
+    has_alias = any(result.alias_info for schema, _ in schemas for result in schema.returns)
     return OpInfo(
-        None,
-        name in _FACTORIES.split(),
-        name.endswith("_like"),
-        is_inplace,
-        name in _RESHAPES_IN_PLACE.split(),
-        draws or any(torch.Tag.nondeterministic_seeded in tags for _, tags in schemas),
-        tuple(sorted(entry for entry in written if entry[0] or not is_inplace)),
-        not schemas or inspect.isfunction(func),
-        any(r.alias_info for schema, _ in schemas for r in schema.returns) or "atleast_" in name,
+        access=None,
+        is_factory=name in _FACTORIES.split(),
+        makes_like=name.endswith("_like"),
+        is_inplace=is_inplace,
+        reshapes=name in _RESHAPES_IN_PLACE.split(),
+        is_random=is_seeded or any(part in name for part in _RANDOM_IN_PYTHON),
+        writes=tuple(place for place in _written(func, name) if place[0] or not is_inplace),
+        is_opaque=not schemas or inspect.isfunction(func),
+        may_alias=has_alias or name.startswith("atleast_"),
     )
 
 

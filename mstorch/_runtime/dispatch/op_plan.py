@@ -272,11 +272,16 @@ class OpPlan:
         self.check = rule.check and partial(rule.check, self.context)
         if rule.local and (rule.always_local or not signature.custom.isdisjoint(layouts.cuts)):
             self.kernel = partial(rule.local, self.context)
+        self._follow_one_device(call, rule, signature, layouts.finals or layouts.outputs)
+
+    def _follow_one_device(
+        self, call: OpCall, rule: Rule, signature: Signature, results: Sequence[Layout]
+    ) -> None:
+        """On replicated tensors with true strides, the kernel does that by itself."""
         if not call.is_inplace and (self.meets_sharded or any(map(geometry_key, call.tensors))):
-            results = layouts.finals or layouts.outputs
             self.aliasing = predict(call.func, call.args, call.kwargs, rule, signature, results)
             self.kernel = conforming(self.aliasing, self.kernel)
-        elif call.is_inplace and self.meets_sharded and held[1:]:
+        elif call.is_inplace and self.meets_sharded and self.held[1:]:
             self.kernel = partial(apart, self.kernel)
 
     def _reads(self, rank: Rank, call: OpCall) -> list[tuple[int, Map]]:

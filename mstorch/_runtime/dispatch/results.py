@@ -28,6 +28,7 @@ from .op_plan import OpPlan
 from .pending import partial_result
 
 Tensors = list[Tensor]
+View = tuple[Tensor, Geometry]  # a result's base on one device, and its place there
 
 
 def versions_of(tensors: Tensors) -> list[int]:
@@ -52,13 +53,15 @@ def results(
             continue
         made.append(_result(rank, plan, i, tensor if same is None else alias(tensor)))
         lineage.give(made[i], rank.lineage + i if plan.factor else 0)
-        if view := _as_view(plan, i, tensor, inputs, shards):
-            base, where = view
-            if where.is_copy:
-                link(rank, made[i], base, where, (plan.func, args, kwargs, i))
-            else:
-                vars(made[i])["_geometry"] = where
-    if op_info(plan.func).makes_like and not plan.held and inputs and is_unplaced(inputs[0]):
+        if plan.aliasing.is_view:
+            view = _declared_view(plan, i, tensor, inputs[0], shards[0])
+        else:
+            view = _found_view(plan, tensor, inputs, shards)
+        if view and view[1].is_copy:
+            link(rank, made[i], *view, (plan.func, args, kwargs, i))
+        elif view:
+            vars(made[i])["_geometry"] = view[1]
+    if op_info(plan.func).makes_like and not plan.held and any(map(is_unplaced, inputs[:1])):
         tag(made[0], None)._state.role = Role.LIKE_PARAMETER
     return with_tensors(out, made)
 
@@ -113,25 +116,30 @@ def _result(rank: Rank, plan: OpPlan, index: int, out: Tensor) -> Tensor:
     return result
 
 
-def _as_view(
-    plan: OpPlan, index: int, out: Tensor, inputs: Tensors, shards: Tensors
-) -> tuple[Tensor, Geometry] | None:
-    """A result's base on one device and its place there, if the plan alone has not said all."""
-    if plan.aliasing.is_view:
-        base, where = inputs[0], plan.aliasing.geometries[index]
-        read = plan.inputs[0]  # Even one that only acts in backward hides the base from autograd.
-        is_indirect = read.forward or read.backward or plan.finals or is_copy(base)
-        copies = bool(is_indirect) or not is_alias(out, shards[:1])
-        offset = (getattr(base, "_geometry", None) or Geometry(())).offset
-        if where and (copies or offset):
-            return base, Geometry(where.strides, where.offset + offset, copies)
-        return None
-    for base, shard, read in zip(inputs, shards, plan.inputs):
-        if (read.forward or read.backward or plan.finals or is_copy(base)) and is_alias(
-            out, [shard]
-        ):
+def _is_indirect(plan: OpPlan, index: int, base: Tensor) -> bool:
+    """A read that acts only in backward shares memory, but hides the base from autograd."""
+    read = plan.inputs[index]
+    return bool(read.forward or read.backward or plan.finals) or is_copy(base)
+
+
+def _declared_view(
+    plan: OpPlan, index: int, out: Tensor, base: Tensor, shard: Tensor
+) -> View | None:
+    """None if the plan alone has said all."""
+    where = plan.aliasing.geometries[index]
+    copies = _is_indirect(plan, 0, base) or not is_alias(out, [shard])
+    offset = (getattr(base, "_geometry", None) or Geometry(())).offset
+    if where and (copies or offset):
+        return base, Geometry(where.strides, where.offset + offset, copies)
+    return None
+
+
+def _found_view(plan: OpPlan, out: Tensor, inputs: Tensors, shards: Tensors) -> View | None:
+    """Of an operator that has no rule, or of a cast that had nothing to do."""
+    for i, (base, shard, _) in enumerate(zip(inputs, shards, plan.inputs)):
+        if _is_indirect(plan, i, base) and is_alias(out, [shard]):
             where = geometry.geometry_of(base)
-            if plan.context:  # A cast that had nothing to do.
+            if plan.context:
                 return base, where._replace(is_copy=True)
             offset = int(out.storage_offset() - shard.storage_offset())
             return base, Geometry(out.stride(), where.offset + offset, True)
