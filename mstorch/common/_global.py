@@ -45,6 +45,7 @@ from .._runtime.tensor import (
     replace_data,
     tag,
 )
+from .._runtime.tensor.semantics import TORCH, meant_by
 from .._sharding.layout import Layout
 from . import _dcp, _pickling
 
@@ -199,7 +200,9 @@ class GlobalTensor(ShardedTensor):
             return torch.Tensor.as_subclass(tensor, cls)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.asnumpy() if dtype is None else self.asnumpy().astype(dtype, copy=False)
+        shares = not copy and meant_by(sys._getframe(1)) == TORCH
+        array = self.numpy() if shares else self.asnumpy()
+        return array if dtype is None else array.astype(dtype, copy=False)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array
@@ -288,6 +291,7 @@ class GlobalTensor(ShardedTensor):
         return tensor_gradients.add_hook(self, hook)
 
     is_complex = torch_collectives.is_complex
+    __copy__ = _pickling.shallow_copy
     __deepcopy__ = _pickling.deep_copy
     __reduce_ex__ = _pickling.reduce
     __create_write_items__ = _dcp.write_items

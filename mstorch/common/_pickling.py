@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from typing import Any
 
 import torch
 
 from .._runtime.base import ParallelError, no_dispatch, user_line
-from .._runtime.dispatch import resolve
+from .._runtime.dispatch import inherit, resolve
 from .._runtime.state import current, position
 from .._runtime.tensor import (
     DeferredInit,
     Geometry,
     Role,
+    ShardedTensor,
     TensorState,
     geometry,
     is_sharded,
@@ -62,6 +64,16 @@ def reduce(self: Any, protocol: Any) -> Any:
             return shard.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
         owner = current().index if layout and layout.axes else None
         return rebuild, (type(self), shard, self.requires_grad, attributes, owner)
+
+
+def shallow_copy(self: Any) -> Any:
+    """It shares the memory, and so is a view of whatever the tensor is a view of."""
+    make, parts = reduce(self, pickle.HIGHEST_PROTOCOL)[:2]
+    result = make(*parts)
+    if isinstance(result, ShardedTensor):
+        with no_dispatch():
+            inherit(current(), result, resolve(current(), self), torch.detach)
+    return result
 
 
 def _check_owner(layout: Layout, owner: int) -> None:

@@ -91,6 +91,9 @@ r = torch.max(columns, 1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)
 r = torch.full((2,), three), torch.arange(three), plain.roll(three, 0), plain.clamp(0, three / 4)
 r = torch.add(plain, plain, alpha=three), plain.topk(three, 0)[0], torch.eye(three)
 r = rows.std(0), rows.std(False)
+torch.ops.aten.add.out(rows, plain, out=total); torch.einsum("ii->i", rows[:4]).add_(1)
+import copy; r = copy.copy(rows[0]); rows.add_(1); rows.detach_()
+r = torch.add(columns.T, 1, out=torch.empty(0)).stride()
 """  # noqa: E501
 
 
@@ -116,6 +119,7 @@ def test_snippets_leave_what_they_leave_on_one_device(text, inside):
         ("rows.untyped_storage()", "hand out this rank's shard"),
         ("torch.from_dlpack(rows[0])", "cannot reach its base"),
         ("rows.as_subclass(torch.Tensor)", "hand out this rank's shard"),
+        ("torch.vmap(lambda row: row + rows)(plain)", "would take this rank's part"),
         ("plain.data = rows", "hand out this rank's shard"),
     ],
 )

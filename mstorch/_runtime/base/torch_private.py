@@ -48,6 +48,12 @@ autocast_enabled = torch._C._is_any_autocast_enabled
 # Checks a condition on a GPU without waiting for it.
 assert_async = torch._assert_async
 
+# Whether a transform of torch.func is running.
+in_transform = _C._are_functorch_transforms_active
+
+# Unlike `as_subclass`, it makes no view.
+detached_as = Tensor._make_subclass
+
 # Also works in inference mode, where views have no `_base`.
 shares_storage = _C._is_alias_of
 

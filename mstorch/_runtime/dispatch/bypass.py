@@ -16,15 +16,17 @@ from torch import Tensor
 from ..base import Args, Function, Kwargs, ParallelError, no_dispatch, tensors_in, user_line
 from ..base.torch_private import (
     QuietMode,
+    detached_as,
     dispatch_is_off,
     in_backward,
+    in_transform,
     is_transform_code,
     no_python_kernels,
     returns_one_tensor,
 )
 from ..comm import DebugTransport
 from ..state import Rank
-from ..tensor import ShardedTensor, is_sharded, layout_of, tag
+from ..tensor import ShardedTensor, deferred_init_of, is_sharded, layout_of, tag
 from .inplace import inherit
 
 
@@ -46,6 +48,13 @@ def bypass_refusal(what: str, tensor: Tensor) -> ParallelError:
 def refuse_transform(tensor: Tensor, caller: FrameType) -> None:
     if is_transform_code(caller) and hides_value(tensor):
         raise bypass_refusal("A torch.func transform", tensor)
+
+
+def refuse_within_transform(tensors: Sequence[Tensor]) -> None:
+    """A transformed function may also reach a sharded tensor that is not among its arguments."""
+    for tensor in filter(hides_value, tensors) if in_transform() else ():
+        if not deferred_init_of(tensor):
+            raise bypass_refusal("A torch.func transform", tensor)
 
 
 class _NoTensor:
@@ -81,7 +90,7 @@ def armed(rank: Rank, result: Tensor) -> Tensor:
         return result
     if result.requires_grad or result.is_sparse:
         return result
-    guarded = tag(Tensor.as_subclass(result, ShardedTensor.result_class), layout_of(result))
+    guarded = tag(detached_as(ShardedTensor.result_class, result), layout_of(result))
     inherit(rank, guarded, result)
     return guarded
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._sharding.layout import Shape
 from ..base import SCALARS, Function
+from ..base.torch_private import in_transform
 from ..state import Rank
 from ..tensor import ShardedTensor
 from .pending import PartialSum
@@ -49,7 +50,7 @@ def geometry_key(tensor: Tensor) -> GeometryKey:
 def tensor_key(rank: Rank, tensor: Tensor) -> object:
     """For the dispatch cache: all that decides how a call treats a tensor."""
     if not isinstance(tensor, ShardedTensor):
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or in_transform():
             return _UNPREPARED
     elif pending := tensor._pending:
         return (PartialSum, pending.layout) if type(pending) is PartialSum else _UNPREPARED

@@ -12,13 +12,14 @@ from ..state import BoundedCache, Rank, StepContext, local
 from ..tensor import ShardedTensor, is_global, meta, rng, tag
 from .access import access
 from .argument_forms import usual_form
+from .bypass import refuse_within_transform
 from .cache_key import argument_key, tensor_key
 from .execute import execute
 from .inplace import after_write, before_write
 from .op_info import Access, op_info, written
 from .op_plan import OpCall, OpPlan
 from .operate import Outcome, ResolveFirst, call_of, operate
-from .out import into
+from .out import has_out, into
 from .pending import resolve
 from .plan_cursor import PlanCursor
 from .rule import REWRITES, Strategy
@@ -84,7 +85,7 @@ def dispatch(
     rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
     if usual := usual_form(func, args, kwargs):
         return dispatch(func, *usual, strategy, name)
-    if kwargs.get("out") is not None and (rank.config.global_view or _has_global((args, kwargs))):
+    if has_out(rank, func, args, kwargs):
         return into(rank, dispatch, func, args, kwargs)
     if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
         result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
@@ -111,6 +112,7 @@ def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
 
 def _by_kind(rank: Rank, call: OpCall) -> Outcome:
     info = op_info(call.func)
+    refuse_within_transform(call.tensors)
     if info.is_factory:
         return Outcome(_make(rank, call))
     if not info.is_random:

@@ -194,6 +194,7 @@ class OpPlan:
     finals: Sequence[Redistribution] = ()  # of the outputs, where a strategy fixes their layouts
     check: Function | None = None
     aliasing = Aliasing()
+    only_tags = False  # once its first run has shown that nothing more is needed
     is_proven = False  # whether its results have had the shapes that it promises
 
     def __init__(self, rank: Rank, call: OpCall, held: Sequence[Layout], facts: Facts) -> None:
@@ -216,7 +217,7 @@ class OpPlan:
         self.layout = self.outputs[0] if self.outputs else None
         self.term = self.layout if self.layout and self.layout.partial else None
         self.geometry = self.geometry_of(0) if self.outputs else None
-        self.only_tags = bool(self.positions) and not self._needs_care(geometries)
+        self.may_only_tag = bool(self.positions) and not self._needs_care(geometries)
 
     def _gathers_everything(self) -> bool:
         """Whether it has no rule, or one under which nothing stays sharded."""

@@ -184,6 +184,8 @@ def _prove(rank: Rank, plan: OpPlan, result: object) -> None:
                 f"The rule of the operator at {user_line()} promises {layout} and its shard has "
                 f"shape {tuple(out.shape)}. This is a fault in mstorch; please report it."
             )
+    # An operator may make a view that its rule does not declare, as `einsum` does.
+    plan.only_tags = plan.may_only_tag and not any(map(is_copy, tensors_in(result)))
     plan.is_proven = True
 
 

@@ -16,9 +16,17 @@ from ..base import (
     user_line,
 )
 from ..state import Rank
-from ..tensor import global_shape, is_copy, is_sharded, layout_of, replace_data
+from ..tensor import geometry, global_shape, is_copy, is_global, is_sharded, layout_of, replace_data
 from .inplace import run
+from .op_info import op_info
 from .pending import resolved
+
+
+def has_out(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> bool:
+    """A registered operator's `out` is an argument that it writes, like any other."""
+    if kwargs.get("out") is None or any(name == "out" for _, name in op_info(func).writes):
+        return False
+    return rank.config.global_view or any(map(is_global, tensors_in((args, kwargs))))
 
 
 def into(
@@ -32,8 +40,7 @@ def into(
             f"{func.__name__} at {user_line()}: functions with out=... arguments don't support "
             "automatic differentiation, but one of the arguments requires grad."
         )
-    is_ordinary = inputs and not hasattr(func, "overloads")
-    values = tensors_in(dispatch(func, args, rest)) if is_ordinary else []
+    values = tensors_in(dispatch(func, args, rest)) if inputs else []
     with no_dispatch():
         if [value.dtype for value in values] != [place.dtype for place in places]:
             spare = map_tensors(
@@ -43,7 +50,7 @@ def into(
         for place, value in zip(places, values):
             place = resolved(rank, place)
             if global_shape(place) != global_shape(value):
-                _resize(place, global_shape(value))
+                _resize(place, value)
             run(rank, Tensor.copy_, place, value)
     return out
 
@@ -52,7 +59,8 @@ def _with_out(func: Function, out: object, args: Args, kwargs: Kwargs) -> object
     return func(*args, **kwargs, out=map_tensors(torch.clone, out))
 
 
-def _resize(place: Tensor, shape: tuple[int, ...]) -> None:
+def _resize(place: Tensor, value: Tensor) -> None:
+    shape = global_shape(value)
     if (is_sharded(place) or is_copy(place)) and 0 not in global_shape(place):
         raise ParallelError(
             f"out= at {user_line()} would resize a sharded tensor from {global_shape(place)} to "
@@ -61,3 +69,5 @@ def _resize(place: Tensor, shape: tuple[int, ...]) -> None:
     if layout_of(place):
         replace_data(place, place.new_empty(0) if is_sharded(place) else place.data, None)
     place.resize_(shape)
+    if order := geometry.preserved(value):
+        place.as_strided_(shape, order.strides)

@@ -61,9 +61,13 @@ def results(
             link(rank, made[i], *view, (plan.func, args, kwargs, i))
         elif view:
             vars(made[i])["_geometry"] = view[1]
-    if op_info(plan.func).makes_like and not plan.held and any(map(is_unplaced, inputs[:1])):
-        tag(made[0], None)._state.role = Role.LIKE_PARAMETER
+    _mark_like_parameter(plan, inputs, made)
     return with_tensors(out, made)
+
+
+def _mark_like_parameter(plan: OpPlan, inputs: Tensors, made: Tensors) -> None:
+    if op_info(plan.func).makes_like and not plan.held and inputs and is_unplaced(inputs[0]):
+        tag(made[0], None)._state.role = Role.LIKE_PARAMETER
 
 
 def _complete_writes(
@@ -139,8 +143,9 @@ def _found_view(plan: OpPlan, out: Tensor, inputs: Tensors, shards: Tensors) -> 
     for i, (base, shard, _) in enumerate(zip(inputs, shards, plan.inputs)):
         if _is_indirect(plan, i, base) and is_alias(out, [shard]):
             where = geometry.geometry_of(base)
-            if plan.context:
-                return base, where._replace(is_copy=True)
+            if plan.rule and plan.context:  # The shard's strides say nothing.
+                plain = Geometry(geometry.contiguous_strides(plan.outputs[0].shape))
+                return base, (where if plan.rule.defers else plain)._replace(is_copy=True)
             offset = int(out.storage_offset() - shard.storage_offset())
             return base, Geometry(out.stride(), where.offset + offset, True)
     return None
