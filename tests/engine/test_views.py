@@ -1,5 +1,6 @@
 """Views, writes, strides and `out=` are those of one device, wherever the shards are."""
 
+import copy
 import gc
 import weakref
 
@@ -27,7 +28,7 @@ def doubles_its_second(a, b):
     return a.sum() + b.mul_(2)
 
 
-NAMES = {"torch": torch, "F": F, "add_into": add_into, "doubles": doubles_its_second}
+NAMES = {"copy": copy, "torch": torch, "F": F, "add_into": add_into, "doubles": doubles_its_second}
 
 
 class Snippet(nn.Module):
@@ -92,7 +93,7 @@ r = torch.full((2,), three), torch.arange(three), plain.roll(three, 0), plain.cl
 r = torch.add(plain, plain, alpha=three), plain.topk(three, 0)[0], torch.eye(three)
 r = rows.std(0), rows.std(False)
 torch.ops.aten.add.out(rows, plain, out=total); torch.einsum("ii->i", rows[:4]).add_(1)
-import copy; r = copy.copy(rows[0]); rows.add_(1); rows.detach_()
+r = copy.copy(rows[0]); rows.add_(1); rows.detach_()
 r = torch.add(columns.T, 1, out=torch.empty(0)).stride()
 """  # noqa: E501
 
