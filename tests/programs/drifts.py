@@ -113,6 +113,7 @@ DRIFTS = {
     "swapped_weights": swaps(lambda net, step, k: getattr(net, k)),
     "swapped_gradients": swaps(lambda net, step, k: getattr(net, k).grad),
     "swapped_results": swaps(lambda net, step, k: net.a.exp() if k == "a" else net.a.sin()),
+    "swapped_rows": swaps(lambda net, step, k: net.a["ac".index(k)]),
     "other_columns": branches(lambda self, x, first: self.up(x, self.a if first else self.c)),
     "other_activation": branches(
         lambda self, x, first: self.down(

@@ -202,7 +202,7 @@ class OpPlan:
         self.rule, self.has_strategy = RULES.get(call.func), bool(call.strategy)
         self.kernel = partial(meta.compute, call.func) if rank.is_dry_run else call.func
         self.meets_sharded = any(layout.axes for layout in held)
-        self.factor = lineage.factor(getattr(call.func, "__name__", "")) if held else 0
+        self.factor = self._factor(call) if held else 0
         if held:
             self._arrange(rank, call, tuple(held))
         self.positions, self.stand_ins, geometries = facts
@@ -218,6 +218,11 @@ class OpPlan:
         self.term = self.layout if self.layout and self.layout.partial else None
         self.geometry = self.geometry_of(0) if self.outputs else None
         self.may_only_tag = bool(self.positions) and not self._needs_care(geometries)
+
+    def _factor(self, call: OpCall) -> int:
+        """Only a rule's plan is for certain constants. An elementwise one's numbers are values."""
+        constants = (call.args, call.kwargs) if self.rule and not self.rule.ignores_floats else ()
+        return lineage.factor(getattr(call.func, "__name__", ""), constants)
 
     def _gathers_everything(self) -> bool:
         """Whether it has no rule, or one under which nothing stays sharded."""

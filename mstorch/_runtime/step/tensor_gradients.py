@@ -24,7 +24,6 @@ from ..tensor import (
     is_sharded,
     is_unplaced,
     layout_of,
-    lineage,
     meta,
     raw_grad,
     tag,
@@ -47,9 +46,11 @@ def tagged_like(grad: Tensor, tensor: Tensor) -> ShardedTensor:
 
 
 def _gradient_of(tensor: Tensor, grad: Tensor) -> ShardedTensor:
-    result = tag(grad, layout := layout_of(tensor))
-    result._lineage = lineage.of(tensor) + 1 if layout else 0
-    if is_sharded(tensor) and getattr(tensor, "_geometry", None):
+    if not isinstance(tensor, ShardedTensor):
+        return tag(grad, None)
+    result = tag(grad, tensor._layout)
+    result._lineage = tensor._lineage + 1
+    if tensor._geometry and is_sharded(tensor):
         result._geometry = geometry.preserved(tensor)
     return result
 

@@ -7,7 +7,8 @@ or tries and abandons, leaves no trace unless it flows into a message.
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from numbers import Integral
 
 from torch import Tensor
 
@@ -21,9 +22,21 @@ def named(name: str) -> int:
     return zlib.crc32(name.encode()) % (MODULUS - 1) + 1
 
 
-def factor(operator: str) -> int:
-    """What an operator multiplies the sum of its inputs' lineages by."""
-    return 1 if operator in _KEEP_THE_VALUE else named(operator)
+def _integers(value: object) -> Iterator[int]:
+    if isinstance(value, Integral):
+        yield int(value)
+    elif isinstance(value, slice):
+        yield from _integers((value.start or 0, value.stop, value.step))
+    elif isinstance(value, dict):
+        yield from _integers([item for name, item in value.items() if name != "device"])
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            yield from _integers(item)
+
+
+def factor(operator: str, constants: object) -> int:
+    """What an operator multiplies the sum of its inputs' lineages by. Indices and sizes count."""
+    return 1 if operator in _KEEP_THE_VALUE else named(f"{operator} {[*_integers(constants)]}")
 
 
 def of(tensor: object) -> int:
