@@ -13,7 +13,7 @@ from .._runtime.base import listing
 from .._runtime.state import Config, Rank
 from .._runtime.state.process_group import switched_on
 from .._runtime.step import options_of
-from .._runtime.tensor import ShardedTensor, is_optimizer_state, layout_of
+from .._runtime.tensor import ShardedTensor, is_optimizer_state, layout_of, samples
 from .._sharding.layout import block_of, count_of
 from ._live import is_lazy
 from ._participants import Participants
@@ -81,6 +81,8 @@ def fingerprints(rank: Rank, shards: Mapping[str, StoredTensor]) -> dict[str, Fi
 
 
 def refuse_drift(ranks: Participants, own: dict[str, Fingerprint]) -> None:
+    if ranks.rank.device.type != "cpu" and not switched_on(ALLOW_DRIFT):
+        samples.compare_calls(ranks.rank, ranks.group)
     first: dict[tuple[str, int], tuple[int, int]] = {}
     drifted: dict[str, tuple[int, int]] = {}
     for peer, found in zip(ranks.group, ranks.gather(own)):

@@ -12,7 +12,7 @@ import torch
 
 from .._runtime.base import no_dispatch, user_line
 from .._runtime.state import Rank, current, position, process_group, resumable
-from .._runtime.tensor import layout_of
+from .._runtime.tensor import generator, layout_of
 from ..amp._scaling import ScalerState
 from ..dataset._resume import EpochCount
 from ..nn.wrap.loss_scale import ScaleLink
@@ -107,7 +107,7 @@ def generators(
 ) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     """How to get and set the state of each global generator, and with a net of the seeded ones."""
     found: dict[str, Any] = {
-        "torch": (torch.get_rng_state, torch.set_rng_state),
+        "torch": (partial(generator.lasting_state, rank), torch.set_rng_state),
         "numpy": (np.random.get_state, np.random.set_state),
         "python": (random.getstate, random.setstate),
     }

@@ -195,7 +195,7 @@ def _draw_alike(team: Team) -> None:
 
 
 def _fingerprint(batch: Batch) -> tuple[Any, ...]:
-    """The engine compares replicated inputs only in the first call. This suits every step."""
+    """The engine compares such a sample too, but cannot tell that it is the data that differ."""
     with no_dispatch():
         hosted = [t for t in tensors_in(batch) if is_data(t) and t.is_cpu and not t.is_sparse]
         samples = [t.reshape(-1)[:: t.numel() // _SAMPLED + 1] for t in hosted]

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import mstorch as ms
 from mstorch import Tensor, ops
 from mstorch._runtime.state import current
-from mstorch._runtime.tensor import generator
 from mstorch.communication import get_rank
 from support import Fn, close, cut, normal, on_ranks, whole
 
@@ -108,14 +107,15 @@ def test_draws_in_inference_mode():
     close(on_ranks(run, 2), on_ranks(run, 1, "stand_alone") * 2)
 
 
-def test_a_saved_state_goes_on_with_the_same_draws():
+def test_a_resumed_run_goes_on_with_the_same_draws(tmp_path):
     def run():
-        net = Fn(lambda self, x: (in_thread([]), ops.dropout(x, 0.5))[1])
+        net = Fn(lambda self, x: (in_thread([]), ops.dropout(x * self.w, 0.5))[1], w=normal(6))
         net(Tensor(X))
-        state, want = generator.lasting_state(current()), net(Tensor(X))
+        ms.checkpoint.save(tmp_path, net)
+        want = net(Tensor(X))
         torch.manual_seed(9)
         net(Tensor(X))
-        torch.set_rng_state(state)
+        ms.checkpoint.load(tmp_path, net)
         close(net(Tensor(X)), want, 0, 0)
 
     on_ranks(run, 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base import ParallelError, user_line
-from ..comm import agree
+from ..comm import Group, agree
 from ..state import Rank
 from .lineage import MODULUS
 
@@ -57,10 +57,10 @@ def note_call(rank: Rank, inputs: list[Tensor]) -> None:
             kept.total = _sample(tensor, False).sum().add(kept.total, alpha=3)
 
 
-def compare_calls(rank: Rank) -> None:
+def compare_calls(rank: Rank, group: Group | None = None) -> None:
     """Raise if the ranks have made as many calls, but on other inputs. It waits for the GPU."""
     kept = rank.caches[_OnDevice]
-    found = agree(rank.transport, "compares its inputs", (kept.calls, int(kept.total)))
+    found = agree(rank.transport, "compares its inputs", (kept.calls, int(kept.total)), group)
     if len({calls for calls, _ in found}) == 1 < len(set(found)):
         raise ParallelError(
             f"Before {user_line()}, the ranks have passed different full batches, so their weights "
