@@ -105,7 +105,7 @@ def _set_seeded_state(rank: Rank, net: torch.nn.Module, state: dict[str, Any]) -
 def generators(
     rank: Rank, net: torch.nn.Module | None
 ) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """How to get and set the state of each global generator, and with a net of the seeded ones."""
+    """How to get and set each global generator, or with a net all that its steps draw from."""
     found: dict[str, Any] = {
         "torch": (partial(generator.lasting_state, rank), torch.set_rng_state),
         "numpy": (np.random.get_state, np.random.set_state),
@@ -114,6 +114,7 @@ def generators(
     if rank.device.type == "cuda" or torch.cuda.is_initialized():
         found["cuda"] = torch.cuda.get_rng_state, torch.cuda.set_rng_state
     if net is not None:
+        found["torch"] = partial(generator.lasting_state, rank), torch.set_rng_state
         found["seeded"] = partial(_seeded_state, rank, net), partial(_set_seeded_state, rank, net)
     return found
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._runtime.base import user_line
 from ..checkpoint._resume import RunningLoop, take_resume
-from ..checkpoint._state import set_generator_states, set_loss_scales
+from ..checkpoint._state import generator_states, set_generator_states, set_loss_scales
 from ._batches import PassPlace, Reader
 from ._team import Point
 from .callback import RunContext
@@ -46,9 +46,17 @@ class Tracker:
             args.cur_epoch_num, run._step, args.batch_num, total, None, self.reader.place
         )
 
-    def epoch_ended(self) -> None:
-        if self.place and not self.run.get_stop_requested():
-            self.place = self.place._replace(batch_num=self.place.step, has_ended=True)
+    @contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        """Around the validation. An unbroken run would have none within an epoch, nor its draws."""
+        place, rank, net = self.place, self.run._team.rank, self.args.train_network
+        is_within = self.run.get_stop_requested() and place and place.step != place.batch_num
+        states = generator_states(rank, net) if is_within else {}
+        yield
+        if states:
+            set_generator_states(rank, states, net)
+        if place and not is_within:
+            self.place = place._replace(batch_num=place.step, has_ended=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -201,9 +201,9 @@ class Model:
                 run._step = tracker.steps_done_in(args.cur_epoch_num)
                 batches = islice(stream, steps - run._step) if steps else reader.one_pass()
                 self._train_epoch(reader.in_step(batches, run, True), hooks, tracker)
-                if args.cur_epoch_num in checked:
-                    self._validate(valid_dataset, hooks.for_validation(), run)
-                tracker.epoch_ended()
+                with tracker.ending_epoch():
+                    if args.cur_epoch_num in checked:
+                        self._validate(valid_dataset, hooks.for_validation(), run)
                 hooks("train_epoch_end", run)
                 args.pop("metrics", None)
                 args.pop("eval_results", None)

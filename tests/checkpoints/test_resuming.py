@@ -195,6 +195,18 @@ def test_a_model_goes_on_from_a_folder_and_from_a_failed_step(tmp_path):
         close(got, [want[done:]] * 2, 0, 0)
 
 
+@pytest.mark.parametrize(("done", "name"), [(3, "net-1_3.ckpt"), (4, "net-2_1.ckpt")])
+def test_a_model_that_was_stopped_twice_goes_on(tmp_path, done, name):
+    def stopping(folder, steps):
+        stop = on_step(lambda run, args: args.cur_step_num == steps and run.request_stop())
+        return [stop, saver(folder, save_checkpoint_steps=99)]
+
+    losses = fit("loader", stopping(tmp_path / "a", 1))
+    losses += fit("loader", stopping(tmp_path, done - 1), from_file(tmp_path / "a/net-1_1.ckpt"), 1)
+    losses += fit("loader", [], from_file(tmp_path / name), 2, initial_epoch=1)
+    assert losses == fit("loader", [])
+
+
 def test_trained_weights_alone_start_a_new_run(tmp_path):
     fit("set", [saver(tmp_path, keep_checkpoint_max=9)])
     path, state = tmp_path / "net-1_2.ckpt", torch.get_rng_state()
