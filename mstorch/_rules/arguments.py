@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import partial, reduce, wraps
-from types import NotImplementedType
+from types import FunctionType, NotImplementedType
 
 import torch
 from torch import Tensor
@@ -45,6 +45,18 @@ def functions_named(name: str) -> list[Function]:
     *path, own = name.split(".")
     func = getattr(reduce(getattr, path, torch), own, None)
     return spellings(own) if not path else [func] if func else []
+
+
+def body_of(func: Function) -> Function:
+    """A copy of one of torch's Python functions that does not hand its call to dispatch.
+
+    The operators in its body still do.
+    """
+    asks = (f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic"))
+    names = {**func.__globals__, **dict.fromkeys(asks, lambda *_: False)}
+    copy = FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
 
 
 def composed(compositions: Mapping[str, Function]) -> None:

@@ -86,6 +86,16 @@ def test_recurrent_layers_train_with_a_sharded_batch(name):
     ms.simulate(run, 3)
 
 
+def test_rare_forms_of_attention_do_not_gather():
+    torch.manual_seed(0)
+    net = nn.MultiheadAttention(4, 2, add_bias_kv=True, kdim=3, vdim=3, batch_first=True).double()
+    inputs = rand(4, 2, 4), rand(4, 5, 3), rand(4, 5, 3, seed=1)
+    want = net(*inputs)
+    ms.simulate(
+        lambda: close(ms.parallelize(copy.deepcopy(net), {}, strict=True)(*inputs), want), 2
+    )
+
+
 def test_a_packed_sequence_runs_replicated():
     net, x = nn.GRU(3, 4, 2).double(), rand(4, 3, 3)
 

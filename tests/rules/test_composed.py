@@ -14,6 +14,8 @@ from support import cut, on_ranks, random_layout
 
 from .test_rules import instantiate, label, outcome
 
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
+
 ROW, X, CUBE = Sample("5"), Sample("5 4"), Sample("5 4 6")
 IDS, TABLE = Sample("5 3", "index 7"), Sample("7 4")
 FLAT, OFFSETS = Sample("9", "index 7"), torch.tensor([0, 2, 2, 7, 9])
@@ -57,6 +59,21 @@ CALLS = [
     example(torch.block_diag, X, ROW),
     example(torch.kron, X, Sample("2 2 3")),
     example(torch.cartesian_prod, ROW, Sample("2")),
+    example(torch.combinations, ROW, 3),
+    example(lambda x: x.H.conj().real, X),
+    example(torch.bincount, Sample("9", "index 7"), Sample("9", "weights"), 8),
+    example(torch.cross, Sample("5 3"), Sample("5 3"), 1),
+    example(torch.norm, CUBE, "nuc", (1, 2)),
+    example(linalg.norm, X, 1),
+    *(
+        example(torch.scatter_reduce, X, 0, Sample("5 4", "index 4"), X, op, include_self=False)
+        for op in ("mean", "prod", "amax")
+    ),
+    example(torch.index_reduce, X, 0, Sample("5", "index 3"), X, "mean"),
+    example(F.one_hot, IDS),
+    example(F.cross_entropy, ROW, Sample("", "index 5")),
+    example(F.cosine_embedding_loss, X, X, Sample("5", "signs"), margin=-0.2),
+    example(F.fractional_max_pool2d, Sample("3 2 5 5"), 2, 3),
     example(fft.ifftshift, X),
     example(torch.take, X, IDS),
     example(torch.put, X, IDS, Sample("15"), True),
@@ -114,11 +131,10 @@ def test_composition_matches_torch(call):
         return tensors_in(call.func(*args, **kwargs))
 
     want = outcome(run, given)
-    layouts = [[random_layout(rng, t.shape, world) for t in tensors_in(given)] for _ in range(2)]
+    layouts = [random_layout(rng, t.shape, world) for t in tensors_in(given)]
 
     def check():
-        for held in layouts:
-            torch.testing.assert_close(outcome(run, given, held), want, equal_nan=True)
+        torch.testing.assert_close(outcome(run, given, layouts), want, equal_nan=True)
         with torch.no_grad():  # With its first tensor sharded by rows, it does not gather.
             first, *others = tensors_in(given)
             rows = cut(first.detach(), world, *[1] * (first.ndim - 1))

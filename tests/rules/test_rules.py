@@ -48,6 +48,8 @@ def draw(sample, sizes):
     if kind in ("bool", "int"):
         values = torch.randint(-3, 4, shape)
         return values > 1 if kind == "bool" else values
+    if kind == "complex":
+        return torch.randn(shape, dtype=torch.complex128, requires_grad=True)
     if kind == "pivots":  # LAPACK's for no exchange of rows
         return torch.arange(1, shape[-1] + 1, dtype=torch.int32).expand(shape).clone()
     values = {

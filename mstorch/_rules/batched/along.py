@@ -32,7 +32,6 @@ batched(
     1,
 )
 batched("linalg.cross", "input: ~, other: ~, dim=-1 -> ~", Sample("a b 3"), Sample("1 b 3"))
-batched("cross", "input: ~, other: ~, dim -> ~", Sample("a 3 b"), Sample("a 3 b"), 1)
 batched("linalg.matrix_norm", "input: ~, ord, dim=-2 -1 -> ~", _PLANES, "nuc", may_fail=True)
 batched(
     "searchsorted",

@@ -206,6 +206,7 @@ def batched(
     *args: object,
     on_meta: Function | None = None,
     may_fail: bool = False,
+    view: bool = False,
     filler: Callable[[Tensor], Tensor] = torch.zeros_like,
     **kwargs: object,
 ) -> None:
@@ -220,4 +221,5 @@ def batched(
         for i, func in enumerate(functions_named(name)):
             entry = _Entry(func, conditions, on_meta or func, may_fail, filler)
             examples = [] if i else [example(func, *args, **kwargs)]
-            declare([func], Rule(entry.signature, examples, entry.local, always_local=True))
+            local = None if view else entry.local  # A view takes an empty shard as it is.
+            declare([func], Rule(entry.signature, examples, local, always_local=True, view=view))

@@ -16,7 +16,7 @@ from ..arguments import Rewritten, functions_named
 from ..reduction.class_losses import is_legacy
 from .entry import batched
 
-_IMAGES, _ROWS, _SIGNS = Sample("n c 4 4"), Sample("n 3"), Sample("n", "signs")
+_IMAGES, _ROWS = Sample("n c 4 4"), Sample("n 3")
 
 for _dims in (2, 3):
     _sampled = Sample(f"n c {'4 ' * _dims}"), Sample(f"n {'h ' * _dims} {_dims}")
@@ -47,6 +47,8 @@ batched(
     align_corners=False,
 )
 batched("nn.functional.unfold", "input: ... c _ _ -> ... c _", _IMAGES, 2)
+# For the forms that the rules with halos decline, such as antialiasing.
+batched("interpolate", "input: n c * -> n c *", _IMAGES, 3, mode="bilinear", antialias=True)
 batched("fold", "input: n _ _ -> n *", Sample("n 8 4"), 3, 2)
 batched("pixel_shuffle", "input: ... _ h w -> ... _ h w", Sample("n 4 h w"), 2)
 batched("pixel_unshuffle", "input: ... c _ _ -> ... c _ _", _IMAGES, 2)
@@ -88,7 +90,6 @@ def _of_rows(input: Tensor, *_: object, **__: object) -> Tensor:
 
 
 _loss("margin_ranking_loss", "input1: ..., input2: ..., target: ... -> ...", *[Sample("a b")] * 3)
-_loss("cosine_embedding_loss", "input1: n _, input2: n _, target: n -> n", _ROWS, _ROWS, _SIGNS)
 _loss(
     "multi_margin_loss",
     "input: n _, target: n, weight: _ -> n",

@@ -27,9 +27,9 @@ _ONE = "input: ... _ _ -> ... * | A: ... _ _ -> ... *"
 _TWO = "input: ... _ _, {}: ... _ _ -> ... *"
 
 _each("det logdet slogdet matrix_exp linalg.det linalg.slogdet linalg.matrix_exp", _ONE, _SQUARE)
-_each("qr linalg.qr linalg.lu", _ONE, _TALL)
+_each("linalg.qr linalg.lu", _ONE, _TALL)
 _each("geqrf", _ONE, _FIXED, on_meta=lambda input: (input.clone(), input.diagonal(0, -2, -1)))
-_checked("inverse cholesky cholesky_inverse linalg.inv linalg.cholesky", _ONE, _SQUARE)
+_checked("inverse cholesky_inverse linalg.inv linalg.cholesky", _ONE, _SQUARE)
 _checked("linalg.inv_ex linalg.cholesky_ex linalg.lu_factor linalg.lu_factor_ex", _ONE, _SQUARE)
 _checked("linalg.eigh linalg.eigvalsh linalg.svdvals linalg.cond", _ONE, _SQUARE)
 _checked("linalg.eig linalg.eigvals linalg.ldl_factor linalg.ldl_factor_ex", _ONE, _FIXED)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.base import Function, map_tensors
+from ..._runtime.dispatch import rewrite
 from ..._sharding.signature import position
 from ..arguments import Rewritten, composed
 
@@ -49,6 +50,10 @@ def _split(least: int, dim: int, input: Tensor, sections: int | Sequence[int]) -
     if isinstance(sections, int) and (sections < 1 or input.shape[dim] % sections):
         return NotImplemented
     return torch.tensor_split(input, sections, dim)
+
+
+def _adjoint(input: Tensor) -> Rewritten:
+    return torch.conj(torch.transpose(input, -2, -1)) if input.ndim > 1 else NotImplemented
 
 
 def _rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Rewritten:
@@ -153,6 +158,13 @@ def _cartesian_prod(*tensors: Tensor) -> Rewritten:
     return torch.stack([t.reshape(-1) for t in torch.meshgrid(*tensors, indexing="ij")], 1)
 
 
+def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Rewritten:
+    if input.ndim != 1 or r < 1:
+        return NotImplemented
+    places = torch.combinations(torch.arange(len(input), device="cpu"), r, with_replacement)
+    return input[places.to(input.device)]
+
+
 def _shift(sign: int, input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     dims = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     return torch.roll(input, [sign * (input.shape[d] // 2) for d in dims], list(dims))
@@ -214,6 +226,9 @@ composed(
         "block_diag": _block_diag,
         "kron": _kron,
         "cartesian_prod": _cartesian_prod,
+        "combinations": _combinations,
+        "conj": lambda input: NotImplemented if input.is_complex() else input,
+        "adjoint": _adjoint,
         "fft.fftshift": partial(_shift, 1),
         "fft.ifftshift": partial(_shift, -1),
         "take": _take,
@@ -221,3 +236,12 @@ composed(
         "masked_scatter": _masked_scatter,
     }
 )
+
+_ATTRIBUTES: dict[str, Function] = {
+    "H": lambda x: _adjoint(x) if x.ndim == 2 else NotImplemented,
+    "mH": _adjoint,
+    "real": torch.real,
+    "imag": torch.imag,
+}
+for _name, _compose in _ATTRIBUTES.items():
+    rewrite(getattr(Tensor, _name).__get__)(_compose)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from types import FunctionType
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._runtime.base import Function
 from ..._runtime.dispatch import dispatch
-from ..arguments import Rewritten, composed, functions_named
+from ..arguments import Rewritten, body_of, composed, functions_named
 from ..indexing.entries import Address, scattered_sums
 from ..pointwise.generator import drawn_like
 from ..reduction.class_losses import is_legacy
@@ -19,16 +19,7 @@ from ..reduction.class_losses import is_legacy
 _IN_PYTHON = """softmin local_response_norm lp_pool1d lp_pool2d lp_pool3d gumbel_softmax
     gaussian_nll_loss multilabel_soft_margin_loss triplet_margin_with_distance_loss
     linear_cross_entropy unravel_index"""
-_ASKS = "has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"
 _SELU_FLOOR = 1.7580993408473766  # less its sign, the value of `selu` at minus infinity
-
-
-def _body(func: Function) -> Function:
-    """A copy of a function that does not hand its call over. The operators in it still do."""
-    names = {**func.__globals__, **dict.fromkeys(_ASKS, lambda *_: False)}
-    copy = FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
-    copy.__kwdefaults__ = func.__kwdefaults__
-    return copy
 
 
 def _triplet_margin_loss(
@@ -43,6 +34,33 @@ def _triplet_margin_loss(
         swap=swap,
         reduction=options["reduction"],
     )
+
+
+def _cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, *, margin: float, **options: str
+) -> Rewritten:
+    if is_legacy(options) or not input1.ndim == input2.ndim == target.ndim + 1 <= 2:
+        return NotImplemented
+    squares = [torch.sum(x * x, -1) + 1e-12 for x in (input1, input2)]
+    cosine = torch.sum(input1 * input2, -1) / torch.sqrt(squares[0] * squares[1])
+    apart = torch.where(target == -1, torch.clamp_min(cosine - margin, 0), 0)
+    losses, reduction = torch.where(target == 1, 1 - cosine, apart), options["reduction"]
+    return losses if reduction == "none" else getattr(torch, reduction)(losses)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Rewritten:
+    is_open = num_classes == -1 and input.numel() and input.dtype == torch.int64
+    return F.one_hot(input, max(int(torch.max(input)), 0) + 1) if is_open else NotImplemented
+
+
+def _fractional_pool(
+    func: Function, dims: int, input: Tensor, *args: object, **options: object
+) -> object:
+    """torch draws a number for each plane and dimension."""
+    if options.get("_random_samples") is not None or input.ndim != dims + 2:
+        return NotImplemented
+    samples = drawn_like(input.new_empty((*input.shape[:2], dims)), Tensor.uniform_)
+    return dispatch(func, (input, *args), {**options, "_random_samples": samples})
 
 
 def _affine_grid(theta: Tensor, size: list[int], align_corners: bool | None = None) -> Rewritten:
@@ -129,10 +147,15 @@ def _embedding_bag(
     return sums(rows) if mode == "sum" else sums(rows) / sums(counted.long()).clamp(min=1)
 
 
-composed({name: _body(func) for name in _IN_PYTHON.split() for func in functions_named(name)})
+for _dims, _suffix in product((2, 3), ("", "_with_indices")):
+    _name = f"fractional_max_pool{_dims}d{_suffix}"
+    composed({_name: partial(_fractional_pool, getattr(F, _name), _dims)})
+composed({name: body_of(func) for name in _IN_PYTHON.split() for func in functions_named(name)})
 composed(
     {
         "nn.functional.triplet_margin_loss": _triplet_margin_loss,
+        "nn.functional.cosine_embedding_loss": _cosine_embedding_loss,
+        "one_hot": _one_hot,
         "affine_grid": _affine_grid,
         "nn.functional.alpha_dropout": partial(_alpha_dropout, False),
         "nn.functional.feature_alpha_dropout": partial(_alpha_dropout, True),

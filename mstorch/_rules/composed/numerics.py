@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..._runtime.base import Function
+from ..._runtime.dispatch import dispatch
 from ..._sharding.signature import position
 from ..arguments import Rewritten, composed
+from ..indexing.entries import Address, scattered_sums
 
 _IN_PLACE = """addbmm addmm addmv addr baddbmm cumprod cumsum masked_scatter put renorm tril triu"""
 
@@ -125,8 +127,10 @@ def _covariance(input: Tensor, *, correction: int = 1) -> Rewritten:
 
 def _correlation(input: Tensor) -> Rewritten:
     covariance = _covariance(input)
-    if covariance is NotImplemented or not covariance.ndim:
+    if covariance is NotImplemented:
         return NotImplemented
+    if not covariance.ndim:
+        return covariance / covariance
     spread = torch.sqrt(torch.diag(covariance))
     return torch.clamp(covariance / spread[:, None] / spread, -1, 1)
 
@@ -156,6 +160,22 @@ def _transform(
     return input
 
 
+def _cross(input: Tensor, other: Tensor, dim: int | None = None) -> Rewritten:
+    if dim is None and 3 not in input.shape:
+        return NotImplemented
+    return torch.linalg.cross(input, other, dim=input.shape.index(3) if dim is None else dim)
+
+
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Rewritten:
+    fits = weights is None or (weights.shape == input.shape and not weights.requires_grad)
+    if input.ndim != 1 or not len(input) or input.is_floating_point() or minlength < 0 or not fits:
+        return NotImplemented
+    terms = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
+    terms = terms if weights is None or weights.dtype == torch.float32 else terms.double()
+    shape = (max(int(torch.max(input)) + 1, minlength),)
+    return dispatch(scattered_sums, (input, terms, Address(wraps=False), shape), name="bincount")
+
+
 def _in_place(func: Function, input: Tensor, *args: object, **kwargs: object) -> Rewritten:
     """Backward may need the input as it was, so the operator reads a clone."""
     result = func(torch.clone(input), *args, **kwargs)
@@ -181,6 +201,8 @@ composed(
         "linalg.matmul": lambda input, other: torch.matmul(input, other),
         "linalg.multi_dot": _multi_dot,
         "linalg.matrix_norm": _matrix_norm,
+        "cross": _cross,
+        "bincount": _bincount,
         "cov": _covariance,
         "corrcoef": _correlation,
         "special.softmax": lambda input, dim, dtype=None: torch.softmax(input, dim, dtype),

@@ -14,6 +14,8 @@ from ..arguments import torch_keywords
 from .entries import Address, pick, put, put_
 from .subscripts import fitted, put_points, selection_of
 
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+
 
 def _both_ways(names: str) -> Callable[[Callable[..., Any]], None]:
     """Rewrite an operator and its in-place form. `compose` first gets `put` or `put_`."""
@@ -63,16 +65,6 @@ def _scatter_add(func: Any, input: Tensor, dim: int, index: Tensor, src: Tensor)
     return _scatter_elements(func, input, dim, index, src, "add")
 
 
-@_both_ways("scatter_reduce")
-def _scatter_reduce(
-    func: Any, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **kwargs: Any
-) -> Any:
-    op = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(reduce)
-    if op is None or not kwargs.get("include_self", True):
-        return NotImplemented
-    return _scatter_elements(func, input, dim, index, src, op)
-
-
 def _scatter_slabs(func: Any, x: Tensor, dim: int, index: Tensor, source: Any, op: str) -> Any:
     if not -x.ndim <= dim < x.ndim or index.ndim != 1 or source.dtype != x.dtype:
         return NotImplemented
@@ -85,6 +77,48 @@ def _index_add(
     func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
 ) -> Any:
     return _scatter_slabs(func, input, dim, index, source if alpha == 1 else source * alpha, "add")
+
+
+def _reduce_into(
+    scatter: Callable[..., Any],
+    func: Any,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool,
+) -> Any:
+    op = _REDUCTIONS.get(reduce)
+    if op is None or (include_self and reduce != "mean"):
+        return scatter(func, input, dim, index, source, op) if op else NotImplemented
+    zeros, ones = (torch.full_like(t, n, dtype=torch.int64) for t, n in ((input, 0), (source, 1)))
+    counts = scatter(put, zeros, dim, index, ones, "add")
+    if counts is NotImplemented or source.dtype != input.dtype or not input.is_floating_point():
+        return NotImplemented
+    empty = {"add": 0, "mul": 1, "max": -torch.inf, "min": torch.inf}[op]
+    start = input if include_self else torch.where(counts > 0, empty, input)
+    out = scatter(put, start, dim, index, source, op)
+    out = out / torch.clamp_min(counts + int(include_self), 1) if reduce == "mean" else out
+    return dispatch(Tensor.copy_, (input, out)) if func is put_ else out
+
+
+@_both_ways("scatter_reduce")
+def _scatter_reduce(
+    func: Any, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **kwargs: bool
+) -> Any:
+    with_self = kwargs.get("include_self", True)
+    return _reduce_into(_scatter_elements, func, input, dim, index, src, reduce, with_self)
+
+
+@_both_ways("index_reduce")
+def _index_reduce(
+    func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **kwargs: bool
+) -> Any:
+    if reduce == "sum":  # torch has no such form.
+        return NotImplemented
+    with_self = kwargs.get("include_self", True)
+    return _reduce_into(_scatter_slabs, func, input, dim, index, source, reduce, with_self)
 
 
 @_both_ways("index_copy")

@@ -16,8 +16,10 @@ from ..._runtime.dispatch import Operand, Rule, Sample, declare, dispatch, examp
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
 from ..._sharding.signature import Dims, Mismatch, Signature, parse
+from ..arguments import body_of
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+_MULTI_HEAD_BODY = body_of(F.multi_head_attention_forward)
 
 
 def attention(
@@ -112,16 +114,16 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 @rewrite(F.multi_head_attention_forward, everywhere=True)
 def _multi_head(*args: Any, **kwargs: Any) -> Any:
-    """`torch.nn.MultiheadAttention`. Its rare forms run replicated."""
+    """`torch.nn.MultiheadAttention`. Its rare forms run torch's own steps."""
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     call = SimpleNamespace(**bound.arguments)
     rate = call.dropout_p if call.training else 0.0
-    rare = (call.bias_k, call.bias_v, call.static_k, call.static_v, call.q_proj_weight)
-    if any(t is not None for t in rare) or call.add_zero_attn or call.query.ndim != 3:
-        return NotImplemented
     if (call.is_causal and call.attn_mask is None) or (not rate and _is_alone(args)):
         return NotImplemented
+    rare = (call.bias_k, call.bias_v, call.static_k, call.static_v, call.q_proj_weight)
+    if any(t is not None for t in rare) or call.add_zero_attn or call.query.ndim != 3:
+        return _MULTI_HEAD_BODY(*args, **kwargs)
     if call.query is call.key is call.value:
         parts = F.linear(call.query, call.in_proj_weight, call.in_proj_bias).chunk(3, -1)
     else:

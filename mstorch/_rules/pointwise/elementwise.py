@@ -49,6 +49,7 @@ _OPERATORS = """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv 
     floordiv rfloordiv ifloordiv mod rmod imod pow rpow ipow neg pos abs invert and rand iand or ror
     ior xor rxor ixor lshift rlshift ilshift rshift rrshift irshift eq ne lt le gt ge"""
 _CASTS = "to float double half bfloat16 long int short char byte bool cpu cuda contiguous"
+_CASTS += " cfloat cdouble chalf"
 
 
 def broadcasting(*args: Any, **kwargs: Any) -> str:

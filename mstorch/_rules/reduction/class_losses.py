@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.base import accumulator, map_tensors
+from ..._runtime.base import Function, Kwargs, accumulator, map_tensors
 from ..._runtime.base.torch_private import autocast_enabled
 from ..._runtime.dispatch import (
     LocalContext,
@@ -23,6 +23,7 @@ from ..._runtime.dispatch import (
     rewrite,
 )
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse
+from ..arguments import Rewritten
 
 
 def _shifted(ctx: LocalContext | None, logits: Tensor) -> Tensor:
@@ -171,11 +172,22 @@ declare(
 )
 
 
+def _unbatched(
+    func: Function, x: Tensor, target: Tensor, weight: Any, options: Kwargs
+) -> Rewritten:
+    """One sample is a batch of one."""
+    if target.ndim and not target.is_floating_point():  # torch takes one label in a vector too.
+        return NotImplemented
+    return func(x[None], target[None], weight, **options).reshape(())
+
+
 @rewrite(F.cross_entropy)
 def _probabilities(
     input: Tensor, target: Tensor, weight: Any = None, *more: Any, **options: Any
 ) -> Any:
     """Targets that are probabilities, with the classes sharded or not."""
+    if input.ndim == 1 and not more:
+        return _unbatched(F.cross_entropy, input, target, weight, options)
     if more or input.ndim != target.ndim or input.ndim < 2 or is_legacy(options):
         return NotImplemented
     if input.shape != target.shape or not target.dtype.is_floating_point:
@@ -238,6 +250,8 @@ declare(
 def _torch_nll(
     input: Tensor, target: Tensor, weight: Any = None, *more: Any, **options: Any
 ) -> Any:
+    if input.ndim == 1 and not more:
+        return _unbatched(F.nll_loss, input, target, weight, options)
     if more or input.ndim < 2 or is_legacy(options):
         return NotImplemented
     ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")

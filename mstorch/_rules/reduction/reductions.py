@@ -164,8 +164,15 @@ def _norm(
 def _old_norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    if p == "nuc" or kwargs.pop("out", None) is not None:
+    if kwargs.pop("out", None) is not None:
         return NotImplemented
+    if p == "nuc":
+        is_plain = not any(kwargs.values()) and (dim is not None or input.ndim == 2)
+        return (
+            torch.linalg.matrix_norm(input, p, dim or (0, 1), keepdim)
+            if is_plain
+            else NotImplemented
+        )
     order = 2 if p in ("fro", None) else p
     return dispatch(torch.linalg.vector_norm, (input, order, dim, keepdim), kwargs)
 
@@ -188,10 +195,13 @@ def along(role: str, results: int = 1) -> Callable[..., Signature | None]:
 def _linalg_norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    """Of the matrix norms only Frobenius's is a norm of the elements."""
     count = input.ndim if dim is None else len(_as_dims(dim))
     if (ord is None and (dim is None or count <= 2)) or (ord == "fro" and count == 2):
         return _old_norm(input, 2, dim, keepdim, **kwargs)
+    if count == 2:
+        return torch.linalg.matrix_norm(
+            input, ord, (0, 1) if dim is None else dim, keepdim, **kwargs
+        )
     of_vectors = count == 1 and not isinstance(ord, str)
     return _old_norm(input, ord, dim, keepdim, **kwargs) if of_vectors else NotImplemented
 
