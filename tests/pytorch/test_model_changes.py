@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import mstorch as ms
 from mstorch.communication import get_rank
@@ -94,6 +94,8 @@ CHANGES = {
     "weight_norm_hook": nn.utils.weight_norm,
     "spectral_norm": parametrizations.spectral_norm,
     "spectral_norm_hook": nn.utils.spectral_norm,
+    "orthogonal": lambda layer: parametrizations.orthogonal(layer, orthogonal_map="householder"),
+    "pruning": lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
     "softplus": lambda layer: parametrize.register_parametrization(layer, "weight", nn.Softplus()),
 }
 

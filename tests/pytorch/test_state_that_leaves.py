@@ -14,7 +14,7 @@ import mstorch as ms
 from mstorch.communication import get_rank
 from pytorch.test_parallelize import PLAN, X, blocks, compare, steps
 from pytorch.tiny_models import llama
-from support import PROGRAMS, close, launch, normal, on_ranks
+from support import PROGRAMS, close, cut, launch, normal, on_ranks, whole
 
 
 class Averaging(nn.Module):
@@ -100,6 +100,32 @@ def test_a_cell_and_its_tensors_stay_what_they_were():
         assert (weight.name, weight.sharding) == (net.weight.name, net.weight.sharding)
 
     on_ranks(run, 2)
+
+
+VIEWS = {
+    "column": lambda x: x[:, 1],
+    "row": lambda x: x[4],
+    "part of a row": lambda x: x[4][1:3].detach(),
+    "rows": lambda x: x[1:4].t(),
+    "diagonal": torch.diagonal,
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("view_first", [False, True])
+def test_copies_keep_the_aliasing_of_one_device(name, view_first):
+    def program(x):
+        order = -1 if view_first else 1
+        view = VIEWS[name](x)
+        base, twin = copy.deepcopy([x, view][::order])[::order]
+        base.add_(1)
+        twin.mul_(2)
+        copy.copy(view).sub_(3)
+        return whole([x, view, base, twin, list(twin.stride())])
+
+    start = normal(6, 4)
+    for got in on_ranks(lambda: program(cut(torch.tensor(start), 3, 1)), 3):
+        close(got, program(torch.tensor(start)))
 
 
 def test_another_rank_s_shard_is_refused():

@@ -63,11 +63,14 @@ class ViewSource:
     tracked: bool  # whether autograd was recording
     memory: UntypedStorage  # of the first tensor up the chain of bases that is no copy
 
-    def check(self) -> None:
+    def is_current(self) -> bool:
         base = self.base
         while isinstance(pending := getattr(base, "_pending", None), Replaced):
             base = pending.result
-        if _memory(base) is not self.memory:
+        return _memory(base) is self.memory
+
+    def check(self) -> None:
+        if not self.is_current():
             raise ParallelError(
                 f"The view used at {user_line()} came from other ranks, and its base has since "
                 "been given other data. Take the view again, or clone() it first."
