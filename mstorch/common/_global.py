@@ -51,6 +51,9 @@ from . import _dcp, _pickling
 
 T = TypeVar("T", bound=torch.Tensor)
 
+# It assigns to the `data` of plain parameters too, which would take a shard unseen.
+_SETS_PLAIN_DATA = torch.nn.utils.vector_to_parameters.__code__
+
 
 class _Size(int):
     """MindSpore's `size`, the number of elements; called, it is torch's."""
@@ -242,6 +245,8 @@ class GlobalTensor(ShardedTensor):
     @property
     def data(self) -> Any:
         """The same memory and layout, detached from autograd. Setting it replaces the value."""
+        if sys._getframe(1).f_code is _SETS_PLAIN_DATA:
+            return self.full_tensor().detach()
         with no_dispatch():
             tensor: Any = resolved(current(), self)
             result = tag(raw_data.__get__(tensor), tensor._layout)

@@ -13,7 +13,7 @@ import torch
 
 from .._runtime.base import ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off
-from .._runtime.dispatch import dispatch, shard_in_place
+from .._runtime.dispatch import dispatch, rewrite, shard_in_place
 from .._runtime.state import current
 from .._runtime.tensor import (
     DeferredInit,
@@ -176,6 +176,12 @@ class Parameter(Tensor):
 
 
 _pickling.allow_loading(Tensor, Parameter)
+
+
+@rewrite(torch.Tensor.module_load, everywhere=True)
+def _module_load(self: torch.Tensor, other: torch.Tensor, assign: bool = False) -> torch.Tensor:
+    """`load_state_dict` may swap the result in for the parameter, so it must keep the layout."""
+    return torch.detach(other if assign else self.copy_(other))
 
 
 def like(model: Any, init: Any, lazy: bool = False) -> Parameter:

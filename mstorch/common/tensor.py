@@ -116,9 +116,12 @@ class Tensor(SharedMethods, result=True):
     def shape(self) -> Any:  # type: ignore[override]
         """The global shape: a tuple, or within a plain torch Module a torch.Size."""
         caller = sys._getframe(1)
-        # A checkpoint compares the shapes of saved shards, once with dispatch off and once on.
-        if dispatch_is_off() or is_checkpoint_code(caller):
+        if dispatch_is_off():
             return raw_shape(self)
+        # A checkpoint compares the shapes of saved shards, once with dispatch off and once on.
+        if is_checkpoint_code(caller):
+            with no_dispatch():
+                return raw_shape(self)
         if self._layout is not None:
             shape = self._layout.shape
         else:

@@ -49,7 +49,7 @@ def resumes_like_one_device(net, optimizer):
 
 
 def dcp_between_numbers_of_ranks():
-    dcp.save(dcp_state(*trained(sharded())), checkpoint_id=FOLDER / "many")
+    dcp.async_save(dcp_state(*trained(sharded())), checkpoint_id=FOLDER / "many").result()
     for name in ("one", "many"):
         net, optimizer = both(sharded({"*.up": "rowwise"}))
         dcp.load(state := dcp_state(net, optimizer), checkpoint_id=FOLDER / name)
@@ -104,7 +104,7 @@ def dcp_takes_any_tensor_of_ours():
         uneven = torch.arange(8.0).view(8, 1) * net[0].up.weight.sum()
         return {"w": dict(net.named_parameters()), "g": net[0].up.weight.grad, "t": uneven}
 
-    dcp.async_save(tensors(sharded()), checkpoint_id=FOLDER / "ours").result()
+    dcp.save(tensors(sharded()), checkpoint_id=FOLDER / "ours")
     for net in (sharded({"*.up": "rowwise"}), seeded()):
         got = tensors(net)
         with torch.no_grad():

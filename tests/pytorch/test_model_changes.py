@@ -151,6 +151,15 @@ def test_new_weights_that_differ_between_ranks_are_refused():
     ms.simulate(run, 2)
 
 
+def test_weights_from_one_vector():
+    def program(net, shard):
+        vector = nn.utils.parameters_to_vector(shard(net).parameters())
+        nn.utils.vector_to_parameters(vector.detach() / 2, net.parameters())
+        return sgd(net)
+
+    around(program)
+
+
 def test_swapped_tensors():
     def program(net, shard):
         shard(net)

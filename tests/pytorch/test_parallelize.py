@@ -277,6 +277,14 @@ def test_checkpointing_with_frozen_weights():
     compare(program, blocks(), PLAN, 4, 2)
 
 
+def test_checkpointing_of_an_input_that_needs_no_gradient():
+    def program(net):
+        net[0].reentrant = False
+        return steps(net, torch.optim.SGD(net.parameters(), 0.1))
+
+    compare(program, blocks(), {}, 2)
+
+
 def test_strict_refuses_an_operator_without_a_rule():
     def run():
         net = ms.parallelize(blocks(), PLAN, strict=True)

@@ -3,7 +3,17 @@
 import torch
 from torch import Tensor
 
-from ..base import Args, Function, Kwargs, ParallelError, map_tensors, tensors_in, user_line
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    frames,
+    map_tensors,
+    package_of,
+    tensors_in,
+    user_line,
+)
 from ..state import Rank
 from ..tensor import alias, geometry, is_copy, is_sharded, layout_of, pending_of
 from .inplace import Replaced, gathered
@@ -24,9 +34,17 @@ def access(rank: Rank, how: Access, func: Function, args: Args, kwargs: Kwargs) 
         return func(args[0], _assigned(rank, name, args[1]))
     if name == "_base":
         return _base_of(args[0])
+    if name == "data_ptr" and is_sharded(args[0]) and _asked_by("peft"):
+        # It only compares pointers, to find tied weights. This one is no address, and never 0.
+        return -id(args[0].untyped_storage())
     for tensor in tensors_in(args) if how is Access.MEMORY else ():
         require_own_memory(tensor, name.strip("_"))
     return func(*args, **kwargs)
+
+
+def _asked_by(package: str) -> bool:
+    callers = (name for name in map(package_of, frames()) if name not in ("mstorch", "torch"))
+    return next(callers, None) == package
 
 
 def _with_true_strides(tensor: Tensor) -> Tensor:
