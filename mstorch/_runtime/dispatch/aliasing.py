@@ -103,15 +103,13 @@ def _is_pointwise(signature: Signature) -> bool:
 def conforming(aliasing: Aliasing, kernel: Function) -> Function:
     """A kernel that copies, or returns its input, just when one device would."""
     if aliasing.must_copy:
-        return partial(copying, kernel)
+        return partial(_copying, kernel)
     return partial(_unless_cast, kernel) if aliasing.is_input else kernel
 
 
-def copying(kernel: Function, /, *args: object, **kwargs: object) -> object:
-    shards = tensors_in((args, kwargs))
-    return map_tensors(
-        lambda out: torch.clone(out) if is_alias(out, shards) else out, kernel(*args, **kwargs)
-    )
+def _copying(kernel: Function, /, *args: object, **kwargs: object) -> Tensor:
+    out = kernel(*args, **kwargs)
+    return torch.clone(out) if is_alias(out, tensors_in((args, kwargs))[:1]) else out
 
 
 def apart(kernel: Function, /, *args: object, **kwargs: object) -> object:

@@ -1,6 +1,5 @@
 """The one executor. First calls, cached calls, `verify` and dry runs all run their plan here."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,17 +17,20 @@ from ..base import (
     user_line,
     with_tensors,
 )
-from ..base.torch_private import forward_grad_enabled, next_node_number
+from ..base.torch_private import forward_grad_enabled, next_node_number, shares_storage
 from ..state import Rank
-from ..tensor import ShardedTensor, is_copy, lineage
+from ..tensor import ShardedTensor, is_copy
+from ..tensor.lineage import MODULUS
 from .inplace import before_write
 from .op_info import written
 from .op_plan import OpPlan, bind, name_of
 from .pending import partial_result
 from .plan_cursor import OpKey
-from .results import results, versions_of
+from .results import KernelRun, results, versions_of
 
 Tensors = list[Tensor]
+
+_OURS = ShardedTensor.classes
 
 
 class OpEvent(NamedTuple):
@@ -57,15 +59,16 @@ def execute(
 ) -> Any:
     """Read the inputs, compute on shards, and tag the results. Dispatch must be off."""
     began, shards, options = rank.observers and (clock(), next_node_number()), args, kwargs
-    versions: Sequence[int] = ()
     if plan.meets_sharded and not forward_grad_enabled():
         refuse_custom_functions(args)
     descent = 0
-    if plan.factor:
-        for arg in args if plan.positions else tensors_in((args, kwargs)):
-            descent += getattr(arg, "_lineage", 0)
-        descent = rank.lineage = descent * plan.factor % lineage.MODULUS
+    operands: Args = args if plan.positions else tensors_in((args, kwargs))
+    for arg in operands:
+        if type(arg) in _OURS:
+            descent += arg._lineage
+    descent = descent * plan.factor % MODULUS
     if plan.prepares:
+        rank.lineage = descent
         if plan.is_inplace and torch.is_grad_enabled() and _writes_parameter(args, kwargs):
             with torch.no_grad():  # As in MindSpore, that needs no `no_grad` and records nothing.
                 return execute(rank, plan, args, kwargs, name, key)
@@ -80,10 +83,9 @@ def execute(
     for shard in shards:
         if shard is out:  # `contiguous`, `to` and others may return their input.
             is_new = False
-    if not is_new:
-        result = results(
-            rank, plan, args, kwargs or {}, tensors_in((shards, options)), out, versions
-        )
+    if not is_new or (plan.may_copy and not shares_storage(out, shards[0])):
+        local, before = tensors_in((shards, options)), versions if plan.watches else ()
+        result = results(rank, plan, args, kwargs or {}, KernelRun(out, local, before, descent))
     elif plan.term:
         out._lineage = descent
         result = partial_result(rank, out, plan.term)

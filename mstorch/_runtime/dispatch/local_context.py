@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -43,7 +44,11 @@ class LocalContext:
         return span.stop - span.start
 
     def output_shape(self, output: int = 0) -> Shape:
-        return self.layouts.outputs[output].local_shape(self.rank.index)
+        return self._output_shapes[output]
+
+    @cached_property
+    def _output_shapes(self) -> list[Shape]:
+        return [layout.local_shape(self.rank.index) for layout in self.layouts.outputs]
 
     def read(self, input: int, x: Tensor) -> Tensor:
         """The shard of an input that the rule `reads_itself`."""

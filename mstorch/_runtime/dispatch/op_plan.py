@@ -194,6 +194,7 @@ class OpPlan:
     finals: Sequence[Redistribution] = ()  # of the outputs, where a strategy fixes their layouts
     check: Function | None = None
     aliasing = Aliasing()
+    is_custom = False  # whether the rule's own code runs, which may send messages
     only_tags = False  # once its first run has shown that nothing more is needed
     is_proven = False  # whether its results have had the shapes that it promises
 
@@ -212,11 +213,13 @@ class OpPlan:
         # With no rule, only its schema or its effect tells which inputs an operator changes.
         info, is_unknown = op_info(call.func), bool(held) and self.context is None
         self.watches = is_unknown and bool(info.writes or info.is_opaque)
-        self.prepares = any((self.reads, self.check, call.is_inplace, self.watches))
+        self.prepares = any((self.reads, self.check, call.is_inplace, self.watches, self.is_custom))
         # Most calls give one new tensor, which only has to be tagged with this layout and geometry.
         self.layout = self.outputs[0] if self.outputs else None
         self.term = self.layout if self.layout and self.layout.partial else None
         self.geometry = self.geometry_of(0) if self.outputs else None
+        # A shard's own strides may force `reshape` to copy where one device would not.
+        self.may_copy = self.aliasing.is_view and bool(self.rule and self.rule.always_local)
         self.may_only_tag = bool(self.positions) and not self._needs_care(geometries)
 
     def _factor(self, call: OpCall) -> int:
@@ -247,8 +250,6 @@ class OpPlan:
         is_unusual = any(plan.forward or plan.backward for plan in self.inputs) or any(
             key and any(key[1:]) for key in geometries
         )
-        if self.aliasing.is_view and self.rule:
-            is_unusual |= self.rule.always_local or not self.rule.view  # It may have to copy.
         may_alias = self.aliasing.is_view or self.rule is None or self.rule.follows_input
         special = self.is_inplace, self.finals, self.stand_ins, op_info(self.func).makes_like
         return any(special) or (may_alias and is_unusual) or bool(self.held and not self.layout)
@@ -278,6 +279,7 @@ class OpPlan:
         self.check = rule.check and partial(rule.check, self.context)
         if rule.local and (rule.always_local or not signature.custom.isdisjoint(layouts.cuts)):
             self.kernel = partial(rule.local, self.context)
+            self.is_custom = not (rule.view and rule.always_local)  # Those never communicate.
         self._follow_one_device(call, rule, signature, layouts.finals or layouts.outputs)
 
     def _follow_one_device(

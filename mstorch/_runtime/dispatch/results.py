@@ -1,6 +1,7 @@
 """The results of a call that needs more than a tag: writes, views, and several outputs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,16 +36,17 @@ def versions_of(tensors: Tensors) -> list[int]:
     return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
 
 
-def results(
-    rank: Rank,
-    plan: OpPlan,
-    args: Args,
-    kwargs: Kwargs,
-    shards: Tensors,
-    out: object,
-    versions: Sequence[int],
-) -> object:
-    inputs, made = tensors_in((args, kwargs)), []
+class KernelRun(NamedTuple):
+    """What a kernel has returned, and from which shards."""
+
+    out: object
+    shards: Tensors
+    versions: Sequence[int]  # the shards' before the call, if the plan watches for writes
+    lineage: int
+
+
+def results(rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs, ran: KernelRun) -> object:
+    (out, shards, versions, descent), inputs, made = ran, tensors_in((args, kwargs)), []
     changed = _complete_writes(rank, plan, args, kwargs, shards, versions)
     for i, tensor in enumerate(tensors_in(out)):
         same = next((j for j, shard in enumerate(shards) if shard is tensor), None)
@@ -52,7 +54,7 @@ def results(
             made.append(inputs[same])
             continue
         made.append(_result(rank, plan, i, tensor if same is None else alias(tensor)))
-        lineage.give(made[i], rank.lineage + i if plan.factor else 0)
+        lineage.give(made[i], descent + i if plan.factor else 0)
         if plan.aliasing.is_view:
             view = _declared_view(plan, i, tensor, inputs[0], shards[0])
         else:
