@@ -48,8 +48,9 @@ class Snippet(nn.Module):
 
 
 def run(text, values):
-    exec(text, dict(NAMES), values)
-    return values
+    names = NAMES | values
+    exec(text, names)
+    return {name: names[name] for name in values}
 
 
 def outcome(text, inside, sharded):
