@@ -76,6 +76,8 @@ CALLS = [
     example(F.fractional_max_pool2d, Sample("3 2 5 5"), 2, 3),
     example(fft.ifftshift, X),
     example(torch.take, X, IDS),
+    example(torch.take_along_dim, X, IDS),
+    example(torch.inner, X, Sample("")),
     example(torch.put, X, IDS, Sample("15"), True),
     example(torch.masked_scatter, CUBE, Sample("5 4 1", "bool"), Sample("20 6")),
     example(torch.diff, X, 2, 0, Sample("1 4")),

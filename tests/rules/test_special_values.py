@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import cut, matches, normal
+from support import Fn, cut, matches, normal
 
 COUNTS = (3, 1), (1, 3)  # Of 2 rows, the third rank has none.
 
@@ -72,3 +72,10 @@ def test_a_scaled_product_in_16_bits_rounds_once():
 
     want = products(a)
     matches(run, torch.addmm(b, a, b).float(), 3)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+def test_a_compressed_sparse_matrix_is_an_input_like_any_other():
+    dense, x = torch.from_numpy(normal(4, 6)).relu(), torch.from_numpy(normal(6, 3))
+    net = Fn(lambda _, matrix, x: torch.sparse.mm(matrix, cut(x, 2, 1)))
+    matches(lambda: net(dense.to_sparse_csr(), x), dense @ x, 2)

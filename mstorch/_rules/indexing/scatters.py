@@ -150,7 +150,9 @@ def _gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
 @rewrite(*spellings("take_along_dim"))
 @torch_keywords
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
-    if dim is None or not -input.ndim <= dim < input.ndim or indices.ndim != input.ndim:
+    if dim is None:
+        input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
+    if not -input.ndim <= dim < input.ndim or indices.ndim != input.ndim:
         return NotImplemented
     dim %= input.ndim
     sizes = [b if a == 1 else a for a, b in zip(input.shape, indices.shape)]

@@ -96,8 +96,10 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Any = None) -> Any:
 @rewrite(*spellings("inner"))
 @torch_keywords
 def _inner(input: Tensor, other: Tensor, **kwargs: Any) -> Any:
-    if kwargs or not (input.ndim and other.ndim):
+    if kwargs:
         return NotImplemented
+    if not (input.ndim and other.ndim):
+        return torch.mul(input, other)
     return _tensordot(input, other, ([-1], [-1]))
 
 

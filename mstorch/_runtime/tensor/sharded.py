@@ -156,7 +156,7 @@ def bare(tensor: Tensor) -> Tensor:
 
 def alias(tensor: Tensor) -> Tensor:
     """A new plain tensor with the same data and gradient, which is ours to tag."""
-    if tensor.is_sparse:
+    if tensor.layout is not torch.strided:
         return torch.clone(tensor) if tensor.requires_grad else torch.detach(tensor)
     return Tensor.as_subclass(tensor, Tensor)
 
