@@ -9,6 +9,7 @@ from itertools import accumulate
 from math import prod
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
@@ -258,6 +259,8 @@ def shard_batch(rank: Rank, inputs: T, axes: Axes) -> T:
     def shard(tensor: Tensor) -> Tensor:
         held = held_layout(rank, tensor)
         if held.shape[:1] != (length,) or held.cuts[0] == rows or isinstance(tensor, Parameter):
+            return tensor
+        if tensor.layout not in (torch.strided, torch.sparse_coo):  # torch cannot slice it.
             return tensor
         others = any(cut.axes for cut in held.cuts[1:])
         return tensor if others else redistribute(rank, tensor, held.with_cut(0, rows))
