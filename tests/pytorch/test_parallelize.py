@@ -289,7 +289,7 @@ def test_strict_refuses_an_operator_without_a_rule():
     def run():
         net = ms.parallelize(blocks(), PLAN, strict=True)
         net(X)
-        net[0].up.register_forward_hook(lambda _, __, out: torch.linalg.pinv(out).mT)
+        net[0].up.register_forward_hook(lambda _, __, out: torch.linalg.pinv(out[0]).mT + out)
         with pytest.raises(ms.StrategyError, match="strict=True"):
             net(X)
 
