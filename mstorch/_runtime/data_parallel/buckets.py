@@ -9,6 +9,7 @@ from torch import Tensor
 from ..base import lasting
 from ..comm import Cause, Group, Transport, Wait
 from ..redistribute import LocalStep, start_sums
+from ..tensor import lineage
 
 # A gradient's number in its backward pass, its shape and type, and the group that sums it.
 Slot = tuple[int, torch.Size, torch.dtype, Group]
@@ -43,9 +44,10 @@ class Bucket:
     """Gradients of one type that one collective sums."""
 
     cause: Cause | None
-    place: int  # in the program, which includes whose gradients these are
+    place: int  # of its step in the program
     size: int = 0  # in bytes, the same on every rank
     gradients: list[Tensor] = field(default_factory=list)
+    owners: list[Tensor] = field(default_factory=list)  # the parameters that they are for
     slots: list[Slot] = field(default_factory=list)
     # For sharded weights, of which each rank gets only its shard's sum: the steps to that.
     scatters: list[Sequence[LocalStep]] = field(default_factory=list)
@@ -56,8 +58,9 @@ class Bucket:
         self, transport: Transport, store: BucketStore | None, scale: float, channel: int
     ) -> None:
         gradients, self.gradients, slots = self.gradients, [], self.slots
+        place = self.place + lineage.of_all(self.owners)
         if self.scatters:
-            self.wait = start_sums(self.scatters, gradients, self.cause, self.place)
+            self.wait = start_sums(self.scatters, gradients, self.cause, place)
             return
         flat, views = (store or BucketStore()).buffer(tuple(slots), gradients[0])
         for view, gradient in zip(views, gradients):
@@ -65,9 +68,7 @@ class Bucket:
                 torch.mul(gradient, scale, out=view)
             elif view.data_ptr() != gradient.data_ptr():
                 view.copy_(gradient)
-        summed = transport.all_reduce(
-            flat, slots[0][3], self.cause, "sum", channel, True, self.place
-        )
+        summed = transport.all_reduce(flat, slots[0][3], self.cause, "sum", channel, True, place)
         self.wait = lambda: views if (total := summed()) is flat else _views(total, slots)
 
     def finish(self) -> list[Tensor]:

@@ -56,7 +56,7 @@ class GradientReducer:
         if bucket is None:
             cause = self.rank.cause(WHY, origin, backward=True)
             bucket = self.open[key] = Bucket(cause, self.place)
-        bucket.place += getattr(owner, "_lineage", 0) * (number + 1)
+        bucket.owners.append(owner)
         self.tickets.append((bucket, len(bucket.gradients)))
         bucket.gradients.append(gradient)
         bucket.size += size

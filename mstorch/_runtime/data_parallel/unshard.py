@@ -71,7 +71,7 @@ def start_bucket(
     bucket: Requests, shards: Sequence[Tensor] = (), into: list[Tensor] | None = None
 ) -> Wait[list[Tensor]]:
     shards, cause = shards or [r.shard() for r in bucket], bucket[0].plan.rank.cause(_WHY)
-    place = bucket[0].plan.rank.place(lineage.joined(lineage.of(r.weight) for r in bucket))
+    place = bucket[0].plan.rank.place(lineage.of_all(r.weight for r in bucket))
     return start_gathers([request.step for request in bucket], shards, cause, place, into)
 
 

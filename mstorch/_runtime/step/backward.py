@@ -74,7 +74,7 @@ def _run(
     if not config.global_view and any(map(is_global, roots)):  # They come from a wrapper's call.
         config = config.with_options(parallel_mode="semi_auto_parallel")
     step, uses = StepContext(config, backward=True), rank.step.parts[Uses] if rank.step else ()
-    step.place = lineage.joined(map(lineage.of, roots)) if config.global_view else 0
+    step.place = lineage.of_all(roots) if config.global_view else 0
     mirror = step.parts[Mirror] = Mirror(len(uses), asked.store)
     mirror.accumulation = asked.accumulation
     mirror.asked, sparse = set(map(id, leaves)), step.parts[SparseGrads].found

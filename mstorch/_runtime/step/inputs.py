@@ -167,6 +167,8 @@ def _wrapped(inputs: Inputs) -> dict[str, Tensor]:
             found |= {member.name: getattr(arg, member.name, None) for member in fields(arg)}
         elif isinstance(arg, UserDict):
             found |= arg.data
+    if not found:
+        return {}
     lists = {name: filter(is_data, tensors_in(value)) for name, value in found.items()}
     return {f"{name!r} {i}": t for name, tensors in lists.items() for i, t in enumerate(tensors)}
 
@@ -181,7 +183,7 @@ def _compare_wrapped(rank: Rank, inputs: Inputs) -> None:
 
 
 def _digest(rank: Rank, tensor: Tensor) -> int:
-    return samples.digest(tensor, whole=isinstance(rank.transport, DebugTransport))
+    return samples.digest(tensor, whole=type(rank.transport) is DebugTransport)
 
 
 def _mark(
@@ -204,8 +206,10 @@ def _mark(
             batch.replicated.append(tensor)
             digests.append(_digest(rank, tensor))
             lineage.give(tensor, digests[-1])
-    batch.replicated += wrapped
-    step.place = lineage.joined([*digests, *(_digest(rank, tensor) for tensor in wrapped)])
+    for tensor in wrapped:
+        batch.replicated.append(tensor)
+        digests.append(_digest(rank, tensor))
+    step.place = lineage.joined(digests)
     batch.started = getattr(rank.transport, "started", 0)
 
 
@@ -217,8 +221,8 @@ def finish_call(rank: Rank, step: StepContext, result: object) -> None:
     if step.first:
         consistency.same_step(rank, "ends the call")
     # Results may differ by a branch after the last message. A call with none may be one rank's.
-    if isinstance(rank.transport, DebugTransport) and rank.transport.started > batch.started:
-        descent = lineage.joined(map(lineage.of, tensors_in(result)))
+    if type(rank.transport) is DebugTransport and rank.transport.started > batch.started:
+        descent = lineage.of_all(tensors_in(result))
         consistency.same_step(rank, f"returns the results of computation {descent:x}")
 
 

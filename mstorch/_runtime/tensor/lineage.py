@@ -8,6 +8,7 @@ or tries and abandons, leaves no trace unless it flows into a message.
 
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from numbers import Integral
 
 from torch import Tensor
@@ -50,3 +51,7 @@ def give(tensor: Tensor, lineage: int) -> None:
 def joined(lineages: Iterable[int]) -> int:
     """One for several, in this order."""
     return hash(tuple(lineages)) % MODULUS
+
+
+def of_all(tensors: Iterable[Tensor]) -> int:
+    return joined(map(getattr, tensors, repeat("_lineage"), repeat(0)))
