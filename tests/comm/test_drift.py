@@ -8,6 +8,7 @@ import torch
 
 import mstorch as ms
 from mstorch import Tensor, ops
+from mstorch._runtime.comm.gloo import _Rings
 from mstorch._runtime.comm.ledger import GLOO, NCCL, Ledger
 from mstorch._runtime.comm.probes import Prober
 from mstorch._runtime.state import current
@@ -173,6 +174,20 @@ def test_hand_written_collectives_need_no_common_place():
         return cell(x) if get_rank() else add(Tensor(normal(2)) * x)
 
     close(on_ranks(run, 2, "data_parallel"), [normal(2) * np.float32([2, 4])] * 2)
+
+
+@pytest.mark.parametrize("steps", [["aaab"], ["aab", "cc"]])
+def test_the_buckets_of_a_steady_loop_start_at_once_and_others_wait(steps):
+    def run(buckets):
+        early = [rings.expects(bucket) for bucket in buckets]
+        rings.end_round()
+        return early
+
+    rings = _Rings()
+    for buckets in steps * 2:
+        run(buckets)
+    assert all(all(run(buckets)) for buckets in steps * 2)
+    assert run("axa") == [True, False, False]
 
 
 def found_drift(posted, awaited):

@@ -20,7 +20,7 @@ ON_BOTH = "reads_alone finishes branches raises is_killed stops is_interrupted r
 OTHERS = "is_checked-gloo is_missing_on_gpus-nccl spans_hosts-shm has_no_memory-shm"
 DRIFTS = """skips_a_batch-gloo swaps_reads-shm sums_other_buckets-gloo
     saves_alone-gloo saves_alone-shm only_seems_to_drift-gloo only_seems_to_drift-nccl
-    has_workers-gloo has_workers-shm"""
+    sums_other_sizes-gloo has_workers-gloo has_workers-shm"""
 OTHERS += f" skips_a_batch-nccl saves_alone-nccl {DRIFTS}"
 ENVIRONMENT = {**program_environment(), "GLOO_SOCKET_IFNAME": "lo"}
 

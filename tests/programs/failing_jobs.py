@@ -218,17 +218,26 @@ def swaps_reads():
     go_apart(drifts.DRIFTS["swapped_weights"])
 
 
-@job(2)
-def sums_other_buckets():
+def other_buckets(width):
     """They are large enough for gloo's ring, and no message goes before them."""
 
     def program(odd):
-        net = Fn(lambda self, x, k: x @ getattr(self, k), a=normal(600, 600), b=normal(600, 600))
-        for key in ("a", "b", "b" if odd() else "a"):
+        net = Fn(lambda self, x, k: x @ getattr(self, k), a=normal(600, 600), b=normal(600, width))
+        for key in ("a", "b", "a", "b", "b" if odd() else "a"):
             out = net(drifts.batch(0, 600), key)
             out.backward(torch.ones(out.shape))
 
     go_apart(program)
+
+
+@job(2)
+def sums_other_buckets():
+    other_buckets(600)
+
+
+@job(2)
+def sums_other_sizes():
+    other_buckets(900)
 
 
 @job(3)

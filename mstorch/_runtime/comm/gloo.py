@@ -1,5 +1,6 @@
 """The transport for CPU ranks: direct messages on one gloo group that spans the world."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -17,8 +18,34 @@ from .transport import MAIN, MIRROR, Group, Request, Wait
 from .watchdog import Watchdog
 
 _RING_BYTES = 2**20
+_MOST_RINGS = 2**14
 
 _Works = list[tuple[dist.Work, Awaited]]
+
+
+class _Rings:
+    """Which buckets of a group may go round the ring before the members' stamps have met.
+
+    gloo aborts the process if two members start rings of different sizes. So only the bucket that
+    came at this point last time starts early: of two ranks that differ, at most one has that.
+    """
+
+    def __init__(self) -> None:
+        self.successors: dict[tuple[int, int], str] = {}
+        self.last_round = self.round = 0  # hashes of the buckets between two waits
+        self.as_before = True
+
+    def expects(self, bucket: str) -> bool:
+        if len(self.successors) > _MOST_RINGS:
+            self.successors.clear()
+        point = self.last_round, self.round
+        self.as_before &= self.successors.get(point) == bucket
+        self.successors[point], self.round = bucket, hash((self.round, bucket))
+        return self.as_before
+
+    def end_round(self) -> None:
+        if self.round:
+            self.last_round, self.round, self.as_before = self.round, 0, True
 
 
 class GlooTransport(PairwiseTransport):
@@ -30,7 +57,7 @@ class GlooTransport(PairwiseTransport):
         self.groups = ProcessGroups(backend.group_name, self.watchdog) if registered else None
         # gloo aborts the process if a message finds its buffer gone, as after a failed step.
         self.flying: dict[int, tuple[_Works, Sequence[int]]] = {}
-        self.rings: set[tuple[Group, str]] = set()  # the kinds and sizes of the buckets so far
+        self.rings: dict[Group, _Rings] = defaultdict(_Rings)
         self.unsent = torch.empty(1, device="cpu")  # waits for a message that never comes
         if registered:
             self.watchdog.wakers.append(self._wake)
@@ -56,12 +83,16 @@ class GlooTransport(PairwiseTransport):
         options.reduceOp = reduce_op(request.op)
         options.timeout = timedelta(seconds=self.watchdog.limit)
         ring = partial(self.groups.get(group, MIRROR).allreduce, [x], options)
-        # It aborts the process if the members' sizes differ, so a new size waits for the stamps.
-        if (group, subject.kind) not in self.rings:
-            self.rings.add((group, subject.kind))
-            return lambda: agreed() or self._flight([(ring(), ())], group)() or x
-        wait = self._flight([(ring(), ())], group)
-        return lambda: agreed() or wait() or x
+        rings = self.rings[group]
+        started = self._flight([(ring(), ())], group) if rings.expects(subject.kind) else None
+
+        def wait() -> Tensor:
+            rings.end_round()
+            agreed()
+            (started or self._flight([(ring(), ())], group))()
+            return x
+
+        return wait
 
     def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:
         """Messages meet by their stamp: gloo itself aborts on a long one, and takes a short one."""
