@@ -6,7 +6,6 @@
 import random
 import sys
 from functools import lru_cache
-from math import prod
 
 import torch
 
@@ -48,7 +47,7 @@ COPIES = """{a}.clone() | {a} * 2 | {a} + {b} | {b} - {a} | {a}.sin() | {a}.sum(
     | {a} @ {b}.mT | {a}.softmax({d}) | {a}.float().double() | torch.where({a} > 0, {a}, {b})
     | {a}.roll(1, {d}) | {a}.repeat({ones}) | torch.stack([{a}, {b}]) | {a}.tril() | {a}.amax({d})
     | {a}.clone(memory_format=torch.contiguous_format) | torch.zeros_like({a}) | {a}[[0]]
-    | torch.nn.functional.pad({a}, (0, 0)) | {a}.trace() | {a}.expand(2, *{a}.shape) + 1
+    | torch.nn.functional.pad({a}, (0, 1)) | {a}.trace() | {a}.expand(2, *{a}.shape) + 1
     | torch.sum({a}, {d}, keepdim=True)"""
 WRITES = """{a}.add_(1) | {a}.mul_({b}.clone()) | {a}.zero_() | {a}.copy_({b}.clone())
     | {a}[{index}] = 3 | {a}[{index}] += 1 | {a}[{index}] *= {b}.mean() | {a}.relu_()
@@ -126,7 +125,9 @@ def program(seed):
             full, _ = _outcome(tried, leaves)
         except (RuntimeError, IndexError, ValueError):
             continue
-        if all(prod(t.shape) <= LARGEST and t.isfinite().all() for t in full.values()):
+        keeps_shapes = all(tried[name].shape == t.shape for name, t in values.items())
+        is_tame = all(t.numel() <= LARGEST and t.isfinite().all() for t in full.values())
+        if keeps_shapes and is_tame:
             lines, values = [*lines, line], tried
     return shapes, tracked, lines
 

@@ -72,6 +72,7 @@ declare(
         _tile,
         always_local=True,
         arrange=_by_output,
+        strides="contiguous",
     ),
 )
 

@@ -67,7 +67,8 @@ def _reshape_rule(func: Any, *examples: Any) -> Rule:
             return None
         return _regrouped(input.shape, tuple(sketch(func, input.shape, args, kwargs).shape))
 
-    rule = Rule(signature, examples, _reshape, always_local=True, shards_inputs_only=True)
+    local = _ravel if func.__name__ == "ravel" else _reshape
+    rule = Rule(signature, examples, local, always_local=True, shards_inputs_only=True)
     return replace(rule, view=True, write_back=_write_reshaped)
 
 
@@ -79,6 +80,10 @@ def _write_reshaped(value: Tensor, _: int, input: Tensor, *args: Any, **kwargs: 
 
 def _reshape(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
     return input.reshape(ctx.output_shape())
+
+
+def _ravel(ctx: LocalContext, input: Tensor) -> Tensor:
+    return _reshape(ctx, input.contiguous())
 
 
 _RESHAPES: dict[str, list[Any]] = {

@@ -26,6 +26,7 @@ from ..base import (
     path_to,
     tensors_in,
     user_line,
+    with_tensors,
 )
 from ..data_parallel import read
 from ..redistribute import Map, Redistribution, redistribution
@@ -287,7 +288,8 @@ class OpPlan:
     ) -> None:
         """On replicated tensors with true strides, the kernel does that by itself."""
         if not call.is_inplace and (self.meets_sharded or any(map(geometry_key, call.tensors))):
-            self.aliasing = predict(call.func, call.args, call.kwargs, rule, signature, results)
+            args, kwargs = with_tensors((call.args, call.kwargs), call.tensors)
+            self.aliasing = predict(call.func, args, kwargs, rule, signature, results)
             self.kernel = conforming(self.aliasing, self.kernel)
         elif call.is_inplace and self.meets_sharded and self.held[1:]:
             self.kernel = partial(apart, self.kernel)

@@ -134,8 +134,9 @@ class Rule:
     view: bool = False  # on one device the result may share memory with the first input
     write_back: Function | None = None  # (value, result's number, *args): stores a view's value
     # Whose order of dimensions the results have in memory, where that is not the usual: the first
-    # "input"'s, or its "format" if that is channels-last. Pointwise operators need not say.
-    strides: Literal["input", "format"] | None = None
+    # "input"'s, or its "format" if that is channels-last. One that looks pointwise follows its
+    # inputs, unless it says "contiguous".
+    strides: Literal["input", "format", "contiguous"] | None = None
     defers: bool = False  # it does not count as a parameter's first use
     shards_inputs_only: bool = False  # a strategy places the inputs; then it runs as with none
     ignores_floats: bool = False  # `signature` reads none, so rates and scales stay out of keys
