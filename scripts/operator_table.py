@@ -41,7 +41,8 @@ runs on each shard. The dimensions that they work on, and their weights, are rep
 kernel checks values, as `inv` does for a singular matrix, every rank raises its error.
 
 `randn_like`, `normal_` and torch's other draws in a tensor's shape give torch's own numbers. Each
-rank draws the global tensor for a moment, and keeps its shard.
+rank draws the global tensor for a moment, and keeps its shard. The dropout between recurrent layers
+is drawn in that way, so on a GPU its masks are not cuDNN's.
 """
 
 

@@ -138,16 +138,16 @@ def test_an_operator_without_a_strategy_keeps_its_inputs_layouts():
             y = ops.relu(x * 2 + Tensor(X[1][0])).T.reshape(6, 4, 3).astype(ms.float64)
         assert not plan.collectives and y.sharding.counts == (2, 2, 1)
         with ms.record() as plan:
-            ordered = torch.msort(x)
+            slopes = torch.gradient(x, dim=0)[0]
         assert [op.fallback for op in plan.ops] == [True]
         x[2:5] = 1.5
         x.cumsum_(1)
-        return y, ordered, x
+        return y, slopes, x
 
     written = X[0].copy()
     written[2:5] = 1.5
     y = np.maximum(X[0] * 2 + X[1][0], 0).T.reshape(6, 4, 3)
-    matches(run, [y, np.sort(X[0], 0), written.cumsum(1)], 4)
+    matches(run, [y, np.gradient(X[0], axis=0), written.cumsum(1)], 4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mstorch as ms
-from support import close, cut, launch, matches, normal, on_ranks
+from support import Fn, close, cut, launch, matches, normal, on_ranks
 
 
 def rand(*shape, seed=0):
@@ -119,6 +119,17 @@ def test_draws_are_rank_zeros_in_the_order_of_memory():
     want = draws(x)
     matches(run, want[0], 3, strict=True)
     matches(lambda: torch.manual_seed(0) and draws(cut(x, 1, 3)), want, 3, strict=True)
+
+
+def test_a_dry_run_plans_draws_and_recurrent_layers():
+    def construct(self, x):
+        x = cut(x, 2, 1, 1)
+        return self.lstm(torch.normal(x, x.abs()) + torch.randn_like(x))[0]
+
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
+    net = Fn(construct, lstm=LAYERS["lstm with dropout"]())
+    plan = ms.explain(net, torch.empty(4, 5, 3), strict=True)
+    assert [op.name for op in plan.ops].count("lstm") == 3 and not plan.collectives
 
 
 SCRIPT = """

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._runtime.base import Function
 from ..._runtime.dispatch import dispatch
+from ..._runtime.state import current
 from ..arguments import Rewritten, body_of, composed, functions_named
 from ..indexing.entries import Address, scattered_sums
 from ..pointwise.generator import drawn_like
@@ -92,7 +93,7 @@ def _normal(
     mean: Tensor | float, std: Tensor | float = 1.0, *, generator: torch.Generator | None = None
 ) -> Rewritten:
     """As in torch, the gradients are zeros."""
-    if bool(torch.any(~(torch.as_tensor(std) >= 0))):
+    if not current().is_dry_run and not torch.all(torch.as_tensor(std) >= 0):
         return NotImplemented
     like = torch.mul(mean, std).contiguous()
     noise = drawn_like(like, lambda t: t.normal_(generator=generator))

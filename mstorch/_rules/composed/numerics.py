@@ -59,7 +59,7 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
     for x in torch.broadcast_tensors(x1.to(dtype), x2.to(dtype)):
         norm = vector_norm(x, 2, dim, True)
         # As in torch, the lower limit does not stop the gradient.
-        units.append(x / (torch.clamp_min(norm.detach(), eps) + (norm - norm.detach())))
+        units.append(x / torch.where(norm < eps, norm - norm.detach() + eps, norm))
     return torch.sum(units[0] * units[1], dim)
 
 

@@ -28,7 +28,8 @@ def _draw(x: Tensor, draw: Callable[[Tensor], Tensor]) -> Tensor:
     is_shared = is_global(x) or bool(rank.step and rank.step.config.global_view)
     with no_dispatch(), rng.shared_generator(rank, is_shared):
         like = torch.empty_like(torch.empty_strided(shape, strides, device="meta"))
-        return draw(torch.empty_like(like, dtype=x.dtype, device=x.device))
+        device = "meta" if rank.is_dry_run else x.device
+        return draw(torch.empty_like(like, dtype=x.dtype, device=device))
 
 
 def drawn_like(x: Tensor, draw: Callable[[Tensor], Tensor]) -> Tensor:
