@@ -148,7 +148,9 @@ def test_torchs_gathers_and_scatters_have_torchs_values_and_gradients():
                 outcome(call, *(scattered_about(a, rng, gradient=True) for a in arrays))
                 for call in TORCH_CALLS.values()
             ]
-        assert {op.name for op in plan.ops if op.fallback} <= {"nonzero", "repeat_interleave"}
+        # Indices that are shorter than a dimension of the target need it replicated.
+        gathers = {"nonzero", "repeat_interleave", "scatter"}
+        assert {op.name for op in plan.ops if op.fallback} <= gathers
         return results
 
     leaves = [torch.tensor(a, requires_grad=True) for a in arrays]

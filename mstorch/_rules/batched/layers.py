@@ -67,10 +67,11 @@ def _unreduced(**named: object) -> bool:
 
 
 def _reduced(func: Function, /, *args: object, **options: object) -> Rewritten:
-    reduction = options.get("reduction")
     if func is F.ctc_loss and not all(isinstance(arg, Tensor) for arg in args):
-        lengths = (n if isinstance(n, Tensor) else torch.tensor(n) for n in args[2:])
+        lengths = (n if isinstance(n, Tensor) else torch.tensor(n) for n in args[2:4])
+        options.update(zip(("blank", "reduction", "zero_infinity"), args[4:]))
         return dispatch(func, (*args[:2], *lengths), options)
+    reduction = options.get("reduction")
     if reduction not in ("sum", "mean") or is_legacy(options):
         return NotImplemented
     losses = dispatch(func, args, {**options, "reduction": "none"})
