@@ -91,8 +91,8 @@ def save_checkpoint(
 ) -> None:
     """Write a net, a list of Parameters or a dict of tensors.
 
-    If any is sharded, every rank must call it. They are then gathered; without `integrated_save`,
-    a rank writes its own slices, and needs a file name of its own. With `async_save`, it returns
+    Sharded tensors are gathered, so then every rank must call it. Without `integrated_save`, a rank
+    writes its own slices by itself, and needs a file name of its own. With `async_save`, it returns
     once the values are copied, and the next save, load or exit waits for the file.
     """
     check_types(
@@ -114,8 +114,12 @@ def save_checkpoint(
         path += f".{format}"
     chosen = {n: v for n, v in _by_name(save_obj).items() if not choice_func or choice_func(n)}
     extra = append_dict or {}
-    takes_all = any(is_sliced(rank, value) for value in (*chosen.values(), *extra.values()))
-    ranks = Participants(rank, "Saving", f"to {path}", None if takes_all else (rank.index,))
+    gathers = integrated_save and any(
+        is_sliced(rank, v) for v in (*chosen.values(), *extra.values())
+    )
+    ranks = Participants(rank, "Saving", f"to {path}", None if gathers else (rank.index,))
+    if not gathers:  # The slices of one save need one name, on which no message can agree here.
+        ranks.id = f"{rank.mesh.job} after {rank.mesh.updates} updates"
     NamedSave(ranks, path, integrated_save, crc_check).run(save_obj, chosen, extra, not async_save)
 
 

@@ -90,25 +90,20 @@ def test_no_slice_is_pruned_or_replaced_before_all_ranks_have_the_next(
     tmp_path, monkeypatch, async_save
 ):
     def write(file, *_):
-        if "rank_1/net-1_3" in str(file.name) or "/1.ckpt" in str(file.name):
+        if "rank_1/net-1_3" in str(file.name):
             fill_disk()
 
     def run():
         config = {"keep_checkpoint_max": 1, "integrated_save": False, "async_save": async_save}
         with pytest.raises((OSError, CheckpointError), match="No space"):
             model_of(network()).train(1, rows(8), saver(tmp_path / "run", **config))
-        with pytest.raises((OSError, CheckpointError), match="No space"):
-            ms.save_checkpoint(net_of(2), tmp_path / f"{get_rank()}.ckpt", False)
 
-    on_ranks(lambda: ms.save_checkpoint(net_of(1), tmp_path / f"{get_rank()}.ckpt", False), 2)
     before_each(monkeypatch, _ckpt, "write", write)
     on_ranks(run, 2)
     kept = files(tmp_path / "run")
     assert kept == ["rank_0/net-1_2.ckpt", "rank_1/net-1_2.ckpt"]
     ms.load_distributed_checkpoint(net := network(), [tmp_path / "run" / name for name in kept])
     close(net.w1, by_torch(slices(8)[:2])[0])
-    ms.load_distributed_checkpoint(net := net_of(9), [tmp_path / "0.ckpt", tmp_path / "1.ckpt"])
-    close(net.w, normal(8, 6, seed=1), 0, 0)
 
 
 def test_model_checkpoint_writes_in_the_background_and_waits_at_the_end(tmp_path, monkeypatch):
@@ -240,7 +235,7 @@ SAVES = {
     "folder": checkpoint.save,
     "background": lambda path, net: checkpoint.save(path, net, wait=False),
     "file": lambda path, net: ms.save_checkpoint(net, path / "a.ckpt"),
-    "slices": lambda path, net: ms.save_checkpoint(net, path / f"{get_rank()}.ckpt", False),
+    "slices": lambda path, net: by_callback(path, net, integrated_save=False),
     "callback": by_callback,
 }
 
@@ -352,9 +347,17 @@ def test_slices_from_a_loop_of_the_users_are_one_save(tmp_path):
     close(net.w, normal(8, 6, seed=1), 0, 0)
 
 
-def test_different_slices_do_not_go_to_one_file(tmp_path):
-    with pytest.raises(CheckpointError, match="a file of its own"):
-        on_ranks(lambda: ms.save_checkpoint(net_of(1), tmp_path / "a.ckpt", False), 2)
+def test_some_ranks_may_save_their_slices_without_the_others(tmp_path):
+    def run():
+        split = ms.ops.Neg().shard(((2, 1),))
+        net = Fn(lambda self: split(self.w), w=normal(4, 6))
+        net()
+        if get_rank() in (0, 2):  # The other two hold copies.
+            ms.save_checkpoint(net, tmp_path / f"{get_rank()}.ckpt", False)
+
+    on_ranks(run, 4)
+    slices = [ms.load_checkpoint(tmp_path / f"{rank}.ckpt")["w"] for rank in (0, 2)]
+    close(ms.merge_sliced_parameter(slices), normal(4, 6), 0, 0)
 
 
 # SIGTERM

@@ -168,6 +168,17 @@ def test_writes_to_inputs_and_to_parts_of_weights(plan):
         close(got, trains_from_an_in_place_layer(None))
 
 
+def test_a_weights_storage_tells_only_its_size():
+    def as_rank():
+        net = ms.parallelize(nn.Sequential(nn.Linear(4, 6)), {"0": "colwise"})
+        storage = net[0].weight.untyped_storage()
+        with pytest.raises(ms.ParallelError, match=r"data_ptr at .* would hand out"):
+            storage.data_ptr()
+        return storage.nbytes()
+
+    assert ms.simulate(as_rank, 3) == [2 * 4 * 4] * 3
+
+
 def test_a_leaf_that_is_a_view_stays_the_optimizers():
     def train(x):
         leaf = x[1].detach().requires_grad_()

@@ -207,6 +207,7 @@ declare(
             example(torch.cat, [Sample("a b"), Sample("c b"), Sample("1 b")]),
             example(torch.cat, (Sample("a b"), Sample("a c")), dim=-1),
         ],
+        strides="format",
     ),
 )
 declare([torch.stack], Rule(_stack_signature, [example(torch.stack, [Sample("a b")] * 2, 1)]))
@@ -222,6 +223,7 @@ declare(
     Rule(
         lambda dim, *tensors: _concat_signature(tensors, dim),
         [example(concat, 1, Sample("a b"), Sample("a 2"))],
+        strides="format",
     ),
 )
 

@@ -29,15 +29,35 @@ def access(rank: Rank, how: Access, func: Function, args: Args, kwargs: Kwargs) 
     if how is Access.STRIDES:
         args, kwargs = map_tensors(_with_true_strides, (args, kwargs))
         return func(*args, **kwargs)
-    args, name = map_tensors(lambda t: resolved(rank, t), args), name_of_function(func)
+    args = map_tensors(lambda t: resolved(rank, t), args)
     if how is Access.ASSIGNS:
-        return func(args[0], _assigned(rank, name, args[1]))
+        return func(args[0], _assigned(rank, name_of_function(func), args[1]))
+    return _hand_out(func, args, kwargs) if how is Access.MEMORY else func(*args, **kwargs)
+
+
+class _ShardMemory:
+    """For a sharded weight's storage: it tells how much memory this rank holds, and nothing else."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self.device = weight, weight.device
+        self.nbytes = self.size = weight.untyped_storage().nbytes
+
+    def __getattr__(self, name: str) -> None:
+        if not name.startswith("__"):
+            require_own_memory(self._weight, f"A storage's {name}")
+        raise AttributeError(name)
+
+
+def _hand_out(func: Function, args: Args, kwargs: Kwargs) -> object:
+    name = name_of_function(func)
     if name == "_base":
         return _base_of(args[0])
     if name == "data_ptr" and is_sharded(args[0]) and _asked_by("peft"):
         # It only compares pointers, to find tied weights. This one is no address, and never 0.
         return -id(args[0].untyped_storage())
-    for tensor in tensors_in(args) if how is Access.MEMORY else ():
+    if name == "untyped_storage" and is_sharded(args[0]) and getattr(args[0], "_is_param", False):
+        return _ShardMemory(args[0])
+    for tensor in tensors_in(args):
         require_own_memory(tensor, name.strip("_"))
     return func(*args, **kwargs)
 

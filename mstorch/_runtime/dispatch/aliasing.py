@@ -85,7 +85,7 @@ def _order_of_results(rule: Rule, signature: Signature, models: list[Tensor]) ->
     if rule.strides == "input":
         return torch.clone(first)
     if rule.strides == "format":
-        return first if form and first.is_contiguous(memory_format=form) else None
+        return first if form and first.to(memory_format=form) is first else None
     if rule.strides is None and _is_pointwise(signature):
         return reduce(torch.add, models) if models[1:] else torch.neg(first)
     return None

@@ -26,6 +26,7 @@ from ..tensor import (
     global_shape,
     held_layout,
     is_copy,
+    is_sharded,
     layout_of,
     lineage,
     raw_data,
@@ -230,6 +231,7 @@ def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
     """Call this once tensors have changed in place."""
     if rank.step:
         rank.step.copies.clear()
+    rank.mesh.updates += any(getattr(t, "_is_param", False) and is_sharded(t) for t in targets)
     copies = rank.caches[_Copies]
     for target in targets if copies else ():
         memory = target.untyped_storage() if target.layout is torch.strided else None

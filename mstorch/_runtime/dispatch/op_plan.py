@@ -215,7 +215,10 @@ class OpPlan:
         info, is_unknown = op_info(call.func), bool(held) and self.context is None
         self.watches = is_unknown and bool(info.writes or info.is_opaque)
         self.prepares = any((self.reads, self.check, call.is_inplace, self.watches, self.is_custom))
-        # Most calls give one new tensor, which only has to be tagged with this layout and geometry.
+        self._plan_results(geometries)
+
+    def _plan_results(self, geometries: tuple[GeometryKey, ...]) -> None:
+        """Most calls give one new tensor, which only has to be tagged with a layout and strides."""
         self.layout = self.outputs[0] if self.outputs else None
         self.term = self.layout if self.layout and self.layout.partial else None
         self.geometry = self.geometry_of(0) if self.outputs else None
@@ -279,8 +282,7 @@ class OpPlan:
         self.meets_sharded |= bool(layouts.cuts or layouts.finals)
         self.check = rule.check and partial(rule.check, self.context)
         if rule.local and (rule.always_local or not signature.custom.isdisjoint(layouts.cuts)):
-            self.kernel = partial(rule.local, self.context)
-            self.is_custom = not (rule.view and rule.always_local)  # Those never communicate.
+            self.kernel, self.is_custom = partial(rule.local, self.context), rule.may_communicate
         self._follow_one_device(call, rule, signature, layouts.finals or layouts.outputs)
 
     def _follow_one_device(

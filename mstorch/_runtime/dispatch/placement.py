@@ -39,6 +39,7 @@ def place(rank: Rank, parameter: ShardedTensor, layout: Layout) -> None:
     layout = held_layout(rank, parameter) if noted else stored_layout(rank, parameter, layout)
     shard_in_place(rank, parameter, layout)
     if layout.axes:
+        rank.mesh.updates += 1
         dtensor.open_groups(rank, layout)
 
 

@@ -148,6 +148,11 @@ class Rule:
         """Whether plans leave it where its input is, since it computes little or nothing."""
         return self.view or self.defers
 
+    @property
+    def may_communicate(self) -> bool:
+        """Whether `local` may send messages. That of a reshape or a broadcast never does."""
+        return not (self.view and self.always_local)
+
     def bind(self, args: Args, kwargs: Kwargs) -> Signature | None:
         """The signature of one call."""
         shapes = [global_shape(t) for t in tensors_in((args, kwargs))]

@@ -16,6 +16,8 @@ class Mesh:
         self.is_process = transport is None  # only then may it join a process group
         self.process_group: torch.distributed.ProcessGroup | None = None  # torch's world
         self.device = torch.device("cpu")
+        self.job = ""  # a random name that its ranks share
+        self.updates = 0  # of sharded parameters, which its ranks make together
         self.connect(transport or SoloTransport())
 
     def connect(self, transport: Transport) -> None:
@@ -36,5 +38,5 @@ class Mesh:
                 f"rank {self.index} among them, not {list(ranks)}."
             )
         part = Mesh(SubTransport(self.transport, ranks))
-        part.process_group, part.device = self.process_group, self.device
+        part.process_group, part.device, part.job = self.process_group, self.device, self.job
         return part

@@ -1,6 +1,7 @@
 """Joining the process group that torchrun describes."""
 
 import atexit
+import hashlib
 import os
 import sys
 import warnings
@@ -133,6 +134,7 @@ def _connect(rank: Rank, on_gpu: bool, limit: float, check: bool) -> None:
     own = watchdog.listen(), os.urandom(16), seed, switched_on(SHARED_MEMORY), check
     addresses, passwords, seeds, in_memory, checks = zip(*side.all_gather_object(own))
     watchdog.start(addresses, passwords[0], rank.device)
+    rank.mesh.job, rank.mesh.updates = hashlib.sha256(passwords[0]).hexdigest()[:12], 0
     transport: comm.Transport = comm.NcclTransport(side) if on_gpu else side
     if any(in_memory) and side.world > 1 and not on_gpu:
         try:

@@ -1,6 +1,7 @@
 """Many ranks in one process: threads that take turns, and hand over when one must wait."""
 
 import threading
+import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,7 +20,11 @@ def _ranks(kind: str, world: int, scheduler: Scheduler) -> list[Rank]:
     checked = process_group.switched_on(process_group.CHECK_COLLECTIVES)
     if checked or isinstance(parent.transport, DebugTransport):
         links = list(map(DebugTransport, links))
-    return [new_rank(link, parent.config.options, parent.context.settings) for link in links]
+    ranks = [new_rank(link, parent.config.options, parent.context.settings) for link in links]
+    job = uuid.uuid4().hex[:12]
+    for rank in ranks:
+        rank.mesh.job = job
+    return ranks
 
 
 def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -> list[T]:
