@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial, reduce, wraps
+from functools import partial, reduce
 from types import FunctionType, NotImplementedType
 
 import torch
@@ -23,21 +23,6 @@ def count_operands(values: Iterable[object]) -> int:
         count_operands(value) if isinstance(value, (tuple, list)) else type(value) is Operand
         for value in values
     )
-
-
-def torch_keywords(compose: Function) -> Function:
-    """Let a rewrite take `out=None`, as torch's built-in functions do.
-
-    A call that has a tensor for `out` is declined, and so left to the dispatcher.
-    """
-
-    @wraps(compose)
-    def without_out(*args: object, **kwargs: object) -> object:
-        if kwargs.pop("out", None) is not None:
-            return NotImplemented
-        return compose(*args, **kwargs)
-
-    return without_out
 
 
 def functions_named(name: str) -> list[Function]:
@@ -71,7 +56,7 @@ def composed(compositions: Mapping[str, Function]) -> None:
 
 def _where_sharded(compose: Function, /, *args: object, **kwargs: object) -> object:
     rank = current()
-    if kwargs.pop("out", None) is not None or not takes(compose, len(args), tuple(kwargs)):
+    if not takes(compose, len(args), tuple(kwargs)):
         return NotImplemented
     with no_dispatch():
         is_sharded = any(held_layout(rank, t).axes for t in tensors_in((args, kwargs)))

@@ -46,7 +46,8 @@ COPIES = """{a}.clone() | {a} * 2 | {a} + {b} | {b} - {a} | {a}.sin() | {a}.sum(
     | {a}.mean({d}, keepdim=True) | {a}.cumsum({d}) | {a}.flip({d}) | torch.cat([{a}, {b}], {d})
     | {a} @ {b}.mT | {a}.softmax({d}) | {a}.float().double() | torch.where({a} > 0, {a}, {b})
     | {a}.roll(1, {d}) | {a}.repeat({ones}) | torch.stack([{a}, {b}]) | {a}.tril() | {a}.amax({d})
-    | {a}.clone(memory_format=torch.contiguous_format) | torch.zeros_like({a}) | {a}[[0]]
+    | {a}.clone(memory_format=torch.contiguous_format) | torch.zeros_like({a})
+    | {a}.index_select({d}, torch.tensor([0]))
     | torch.nn.functional.pad({a}, (0, 1)) | {a}.trace() | {a}.expand(2, *{a}.shape) + 1
     | torch.sum({a}, {d}, keepdim=True)"""
 WRITES = """{a}.add_(1) | {a}.mul_({b}.clone()) | {a}.zero_() | {a}.copy_({b}.clone())

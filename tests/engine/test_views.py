@@ -93,6 +93,7 @@ r = torch.max(columns, 1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)
 r = torch.full((2,), three), torch.arange(three), plain.roll(three, 0), plain.clamp(0, three / 4)
 r = torch.add(plain, plain, alpha=three), plain.topk(three, 0)[0], torch.eye(three)
 r = rows.std(0), rows.std(False)
+r = columns[:, 1:]; r.t_(); r[0].zero_(); total.unsqueeze_(0); rows.transpose_(0, 1).add_(total[0].T)
 torch.ops.aten.add.out(rows, plain, out=total); torch.einsum("ii->i", rows[:4]).add_(1)
 r = copy.copy(rows[0]); rows.add_(1); rows.detach_()
 r = torch.add(columns.T, 1, out=torch.empty(0)).stride()
@@ -114,8 +115,9 @@ def test_snippets_leave_what_they_leave_on_one_device(text, inside):
         ("r = rows[0]; rows.data = rows + 1; r.zero_()", "given other data"),
         ("rows[2:].as_strided((2,), (1,), 0)", "outside the elements"),
         ("rows[:, :2].as_strided((4,), (1,))", "outside the elements"),
-        ("rows.t_()", "change the shape"),
-        ("rows[0].unsqueeze_(0)", "change the shape"),
+        ("rows.requires_grad_(); torch.no_grad()(torch.Tensor.t_)(rows)", "change the shape"),
+        ("rows.resize_(2, 3)", "change the shape"),
+        ("r = rows[0]; rows.t_(); r.zero_()", "another shape"),
         ("torch.sum(plain, 0, out=rows)", "would resize"),
         ("rows.data_ptr()", "hand out this rank's shard"),
         ("rows.untyped_storage()", "hand out this rank's shard"),

@@ -31,7 +31,6 @@ from ..._sharding.arrange import Arrangement, Malformed
 from ..._sharding.layout import Layout, chunk_bounds, count_of, independent
 from ..._sharding.redistribution import cost
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
-from ..arguments import torch_keywords
 from .fetch import ROWS, Table, fetch, read_here
 
 FIELDS = "field"
@@ -301,7 +300,6 @@ def _embedding(
 
 
 @rewrite(*spellings("index_select"))
-@torch_keywords
 def _index_select(input: Tensor, dim: int, index: Tensor) -> Any:
     if index.ndim != 1 or not input.ndim:
         return NotImplemented

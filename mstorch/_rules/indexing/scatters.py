@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..._runtime.dispatch import dispatch, rewrite, spellings
-from ..arguments import torch_keywords
 from .entries import Address, pick, put, put_
 from .subscripts import fitted, put_points, selection_of
 
@@ -22,7 +21,7 @@ def _both_ways(names: str) -> Callable[[Callable[..., Any]], None]:
 
     def register(compose: Callable[..., Any]) -> None:
         for func, spelt in ((put, names), (put_, f"{names}_")):
-            rewrite(*spellings(spelt))(torch_keywords(partial(compose, func)))
+            rewrite(*spellings(spelt))(partial(compose, func))
 
     return register
 
@@ -139,7 +138,6 @@ def _index_fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -
 
 
 @rewrite(*spellings("gather"))
-@torch_keywords
 def _gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
     if sparse_grad or not -input.ndim <= dim < input.ndim or index.ndim != input.ndim:
         return NotImplemented
@@ -148,7 +146,6 @@ def _gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
 
 
 @rewrite(*spellings("take_along_dim"))
-@torch_keywords
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     if dim is None:
         input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
@@ -161,7 +158,6 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> A
 
 
 @rewrite(*spellings("masked_select"))
-@torch_keywords
 def _masked_select(input: Tensor, mask: Tensor) -> Any:
     if mask.dtype != torch.bool or not (input.ndim or mask.ndim):
         return NotImplemented

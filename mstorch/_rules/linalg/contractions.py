@@ -24,7 +24,6 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Signature, declaration, parse
-from ..arguments import torch_keywords
 from ..pointwise.elementwise import Carry
 
 
@@ -94,7 +93,6 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Any = None) -> Any:
 
 
 @rewrite(*spellings("inner"))
-@torch_keywords
 def _inner(input: Tensor, other: Tensor, **kwargs: Any) -> Any:
     if kwargs:
         return NotImplemented

@@ -26,7 +26,6 @@ from ..._runtime.tensor import held_layout, is_global
 from ..._sharding import arrange
 from ..._sharding.layout import Cut
 from ..._sharding.signature import Signature, parse
-from ..arguments import torch_keywords
 from ..shape.slices import write_piece
 
 
@@ -110,7 +109,6 @@ def _split(tensor: Tensor, split_size: Any, dim: int = 0) -> Any:
 
 
 @rewrite(*spellings("chunk"))
-@torch_keywords
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     if not input.ndim or chunks < 1:
         return NotImplemented

@@ -21,7 +21,7 @@ from ..._runtime.dispatch import (
 from ..._runtime.state import current
 from ..._runtime.tensor import held_layout
 from ..._sharding.signature import Signature, parse
-from ..arguments import Rewritten, torch_keywords
+from ..arguments import Rewritten
 
 # For each operator: its product, the names of the two factors, and their and the result's indices.
 _PRODUCTS: dict[str, tuple[Function, str, str]] = {
@@ -93,4 +93,4 @@ for _name in _PRODUCTS:
         flops=lambda out, _, a, *__: 2 * out.numel() * a.shape[-1],
     )
     declare(spellings(_name), _rule)
-    rewrite(*spellings(_name))(torch_keywords(partial(_composed, _name)))
+    rewrite(*spellings(_name))(partial(_composed, _name))

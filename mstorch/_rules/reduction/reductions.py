@@ -22,7 +22,6 @@ from ..._runtime.dispatch import (
     spellings,
 )
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse, position
-from ..arguments import torch_keywords
 from ..pointwise.elementwise import Carry
 
 Dims = int | Sequence[int] | None
@@ -191,7 +190,6 @@ def along(role: str, results: int = 1) -> Callable[..., Signature | None]:
 
 
 @rewrite(torch.linalg.norm)
-@torch_keywords
 def _linalg_norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
@@ -296,7 +294,6 @@ rewrite(*spellings("min"))(_max_or_min("min", torch.minimum))
 
 
 @rewrite(*spellings("prod"))
-@torch_keywords
 def _prod(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:

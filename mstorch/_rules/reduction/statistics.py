@@ -22,7 +22,6 @@ from ..._runtime.dispatch import (
     spellings,
 )
 from ..._sharding.signature import Signature, declaration, names
-from ..arguments import torch_keywords
 from .reductions import Dims, custom_dims, extreme, reduced, reduction
 
 
@@ -60,7 +59,6 @@ def _spread(root: bool) -> Callable[..., Tensor]:
 
 
 def _with_mean(spread: Any) -> Callable[..., Any]:
-    @torch_keywords
     def compose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         dim, correction, keepdim = _spread_arguments(*args, **kwargs)
         options = {"correction": correction, "keepdim": keepdim}
@@ -82,14 +80,12 @@ def _logsumexp(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 @rewrite(*spellings("aminmax"))
-@torch_keywords
 def _aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     call = input, () if dim is None else dim, keepdim
     return torch.return_types.aminmax((dispatch(torch.amin, call), dispatch(torch.amax, call)))
 
 
 @rewrite(*spellings("nanmean"))
-@torch_keywords
 def _nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     dtype = dtype or input.dtype
     total = dispatch(torch.nansum, (input, dim, keepdim), {"dtype": accumulator(dtype)})

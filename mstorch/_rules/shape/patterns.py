@@ -26,7 +26,6 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
-from ..arguments import torch_keywords
 from ..indexing.lookup import Form, lookup
 from ..spatial.windows import each
 
@@ -109,7 +108,6 @@ declare([repeat_each], Rule(_interleave_signature, [example(repeat_each, Sample(
 
 
 @rewrite(*spellings("repeat_interleave"))
-@torch_keywords
 def _repeat_interleave(
     input: Any = None, repeats: Any = None, dim: int | None = None, *, output_size: Any = None
 ) -> Any:
@@ -166,12 +164,11 @@ declare(
         strides="input",
     ),
 )
-rewrite(*spellings("flipud"))(torch_keywords(lambda input: dispatch(torch.flip, (input, (0,)))))
-rewrite(*spellings("fliplr"))(torch_keywords(lambda input: dispatch(torch.flip, (input, (1,)))))
+rewrite(*spellings("flipud"))(lambda input: dispatch(torch.flip, (input, (0,))))
+rewrite(*spellings("fliplr"))(lambda input: dispatch(torch.flip, (input, (1,))))
 
 
 @rewrite(*spellings("roll"))
-@torch_keywords
 def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
     shifts, dims = ([*map(int, each(v, 1))] for v in (shifts, () if dims is None else dims))
     if not input.numel() or len(shifts) != max(len(dims), 1):

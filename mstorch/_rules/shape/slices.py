@@ -29,7 +29,7 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Dims, Mismatch, Signature, position
-from ..arguments import count_operands, torch_keywords
+from ..arguments import count_operands
 from .shapes import sketch
 
 # For each dimension a position, an ascending range of them, or `...` for all. None adds one.
@@ -217,7 +217,6 @@ def _split_dim(input: Tensor | Operand, args: Any, kwargs: Any) -> int:
 
 
 @rewrite(*spellings("narrow"))
-@torch_keywords
 def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
     size, start = input.shape[dim], int(start)
     start += size if start < 0 else 0
@@ -228,7 +227,6 @@ def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
 
 
 @rewrite(*spellings("select"))
-@torch_keywords
 def _select(input: Tensor, dim: int, index: int) -> Any:
     size = input.shape[dim]
     if not -size <= index < size:

@@ -1,17 +1,26 @@
-"""`as_strided` and its kin, which address memory, and so need the strides of one device."""
+"""Operators that change only how memory is addressed: `as_strided`, and reshapes in place."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import NotImplementedType
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..._runtime.base import ParallelError, no_dispatch, user_line
-from ..._runtime.dispatch import dispatch, resolved, rewrite, spellings
+from ..._runtime.dispatch import dispatch, reshape_in_place, resolved, rewrite, spellings
 from ..._runtime.state import current
-from ..._runtime.tensor import Geometry, geometry, global_shape, is_copy, is_sharded
+from ..._runtime.tensor import (
+    Geometry,
+    ShardedTensor,
+    geometry,
+    global_shape,
+    is_copy,
+    is_global,
+    is_sharded,
+)
+from ..arguments import Rewritten
 
 Sizes = Sequence[int]
 
@@ -49,7 +58,7 @@ def _covers(shape: Sizes, where: Geometry, size: Sizes, stride: Sizes, shift: in
 @rewrite(*spellings("as_strided"))
 def _as_strided(
     input: Tensor, size: Sizes, stride: Sizes, storage_offset: int | None = None
-) -> Tensor | NotImplementedType:
+) -> Rewritten:
     size, stride = tuple(map(int, size)), tuple(map(int, stride))
     shift = _shift(input, size, stride, storage_offset)
     return NotImplemented if shift is None else dispatch(as_strided, (input, size, stride, shift))
@@ -66,7 +75,7 @@ def _as_strided_copy(
 @rewrite(*spellings("as_strided_scatter"))
 def _as_strided_scatter(
     input: Tensor, src: Tensor, size: Sizes, stride: Sizes, storage_offset: int | None = None
-) -> Tensor | NotImplementedType:
+) -> Rewritten:
     shift = _shift(input, size, stride, storage_offset)
     if shift is None:
         return NotImplemented
@@ -76,6 +85,20 @@ def _as_strided_scatter(
 def as_strided_scatter(
     x: Tensor, src: Tensor, own: tuple[int, ...], size: Sizes, stride: Sizes, shift: int
 ) -> Tensor:
-    result = geometry.restrided(own, torch.clone(x))
-    as_strided(result, size, stride, shift).copy_(src)
-    return result
+    x = geometry.restrided(own, x)
+    return torch.as_strided_scatter(x, src, size, stride, x.storage_offset() + shift)
+
+
+def _in_place(name: str, x: Tensor, /, *args: object, **kwargs: object) -> Rewritten:
+    """`t_` and its kin. A weight keeps its shape, since its gradient and state have that too."""
+    with no_dispatch():
+        is_weight = (x.requires_grad and x.is_leaf) or getattr(x, "_is_param", False)
+    if is_weight or not (isinstance(x, ShardedTensor) and is_global(x)) or current().is_dry_run:
+        return NotImplemented
+    view = getattr(Tensor, name)
+    reshape_in_place(x, lambda before: dispatch(view, (before, *args), kwargs))
+    return x
+
+
+for _name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"):
+    rewrite(*spellings(f"{_name}_"))(partial(_in_place, _name))

@@ -26,7 +26,6 @@ from ..._runtime.dispatch import (
 )
 from ..._runtime.state import current
 from ..._sharding.signature import Dim, Mismatch, Signature
-from ..arguments import torch_keywords
 from ..pointwise.layers import bias_add
 from .windows import (
     Span,
@@ -204,7 +203,6 @@ def _layer(
 
 
 def _forward(dims: int) -> Callable[..., Any]:
-    @torch_keywords
     def compose(
         input: Tensor,
         weight: Tensor,
@@ -227,7 +225,6 @@ def _forward(dims: int) -> Callable[..., Any]:
 
 
 def _transposed(dims: int) -> Callable[..., Any]:
-    @torch_keywords
     def compose(
         input: Tensor,
         weight: Tensor,

@@ -24,7 +24,6 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Mismatch, Signature
-from ..arguments import torch_keywords
 from .windows import (
     Window,
     Windows,
@@ -161,7 +160,6 @@ def _windows(
 
 
 def _torch_max(dims: int, always_indexed: bool) -> Callable[..., Any]:
-    @torch_keywords
     def compose(
         input: Tensor,
         kernel_size: Any,
@@ -180,7 +178,6 @@ def _torch_max(dims: int, always_indexed: bool) -> Callable[..., Any]:
 
 
 def _torch_average(dims: int) -> Callable[..., Any]:
-    @torch_keywords
     def compose(
         input: Tensor,
         kernel_size: Any,

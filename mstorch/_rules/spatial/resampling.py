@@ -26,7 +26,6 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Dim, Mismatch, Signature, names
-from ..arguments import torch_keywords
 from .pooling import avg_pool, max_pool
 from .windows import Span, Window, each, fetch, hollow, image_signature, signature_of
 
@@ -182,7 +181,6 @@ declare(
 
 
 def _adaptive(dims: int, method: str, indexed: bool = False) -> Callable[..., Any]:
-    @torch_keywords
     def compose(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
         lengths, sizes = tuple(input.shape[-dims:]), each(output_size, dims)
         size = tuple(length if n is None else n for n, length in zip(sizes, lengths))

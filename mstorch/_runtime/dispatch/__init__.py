@@ -4,7 +4,15 @@ from .access import require_own_memory
 from .bypass import armed, check_armed, follow_debug_switch, refuse_transform, tripwire
 from .entry import Intercept, dispatch, follow
 from .execute import Fallback, OpEvent
-from .inplace import Replaced, after_write, before_write, inherit, link, replace_with
+from .inplace import (
+    Replaced,
+    after_write,
+    before_write,
+    inherit,
+    link,
+    replace_with,
+    reshape_in_place,
+)
 from .local_context import LocalContext, require
 from .op_info import op_info
 from .op_plan import OpPlan, arrangement, name_of

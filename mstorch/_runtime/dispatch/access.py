@@ -36,7 +36,7 @@ def access(rank: Rank, how: Access, func: Function, args: Args, kwargs: Kwargs) 
 
 
 class _ShardMemory:
-    """For a sharded weight's storage: it tells how much memory this rank holds, and nothing else."""
+    """A sharded weight's storage. It tells how much memory this rank holds, and nothing else."""
 
     def __init__(self, weight: Tensor) -> None:
         self._weight, self.device = weight, weight.device

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..._sharding.signature import Signature
+from ..._sharding.signature import Dim, Signature
 from ..base import Args, Function, Kwargs, map_tensors, tensors_in, with_tensors
 from ..base.torch_private import shares_storage
 from ..tensor import Geometry, geometry, global_shape
@@ -91,12 +91,16 @@ def _order_of_results(rule: Rule, signature: Signature, models: list[Tensor]) ->
     return None
 
 
+def _broadcasts(given: Dim, result: Dim) -> bool:
+    return given.factor in (None, result.factor) and given.size in (1, result.size)
+
+
 def _is_pointwise(signature: Signature) -> bool:
     if signature.custom or not signature.outputs:
         return False
     result = signature.outputs[0][::-1]
     pairs = (pair for dims in signature.inputs for pair in zip_longest(dims[::-1], result))
-    lined_up = all(b and (a is None or a == b or a.size == 1) for a, b in pairs)
+    lined_up = all(b and (a is None or _broadcasts(a, b)) for a, b in pairs)
     return lined_up and all(dim.factor or dim.size == 1 for dim in result)
 
 

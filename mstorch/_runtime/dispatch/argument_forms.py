@@ -73,7 +73,7 @@ def usual_form(func: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs
         changed |= given[i] is not arg
     options = {}
     for keyword, value in kwargs.items():
-        if keyword == "out" and value is None and not inspect.isfunction(func):
+        if keyword == "out" and value is None:
             changed = True
             continue
         name = renamed.get(keyword, keyword)

@@ -85,8 +85,10 @@ def dispatch(
     rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
     if usual := usual_form(func, args, kwargs):
         return dispatch(func, *usual, strategy, name)
-    if has_out(rank, func, args, kwargs):
-        return into(rank, dispatch, func, args, kwargs)
+    if has_out(func, kwargs):
+        if rank.config.global_view or _has_global((args, kwargs)):
+            return into(rank, dispatch, func, args, kwargs)
+        rewrite = None
     if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
         result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
         if result is not NotImplemented:

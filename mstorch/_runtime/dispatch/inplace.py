@@ -4,7 +4,7 @@ Such a view remembers the call that made it. A write to it is carried back throu
 write to its base makes it stale, so that its next use makes the call again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 from weakref import WeakKeyDictionary, ref
@@ -13,10 +13,19 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..._sharding.layout import Layout
-from ..base import Args, Function, Kwargs, ParallelError, tensors_in, user_line, with_tensors
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    no_dispatch,
+    tensors_in,
+    user_line,
+    with_tensors,
+)
 from ..data_parallel import forget_gathered, read
 from ..redistribute import redistribution
-from ..state import Rank
+from ..state import Rank, current
 from ..tensor import (
     Geometry,
     Pending,
@@ -63,18 +72,19 @@ class ViewSource:
     index: int
     tracked: bool  # whether autograd was recording
     memory: UntypedStorage  # of the first tensor up the chain of bases that is no copy
+    reshapes: int  # how often the base had been reshaped in place
 
     def is_current(self) -> bool:
         base = self.base
         while isinstance(pending := getattr(base, "_pending", None), Replaced):
             base = pending.result
-        return _memory(base) is self.memory
+        return _memory(base) is self.memory and _reshapes(self.base) == self.reshapes
 
     def check(self) -> None:
         if not self.is_current():
             raise ParallelError(
                 f"The view used at {user_line()} came from other ranks, and its base has since "
-                "been given other data. Take the view again, or clone() it first."
+                "been given other data or another shape. Take the view again, or clone() it first."
             )
 
     def read(self, rank: Rank, layout: Layout) -> Tensor:
@@ -105,6 +115,10 @@ class ViewSource:
         run(rank, Tensor.copy_, self.base, tag(alias(full), held_layout(rank, full)))
 
 
+def _reshapes(tensor: Tensor) -> int:
+    return vars(tensor).get("_reshapes", 0)
+
+
 def _memory(tensor: Tensor) -> UntypedStorage:
     return vars(tensor)["_source"].memory if is_copy(tensor) else tensor.untyped_storage()
 
@@ -130,7 +144,7 @@ def link(
 ) -> None:
     """Note that `view` would share memory with `base` on one device, but does not here."""
     if base.layout is torch.strided:
-        source = ViewSource(base, *call, torch.is_grad_enabled(), _memory(base))
+        source = ViewSource(base, *call, torch.is_grad_enabled(), _memory(base), _reshapes(base))
         _register(rank, cast(ShardedTensor, view), source, Geometry(*where[:2], True))
 
 
@@ -191,6 +205,27 @@ def _become(rank: Rank, view: ShardedTensor, fresh: Tensor) -> Tensor:
     if fresh._geometry and fresh._geometry.is_copy:
         _register(rank, view, vars(fresh)["_source"], fresh._geometry)
     return view
+
+
+def reshape_in_place(tensor: ShardedTensor, view_of: Callable[[Tensor], Tensor]) -> None:
+    """Make a tensor that is no trainable leaf a view of what it was. Dispatch must be on."""
+    rank = current()
+    with no_dispatch():
+        target = resolve(rank, tensor)
+        assert isinstance(target, ShardedTensor)
+        before = tag(alias(target), target._layout)
+        before._lineage, before._geometry = target._lineage, target._geometry
+        if target._geometry and target._geometry.is_copy:
+            _register(rank, before, vars(target)["_source"], target._geometry)
+    after = view_of(before)
+    with no_dispatch():
+        for changed in {id(t): t for t in (target, tensor)}.values():
+            vars(changed)["_reshapes"] = _reshapes(changed) + 1
+        after = _become(rank, target, resolve(rank, after))
+        if tensor is not target:
+            replace_with(tensor, after)
+        if rank.step:
+            rank.step.copies.clear()
 
 
 def like_the_write(clone: Tensor) -> torch.set_grad_enabled:

@@ -16,17 +16,16 @@ from ..base import (
     user_line,
 )
 from ..state import Rank
-from ..tensor import geometry, global_shape, is_copy, is_global, is_sharded, layout_of, replace_data
+from ..tensor import geometry, global_shape, is_copy, is_sharded, layout_of, replace_data
 from .inplace import run
 from .op_info import op_info
 from .pending import resolved
 
 
-def has_out(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> bool:
+def has_out(func: Function, kwargs: Kwargs) -> bool:
     """A registered operator's `out` is an argument that it writes, like any other."""
-    if kwargs.get("out") is None or any(name == "out" for _, name in op_info(func).writes):
-        return False
-    return rank.config.global_view or any(map(is_global, tensors_in((args, kwargs))))
+    is_given = kwargs.get("out") is not None
+    return is_given and all(name != "out" for _, name in op_info(func).writes)
 
 
 def into(
