@@ -20,6 +20,7 @@ setup(
             "ruff==0.17.8",
             "mypy==2.5.0",
             "import-linter",
+            "expecttest",
             "radon",
             "accelerate==1.16.0",
             "peft==0.22.0",

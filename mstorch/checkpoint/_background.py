@@ -59,12 +59,12 @@ def is_saving() -> bool:
 
 def finish_saves(rank: Rank) -> None:
     """Wait, and raise the error of this rank's last save unless the program has seen it."""
-    wait_for_saves()
-    failed = [save for save in started if save.has_failed_unseen()]
-    started[:] = [save for save in failed if save.mesh is not rank.mesh]
-    for save in failed:
-        if save.mesh is rank.mesh:
-            save.result()
+    own = [save for save in started if save.mesh is rank.mesh]
+    futures.wait(own)
+    ended = {save for save in started if save.done() and not save.has_failed_unseen()}
+    started[:] = [save for save in started if save not in ended and save not in own]
+    for save in filter(BackgroundSave.has_failed_unseen, own):
+        save.result()
 
 
 @atexit.register

@@ -97,9 +97,12 @@ def test_arguments_that_compare_equal_or_share_a_type_do_not_share_a_plan(calls)
 
 
 def test_a_fault_in_a_rule_is_an_error(monkeypatch):
-    monkeypatch.setitem(RULES, torch.trace, Rule(lambda input: len(input.ndim), []))
+    def double(x):
+        return x * 2
+
+    monkeypatch.setitem(RULES, double, Rule(lambda x: len(x.ndim), []))
     with pytest.raises(TypeError, match="has no len"):
-        on_ranks(lambda: dispatch(torch.trace, (cut(normal(4, 4), 2, 1),)), 2)
+        on_ranks(lambda: dispatch(double, (cut(normal(4, 4), 2, 1),)), 2)
 
 
 def test_verify_takes_keyword_inputs():

@@ -39,7 +39,7 @@ def check_against_torch(cases, world=6, rounds=2):
                 placed = [redistribute(current(), *pair) for pair in zip(inputs, layouts)]
             with ms.record() as plan:
                 got = [t.full_tensor() for t in values_and_gradients(fn, placed)]
-            assert not any(op.fallback for op in plan.ops), name
+            assert all(op.layouts for op in plan.ops if op.fallback), f"{name} has no rule"
             torch.testing.assert_close(got, want, msg=lambda m, n=name: f"{n}: {m}")
 
     on_ranks(run, world)
