@@ -16,6 +16,8 @@ import torch.nn.functional as F
 
 import mstorch as ms
 from mstorch import Parameter, Tensor, nn, ops
+from mstorch._runtime.dispatch import tripwire
+from mstorch._runtime.state import current
 from mstorch.common.initializer import initializer
 from mstorch.communication import get_group_size, get_rank, init
 
@@ -111,7 +113,12 @@ def fifty_layers(ranks: int) -> None:
             weight.grad = grad.view_as(weight)
         optimizer.step()
 
+    def watched() -> None:
+        with tripwire(current(), True):
+            step(x, x)
+
     report("a step of 50 small Dense layers with Adam", lambda: step(x, x), by_hand, 5)
+    report("that step, if every kernel is watched", watched, by_hand, 5)
 
 
 def random_draws(ranks: int) -> None:
