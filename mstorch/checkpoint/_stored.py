@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._runtime.base import lasting
 from .._sharding.layout import Axis, Box, Cut, Layout, Shape, count_of, independent
 
 BLOCK = 2**22  # bytes that are read at a time; larger buffers fragment the heap
@@ -129,7 +130,7 @@ class StoredTensor:
 
     def copied(self) -> StoredTensor:
         """Its present value, in the host's memory."""
-        data = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        data = lasting(self.shape, self.dtype, torch.device("cpu"))
         if data.numel():
             data.copy_(self.fetch(full_box(self.shape)))
         return replace(self, fetch=data.__getitem__)

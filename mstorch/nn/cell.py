@@ -137,7 +137,9 @@ class Cell(torch.nn.Module):
         )
 
     def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
+        own = self.__dict__  # Every layer reads its weights here, so they spare torch's method.
+        value = own["_parameters"].get(name) if "_parameters" in own else None
+        value = super().__getattr__(name) if value is None else value
         if not (self._casting and isinstance(value, torch.nn.Parameter)):
             return value
         # Any other parameter without a gradient may be a statistic, which is written to.

@@ -35,7 +35,6 @@ from ..tensor import (
     global_shape,
     held_layout,
     is_copy,
-    is_sharded,
     layout_of,
     lineage,
     raw_data,
@@ -266,7 +265,11 @@ def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
     """Call this once tensors have changed in place."""
     if rank.step:
         rank.step.copies.clear()
-    rank.mesh.updates += any(getattr(t, "_is_param", False) and is_sharded(t) for t in targets)
+    for target in targets:
+        layout = getattr(target, "_layout", None)
+        if layout and layout.axes and getattr(target, "_is_param", False):
+            rank.mesh.updates += 1
+            break
     copies = rank.caches[_Copies]
     for target in targets if copies else ():
         memory = target.untyped_storage() if target.layout is torch.strided else None
