@@ -28,6 +28,7 @@ setup(
             "safetensors",
             "scipy",
             "transformers==5.27.1",
+            "triton; sys_platform == 'linux'",
         ],
         "search": ["scipy>=1.9"],
         "vision": ["pillow"],

@@ -6,6 +6,7 @@ import os
 import runpy
 import socket
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,11 +23,10 @@ With --shared-memory, CPU ranks of one host exchange data through memory instead
 `checkpoint` checks and lists a checkpoint, or writes it as one .ckpt or .safetensors file.
 """
 _LOOPBACK = "127.0.0.1"
-_RENDEZVOUS = ("--nnodes", "--node", "--master", "--rdzv")
 
 
-def _torchrun_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Its options, and the program that each rank runs."""
+def _torchrun_arguments(argv: Sequence[str]) -> Namespace:
+    """Its options, from the command line and its `PET_` variables, with ours as the program."""
     from torch.distributed.run import get_args_parser
 
     parser = get_args_parser()
@@ -44,29 +44,31 @@ def _torchrun_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
         parser.error(f"there is no script {program[0]!r}")
     if parsed.shared_memory:
         os.environ["MSTORCH_SHARED_MEMORY"] = "1"
-    options, skip = [], False
-    for word in argv[: len(argv) - len(program)]:
-        ours = word in ("-m", "--module", "--") or word.startswith(("-n", "--sha"))
-        if not skip and not ours:
-            options.append(word)
-        skip = word == "-n"
-    if parsed.ranks:
-        options = ["--nproc-per-node", parsed.ranks, *options]  # torchrun's own option wins
-    return options, ["-m", "mstorch", "_rank", "module" if parsed.module else "script", *program]
+    if parsed.ranks and not any(word.startswith("--nproc") for word in argv[: -len(program)]):
+        parsed.nproc_per_node = parsed.ranks
+    parsed.training_script_args = ["_rank", "module" if parsed.module else "script", *program]
+    parsed.module, parsed.training_script = True, "mstorch"
+    return parsed
+
+
+def _names_a_meeting(options: Namespace) -> bool:
+    has_port = options.master_port not in (None, 29500)  # the default, by torch's version
+    place = options.rdzv_endpoint, options.master_addr != _LOOPBACK, has_port
+    is_alone = options.nnodes in ("1", "1:1") and options.rdzv_backend == "static"
+    return any(place) or not is_alone
 
 
 @contextmanager
-def _meeting(options: list[str]) -> Iterator[list[str]]:
-    """torchrun's options, with a meeting place on loopback unless they or its variables name one.
+def _meeting(options: Namespace) -> Iterator[None]:
+    """Give the options a meeting place on loopback, unless they name one.
 
     torch's store listens on every interface, whatever address it is given. But the stores of one
     process share a server for each port, so torchrun's uses the socket of one that is opened first.
     """
     from torch.distributed import TCPStore
 
-    variables = [f"--{name[4:].lower()}" for name in os.environ if name.startswith("PET_")]
-    if any(word.startswith(_RENDEZVOUS) for word in options + variables):
-        yield options
+    if _names_a_meeting(options):
+        yield
         return
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
@@ -75,19 +77,19 @@ def _meeting(options: list[str]) -> Iterator[list[str]]:
     store = TCPStore(
         _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=door.detach()
     )
-    address = ["--master-addr", _LOOPBACK, "--master-port", str(store.port)]
-    yield [*(word for word in options if word != "--standalone"), *address]
+    options.standalone, options.master_port = False, store.port
+    yield
 
 
-def _launch(options: list[str], program: list[str]) -> None:
+def _launch(options: Namespace) -> None:
     """Run torchrun, without the traceback of its own that would bury the ranks' errors."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main as torchrun
+    from torch.distributed.run import run
 
     try:
-        with _meeting(options) as options:
-            torchrun([*options, *program])
+        with _meeting(options):
+            run(options)
     except SignalException as error:
         sys.exit(128 + error.sigval)
     except ChildFailedError as error:
@@ -111,7 +113,7 @@ def main() -> None:
     if command == "_rank":
         _run_rank(*rest)
     elif command == "run" and rest and rest[0] not in ("-h", "--help"):
-        _launch(*_torchrun_arguments(rest))
+        _launch(_torchrun_arguments(rest))
     elif command == "checkpoint":
         from .checkpoint import _command
 

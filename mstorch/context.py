@@ -13,7 +13,7 @@ import torch
 
 from ._missing import NotOffered
 from ._runtime.base import user_line
-from ._runtime.state import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, current, position
+from ._runtime.state import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, current, devices, position
 from ._sharding.named import Layout
 
 __all__ = [
@@ -286,12 +286,15 @@ def reset_auto_parallel_context() -> None:
 
 def set_context(**settings: Any) -> None:
     """Set general options, such as `device_target`. Most of MindSpore's have no effect."""
-    current().context.settings.update(_checked("set_context", _SETTINGS, settings))
+    rank, settings = current(), _checked("set_context", _SETTINGS, settings)
+    devices.follow_settings(rank, settings)
+    rank.context.settings.update(settings)
 
 
 def set_device(device_target: str, device_id: int | None = None) -> None:
-    """`"CPU"` keeps the work off the GPUs. Which GPU a rank takes is the launcher's choice."""
-    set_context(device_target=device_target, device_id=device_id or 0)
+    """Work on the `"CPU"`, or on a `"GPU"`: the launcher's choice, or else number `device_id`."""
+    number = {} if device_id is None else {"device_id": device_id}
+    set_context(device_target=device_target, **number)
 
 
 def set_deterministic(deterministic: bool) -> None:

@@ -1,8 +1,11 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 import mstorch as ms
+from support import is_emulated
 
 
 def pytest_addoption(parser):
@@ -11,13 +14,24 @@ def pytest_addoption(parser):
         action="store_true",
         help="check every rule under every strategy, not a seeded sample",
     )
+    parser.addoption(
+        "--emulate-cuda", action="store_true", help="run the `cuda` tests on the emulator"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-cuda") and shutil.which("g++"):
+        from emulator import start  # noqa: F401
 
 
 def pytest_collection_modifyitems(config, items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="no GPU"))
+    wanted = config.getoption("--emulate-cuda")
+    why = "the CUDA emulator needs g++" if wanted else "scripts/test_emulator.sh runs it"
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason=f"no GPU; {why}"))
+        elif item.get_closest_marker("emulated") and not is_emulated():
+            item.add_marker(pytest.mark.skip(reason=f"it counts on the emulator; {why}"))
 
 
 @pytest.fixture(autouse=True)

@@ -119,15 +119,20 @@ def program_environment():
     return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def launch(ranks, script, *args, timeout=200, check=True, cwd=None):
+def is_emulated():
+    return "emulator.device" in sys.modules
+
+
+def launch(ranks, script, *args, timeout=200, check=True, cwd=None, options=(), env=None):
     """Run a script in real processes under torchrun, on loopback."""
+    program = [*["-m", "emulator"] * is_emulated(), str(script), *map(str, args)]
     done = subprocess.run(
-        [sys.executable, "-m", "mstorch", "run", "-n", str(ranks), str(script), *map(str, args)],
+        [sys.executable, "-m", "mstorch", "run", "-n", str(ranks), *options, *program],
         capture_output=True,
         text=True,
         timeout=timeout,
         cwd=cwd,
-        env=program_environment(),
+        env=program_environment() | (env or {}),
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +15,11 @@ from .._runtime.state import Rank
 from .._sharding.layout import Layout
 from .._sharding.redistribution import plan_redistribution
 from .._sharding.signature import layout_of
-from .candidates import Candidates, Mesh, Option, factor_cuts_of, meshes
+from .candidates import Candidates, Kind, Mesh, Option, factor_cuts_of, meshes
 from .costs import Prices, machine_of
 from .graph import Graph, Node, NodeRole
 from .report import amount
-from .solver import Program, best_of
+from .solver import GaveUpError, Program, best_of
 
 # Pairs of layouts, over all meshes, up to which meshes of three axes, or of two, are searched.
 _EFFORT = {3: 60_000, 2: 1_000_000}
@@ -72,6 +73,28 @@ def _stored(graph: Graph, best: Mapping[Node, Option]) -> dict[str, Layout]:
     return stored
 
 
+def _quickest(programs: list[Program], limit: float | None) -> dict[Kind, Option] | None:
+    try:
+        return best_of(programs, limit)
+    except GaveUpError as error:
+        warnings.warn(
+            f"The search at {user_line()} has found no quickest plan within its limit of {error}. "
+            "It takes the plan that needs the least memory.",
+            stacklevel=1,
+        )
+        return None
+
+
+def _smallest(programs: list[Program]) -> dict[Kind, Option] | None:
+    try:
+        return best_of(programs, None, smallest=True)
+    except GaveUpError as error:
+        raise StrategyError(
+            f"The search at {user_line()} has found no plan within its limit of {error}, although "
+            "there may be one. Give some operators a strategy, so that less is left to choose."
+        ) from None
+
+
 def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Layout]]:
     """A choice for each free operator, and a layout for each free parameter.
 
@@ -84,8 +107,8 @@ def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Lay
     candidates = Candidates(graph, rank)
     programs = [Program(candidates, candidates.on(mesh), prices) for mesh in _meshes(candidates)]
 
-    fitting = best_of(programs, limit or _device_memory(rank.device))
-    plan = fitting or best_of(programs, None, smallest=True)
+    fitting = _quickest(programs, limit or _device_memory(rank.device))
+    plan = fitting or _smallest(programs)
     if plan is None:
         return {}, {}
     best = {node: plan[kind] for node, kind in candidates.kind_of.items()}

@@ -19,8 +19,13 @@ from .costs import Cost, Need, Prices, is_saved, result
 from .graph import Node
 
 _LIMITS = {"mip_rel_gap": 1e-6, "node_limit": 200, "time_limit": 120}
+_INFEASIBLE = 2  # among scipy's statuses
 
 Columns = dict[Any, list[int]]  # the variables whose sum says that something is the case
+
+
+class GaveUpError(Exception):
+    """The solver has reached a limit, with neither a plan nor a proof that there is none."""
 
 
 class Solution(NamedTuple):
@@ -29,6 +34,8 @@ class Solution(NamedTuple):
 
 
 class Program:
+    gave_up = False  # whether a solve has ended at one of the solver's limits, with no answer
+
     def __init__(
         self, candidates: Candidates, options: Mapping[Kind, list[Option]], prices: Prices
     ) -> None:
@@ -143,14 +150,15 @@ class Program:
         least = sum(goal[picks].min() for picks in self.picks.values())
         scale = 1e3 / max(least, goal.max() * 1e-5, 1e-30)
         integers = np.arange(len(goal)) < self.integers
-        found = milp(
+        answer = milp(
             goal * scale,
             constraints=constraints,
             bounds=Bounds(0, 1),
             integrality=integers & exact,
             options=dict(_LIMITS),
-        ).x
-        if found is None:
+        )
+        if (found := answer.x) is None:
+            self.gave_up |= answer.status != _INFEASIBLE
             return None
         if np.abs(found - found.round())[integers].max() > 1e-5:
             return Solution(goal @ found, None)
@@ -162,6 +170,8 @@ def best_of(
     programs: list[Program], limit: float | None, smallest: bool = False
 ) -> dict[Kind, Option] | None:
     """The best plan of any program. One whose mixed options cannot win is not solved exactly."""
+    for program in programs:
+        program.gave_up = False
     mixed = [(found, p) for p in programs if (found := p.solve(limit, smallest, exact=False))]
     best = Solution(np.inf, None)
     for found, program in sorted(mixed, key=lambda pair: pair[0].value):
@@ -169,4 +179,6 @@ def best_of(
             exact = found if found.plan else program.solve(limit, smallest, exact=True)
             if exact and exact.plan and exact.value < best.value:
                 best = exact
+    if best.plan is None and any(program.gave_up for program in programs):
+        raise GaveUpError(f"{_LIMITS['time_limit']} s or {_LIMITS['node_limit']} branches")
     return best.plan

@@ -22,6 +22,7 @@ from ._stored import Slice, StoredTensor, bytes_of
 _NAMES = "Float16 Float32 Float64 BFloat16 Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Bool"
 _DTYPES = {n: getattr(torch, n.lower()) for n in (*_NAMES.split(), "Complex64", "Complex128")}
 NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES["Int4"] = torch.int8  # As in MindSpore, each element is a byte that holds two values.
 
 _ENTRY = 1
 _NAME, _TENSOR, _MAP, _SLICE, _RESUME = 1, 2, 3, 1000, 1001  # the fields of an entry
@@ -147,7 +148,7 @@ def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
             values[name] = b"".join(map(source.read, data)).decode("utf-32-le").rstrip("\0")
             continue
         if kind not in _DTYPES:
-            raise ValueError(f"{name} has the unknown type {kind!r}")
+            raise source.unknown_type(name, kind)
         shape = () if dims == (0,) and data[0].size else dims  # MindSpore 1's scalar
         stored = source.tensor(name, _DTYPES[kind], shape, data)
         slice_of = Slice.from_json(json.loads(note), shape) if note else None

@@ -116,6 +116,12 @@ class FileReader:
 
         return StoredTensor(dtype, shape, fetch, origin=f"{name} in {self.path}, {self._stamp[:2]}")
 
+    def unknown_type(self, name: str, kind: object) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path}, read at {user_line()}, holds {name} as {kind!r:.40}, a type that "
+            "mstorch cannot read."
+        )
+
     @contextmanager
     def parsing(self) -> Iterator[None]:
         """Report any error from parsing the bytes as a corrupt file."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,6 +60,12 @@ def check_writable(path: PathLike, values: Mapping[str, StoredTensor | str]) -> 
     for name, value in values.items():
         if isinstance(value, StoredTensor) and value.dtype not in _format(path).NAMES:
             raise TypeError(f"{path}, at {user_line()}, cannot hold {name}, of {value.dtype}.")
+        if isinstance(value, StoredTensor) and value.dtype.is_complex and _format(path) is _ckpt:
+            warnings.warn(
+                f"{path}, at {user_line()}, gets the complex tensor {name}. mstorch reads such a "
+                "file, but MindSpore does not.",
+                stacklevel=1,
+            )
 
 
 @contextmanager

@@ -19,6 +19,9 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -93,7 +96,7 @@ def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
         if start != end:
             raise ValueError(f"{name} does not start where the tensor before it ends")
         if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{name} has the unknown type {entry['dtype']!r}")
+            raise source.unknown_type(name, entry["dtype"])
         shape, end = tuple(entry["shape"]), stop
         stored = source.tensor(name, _DTYPES[entry["dtype"]], shape, [Extent(start, stop - start)])
         slice_of = Slice.from_json(slices[name], shape) if name in slices else None

@@ -13,7 +13,7 @@ import torch
 
 from .._rules.indexing.entries import Address, pick, put, put_
 from .._rules.indexing.lookup import Form, lookup
-from .._runtime.base import user_line
+from .._runtime.base import constant, user_line
 from .._runtime.dispatch import dispatch
 from .dtype import pytype_to_dtype
 
@@ -61,7 +61,7 @@ def tensor_of(values: Any, like: Any, dtype: Any = None) -> Any:
     """Numbers as a tensor on the device of `like`."""
     if isinstance(values, torch.Tensor):
         return values
-    return torch.tensor(values, dtype=dtype, device=like.device)
+    return constant(values, like.device, dtype)
 
 
 def _dims(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ import torch
 
 from .._rules.indexing.entries import pick, put, put_rows
 from .._rules.reduction import segments
-from .._runtime.base import ShapeError, lasting, no_dispatch, user_line
+from .._runtime.base import ShapeError, lasting, no_dispatch, upload, user_line
 from .._runtime.base.torch_private import dispatch_is_off, is_checkpoint_code, never_compile
 from .._runtime.dispatch import dispatch, resolved
 from .._runtime.state import current
@@ -45,17 +45,23 @@ def copy_of(data: Any, dtype: Any = None) -> Any:
     device = None if rank.device.type == "cpu" else rank.device
     if isinstance(data, torch.Tensor):
         data = resolved(rank, adopt(rank, data))
+        shard = data.detach()
+        if device and shard.is_cpu and shard.layout is torch.strided:
+            return tag(upload(shard.contiguous(), device, dtype), layout_of(data))
         device = None if data.is_meta else device
-        shard = data.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        shard = shard.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         return tag(shard, layout_of(data))
     if isinstance(data, (list, tuple)):
         data = _nested_values(data)
     if isinstance(data, (np.ndarray, np.generic)):
         source = torch.from_numpy(np.require(np.asarray(data), requirements=["C", "W"]))
+        if device:
+            return tag(upload(source, device, dtype), None)
         return tag(lasting(source.shape, dtype or source.dtype, rank.device).copy_(source), None)
     if not isinstance(data, (list, bool, int, float, complex)):
         raise TypeError(f"Tensor at {user_line()} takes numbers, arrays or tensors, not {data!r}.")
-    return tag(torch.tensor(data, dtype=dtype, device=device), None)
+    made = torch.tensor(data, dtype=dtype, device=device and "cpu")
+    return tag(upload(made, device) if device else made, None)
 
 
 def _nested_values(items: Any) -> Any:

@@ -46,7 +46,8 @@ def init(
     """Connect to the other ranks: on NCCL where there is CUDA, and on gloo otherwise.
 
     It adopts a process group that exists, and without a launcher the world is this one process.
-    "gloo" and "mccl" keep the work on the CPU; "nccl" and "hccl" are the same as no name.
+    "nccl" and "hccl" are the same as no name. "mccl" keeps the work on the CPU, and so does "gloo"
+    unless `device_target` is "GPU": then ranks may share a GPU.
 
     A collective fails after `timeout` seconds (MSTORCH_TIMEOUT, or 1800), and says where each rank
     is. With `check_collectives` (MSTORCH_CHECK_COLLECTIVES), the ranks first compare each one.

@@ -38,6 +38,8 @@ def as_output(value: Any, numpy: bool) -> Any:
     """A copy, so that writing to it leaves the source as it was. Text stays an array."""
     if isinstance(value, dict):
         return {key: as_output(as_array(item), numpy) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_output(item, numpy) for item in value]
     return value.copy() if numpy or value.dtype.kind not in "biufc" else Tensor(value)
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
 from ._checks import listed, require
+from ._prefetch import prefetched
 from ._random import Key
 from ._resume import EpochCount
 from ._rows import Row, as_output
 from ._workers import EpochCounter, is_idle_worker
 from .config import get_seed
+
+T = TypeVar("T")
 
 
 class Stream(IterableDataset):
@@ -53,18 +56,15 @@ class Stream(IterableDataset):
             require(caller, name in self._columns, f"one of {self._columns}, not {name!r}")
         return [self._columns.index(name) for name in listed(names)]
 
-    def _next_epoch(self) -> Iterator[Row]:
+    def _next_epoch(self, convert: Callable[[Row], T], uploads: bool) -> Iterator[T]:
         """The rows of an epoch. Reading only the first keeps the epoch, so one rank may peek."""
         key, count = self._key(), self._resumed
-        for number, row in enumerate(self._rows(key), 1):
+        rows = prefetched(self._rows(key), convert) if uploads else map(convert, self._rows(key))
+        for number, row in enumerate(rows, 1):
             count.epoch, count.rows = key[1], number
             yield row
             self._epoch = max(self._epoch, key[1] + 1)
         count.rows = 0
-
-    def _batches(self, key: Key) -> Iterator[list[Any]]:
-        """One epoch, for a reader that counts the epochs itself."""
-        return ([as_output(value, False) for value in row] for row in self._rows(key))
 
     def __iter__(self) -> Iterator[Any]:
         """A row may depend on all before it, so of a loader's workers only the first one reads."""
@@ -79,14 +79,13 @@ class Stream(IterableDataset):
     ) -> Iterator[list[Any]]:
         """Gives each row as a list. After it stops, it can be read again for the next epoch."""
         chosen = self._positions("create_tuple_iterator", columns or self._columns)
-        return _Epochs(self, num_epochs, lambda r: [as_output(r[i], output_numpy) for i in chosen])
+        return _Epochs(self, num_epochs, lambda row: [row[i] for i in chosen], output_numpy)
 
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
     ) -> Iterator[dict[str, Any]]:
         """Like `create_tuple_iterator`, but each row is a dict by column name."""
-        names = self._columns
-        return _Epochs(self, num_epochs, lambda r: as_output(dict(zip(names, r)), output_numpy))
+        return _Epochs(self, num_epochs, lambda row: dict(zip(self._columns, row)), output_numpy)
 
     def get_dataset_size(self) -> int:
         """The rows, or batches, in an epoch. Where nothing else tells, they are counted once."""
@@ -142,10 +141,10 @@ class Stream(IterableDataset):
 
 
 class _Epochs:
-    def __init__(self, data: Stream, epochs: int, convert: Callable[[Row], Any]) -> None:
+    def __init__(self, data: Stream, epochs: int, pick: Callable[[Row], Any], numpy: bool) -> None:
         require("An iterator", epochs == -1 or epochs > 0, "a positive num_epochs, or -1")
-        self.data, self.epochs, self.convert = data, epochs, convert
-        self.rows: Iterator[Row] | None = None
+        self.data, self.epochs, self.pick, self.numpy = data, epochs, pick, numpy
+        self.rows: Iterator[Any] | None = None
         self.done = 0
 
     def __iter__(self) -> _Epochs:
@@ -154,9 +153,12 @@ class _Epochs:
     def __next__(self) -> Any:
         if self.done == self.epochs:
             raise StopIteration
-        self.rows = self.rows or self.data._next_epoch()
+        self.rows = self.rows or self.data._next_epoch(self._convert, not self.numpy)
         row = next(self.rows, None)
         if row is None:
             self.rows, self.done = None, self.done + 1
             raise StopIteration
-        return self.convert(row)
+        return row
+
+    def _convert(self, row: Row) -> Any:
+        return as_output(self.pick(row), self.numpy)

@@ -104,6 +104,7 @@ def parallelize(
     if real:
         with no_dispatch():
             forward.shard(rank)
+            root_call.move_to_device(rank, reachable(module), may_shard=True)
     forward.install()
     return module
 

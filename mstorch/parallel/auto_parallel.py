@@ -129,7 +129,8 @@ class AutoParallel(Cell):
         """Accepted and without effect."""
 
     def enable_fp32_communication(self, file_path: str = "") -> None:
-        """Accepted and without effect."""
+        """Send sums of half-precision tensors as float32."""
+        self._set(force_fp32_communication=True)
 
     def disable_gradient_fp32_sync(self, file_path: str = "") -> None:
         """Accepted and without effect."""

@@ -1,8 +1,8 @@
-"""Reading batches from any kind of data set, in step with the other ranks."""
+"""Reading batches from any kind of data set."""
 
 from __future__ import annotations
 
-import random
+import zlib
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._runtime.base import ParallelError, map_tensors, no_dispatch, tensors_in, user_line
+from .._runtime.base import map_tensors, no_dispatch, upload, user_line
+from .._runtime.state import current
 from .._runtime.step import is_data
+from .._runtime.tensor import lineage, tag
 from .._runtime.tensor.consistency import digest
 from ..checkpoint._state import generator_states, set_generator_states
 from ..common.tensor import Tensor
 from ..dataset import Dataset, config
+from ..dataset._prefetch import prefetched
+from ..dataset._rows import as_output
 from ._team import Point, Team
-from .callback import RunContext
 
 Batch = tuple[Any, ...]
 
@@ -29,9 +32,23 @@ def as_batch(item: Any) -> Batch:
     values = item.values() if isinstance(item, Mapping) else item
     values = values if isinstance(item, (tuple, list, Mapping)) else [item]
     arrays = np.ndarray, np.generic
-    return tuple(
-        Tensor(v) if isinstance(v, arrays) and v.dtype.kind in "biufc" else v for v in values
-    )
+    batch = [Tensor(v) if isinstance(v, arrays) and v.dtype.kind in "biufc" else v for v in values]
+    with no_dispatch():
+        return tuple(map_tensors(_uploaded, batch) if current().device.type == "cuda" else batch)
+
+
+def _uploaded(tensor: torch.Tensor) -> torch.Tensor:
+    """It leaves to the network's call whatever needs more than a copy."""
+    is_ours = type(tensor) is Tensor and is_data(tensor) and not tensor._pending
+    if not (tensor.is_cpu and (is_ours or type(tensor) is torch.Tensor)) or tensor.requires_grad:
+        return tensor
+    copy = upload(tensor, current().device)
+    return tag(copy, None) if is_ours else copy
+
+
+class Read(NamedTuple):
+    batch: Batch
+    fingerprint: int
 
 
 class PassPlace(NamedTuple):
@@ -53,6 +70,8 @@ class Reader:
         self.alike = (
             team.rank.config.global_view and team.rank.config.dataset_strategy != "data_parallel"
         )
+        is_full = team.rank.config.dataset_strategy == "full_batch"
+        self.is_compared = self.alike and is_full and len(team.members) > 1
         sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
         sampler = getattr(data, "sampler", None) if sampler is None else sampler
         self.sampler: Any = sampler if hasattr(sampler, "set_epoch") else None
@@ -86,7 +105,7 @@ class Reader:
 
     def _items(self) -> Iterator[Any]:
         if isinstance(self.data, Dataset):
-            return self.data._batches((self.seed, self.epoch))
+            return self.data._rows((self.seed, self.epoch))
         if hasattr(self.data, "reset"):
             self.data.reset()
         makes = getattr(self.data, "create_tuple_iterator", None)
@@ -94,7 +113,7 @@ class Reader:
 
     def first(self) -> Batch:
         for item in self._items():
-            return as_batch(item)
+            return self._read(item).batch
         raise ValueError(f"The data set given to Model at {user_line()} has no batch.")
 
     def resume(self, place: PassPlace) -> None:
@@ -108,95 +127,46 @@ class Reader:
             pass
         set_generator_states(rank, now)
 
-    def one_pass(self) -> Iterator[Batch]:
+    def one_pass(self) -> Iterator[Read]:
         items, self._rest, start = self._rest, None, self.place
         try:
             if items is None or start is None:
                 self._start(self.epoch)
                 start = PassPlace(self.seed, self.epoch, generator_states(self.team.rank), 0)
                 items = self._items()
-            for number, item in enumerate(items, start.batches + 1):
+            for number, read in enumerate(prefetched(items, self._read), start.batches + 1):
                 self.place = start._replace(batches=number)
-                yield as_batch(item)
+                yield read
         finally:
             self.epoch += 1
             self._start(self.epoch)
 
-    def for_ever(self, skip: int) -> Iterator[Batch]:
+    def for_ever(self, skip: int) -> Iterator[Read]:
         if self._rest is not None:
             yield from self.one_pass()
         while True:
-            batch = None
-            for batch in islice(self.one_pass(), skip, None):
-                yield batch
-            if batch is None:
+            read = None
+            for read in islice(self.one_pass(), skip, None):
+                yield read
+            if read is None:
                 return
             skip = 0
 
-    def in_step(
-        self, batches: Iterator[Batch], context: RunContext, training: bool
-    ) -> Iterator[Batch | None]:
-        """Goes on while any rank has a batch and none has asked to stop.
-
-        A rank that has run out gets empty shards, or None when it evaluates in a local-view mode.
-        """
-        team, rank = self.team, self.team.rank
-        whole = (
-            self.alike and rank.config.dataset_strategy == "full_batch" and len(team.members) > 1
-        )
-        if self.alike:
-            _draw_alike(team)
-        while True:
-            batch = None if context.get_stop_requested() else next(batches, None)
-            mark = None if batch is None else _fingerprint(batch) if whole else ()
-            stops, marks = zip(*team.gather(Point.BATCH, (context.get_stop_requested(), mark)))
-            if any(stops):
-                context.request_stop()
-            if any(stops) or all(mark is None for mark in marks):
-                return
-            if None in marks:
-                batch = self._stand_in(batch, team.members[marks.index(None)], training)
-            elif len(set(marks)) > 1:
-                raise ParallelError(
-                    f"At {user_line()}, the ranks have read different batches, and with "
-                    "full_batch each must read the same. Give the data set no shards, and seed "
-                    "what it draws."
-                )
-            yield batch
-
-    def _stand_in(self, batch: Batch | None, short: int, training: bool) -> Batch | None:
-        if self.alike or (training and not self.team.rank.config.global_view):
-            raise ParallelError(
-                f"At {user_line()}, rank {short} has run out of batches before the others. Give "
-                "all ranks equally many, as num_shards and DistributedSampler do."
-            )
-        if not self.team.rank.config.global_view:
-            return batch
-        with no_dispatch():
-            own = batch and map_tensors(_no_rows, batch)
-        empty = next(found for found in self.team.gather(Point.BATCH, own) if found)
-        return batch or empty
+    def _read(self, item: Any) -> Read:
+        mark = _fingerprint(item) if self.is_compared else 0
+        is_row = isinstance(self.data, Dataset)
+        return Read(tuple(as_output([*item], False)) if is_row else as_batch(item), mark)
 
 
-def _no_rows(tensor: Any) -> torch.Tensor:
-    if not tensor.ndim:
-        return torch.tensor(tensor.item(), dtype=tensor.dtype)
-    return torch.empty((0, *tensor.shape[1:]), dtype=tensor.dtype)
-
-
-def _draw_alike(team: Team) -> None:
-    """Give all ranks rank 0's global generators, from which loaders and functions draw."""
-    if len(team.members) > 1:
-        own = np.random.get_state(), random.getstate(), torch.get_rng_state().numpy()
-        for_numpy, for_python, for_torch = team.gather(Point.START, own)[0]
-        np.random.set_state(for_numpy)
-        random.setstate(for_python)
-        torch.set_rng_state(torch.tensor(for_torch))
-
-
-def _fingerprint(batch: Batch) -> tuple[Any, ...]:
-    """The engine compares such a sample too, but cannot tell that it is the data that differ."""
+def _fingerprint(item: object) -> int:
+    """Of a sample of what is on the host. The engine's check cannot tell that the data differ."""
+    if isinstance(item, (tuple, list, Mapping)):
+        values = item.values() if isinstance(item, Mapping) else item
+        return lineage.joined([_fingerprint(value) for value in values])
+    if isinstance(item, (np.ndarray, np.generic)) and item.dtype.kind in "biufc":
+        return zlib.crc32(item.flat[:: item.size // _SAMPLED + 1].tobytes())
     with no_dispatch():
-        hosted = [t for t in tensors_in(batch) if is_data(t) and t.is_cpu and not t.is_sparse]
-        samples = [t.reshape(-1)[:: t.numel() // _SAMPLED + 1] for t in hosted]
-        return tuple(digest(sample) for sample in samples if sample.numel())
+        if isinstance(item, torch.Tensor) and is_data(item) and item.is_cpu and not item.is_sparse:
+            sample = item.reshape(-1)[:: item.numel() // _SAMPLED + 1]
+            return digest(sample).crc if sample.numel() else 0
+    return 0

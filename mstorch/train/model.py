@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -14,8 +15,9 @@ from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
 from ..nn.wrap.loss_scale import ScaleLink
 from ..ops._gradients import as_root_call
-from ._batches import Batch, Reader, as_batch
+from ._batches import Batch, Read, Reader, as_batch
 from ._evaluation import by_name, evaluators, joined, unsharded, update
+from ._in_step import in_step
 from ._plans import context_of, first_batch, only_plans, place, plan
 from ._resuming import Tracker
 from ._team import Point, Team
@@ -184,7 +186,7 @@ class Model:
         self,
         last: int,
         tracker: Tracker,
-        stream: Iterator[Batch],
+        stream: Iterator[Read],
         hooks: CallbackList,
         valid_dataset: Any,
         checked: Collection[int],
@@ -200,7 +202,7 @@ class Model:
                 hooks("train_epoch_begin", run)
                 run._step = tracker.steps_done_in(args.cur_epoch_num)
                 batches = islice(stream, steps - run._step) if steps else reader.one_pass()
-                self._train_epoch(reader.in_step(batches, run, True), hooks, tracker)
+                self._train_epoch(in_step(reader, batches, run, True), hooks, tracker)
                 with tracker.ending_epoch():
                     if args.cur_epoch_num in checked:
                         self._validate(valid_dataset, hooks.for_validation(), run)
@@ -234,7 +236,8 @@ class Model:
             hooks("train_step_begin", run)
             if not self._network.training:  # A callback has evaluated it.
                 self._train_network.train()
-            outputs = self._train_network(*batch)
+            with run._call if isinstance(self._train_network, Cell) else nullcontext():
+                outputs = self._train_network(*batch)
             args.net_outputs = unsharded(outputs) if run._watched else outputs
             if self._manager and self._manager.get_drop_overflow_update():
                 self._manager.update_loss_scale(bool(outputs[1]))
@@ -291,7 +294,7 @@ class Model:
         self._eval_network.train(False)
         with hooks.running("eval", run):
             hooks("eval_epoch_begin", run)
-            for batch in reader.in_step(reader.one_pass(), run, False):
+            for batch in in_step(reader, reader.one_pass(), run, False):
                 run._step += 1
                 args.cur_step_num, args.eval_dataset_element = run._step, batch
                 hooks("eval_step_begin", run)

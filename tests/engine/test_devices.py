@@ -1,14 +1,14 @@
-"""The GPU path: what can be checked without one, and `pytest -m cuda` for a real one."""
+"""The GPU path: what can be checked with neither a GPU nor the emulator."""
 
 import pytest
 import torch
 
 import mstorch as ms
-from engine import test_tables, test_training
+from engine import test_training
 from mstorch import Tensor, nn, ops
 from mstorch._runtime.state import acting_as, current, new_rank, process_group
-from mstorch.communication import init, release
-from support import PROGRAMS, close, launch, on_ranks
+from mstorch.communication import init
+from support import close, on_ranks
 
 
 @pytest.fixture
@@ -29,6 +29,7 @@ def two_gpus(monkeypatch):
         (None, None, "cuda:1"),
         ("hccl", "Ascend", "cuda:1"),
         ("gloo", None, "cpu"),
+        ("gloo", "GPU", "cuda:1"),
         ("mccl", "GPU", "cpu"),
         ("nccl", "CPU", "cpu"),
     ],
@@ -37,7 +38,8 @@ def test_init_chooses_the_device(two_gpus, backend, target, device):
     if target:
         ms.set_context(device_target=target)
     init(backend)
-    assert str(current().device) == device and two_gpus == [1] * (device != "cpu")
+    assert str(current().device) == device
+    assert device == "cpu" or two_gpus[-1] == current().device
 
 
 def test_init_picks_nccl_with_cuda(two_gpus, monkeypatch):
@@ -89,47 +91,3 @@ def test_backward_on_another_thread_reads_no_thread_local():
 
     (want,) = on_ranks(run, 1, "stand_alone")
     close(on_ranks(run, 4)[3], want, atol=1e-4)
-
-
-@pytest.fixture
-def gpu():
-    with acting_as(new_rank(None, {}, {})) as rank:
-        init()
-        assert rank.device.type == "cuda"
-        yield rank
-        release()
-
-
-@pytest.mark.cuda
-def test_training_on_a_gpu(gpu):
-    losses, weights = test_training.with_momentum()
-    assert all(t.is_cuda for t in (*losses, *weights))
-    close([losses, weights], test_training.WANT, 1e-3, 1e-4)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", test_tables.OPTIMIZERS)
-def test_sparse_training_on_a_gpu(gpu, name):
-    table = test_tables.train(test_tables.lookup_in("table_row_slice"), name, False)
-    close(table, test_tables.numpy_training(name), 1e-3, 1e-4)
-
-
-@pytest.mark.cuda
-def test_draws_on_a_gpu_equal_those_on_the_cpu(gpu):
-    def draw():
-        ms.set_seed(2)
-        return ops.dropout(ms.common.initializer.initializer("uniform", (70, 90)), 0.5).asnumpy()
-
-    close(draw(), ms.simulate(draw, 1)[0], 1e-6, 0)
-
-
-@pytest.mark.cuda
-def test_one_rank_on_nccl():
-    assert "passed" in launch(1, PROGRAMS / "on_nccl.py").stdout
-
-
-@pytest.mark.cuda
-def test_two_ranks_on_nccl():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("one GPU")
-    assert launch(2, PROGRAMS / "on_nccl.py").stdout.count("passed") == 2

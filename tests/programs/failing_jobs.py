@@ -296,7 +296,7 @@ def run_rank(folder, name, rank):
     dist.init_process_group("gloo", f"file://{folder / name}", rank=rank, world_size=world)
     init()
     if transport == "nccl":  # The GPUs' transport, on gloo's groups.
-        current().connect(NcclTransport(current().transport))
+        current().connect(NcclTransport(current().transport, "cpu"))
     fn()
 
 

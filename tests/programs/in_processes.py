@@ -244,7 +244,7 @@ def main(variant):
     assert torch.equal(draws[0], draws[-1])
     if variant == "strict":
         calls = refuse_what_nccl_refuses(setattr)
-        current().connect(NcclTransport(current().transport))
+        current().connect(NcclTransport(current().transport, "cpu"))
     for check in (training, large_weights, tables, operators, collectives, errors_and_plans):
         check(rank, world)
     if variant == "strict":

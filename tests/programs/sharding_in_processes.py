@@ -37,7 +37,7 @@ def check():
 init()
 check()
 called = refuse_what_nccl_refuses(setattr)
-current().connect(NcclTransport(current().transport))
+current().connect(NcclTransport(current().transport, "cpu"))
 check()
 assert any("reduce_scatter" in name for name in called)
 print("passed")

@@ -92,7 +92,7 @@ def outcome(run, call, layouts=()):
     outputs = tensors_in(run(*call))
     leaves = [t for t in tensors_in(call) if t.requires_grad]
     roots = [t for t in outputs if t.requires_grad]
-    seeds = [torch.from_numpy(normal(*t.shape)).to(t.dtype) for t in roots]
+    seeds = [torch.from_numpy(normal(*t.shape)).to(t.device, t.dtype) for t in roots]
     grads = torch.autograd.grad(roots, leaves, seeds, allow_unused=True) if roots else []
     grads = [torch.zeros_like(t) if g is None else g for g, t in zip(grads, leaves)]
     values = [t.full_tensor() if isinstance(t, ms.Tensor) else t for t in (*outputs, *grads)]

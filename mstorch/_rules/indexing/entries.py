@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.base import user_line
+from ..._runtime.base import constant, user_line
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -104,7 +104,7 @@ def _check_range(
     ids = index.long()
     if len(sizes) > 1:
         span = ctx.held[input].box(ctx.rank.index)[-1] if ctx else slice(None)
-        limit = ids.new_tensor(sizes[span])
+        limit = constant(sizes[span], ids.device, ids.dtype)
     else:
         limit = sizes[0]
     valid = (ids < limit) & (ids >= (-limit if address.wraps else 0))
@@ -113,10 +113,13 @@ def _check_range(
 
 
 class _Places:
-    """The entries that lie in a shard: a view of it, and coordinates for its first dimensions."""
+    """The entries that lie in a shard: a view of it, and coordinates for its first dimensions.
+
+    Counting them would wait for a GPU. So where `zeros_do`, others are zeros at its first place.
+    """
 
     def __init__(
-        self, ctx: LocalContext | None, x: Tensor, index: Tensor, address: Address
+        self, ctx: LocalContext | None, x: Tensor, index: Tensor, address: Address, zeros_do: bool
     ) -> None:
         shape = ctx.held[0].shape if ctx else x.shape
         self.address, self.columns, inside = address, [], None
@@ -129,7 +132,12 @@ class _Places:
                 inside = here if inside is None else inside & here
             self.columns.append(column)
         self.grid = self.columns[0].shape
-        self.kept = None if inside is None else _positions(inside.reshape(-1), x)
+        self.kept = self.outside = None
+        if inside is not None and zeros_do and x.is_cuda and x.numel():
+            self.columns = [column * inside for column in self.columns]
+            self.outside = ~inside.reshape(-1)
+        elif inside is not None:
+            self.kept = _positions(inside.reshape(-1), x)
         paired = range(x.ndim if address.elements else address.batch)
         self.paired = [dim for dim in paired if dim not in address.axes]
         leading = [*self.paired, *address.axes]
@@ -154,9 +162,16 @@ class _Places:
 
     def rows(self, entries: Tensor) -> Tensor:
         entries = entries.movedim(*self._between())
-        return self.own(entries.reshape(prod(self.grid), *entries.shape[len(self.grid) :]))
+        rows = entries.reshape(prod(self.grid), *entries.shape[len(self.grid) :])
+        return self._zeroed(self.own(rows))
+
+    def _zeroed(self, rows: Tensor) -> Tensor:
+        if self.outside is None:
+            return rows
+        return rows.masked_fill(self.outside.view(-1, *[1] * (rows.ndim - 1)), 0)
 
     def entries(self, rows: Tensor) -> Tensor:
+        rows = self._zeroed(rows)
         if self.kept is not None:
             rows = rows.new_zeros(prod(self.grid), *rows.shape[1:]).index_copy(0, self.kept, rows)
         source, destination = self._between()[::-1]
@@ -164,14 +179,14 @@ class _Places:
 
 
 def _positions(inside: Tensor, shard: Tensor) -> Tensor:
-    if inside.is_meta:
+    if inside.is_meta or not shard.numel():
         return inside.new_empty(len(inside) if shard.numel() else 0, dtype=torch.int64)
     return inside.nonzero()[:, 0]
 
 
 def _pick(ctx: LocalContext | None, x: Tensor, index: Tensor, address: Address) -> Tensor:
-    places = _Places(ctx, x, index, address)
-    if address.elements and places.kept is None and index.numel():
+    places = _Places(ctx, x, index, address, zeros_do=True)
+    if address.elements and places.kept is places.outside is None and index.numel():
         return torch.gather(x, address.axes[0], places.columns[0])
     return places.entries(places.view[places.coordinates()])
 
@@ -186,7 +201,7 @@ def _last_wins(flat: Tensor, rows: Tensor) -> Tensor:
 def _put_(
     ctx: LocalContext | None, x: Tensor, index: Tensor, values: Tensor, address: Address, op: str
 ) -> Tensor:
-    places = _Places(ctx, x, index, address)
+    places = _Places(ctx, x, index, address, zeros_do=op in ("add", "sub"))
     view, at, rows = places.view, places.coordinates(), places.rows(values.to(x.dtype))
     if op in ("add", "sub"):
         view.index_put_(at, rows if op == "add" else -rows, accumulate=True)
@@ -233,7 +248,7 @@ def _rows_signature(x: Any, values: Any, rows: Shape, op: str) -> Signature:
 
 
 def _put_rows(ctx: LocalContext | None, x: Tensor, values: Tensor, rows: Shape, op: str) -> Tensor:
-    index = torch.tensor(rows, dtype=torch.int64, device=x.device)
+    index = constant(rows, x.device, torch.int64)
     return _put_(ctx, x.clone(), index, values, Address(), op)
 
 

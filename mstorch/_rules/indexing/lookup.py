@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.base import user_line
+from ..._runtime.base import constant, user_line
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -59,7 +59,7 @@ def _column_facts(form: Form, height: int, width: int, device: torch.device) -> 
         for f, (_, offset) in enumerate(form.blocks)
         for _ in range(edges[f], edges[f + 1])
     ]
-    return torch.tensor(facts, dtype=torch.int64, device=device).view(width, 3).T
+    return constant(facts, device, torch.int64).view(width, 3).T
 
 
 def _validity(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._runtime.base import IndexRangeError, frames, tensors_in, user_line
+from ..._runtime.base import IndexRangeError, constant, frames, tensors_in, user_line
 from ..._runtime.dispatch import dispatch, rewrite
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
@@ -36,7 +36,7 @@ def _item(item: Any, device: torch.device) -> Any:
         array = np.array(item if not tensors_in(item) else None)
         if array.dtype.kind not in "bi" and array.size:
             return NotImplemented
-        item = torch.tensor(array, device=device, dtype=None if array.size else torch.int64)
+        item = constant(array, device, None if array.size else torch.int64)
     if not isinstance(item, Tensor):
         return NotImplemented
     if item.dtype in _INTEGERS:
@@ -200,7 +200,7 @@ def _getitem(x: Tensor, index: Any) -> Any:
 def fitted(value: Any, x: Tensor, ndim: int) -> Tensor:
     """A value to assign as a tensor, without the leading dimensions of size 1 that are spare."""
     if not isinstance(value, Tensor):
-        value = torch.tensor(value, dtype=x.dtype, device=x.device)
+        value = constant(value, x.device, x.dtype)
     spare = max(value.ndim - ndim, 0)
     return value.reshape(value.shape[spare:]) if set(value.shape[:spare]) == {1} else value
 

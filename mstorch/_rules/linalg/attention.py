@@ -17,6 +17,7 @@ from ..._runtime.state import current
 from ..._runtime.tensor import is_global
 from ..._sharding.signature import Dims, Mismatch, Signature, parse
 from ..arguments import body_of
+from .blocked_attention import dropout_attention, masked_softmax, on_shards
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 _MULTI_HEAD_BODY = body_of(F.multi_head_attention_forward)
@@ -76,10 +77,10 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     inputs = query, key, value, attn_mask
-    if dropout_p:  # Step by step, because a fused kernel's mask would depend on the sharding.
-        if enable_gqa and key.shape[-3] != query.shape[-3]:
-            key, value = (_repeated(t, query.shape[-3]) for t in (key, value))
-        return F.dropout(_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {dropout_p}")
+    if dropout_p:  # A fused kernel's mask would depend on the sharding.
+        return dispatch(dropout_attention, (*inputs, is_causal, scale, enable_gqa, 1 - dropout_p))
     if _is_alone(inputs):
         return NotImplemented
     return dispatch(attention, (*inputs, is_causal, scale, enable_gqa))
@@ -87,29 +88,6 @@ def _attention(
 
 def _is_alone(tensors: Iterable[Any]) -> bool:
     return not (current().config.decomposes or any(map(is_global, tensors)))
-
-
-def _weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> Tensor:
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = dispatch(torch.matmul, (query * scale, key.transpose(-2, -1)))
-    if causal:
-        seen = torch.ones(tuple(scores.shape[-2:]), dtype=torch.bool, device=query.device).tril()
-        scores = scores.masked_fill(~seen, -torch.inf)
-    if mask is None:
-        return torch.softmax(scores, -1)
-    hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
-    scores = scores if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
-    # As in torch, a query that may see no key gives zeros.
-    blind = hidden.all(-1, True)
-    weights = torch.softmax(scores.masked_fill(hidden, -torch.inf).masked_fill(blind, 0), -1)
-    return weights.masked_fill(blind, 0)
-
-
-def _repeated(x: Tensor, heads: int) -> Tensor:
-    *batch, groups, length, width = x.shape
-    return x.unsqueeze(-3).expand(*batch, groups, heads // groups, length, width).flatten(-4, -3)
 
 
 @rewrite(F.multi_head_attention_forward, everywhere=True)
@@ -134,7 +112,8 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
     causal = call.is_causal and call.key_padding_mask is None and not call.need_weights
     mask = None if causal else _joint_mask(call.attn_mask, call.key_padding_mask, query)
     if call.need_weights:
-        weights = F.dropout(_weights(query, key, mask, False, None), rate)
+        scores = dispatch(torch.matmul, (query * query.shape[-1] ** -0.5, key.transpose(-2, -1)))
+        weights = F.dropout(masked_softmax(scores, mask), rate)
         out, shown = weights @ value, weights.mean(1) if call.average_attn_weights else weights
     else:
         out, shown = F.scaled_dot_product_attention(query, key, value, mask, rate, causal), None
@@ -168,5 +147,21 @@ declare(
         flops=lambda out, q, k, v, *_: 2 * (q.numel() + out.numel()) * k.shape[-2],
         ignores_floats=True,
         strides="input",
+    ),
+)
+declare(
+    [dropout_attention],
+    Rule(
+        lambda *arguments: _signature(*arguments[:-1]),
+        [
+            example(dropout_attention, _HEADS, _HEADS, _HEADS, None, True, None, False, 0.7),
+            example(
+                dropout_attention, _QUERIES, _KEYS, _KEYS, Sample("6 3 5"), False, 0.3, True, 0.5
+            ),
+        ],
+        on_shards,
+        flops=lambda out, q, k, v, *_: 2 * (q.numel() + out.numel()) * k.shape[-2],
+        always_local=True,
+        ignores_floats=True,
     ),
 )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import LocalContext, Rule, Sample, declare, dispatch, example, rewrite
-from ..._runtime.tensor.rng import BITS, new_token, random_bits
+from ..._runtime.tensor.rng import BITS, fill_mask, new_token, random_bits
 from ..._sharding.layout import Box, Shape
 from ..._sharding.signature import parse
 
@@ -22,11 +22,9 @@ def _all_of(shape: Shape) -> Box:
 
 
 def _drop(x: Tensor, keep: float, with_mask: bool, box: Box, shape: Shape) -> Any:
-    mask, limit = x.new_empty(x.shape), round(keep * 2**BITS) - 2 ** (BITS - 1)
-    for piece, bits in random_bits(mask, box, shape, new_token()):
-        torch.lt(bits, limit, out=piece)
     scale = 1 / keep if keep else 0.0
-    return (x * (mask * scale), mask) if with_mask else x * mask.mul_(scale)
+    mask = fill_mask(x.new_empty(x.shape), box, shape, new_token(), keep, 1 if with_mask else scale)
+    return (x * (mask * scale), mask) if with_mask else x * mask
 
 
 def dropout(x: Tensor, keep: float, with_mask: bool) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.base import accumulator
+from ..._runtime.base import accumulator, constant
 from ..._runtime.dispatch import LocalContext, Operand, Rule, Sample, declare, example, require
 from ..._sharding.layout import block_of
 from ..._sharding.signature import Mismatch, Signature, parse
@@ -49,7 +49,8 @@ def encode_boxes(anchors: Tensor, truths: Tensor, means: Any, deviations: Any) -
     sizes, moves = _extents(anchors), truths - anchors
     shifts, scales = (moves[:, :2] + moves[:, 2:]) / 2 / sizes, (_extents(truths) / sizes).log()
     deltas = torch.cat([shifts, scales], 1)
-    return (deltas - deltas.new_tensor(means)) / deltas.new_tensor(deviations)
+    centre, spread = (constant(c, deltas.device, deltas.dtype) for c in (means, deviations))
+    return (deltas - centre) / spread
 
 
 def valid_boxes(boxes: Tensor, image: Tensor) -> Tensor:

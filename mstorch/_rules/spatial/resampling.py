@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.base import accumulator, no_dispatch
+from ..._runtime.base import accumulator, constant, no_dispatch
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -104,12 +104,12 @@ def read_taps(
         return hollow(ctx.output_shape(), x.dtype, x)
     dtype = x.dtype
     for dim, (index, weights) in reversed(parts.items()):  # A tie goes to the first row.
-        x = x.index_select(dim, torch.as_tensor(index.ravel(), device=x.device))
+        x = x.index_select(dim, constant(index.ravel(), x.device))
         if method == "max":
             x = x.unflatten(dim, index.shape).max(dim + 1).values
         elif weights is not None:
             wide = accumulator(dtype) if dtype.is_floating_point else torch.float32
-            weights = torch.as_tensor(weights, dtype=wide, device=x.device)
+            weights = constant(weights, x.device, wide)
             weights = weights[(..., *[None] * (x.ndim - dim - 1))]
             x = x.unflatten(dim, index.shape)
             # torch's interpolation reads a tap of weight 0 too, so an infinity there gives NaN.

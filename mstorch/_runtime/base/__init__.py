@@ -1,8 +1,17 @@
 """Errors, the user's frames, nested arguments, and torch's private names."""
 
-from . import generators, torch_private
+from . import generators, packing, torch_private
 from .custom_functions import is_function_input, refuse_custom_functions
-from .device import accumulator, clock, lasting, lasting_like, strided_like
+from .device import (
+    INTEGERS,
+    accumulator,
+    clock,
+    constant,
+    lasting,
+    lasting_like,
+    strided_like,
+    upload,
+)
 from .errors import IndexRangeError, ParallelError, ShapeError, StrategyError, listing
 from .frames import frames, package_of, path_to, receiver, user_line
 from .pytree import (

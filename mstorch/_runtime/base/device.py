@@ -7,6 +7,9 @@ from math import prod
 import numpy as np
 import torch
 
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_MOST_PINNED = 2**28  # bytes of one tensor. torch never gives pinned memory back to the system.
+
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are summed."""
@@ -18,6 +21,26 @@ def clock() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     return time.perf_counter()
+
+
+def upload(x: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`x.to(device, dtype)`. From the host to a GPU, it does not wait for the GPU.
+
+    It goes through pinned memory of its own, so the caller may overwrite `x` at once.
+    """
+    is_small = x.layout is torch.strided and x.nbytes <= _MOST_PINNED
+    if not (x.is_cpu and device.type == "cuda" and is_small):
+        return x.to(device, dtype)
+    return torch.empty_like(x, dtype=dtype, pin_memory=True).copy_(x).to(device, non_blocking=True)
+
+
+def constant(
+    values: object, device: torch.device, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """`torch.tensor`, which does not wait for a GPU."""
+    if device.type != "cuda":
+        return torch.tensor(values, dtype=dtype, device=device)
+    return upload(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
 
 def lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -24,9 +25,17 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def _callers(frame: FrameType) -> Iterator[FrameType]:
+    """A GPU's autograd thread has none of its own: the main thread waits for it in backward."""
+    yield from frames(frame)
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    if main and str(main.f_globals.get("__name__")).startswith("torch.autograd"):
+        yield from frames(main)
+
+
 def user_line(frame: FrameType | None = None) -> str:
     """`file:line` of the innermost caller outside mstorch, torch and their helpers."""
-    for caller in frames(frame):
+    for caller in _callers(frame or sys._getframe(1)):
         if package_of(caller) not in _LIBRARIES:
             return f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
     return "<unknown>:0"

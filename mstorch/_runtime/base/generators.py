@@ -53,16 +53,22 @@ def state_of(generator: torch.Generator, gpu: bytes = b"") -> State:
     return State(int.from_bytes(data[:SEED_BYTES], sys.byteorder), data[SEED_BYTES:], gpu)
 
 
+def _gpu(device: torch.device) -> torch.device:
+    """A rank that works on the CPU may still have been given tensors on the current GPU."""
+    return device if device.type == "cuda" else torch.device("cuda")
+
+
 def get_state(device: torch.device) -> State:
     """That of the global generators."""
-    gpu = _bytes(torch.cuda.get_rng_state(device)) if device.type == "cuda" else b""
+    has_gpu = device.type == "cuda" or torch.cuda.is_initialized()
+    gpu = _bytes(torch.cuda.get_rng_state(_gpu(device))) if has_gpu else b""
     return state_of(torch.default_generator, gpu)
 
 
 def set_state(device: torch.device, state: State) -> None:
     torch.default_generator.set_state(state.host_tensor())
     if state.gpu:
-        torch.cuda.set_rng_state(_tensor(state.gpu), device)
+        torch.cuda.set_rng_state(_tensor(state.gpu), _gpu(device))
 
 
 @lru_cache(maxsize=1024)

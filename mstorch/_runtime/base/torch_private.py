@@ -134,6 +134,9 @@ def foreach_op(name: str) -> Function:
     return getattr(torch, f"_foreach_{name}")
 
 
+copy_list: Function = torch._foreach_copy_
+
+
 def list_kernels(prefix: str) -> dict[str, Function]:
     """The `_foreach_` or `_fused_` kernels by name: torch.optim calls them on our tensors."""
     return {n.removeprefix(prefix): getattr(torch, n) for n in dir(torch) if n.startswith(prefix)}

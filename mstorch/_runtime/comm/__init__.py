@@ -9,6 +9,7 @@ from .groups import torch_limit
 from .hang_report import Status
 from .links import link_host
 from .nccl import NcclTransport
+from .notes import Notes, post_note
 from .pairwise import SoloTransport
 from .rendezvous import fresh_store
 from .shared_memory import SharedMemoryTransport
@@ -23,5 +24,6 @@ from .transport import (
     Transport,
     Wait,
     in_worker,
+    travels_as,
 )
 from .watchdog import DEFAULT_LIMIT

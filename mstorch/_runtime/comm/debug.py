@@ -16,16 +16,17 @@ class DebugTransport(SubTransport):
 
     def __init__(self, parent: Transport) -> None:
         super().__init__(parent, parent.everyone)
-        self.started = 0  # collectives
+        self.started, self.runs_ahead = 0, False  # It counts collectives, and waits before each.
 
     def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         what = f"a comparison among ranks {list(group or self.everyone)}"
         return agree(self.parent, f"{why} in {what} from {user_line()}", value, group)
 
     def start(self, request: Request) -> Wait[Tensor]:
-        kind, group, sends, receives, channel, op, _, place = request
+        kind, group, sends, receives, channel, op, _, place, _ = request
         own = sends[group.index(self.rank)]
         what = f"{kind}{'' if receives else f' ({op})'} of {own.dtype}"
+        what += " on a GPU" * own.is_cuda
         what += f" {tuple(own.shape)}" * (kind == "all_reduce") + f" among ranks {list(group)}"
         shapes = [list(map(_described, side)) for side in (sends, receives or [own] * len(group))]
         line = "" if channel == P2P else f" from {user_line()}"

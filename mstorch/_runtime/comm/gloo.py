@@ -14,6 +14,7 @@ from .groups import ProcessGroups, reduce_op
 from .ledger import GLOO
 from .pairwise import Messages, PairwiseTransport, Subject
 from .probes import Awaited
+from .staging import through_host
 from .transport import MAIN, MIRROR, Group, Request, Wait
 from .watchdog import Watchdog
 
@@ -57,6 +58,7 @@ class GlooTransport(PairwiseTransport):
         self.groups = ProcessGroups(backend.group_name, self.watchdog) if registered else None
         # gloo aborts the process if a message finds its buffer gone, as after a failed step.
         self.flying: dict[int, tuple[_Works, Sequence[int]]] = {}
+        self.has_rings = registered and dist.get_backend() != "nccl"  # They use the default one.
         self.rings: dict[Group, _Rings] = defaultdict(_Rings)
         self.unsent = torch.empty(1, device="cpu")  # waits for a message that never comes
         if registered:
@@ -72,8 +74,11 @@ class GlooTransport(PairwiseTransport):
     def start(self, request: Request) -> Wait[Tensor]:
         """A large bucket goes round gloo's ring, which works in place and on its own thread."""
         x, group = request.sends[0], request.group
+        if x.is_cuda:
+            return through_host(self.start, request)
         bucket = request.scratch and request.channel == MIRROR and x.nbytes >= _RING_BYTES
-        if not (bucket and self.groups and x.dtype in (torch.float32, torch.float64)):
+        is_float = x.dtype in (torch.float32, torch.float64)
+        if not (bucket and is_float and self.groups and self.has_rings):
             return super().start(request)
         # The ring has no stamps, so a byte that has them goes to each member beside it.
         subject = Subject(f"ring {request.op} {x.dtype} {x.numel()}", MIRROR, request.place)

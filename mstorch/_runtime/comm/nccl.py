@@ -4,42 +4,54 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..base import Function, accumulator
+from ..base import INTEGERS, Function
+from ..base.packing import joined, packed, unpack
 from .gloo import GlooTransport
 from .groups import ProcessGroups, reduce_op
 from .hang_report import OUT_OF_STEP
 from .ledger import NCCL
-from .pairwise import Subject
-from .transport import MAIN, VALUES, Group, Request, T, Transport, Wait
+from .pairwise import SoloTransport, Subject
+from .transport import MAIN, VALUES, Group, Pieces, Request, T, Transport, Wait
 from .watchdog import Watchdog
+
+_CONTIGUOUS = torch.contiguous_format
+_ON_TRUTHS = {"sum": "max", "prod": "min"}
+_OVER_ROWS: dict[str, Function] = {
+    "sum": torch.sum,
+    "prod": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 def _collective(name: str, name_before_2_13: str) -> Function:
     return getattr(dist, name, None) or getattr(dist, name_before_2_13)
 
 
-def _reducible(dtype: torch.dtype, members: int) -> torch.dtype:
-    """A type that NCCL reduces, and in which a sum of halves is rounded only once."""
-    if dtype in (torch.int16, torch.bool):
-        return torch.int32
-    return dtype if members == 2 and dtype.itemsize == 2 else accumulator(dtype)
+def _bytes(flat: Tensor) -> Tensor:
+    return flat.resolve_conj().resolve_neg().view(torch.uint8)
 
 
-def _as_bytes(x: Tensor) -> Tensor:
-    flat = x.reshape(-1)
-    flat = flat if flat.stride(0) == 1 else flat.new_empty(flat.shape).copy_(flat)
-    return flat.view(torch.uint8)
+def _in_order(bits: Tensor) -> Tensor:
+    """From a float's bits to an integer that sorts as the float does, or back."""
+    return bits ^ (bits >> 8 * bits.itemsize - 1 & torch.iinfo(bits.dtype).max)
+
+
+def _by_rank(group: Group, pieces: Pieces) -> list[Tensor]:
+    """torch numbers the members of a group in ascending order."""
+    return [pieces[i] for i in sorted(range(len(group)), key=group.__getitem__)]
 
 
 class NcclTransport(Transport):
-    """Python objects travel over `side`, so that no check waits for the GPU."""
+    """What is not on the `device` travels over `side`, so that no check waits for the GPU."""
 
     watchdog: Watchdog
 
-    def __init__(self, side: GlooTransport) -> None:
+    def __init__(self, side: GlooTransport, device: str = "cuda") -> None:
         super().__init__(side.rank, side.world)
         assert side.groups
         self.side, self.watchdog = side, side.watchdog
+        self.device, self.runs_ahead = device, device == "cuda"
         self.groups: ProcessGroups = side.groups
 
     def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
@@ -62,25 +74,23 @@ class NcclTransport(Transport):
         self.side.close()
 
     def drain(self) -> None:
-        self.refuse_worker()
+        self.side.drain()
         for queued in list(self.watchdog.queued.values()):  # A group's collectives run in order.
             if (work := queued.work) is not None:
                 work.wait()
 
     def start(self, request: Request) -> Wait[Tensor]:
         if len(request.group) == 1 < self.world:
+            return SoloTransport().start(request._replace(group=(0,)))
+        if request.sends[0].device.type != self.device:
             return self.side.start(request)
         if request.kind == "all_reduce":
-            x = request.sends[0]
-            total = x.to(_reducible(x.dtype, len(request.group)), copy=not request.scratch)
-            total = total.contiguous()
-            arrived = self._queue(dist.all_reduce, request, total, reduce_op(request.op))
-            return lambda: arrived() or total.to(x.dtype)
+            return self._all_reduce(request)
         return self._exchange(request) if request.receives else self._reduce_scatter(request)
 
     def _queue(self, collective: Function, request: Request, *args: object) -> Wait[None]:
         """A wait for NCCL returns at once, so the watchdog keeps the time."""
-        kind, group, (x, *_), _, channel, op, _, place = request
+        kind, group, (x, *_), _, channel, op, _, place, _ = request
         if self.watchdog.out_of_step:
             raise self.watchdog.failure(OUT_OF_STEP, group)
         handle, route = self.groups.get(group, channel), (NCCL, channel, *sorted(group))
@@ -103,42 +113,66 @@ class NcclTransport(Transport):
 
         return wait
 
+    def _all_reduce(self, request: Request) -> Wait[Tensor]:
+        x, op = request.sends[0], request.op
+        if x.is_floating_point() and op in ("max", "min"):
+            return self._extreme(request)
+        total = x.contiguous() if request.scratch else x.clone(memory_format=_CONTIGUOUS)
+        if x.dtype == torch.bool:
+            arguments = total.view(torch.uint8), reduce_op(_ON_TRUTHS.get(op, op))
+        else:
+            arguments = total, reduce_op(op)
+        arrived = self._queue(dist.all_reduce, request, *arguments)
+        return lambda: arrived() or total
+
+    def _extreme(self, request: Request) -> Wait[Tensor]:
+        """NCCL's max and min drop NaN. So it gets integers, among which NaN is the one to win."""
+        x, op = request.sends[0].contiguous(), request.op
+        keys = _in_order(x.view(INTEGERS[x.itemsize]))
+        keys.masked_fill_(x.isnan(), getattr(torch.iinfo(keys.dtype), op))
+        arrived = self._queue(dist.all_reduce, request, keys, reduce_op(op))
+        return lambda: arrived() or _in_order(keys).view(x.dtype)
+
     def _reduce_scatter(self, request: Request) -> Wait[Tensor]:
-        group, pieces = request.group, request.sends
-        own, longest = pieces[group.index(self.rank)], max(piece.numel() for piece in pieces)
-        even = all(piece.numel() == longest for piece in pieces)
-        wide = _reducible(own.dtype, len(group))
-        packed = (own.new_empty if even else own.new_zeros)(len(group), longest, dtype=wide)
-        for row, (_, piece) in zip(packed, sorted(zip(group, pieces), key=lambda p: p[0])):
-            row[: piece.numel()].view(piece.shape).copy_(piece)
-        total = packed.new_empty(longest)
-        scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
-        arrived = self._queue(scatter, request, total, packed.view(-1), reduce_op(request.op))
-        return lambda: arrived() or total[: own.numel()].view(own.shape).to(own.dtype)
+        group, op, pieces = request.group, request.op, _by_rank(request.group, request.sends)
+        own = request.sends[group.index(self.rank)]
+        is_even = all(piece.numel() == own.numel() for piece in pieces)
+        if is_even and op == "sum" and not (own.dtype == torch.bool or own.is_complex()):
+            total = own.new_empty(own.shape)
+            scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
+            arrived = self._queue(scatter, request, total.view(-1), packed(pieces), reduce_op(op))
+            return lambda: arrived() or total
+        terms = own.new_empty(len(group), *own.shape)  # The same bytes travel, with no padding.
+        arrived = self._all_to_all(request, terms.view(-1), [own.numel()] * len(group))
+        return lambda: arrived() or _OVER_ROWS[op](terms, 0).to(own.dtype)
+
+    def _all_to_all(self, request: Request, buffer: Tensor, sizes: list[int]) -> Wait[None]:
+        pieces = _by_rank(request.group, request.sends)
+        counts = [n * buffer.itemsize for n in sizes], [piece.nbytes for piece in pieces]
+        data = _bytes(buffer), _bytes(packed(pieces))
+        return self._queue(dist.all_to_all_single, request, *data, *counts)
 
     def _exchange(self, request: Request) -> Wait[Tensor]:
-        kind, group, sends, receives = request[:4]
-        order = sorted(range(len(group)), key=group.__getitem__)
-        places = [receives[i] for i in order]
-        sizes = [place.numel() * place.itemsize for place in places]
-        buffer = places[0].new_empty(sum(sizes), dtype=torch.uint8)
+        """What arrives goes straight to its places, if those lie in the order of the ranks."""
+        kind, group, (x, *_), receives = request[:4]
+        places = _by_rank(group, receives)
+        sizes, direct = [place.numel() for place in places], joined(places)
+        buffer = places[0].new_empty(sum(sizes)) if direct is None else direct
         if kind == "broadcast":
-            root = order[sizes.index(max(sizes))]
-            buffer = buffer.copy_(_as_bytes(sends[0])) if group[root] == self.rank else buffer
-            arrived = self._queue(dist.broadcast, request, buffer, group[root])
+            root = sorted(group)[sizes.index(max(sizes))]
+            if root == self.rank:
+                buffer.view(x.shape).copy_(x)
+            arrived = self._queue(dist.broadcast, request, _bytes(buffer), root)
         elif kind == "all_gather" and len(set(sizes)) == 1:
             gather = _collective("all_gather_single", "all_gather_into_tensor")
-            arrived = self._queue(gather, request, buffer, _as_bytes(sends[0]))
+            arrived = self._queue(gather, request, _bytes(buffer), _bytes(packed([x])))
         else:
-            parts = [_as_bytes(sends[i]) for i in order]
-            arguments = buffer, torch.cat(parts), sizes, list(map(len, parts))
-            arrived = self._queue(dist.all_to_all_single, request, *arguments)
+            arrived = self._all_to_all(request, buffer, sizes)
 
         def wait() -> Tensor:
             arrived()
-            for place, part in zip(places, buffer.split(sizes)):
-                if place.numel():
-                    place.copy_(part.view(place.dtype).view(place.shape))
+            if direct is None:
+                unpack(buffer, places)
             return buffer
 
         return wait

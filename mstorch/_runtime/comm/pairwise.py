@@ -62,7 +62,7 @@ class PairwiseTransport(Transport):
         """Start sending and receiving contiguous, non-empty tensors."""
 
     def start(self, request: Request) -> Wait[Tensor]:
-        kind, group, sends, receives, channel, _, _, place = request
+        kind, group, sends, receives, channel, _, _, place, _ = request
         if kind == "all_reduce" and len(group) > 2:
             return self._all_reduce_in_shares(request)
         if not receives:  # Between two ranks, an all-reduce sends the same bytes in one round.
@@ -96,7 +96,7 @@ class PairwiseTransport(Transport):
 
     def _reduce(self, request: Request, pieces: Pieces, out: Tensor | None = None) -> Wait[Tensor]:
         """Send each member its piece, and combine those for this rank, in `out` if it is given."""
-        kind, group, _, _, channel, op, _, place = request
+        kind, group, _, _, channel, op, _, place, _ = request
         own = pieces[group.index(self.rank)]
         terms = [own if peer == self.rank else own.new_empty(own.shape) for peer in group]
         arrived = self._swap(Subject(f"{kind} {op}", channel, place), pieces, terms, group)

@@ -18,6 +18,7 @@ from .hang_report import LOST, OUT_OF_STEP
 from .ledger import MEMORY, Route
 from .links import Lane, Link
 from .pairwise import Messages, PairwiseTransport, Subject, combined
+from .staging import through_host
 from .transport import MAIN, Group, Pieces, Request, Wait
 from .watchdog import Watchdog
 
@@ -172,6 +173,8 @@ class SharedMemoryTransport(PairwiseTransport):
 
     def start(self, request: Request) -> Wait[Tensor]:
         kind, group, (x, *_) = request[:3]
+        if x.is_cuda:
+            return through_host(self.start, request)
         if len(group) == 1 or not self.near.issuperset(group):
             return self.network.start(request)
         if kind == "all_reduce" and (len(group) == 2 or x.nbytes * len(group) <= _ONE_ROUND_BYTES):
@@ -193,7 +196,7 @@ class SharedMemoryTransport(PairwiseTransport):
 
     def _reduce(self, request: Request, pieces: Pieces, out: Tensor | None = None) -> Wait[Tensor]:
         """The pieces must be contiguous."""
-        kind, group, _, _, channel, op, _, place = request
+        kind, group, _, _, channel, op, _, place, _ = request
         subject = Subject(f"{kind} {op} of {request.sends[0].numel()}", channel, place)
         position = group.index(self.rank)
         total = torch.empty_like(pieces[position]) if out is None else out

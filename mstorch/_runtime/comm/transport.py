@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..._sharding.redistribution import all_reduce_sent
-from ..base import ParallelError, user_line
+from ..base import ParallelError, accumulator, packing, user_line
 from .cause import Cause, CollectiveEvent
 from .watchdog import Watchdog
 
@@ -45,6 +46,17 @@ class Request(NamedTuple):
     op: str = "sum"
     scratch: bool = False  # whether an all-reduce may overwrite its input
     place: int = 0  # in the program. Members that name different places raise, and never mix.
+    wide: bool = False  # whether a sum of halves travels as float32
+
+
+def travels_as(dtype: torch.dtype, op: str, wide: bool) -> torch.dtype:
+    """The type of a reduction on every transport, so that a plan's bytes hold on all of them.
+
+    NCCL reduces neither int16 nor float8, and the extremes of floats reach it as int32 or int64.
+    """
+    if dtype == torch.int16:
+        return torch.int32
+    return accumulator(dtype) if wide or dtype.itemsize == 1 or op in ("max", "min") else dtype
 
 
 class Transport(ABC):
@@ -55,6 +67,7 @@ class Transport(ABC):
     """
 
     watchdog: Watchdog | None = None  # keeps the time limit, where ranks are processes
+    runs_ahead = False  # whether a wait returns at once, and leaves the waiting to a GPU
 
     def __init__(self, rank: int, world: int) -> None:
         self.rank, self.world = rank, world
@@ -76,10 +89,12 @@ class Transport(ABC):
         channel: int = MAIN,
         scratch: bool = False,
         place: int = 0,
+        wide: bool = False,
     ) -> Wait[Tensor]:
         if len(group) == 1:
             return x.clone
-        request = Request("all_reduce", group, [x] * len(group), (), channel, op, scratch, place)
+        terms = [x] * len(group)
+        request = Request("all_reduce", group, terms, (), channel, op, scratch, place, wide)
         return self.run(request, cause)
 
     def broadcast(self, x: Tensor, root: int, group: Group, cause: Cause | None) -> Tensor:
@@ -105,7 +120,11 @@ class Transport(ABC):
 
     def run(self, request: Request, cause: Cause | None) -> Wait[Tensor]:
         """Start any collective. One with `receives` fills them, and its result means nothing."""
-        kind, group, sends = request[:3]
+        kind, group, sends, receives = request[:4]
+        if not receives and sends[0].itemsize < 4:
+            dtype = travels_as(sends[0].dtype, request.op, request.wide)
+            if dtype != sends[0].dtype:
+                return self._run_as(dtype, request, cause)
         if len(group) > 1:
             self.refuse_worker()
         if cause is None or len(group) == 1:
@@ -116,6 +135,15 @@ class Transport(ABC):
         else:
             event.add(sum(x.numel() * x.itemsize for i, x in enumerate(sends) if i != own))
         return partial(event.timed, event.timed(partial(self.start, request)))
+
+    def _run_as(self, dtype: torch.dtype, request: Request, cause: Cause | None) -> Wait[Tensor]:
+        pieces, narrow = request.sends, request.sends[0].dtype
+        if request.kind == "all_reduce":
+            pieces = [pieces[0].to(dtype)] * len(pieces)
+        else:
+            pieces = packing.views_like(packing.packed(pieces).to(dtype), pieces)
+        total = self.run(request._replace(sends=pieces, scratch=True), cause)
+        return lambda: total().to(narrow)
 
     @abstractmethod
     def start(self, request: Request) -> Wait[Tensor]:
@@ -148,7 +176,7 @@ class SubTransport(Transport):
     def __init__(self, parent: Transport, ranks: Group) -> None:
         super().__init__(ranks.index(parent.rank), len(ranks))
         self.parent, self.ranks, self.watchdog = parent, ranks, parent.watchdog
-        self.pid = parent.pid
+        self.pid, self.runs_ahead = parent.pid, parent.runs_ahead
         self.global_ranks = tuple(parent.global_ranks[rank] for rank in ranks)
 
     def _in_parent(self, group: Group) -> Group:

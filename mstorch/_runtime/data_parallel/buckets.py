@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..base import lasting
+from ..base import lasting, packing
 from ..comm import Cause, Group, Transport, Wait
 from ..redistribute import LocalStep, start_sums
 from ..tensor import lineage
@@ -45,6 +45,7 @@ class Bucket:
 
     cause: Cause | None
     place: int  # of its step in the program
+    wide: bool  # whether halves are summed as float32
     size: int = 0  # in bytes, the same on every rank
     gradients: list[Tensor] = field(default_factory=list)
     owners: list[Tensor] = field(default_factory=list)  # the parameters that they are for
@@ -63,18 +64,27 @@ class Bucket:
             self.wait = start_sums(self.scatters, gradients, self.cause, place)
             return
         flat, views = (store or BucketStore()).buffer(tuple(slots), gradients[0])
-        for view, gradient in zip(views, gradients):
-            if scale != 1:
-                torch.mul(gradient, scale, out=view)
-            elif view.data_ptr() != gradient.data_ptr():
-                view.copy_(gradient)
-        summed = transport.all_reduce(flat, slots[0][3], self.cause, "sum", channel, True, place)
+        _fill(flat, views, gradients, scale)
+        how = "sum", channel, True, place, self.wide
+        summed = transport.all_reduce(flat, slots[0][3], self.cause, *how)
         self.wait = lambda: views if (total := summed()) is flat else _views(total, slots)
 
     def finish(self) -> list[Tensor]:
         if self.wait is not None:
             self.sums, self.wait = self.wait(), None
         return self.sums
+
+
+def _fill(flat: Tensor, views: list[Tensor], gradients: list[Tensor], scale: float) -> None:
+    """A CPU saves passes over the memory, and a GPU saves launches."""
+    if scale != 1 and flat.is_cpu:
+        for view, gradient in zip(views, gradients):
+            torch.mul(gradient, scale, out=view)
+        return
+    pairs = [(view, g) for view, g in zip(views, gradients) if view.data_ptr() != g.data_ptr()]
+    packing.copy_all([view for view, _ in pairs], [gradient for _, gradient in pairs])
+    if scale != 1:
+        flat.mul_(scale)
 
 
 def _views(flat: Tensor, slots: Sequence[Slot]) -> list[Tensor]:

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from ..comm import MIRROR, Wait
+from ..comm import MAIN, MIRROR, Wait
 from ..redistribute import Redistribution, backward_map
 from .mirror import Use, count_reader, leaf_behind, read_weight
 from .unshard import Unsharder
@@ -26,7 +26,8 @@ class InputSum:
             return None
         self.is_taken, rank, step = True, self.plan.rank, self.plan.backward[0]
         cause = rank.cause(step.why, self.origin)
-        return rank.transport.all_reduce(grad, step.group, cause, scratch=True, place=rank.place())
+        how = "sum", MAIN, True, rank.place(), rank.config.wide_sums
+        return rank.transport.all_reduce(grad, step.group, cause, *how)
 
     def __call__(self, grad: Tensor) -> Tensor:
         taken, self.is_taken = self.is_taken, False

@@ -35,7 +35,7 @@ class GradientReducer:
         size, self.scatter_limit = map(config.bucket_bytes, ("allreduce", "reducescatter"))
         self.ends = config.bucket_ends() if size is None else ()
         self.limit = size if size is not None else inf if self.ends else DEFAULT_BUCKET_BYTES
-        self.place = 0
+        self.place, self.wide = 0, config.wide_sums
         self.summed = 0  # how many gradients have gone to all-reduce buckets
         self.open: dict[object, Bucket] = {}
         self.tickets: list[tuple[Bucket, int]] = []
@@ -55,7 +55,7 @@ class GradientReducer:
         bucket = self.open.get(key)
         if bucket is None:
             cause = self.rank.cause(WHY, origin, backward=True)
-            bucket = self.open[key] = Bucket(cause, self.place)
+            bucket = self.open[key] = Bucket(cause, self.place, self.wide)
         bucket.owners.append(owner)
         self.tickets.append((bucket, len(bucket.gradients)))
         bucket.gradients.append(gradient)

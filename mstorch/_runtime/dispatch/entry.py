@@ -15,6 +15,7 @@ from .argument_forms import usual_form
 from .bypass import refuse_within_transform
 from .cache_key import argument_key, tensor_key
 from .execute import execute
+from .host_operands import on_one_device
 from .inplace import after_write, before_write
 from .op_info import Access, op_info, written
 from .op_plan import OpCall, OpPlan
@@ -32,10 +33,11 @@ _OURS = ShardedTensor.classes
 class DispatchCache(BoundedCache[object, OpPlan | ResolveFirst]):
     """The plans of calls whose arguments need no preparation."""
 
-    __slots__ = ("has_cursor",)
+    __slots__ = "has_cursor", "has_gpu"
 
     def __init__(self) -> None:
         self.has_cursor = False  # whether any step has followed a searched or loaded plan
+        self.has_gpu = local.rank.device.type == "cuda"
 
 
 def follow(rank: Rank, step: StepContext, cursor: PlanCursor) -> None:
@@ -56,6 +58,8 @@ def dispatch(
     if cache.has_cursor:
         op_key, choice = PlanCursor.advance(rank, func, args)
     with no_dispatch():
+        if cache.has_gpu:
+            args, kwargs = on_one_device(rank, func, args, kwargs)
         while True:
             key: Any = [func, strategy.key if strategy else choice]
             for arg in args:

@@ -17,6 +17,7 @@ from ..base import (
     ParallelError,
     map_tensors,
     tensors_in,
+    upload,
     user_line,
     with_tensors,
 )
@@ -74,7 +75,7 @@ class SplitInputs(dict[int, tuple[Tensor, Tensor]]):
 
 def call_of(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> OpCall:
     """With arrays and DTensors as tensors of ours, and keywords in a fixed order."""
-    args = [torch.tensor(a, device=rank.device) if type(a) is np.ndarray else a for a in args]
+    args = [upload(torch.tensor(a), rank.device) if type(a) is np.ndarray else a for a in args]
     if len(kwargs) > 1:
         first = [name for name in _KEYWORDS.split() if name in kwargs]
         kwargs = {name: kwargs[name] for name in (*first, *kwargs)}

@@ -82,7 +82,8 @@ class PartialSum(_InStep):
             self.layout, group = self.term.summed, rank.mesh.group(self.term.partial)
             why = redistribution(rank, self.term, self.layout).forward[0].why
             cause, place = rank.cause(why, self.origin), rank.place(lineage.of(tensor))
-            self.wait = rank.transport.all_reduce(torch.detach(tensor), group, cause, place=place)
+            term, wide = torch.detach(tensor), rank.config.wide_sums
+            self.wait = rank.transport.all_reduce(term, group, cause, place=place, wide=wide)
 
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
         total = self.result

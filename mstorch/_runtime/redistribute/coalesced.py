@@ -7,6 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from ..base.packing import copy_all, views_like
 from ..comm import MIRROR, Cause, Request, Wait
 from .plans import LocalStep, report
 
@@ -16,8 +17,38 @@ ALONE_BYTES = 2**21
 Steps = Sequence[LocalStep]
 
 
-def _packed(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
+class _Packed:
+    """One buffer for the pieces of several tensors: all that are for a member lie together."""
+
+    def __init__(self, steps: Steps, tensors: Sequence[Tensor], side: int) -> None:
+        self.steps, self.tensors, self.side = steps, tensors, side
+        self.pieces = [[t[box] for box in step.pieces[side]] for step, t in zip(steps, tensors)]
+        by_member = list(zip(*self.pieces))
+        sizes = [sum(map(torch.numel, pieces)) for pieces in by_member]
+        self.messages = tensors[0].new_empty(sum(sizes)).split(sizes)
+        self.rooms = list(zip(*map(views_like, self.messages, by_member)))
+
+    def copy(self, inward: bool) -> None:
+        """One kernel for all tensors that are sharded by row, and one for each of the others."""
+        pieces: list[Tensor] = []
+        rooms: list[Tensor] = []
+        for step, tensor, own, theirs in zip(self.steps, self.tensors, self.pieces, self.rooms):
+            dim, boxes = step.dim, step.pieces[self.side]
+            if dim is None or not (tensor.is_cuda and tensor.numel()) or _are_dense(own):
+                pieces += own
+                rooms += theirs
+                continue
+            order = sorted(range(len(own)), key=lambda i: boxes[i][dim].start)
+            parts = [theirs[i] for i in order if own[i].numel()]
+            if inward:
+                torch.split_with_sizes_copy(tensor, [p.shape[dim] for p in parts], dim, out=parts)
+            else:
+                torch.cat(parts, dim, out=tensor)
+        copy_all(*((rooms, pieces) if inward else (pieces, rooms)))
+
+
+def _are_dense(pieces: Sequence[Tensor]) -> bool:
+    return all(piece.is_contiguous() for piece in pieces)
 
 
 def start_gathers(
@@ -33,18 +64,17 @@ def start_gathers(
     if shards[0].is_meta:
         report(steps, shards[0], cause)
         return lambda: results
-    places = [[out[s.pieces[1][i]] for s, out in zip(steps, results)] for i in range(len(group))]
-    sent = _packed([shard[step.pieces[0][0]] for step, shard in zip(steps, shards)])
-    alone = len(steps) == 1
-    received = [p[0] if alone else sent.new_empty(sum(map(torch.numel, p))) for p in places]
+    own = [shard[step.pieces[0][0]] for step, shard in zip(steps, shards)]
+    bucket = _Packed(steps, results, 1) if len(steps) > 1 else None
+    sent = torch.cat([piece.reshape(-1) for piece in own]) if bucket else own[0]
+    received = bucket.messages if bucket else [results[0][box] for box in steps[0].pieces[1]]
     request = Request("all_gather", group, [sent] * len(group), received, MIRROR, place=place)
     arrived = steps[0].rank.transport.run(request, cause)
 
     def wait() -> list[Tensor]:
         arrived()
-        for flat, boxes in () if alone else zip(received, places):
-            for box, part in zip(boxes, flat.split([box.numel() for box in boxes])):
-                box.copy_(part.view(box.shape))
+        if bucket:
+            bucket.copy(inward=False)
         return results
 
     return wait
@@ -56,20 +86,22 @@ def start_sums(
     """Reduce-scatters within one group, which an all-reduce within another may follow."""
     steps = [plan[0] for plan in plans]
     group, transport = steps[0].group, steps[0].rank.transport
-    sizes = [prod(step.shape) for step in steps]
+    sizes, wide = [prod(step.shape) for step in steps], steps[0].rank.config.wide_sums
     summed: Wait[Tensor] = partial(terms[0].new_empty, sum(sizes))
     if terms[0].is_meta:
         report(steps, terms[0], cause)
     else:
-        pairs = list(zip(steps, terms))
-        pieces = [_packed([t[s.pieces[0][i]] for s, t in pairs]) for i in range(len(group))]
-        request = Request("reduce_scatter", group, pieces, (), MIRROR, place=place)
+        pieces: Sequence[Tensor] = [terms[0][box] for box in steps[0].pieces[0]]
+        if len(steps) > 1:
+            (bucket := _Packed(steps, terms, 0)).copy(inward=True)
+            pieces = bucket.messages
+        request = Request("reduce_scatter", group, pieces, (), MIRROR, place=place, wide=wide)
         summed = transport.run(request, cause)
 
     def wait() -> list[Tensor]:
         flat = summed().reshape(-1)
         for step in plans[0][1:]:
-            flat = transport.all_reduce(flat, step.group, cause, "sum", MIRROR, True, place)()
+            flat = transport.all_reduce(flat, step.group, cause, "sum", MIRROR, True, place, wide)()
         return [part.view(step.shape).detach() for part, step in zip(flat.split(sizes), steps)]
 
     return wait

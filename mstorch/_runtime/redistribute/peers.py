@@ -24,7 +24,7 @@ class Peers:
     ) -> None:
         self.rank, self.group, self.why, self.origin = rank, group, why, origin or rank.cause(why)
         self.index, self.size = group.index(rank.index), len(group)
-        self.place = rank.place(lineage)
+        self.place, self.wide = rank.place(lineage), rank.config.wide_sums
 
     @property
     def cause(self) -> Cause | None:
@@ -41,11 +41,15 @@ class Peers:
 
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
         transport, x = self.rank.transport, torch.detach(x)
-        return transport.all_reduce(x, self.group, self.cause, op, place=self.place)()
+        return transport.all_reduce(
+            x, self.group, self.cause, op, place=self.place, wide=self.wide
+        )()
 
     def reduce_scatter(self, x: Tensor, op: str = "sum") -> Tensor:
         pieces = x.detach().tensor_split(self.size)
-        request = Request("reduce_scatter", self.group, pieces, op=op, place=self.place)
+        request = Request(
+            "reduce_scatter", self.group, pieces, op=op, place=self.place, wide=self.wide
+        )
         return self.rank.transport.run(request, self.cause)()
 
     def all_gather(self, x: Tensor, sizes: Sizes | None = None, dim: int = 0) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._sharding.layout import Box, Layout, members
 from ..._sharding.redistribution import Step, plan_redistribution
 from ..base import ParallelError, user_line
-from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait
+from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait, travels_as
 from ..state import BoundedCache, Rank
 from ..tensor import consistency, lineage
 from .autograd import Map, linear
@@ -29,6 +29,13 @@ class LocalStep:
         return self.step.pieces(self.rank.index)
 
     @cached_property
+    def dim(self) -> int | None:
+        """The dimension along which the pieces lie, if it is only one."""
+        cuts = zip(self.step.source.cuts, self.step.target.cuts)
+        dims = [dim for dim, (before, after) in enumerate(cuts) if before != after]
+        return dims[0] if len(dims) == 1 else None
+
+    @cached_property
     def why(self) -> str:
         return f"redistributes {self.what}from {self.step.source} to {self.step.target}"
 
@@ -43,14 +50,15 @@ class LocalStep:
         if x.is_meta:
             report([self], x, cause)
             return x.new_empty(self.shape)
-        place = self.rank.place(descent)
+        place, wide = self.rank.place(descent), self.rank.config.wide_sums
         if self.kind == "all_reduce":
-            return transport.all_reduce(x, self.group, cause, place=place)()
+            return transport.all_reduce(x, self.group, cause, place=place, wide=wide)()
         sends, receives = self.pieces
         same = self.kind == "all_gather"
         parts = [x[sends[0]]] * len(sends) if same else [x[box] for box in sends]
         if self.kind == "reduce_scatter":
-            total = transport.run(Request(self.kind, self.group, parts, place=place), cause)()
+            request = Request(self.kind, self.group, parts, place=place, wide=wide)
+            total = transport.run(request, cause)()
             return total if total.shape == self.shape else total.new_empty(self.shape)
         result = x.new_empty(self.shape)
         places = [result[box] for box in receives]
@@ -61,8 +69,11 @@ class LocalStep:
 def report(steps: Sequence[LocalStep], like: Tensor, cause: Cause | None) -> None:
     """In place of a collective in a dry run, which must not make a view for a thousand peers."""
     if cause:
-        sent = sum(step.sent(like.itemsize) for step in steps)
-        CollectiveEvent(cause, steps[0].kind, len(steps[0].group)).add(sent)
+        kind, dtype = steps[0].kind, like.dtype
+        if kind in ("all_reduce", "reduce_scatter"):
+            dtype = travels_as(dtype, "sum", steps[0].rank.config.wide_sums)
+        sent = sum(step.sent(dtype.itemsize) for step in steps)
+        CollectiveEvent(cause, kind, len(steps[0].group)).add(sent)
 
 
 class Redistribution:

@@ -1,6 +1,6 @@
 """What a rank knows: its mesh, its config, its caches, and the step that a thread is running."""
 
-from . import process_group, resumable
+from . import devices, process_group, resumable
 from .caches import BoundedCache, ByClass
 from .config import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, Config
 from .process_group import position, require_world

@@ -21,6 +21,7 @@ class Config:
         self.global_view = self.mode in GLOBAL_VIEW_MODES
         self.device_num: int | None = get("device_num")
         self.strict: bool = get("strict", False)
+        self.wide_sums: bool = get("force_fp32_communication", False)
         self.parameter_broadcast: bool = get("parameter_broadcast", False)
 
         # No user sets these. A trial is a run for compile, explain or verify.

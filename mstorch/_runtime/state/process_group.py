@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from .. import comm
 from ..base import ParallelError, user_line
+from . import devices
 from .rank import Rank
 
 CHECK_COLLECTIVES, SHARED_MEMORY = "MSTORCH_CHECK_COLLECTIVES", "MSTORCH_SHARED_MEMORY"
@@ -73,18 +74,6 @@ def position(rank: Rank) -> tuple[int, int]:
     return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if _launched() else (0, 1)
 
 
-def _bind_gpu() -> torch.device:
-    index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1)), torch.cuda.device_count()
-    if ranks > gpus:
-        raise ParallelError(
-            f"init() at {user_line()} found {gpus} GPU(s) for {ranks} ranks on this host. "
-            f"Start at most {gpus}, or call set_context(device_target='CPU') first."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
 def init(rank: Rank, backend: str | None, timeout: object, check: bool | None) -> None:
     """Join, and apply the options that are given, also if the rank has joined before."""
     limit = _seconds(timeout)
@@ -97,12 +86,17 @@ def init(rank: Rank, backend: str | None, timeout: object, check: bool | None) -
         rank.mesh.transport = comm.DebugTransport(bare) if check else bare
 
 
-def _uses_gpu(rank: Rank, backend: str | None) -> bool:
-    if rank.context.settings.get("device_target") == "CPU" or not torch.cuda.is_available():
-        return False
+def _choose(rank: Rank, backend: str | None) -> tuple[bool, bool]:
+    """Whether to work on a GPU, and whether to use NCCL."""
+    target = rank.context.settings.get("device_target")
+    if target == "CPU" or backend == "mccl" or not torch.cuda.is_available():
+        return False, False
     if dist.is_initialized():
-        return "nccl" in str(dist.get_backend()).lower() or dist.get_backend() == "undefined"
-    return backend not in ("gloo", "mccl")
+        backend = str(dist.get_backend()).lower()
+        on_nccl = "nccl" in backend or backend == "undefined"
+    else:
+        on_nccl = backend != "gloo"
+    return on_nccl or target is not None, on_nccl
 
 
 def join(
@@ -114,29 +108,31 @@ def join(
         return
     if _launched() and not dist.is_initialized():
         _refuse_worker()
-    on_gpu, limit = _uses_gpu(rank, backend), _seconds(timeout)
-    mesh.device = _bind_gpu() if on_gpu else torch.device("cpu")
+    (on_gpu, on_nccl), limit = _choose(rank, backend), _seconds(timeout)
+    if on_nccl:
+        devices.require_own_gpu()
+    devices.bind(rank, devices.gpu_of(rank.context.settings) if on_gpu else devices.CPU)
     if mesh.process_group is not None:
         _disconnect(rank)
     if not dist.is_initialized():
         if not _launched():
             return
         wait = comm.torch_limit(limit)
-        name = "nccl" if on_gpu else "gloo"
+        name = "nccl" if on_nccl else "gloo"
         dist.init_process_group(name, timeout=wait, **comm.fresh_store(wait))
         atexit.register(leave, rank, None)
-    _connect(rank, on_gpu, limit, switched_on(CHECK_COLLECTIVES) if check is None else check)
+    _connect(rank, on_nccl, limit, switched_on(CHECK_COLLECTIVES) if check is None else check)
 
 
-def _connect(rank: Rank, on_gpu: bool, limit: float, check: bool) -> None:
+def _connect(rank: Rank, on_nccl: bool, limit: float, check: bool) -> None:
     side = comm.GlooTransport(dist.new_group(backend="gloo", timeout=comm.torch_limit(limit)))
     watchdog, seed = side.watchdog, torch.initial_seed()
     own = watchdog.listen(), os.urandom(16), seed, switched_on(SHARED_MEMORY), check
     addresses, passwords, seeds, in_memory, checks = zip(*side.all_gather_object(own))
     watchdog.start(addresses, passwords[0], rank.device)
     rank.mesh.job, rank.mesh.updates = hashlib.sha256(passwords[0]).hexdigest()[:12], 0
-    transport: comm.Transport = comm.NcclTransport(side) if on_gpu else side
-    if any(in_memory) and side.world > 1 and not on_gpu:
+    transport: comm.Transport = comm.NcclTransport(side) if on_nccl else side
+    if any(in_memory) and side.world > 1 and not on_nccl:
         try:
             transport = comm.SharedMemoryTransport(side, comm.link_host(side), watchdog)
         except OSError as error:

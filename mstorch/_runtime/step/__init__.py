@@ -2,7 +2,16 @@
 
 from . import backward, root_call, tensor_gradients
 from .backward import BackwardStarts, gradients, total_of
-from .inputs import Batch, dataset_counts, input_layouts, is_data, shard_batch
+from .inputs import (
+    Batch,
+    Report,
+    dataset_counts,
+    exchanged,
+    input_layouts,
+    is_data,
+    report_rows,
+    shard_batch,
+)
 from .micro import added, micro_batches
 from .options import bring, options_of
 from .reachable import Reachable, reachable

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import ShapeError, no_dispatch, strided_like, user_line
+from ..base import ShapeError, no_dispatch, strided_like, upload, user_line
 from ..base.torch_private import run_engine
 from ..data_parallel import Accumulation, BucketStore, Mirror, SparseGrads, Uses
 from ..dispatch import PartialSum, resolved, rewrite, stand_ins_of
@@ -58,7 +58,7 @@ def _root(rank: Rank, output: Tensor, seed: Tensor | None) -> tuple[Tensor, Tens
         return output, torch.ones_like(output)
     if rank.is_dry_run or not layout_of(seed) or layout_of(seed) is not layout_of(output):
         seed = shard_like(rank, seed, held_layout(rank, output), "The gradient of the output")
-    return output, seed.to(output.device, output.dtype)
+    return output, upload(seed, output.device, output.dtype)
 
 
 def _run(

@@ -2,12 +2,13 @@
 
 import warnings
 from collections import UserDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +27,16 @@ from ..._sharding.layout import (
     merged,
 )
 from ..._sharding.named import Mapped, as_counts
-from ..base import Args, Kwargs, ParallelError, map_distinct, map_tensors, tensors_in, user_line
+from ..base import (
+    Args,
+    Kwargs,
+    ParallelError,
+    map_distinct,
+    map_tensors,
+    no_dispatch,
+    tensors_in,
+    user_line,
+)
 from ..comm import DebugTransport
 from ..data_parallel import read
 from ..dispatch import PlanCursor, SplitInputs, redistribute
@@ -36,6 +46,7 @@ from ..tensor import (
     ShardedTensor,
     alias,
     consistency,
+    generator,
     global_shape,
     held_layout,
     layout_of,
@@ -90,21 +101,57 @@ def _assembled(shapes: tuple[Shape, ...], counts: tuple[int, ...]) -> Layout | N
     return layout if all(layout.local_shape(r) == s for r, s in enumerate(shapes)) else None
 
 
+class Report(NamedTuple):
+    """All that a rank tells the others in a step, so that one exchange will do."""
+
+    shapes: list[tuple[Shape, str]]  # of its inputs, with their types
+    sampled: dict[int, int]
+    generator: int | None = None  # its digest, once the step has begun
+
+
+class _Exchanged(list[Report]):
+    """The ranks' reports for the next call, if a training loop has exchanged them already."""
+
+
+def _report(rank: Rank, tensors: Sequence[Tensor], counts: list[tuple[int, ...]] | None) -> Report:
+    shapes = [(global_shape(tensor), str(tensor.dtype)) for tensor in tensors]
+    return Report(shapes, _shared_blocks(rank, tensors, counts or []))
+
+
+def report_rows(rank: Rank, inputs: object) -> Report:
+    """For a loop that exchanges something before each call anyway, on each rank's own rows."""
+    with no_dispatch():
+        return _report(rank, [*filter(is_data, tensors_in(inputs))], None)
+
+
+@contextmanager
+def exchanged(rank: Rank, reports: Sequence[Report]) -> Iterator[None]:
+    """Around the call for which the ranks have exchanged these reports."""
+    rank.caches[_Exchanged][:] = reports
+    try:
+        yield
+    finally:
+        rank.caches[_Exchanged].clear()
+
+
 def input_layouts(rank: Rank, tensors: Sequence[Tensor], first: bool) -> list[Layout]:
     """The layout of the global value that each input is a part of."""
     shapes = [global_shape(t) for t in tensors]
     counts = dataset_counts(rank.config, shapes, rank.world)
     if counts is None and not first:
         return [Layout.replicated(shape, rank.world) for shape in shapes]
-    own = [(shape, str(tensor.dtype)) for shape, tensor in zip(shapes, tensors)]
-    sampled = _shared_blocks(rank, tensors, counts or [])
-    answers = rank.transport.all_gather_object((own, sampled), why="starts a call")
-    reports = [report for report, _ in answers]
+    own, answers = _report(rank, tensors, counts), rank.caches[_Exchanged]
+    if first or not answers or answers[rank.index].shapes != own.shapes:
+        own = own._replace(generator=generator.digest_of_step(rank))
+        answers[:] = rank.transport.all_gather_object(own, why="starts a call")
+    reports, sampled, generators = zip(*answers)
+    answers.clear()
     layouts = _fitted(reports, counts or [(1,) * len(shape) for shape in shapes])
     if layouts is None:
         raise _misfit(reports, bool(counts))
-    for i in sampled:
-        _check_copies(i, layouts[i], [theirs[i] for _, theirs in answers])
+    for i in own.sampled:
+        _check_copies(i, layouts[i], [theirs[i] for theirs in sampled])
+    generator.compare_digests(rank, generators)
     return layouts
 
 
@@ -125,7 +172,7 @@ def _shared_blocks(
 
 
 def _fitted(
-    reports: list[list[tuple[Shape, str]]], counts: list[tuple[int, ...]]
+    reports: Sequence[list[tuple[Shape, str]]], counts: list[tuple[int, ...]]
 ) -> list[Layout] | None:
     if len({tuple((len(shape), dtype) for shape, dtype in report) for report in reports}) > 1:
         return None
@@ -216,8 +263,8 @@ def _mark(
 def finish_call(rank: Rank, step: StepContext, result: object) -> None:
     """The checks that are left for the end of a call."""
     batch = step.parts[Batch]
-    if batch.replicated and rank.device.type != "cpu":
-        samples.note_call(rank, batch.replicated)
+    if on_gpu := [tensor for tensor in batch.replicated if tensor.is_cuda]:
+        samples.note_call(rank, on_gpu)
     if step.first:
         consistency.same_step(rank, "ends the call")
     # Results may differ by a branch after the last message. A call with none may be one rank's.

@@ -21,6 +21,7 @@ from ..base import (
     map_tensors,
     no_dispatch,
     torch_private,
+    upload,
     user_line,
 )
 from ..comm import agree
@@ -40,6 +41,7 @@ from ..state import Rank, StepContext, local, require_world
 from ..tensor import (
     ShardedTensor,
     alias,
+    bring_home,
     consistency,
     dtensor,
     generator,
@@ -48,8 +50,6 @@ from ..tensor import (
     is_unplaced,
     layout_of,
     meta,
-    pending_of,
-    replace_data,
     tag,
 )
 from .inputs import Batch, finish_call, global_inputs, is_data, own_rows
@@ -139,7 +139,7 @@ def _new_step(rank: Rank, call: RootCall, first: bool = False) -> StepContext:
 def _run_local(rank: Rank, call: RootCall) -> object:
     with no_dispatch():
         if rank.device.type != "cpu" and call.owner not in rank.caches[KnownRoots]:
-            _bring_home(rank, reachable(call.owner))
+            move_to_device(rank, reachable(call.owner), may_shard=False)
             rank.caches[KnownRoots].note(call.owner, False)
         args, kwargs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
     with scope(rank, _new_step(rank, call)):
@@ -176,21 +176,18 @@ def _entering(rank: Rank, tensor: Tensor) -> Tensor:
         return tensor
     tensor = resolve(rank, tensor)
     if tensor.device != home(rank, tensor):
-        return tag(tensor.to(rank.device), layout_of(tensor))
+        return tag(upload(tensor, rank.device), layout_of(tensor))
     return tensor if isinstance(tensor, ShardedTensor) else tag(alias(tensor), None)
 
 
-def _bring_home(rank: Rank, found: Reachable) -> None:
-    """Move what was made before init() to the rank's GPU."""
+def move_to_device(rank: Rank, found: Reachable, may_shard: bool) -> None:
+    """Move what was made on the host to the rank's GPU."""
     for tensor in found.tensors.values():
-        if tensor.device != home(rank, tensor) and not pending_of(tensor):
-            with torch.inference_mode(False), torch.no_grad():
-                replace_data(tensor, tensor.to(rank.device), layout_of(tensor))
+        bring_home(rank, tensor, may_shard and rank.world > 1)
 
 
 def check_values(rank: Rank, found: Reachable) -> None:
-    """Bring a net's tensors to the rank's device, and compare the replicated ones between ranks."""
-    _bring_home(rank, found)
+    """Compare a net's replicated tensors between the ranks, wherever they are."""
     consistency.same_values(rank, {n: t for n, t in found.tensors.items() if _is_unchecked(t)})
 
 
@@ -211,6 +208,7 @@ def _first_checks(rank: Rank, owner: object) -> bool:
             "meta device. Load them first, with mstorch.checkpoint.load or load_state_dict."
         )
     check_values(rank, found)
+    move_to_device(rank, found, may_shard=True)
     return any(agree(rank.transport, "starts a net's first call", found.has_strategy))
 
 

@@ -5,6 +5,7 @@ from .deferred_init import (
     DeferredInit,
     Fill,
     allocate,
+    bring_home,
     deferred_init_of,
     deferred_tensor,
     placeholder,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,18 @@ from torch import Tensor
 from ..._sharding.layout import Box, Layout, Shape
 from ..base import lasting, lasting_like, no_dispatch
 from ..state import Rank
-from .sharded import Pending, ShardedTensor, global_shape, home, pending_of, replace_data, tag
+from .sharded import (
+    Pending,
+    ShardedTensor,
+    global_shape,
+    home,
+    is_unplaced,
+    layout_of,
+    pending_of,
+    raw_grad,
+    replace_data,
+    tag,
+)
 
 # Fills its first argument with one box of the global value: (out, box, global shape, token).
 Fill = Callable[[Tensor, Box, Shape, int], object]
@@ -50,6 +62,31 @@ def deferred_tensor(
     tensor = tag(placeholder(shape, dtype, rank.device), None)
     tensor._pending, tensor._state.token = DeferredInit(fill), token
     return tensor
+
+
+def _read_host(values: Tensor, out: Tensor, box: Box, shape: Shape, token: int) -> None:
+    out.copy_(values[box])
+
+
+def bring_home(rank: Rank, tensor: Tensor, may_shard: bool = False) -> None:
+    """Move a parameter or a buffer to the rank's GPU, in place, with its gradient.
+
+    If its first use `may_shard` it, its values wait on the host, so that only a shard will move.
+    """
+    device, pending, grad = home(rank, tensor), pending_of(tensor), raw_grad.__get__(tensor)
+    if tensor.device == device or (pending and not deferred_init_of(tensor)):
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        is_plain = tensor.layout is torch.strided and tensor.is_contiguous() and grad is None
+        if may_shard and is_unplaced(tensor) and is_plain and not pending:
+            pending = DeferredInit(partial(_read_host, torch.detach(tensor)))
+        data = placeholder(tensor.shape, tensor.dtype, device) if pending else tensor.to(device)
+        geometry = vars(tensor).get("_geometry")
+        raw_grad.__set__(tensor, None)
+        replace_data(tensor, data, layout_of(tensor))
+        raw_grad.__set__(tensor, None if grad is None else grad.to(device))
+        if isinstance(tensor, ShardedTensor):
+            tensor._pending, tensor._geometry = pending, geometry
 
 
 def allocate(rank: Rank, tensor: Tensor) -> None:

@@ -11,16 +11,18 @@ Whoever saves and restores the global state brings the ticket back, and seeding 
 import itertools
 import secrets
 import threading
+import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 
-from ..base import Function, no_dispatch
+from ..base import Function, ParallelError, no_dispatch, user_line
 from ..base.generators import DrawsFrom, State, get_state, set_state, state_of
 from ..base.torch_private import in_backward
+from ..comm import Notes, Wait, post_note
 from ..state import BoundedCache, Rank, StepContext
 
 
@@ -42,6 +44,8 @@ class Streams(threading.local):
         self.detours: BoundedCache[int, State] = BoundedCache()
         self.in_use = self.has_ticket = False
         self.running: DrawsFrom | None = None
+        self.left: State | None = None  # where the last step that drew has left the shared stream
+        self.unread: Wait[Notes] | None = None  # the notes of a step that did not wait for them
 
     def find(self, now: State) -> _Stream:
         stream = self.by_ticket.get(now.seed)
@@ -78,6 +82,7 @@ def end_steps(rank: Rank) -> None:
     streams.has_ticket, now = False, get_state(rank.device)
     if stream := streams.by_ticket.get(now.seed):
         set_state(rank.device, now := now._replace(seed=stream.own_seeds[0]))
+        streams.left = stream.state if stream.is_shared else streams.left
         if rank.index == 0 and now.host != stream.state.host:
             streams.detours.put(hash(now), stream.state)
 
@@ -91,11 +96,62 @@ def lasting_state(rank: Rank) -> torch.Tensor:
     return (stream.state if stream else streams.detours.get(hash(now), now)).host_tensor()
 
 
-def _of_rank_0(rank: Rank, state: State) -> State:
+def _digest(state: State) -> int:
+    return zlib.crc32(state.host + state.gpu)
+
+
+def digest_of_step(rank: Rank) -> int | None:
+    """For an exchange that the step makes anyway. Give the ranks' digests to `compare_digests`."""
+    streams = rank.caches[Streams]
+    return _digest(streams.find(get_state(rank.device)).state) if streams.in_use else None
+
+
+def compare_digests(rank: Rank, digests: Sequence[int | None]) -> None:
+    """Generators that are known to be equal need no exchange at the step's first draw."""
+    if None not in digests and len(set(digests)) == 1:
+        streams, now = rank.caches[Streams], get_state(rank.device)
+        if now.seed in streams.by_ticket and _digest(streams.find(now).state) == digests[0]:
+            streams.leave_ticket(rank, now, streams.find(now)._replace(is_shared=True))
+
+
+def _of_rank_0(rank: Rank, streams: Streams, state: State) -> State:
     gather, why = rank.transport.all_gather_object, "draws random numbers"
-    if len(set(gather(zlib.crc32(state.host + state.gpu), why=why))) == 1:
+    if rank.transport.runs_ahead and streams.left:
+        notes = _notes(rank, streams, _digest(state), _digest(streams.left))
+        if notes is None or any(now == left for now, left in notes):
+            return streams.left
+        digests = [now for now, _ in notes]
+    else:
+        digests = gather(_digest(state), why=why)
+    if len(set(digests)) == 1:
         return state
     return gather(state._replace(host=b"") if rank.index else state, why=why)[0]
+
+
+def _notes(rank: Rank, streams: Streams, now: int, left: int) -> Notes | None:
+    """Each rank's generator, and where it left the stream; None if this rank need not know.
+
+    On GPUs, a rank that has drawn nothing since the last step goes on with the stream, and waits
+    for nobody. So if any rank does that, all must.
+    """
+    earlier, streams.unread = streams.unread, None
+    arrived = post_note(rank.transport, (now, left), rank.transport.everyone)
+    notes = None if now == left else arrived()
+    streams.unread = None if notes else arrived
+    for each in filter(None, (earlier and earlier(), notes)):
+        goes_on = [theirs == kept for theirs, kept in each]
+        if any(goes_on) and len({kept for _, kept in each}) > 1:
+            raise ParallelError(
+                f"Before {user_line()}, only some ranks have seeded the generator within a step, "
+                "so their random numbers differ. Seed it on every rank."
+            )
+        if any(goes_on) and not goes_on[0] and rank.index == 0:
+            warnings.warn(
+                f"Before {user_line()}, rank 0 has drawn or seeded between steps, and others have "
+                "not. On GPUs, a step's random numbers follow that only if every rank does it.",
+                stacklevel=1,
+            )
+    return notes
 
 
 def _moved_along(rank: Rank, now: State, before: State, after: State) -> State:
@@ -119,7 +175,7 @@ def private_generator(rank: Rank, share: bool) -> Iterator[DrawsFrom]:
     with no_dispatch():
         stream, streams.in_use = streams.find(get_state(rank.device)), True
         if share and rank.world > 1 and not stream.is_shared:
-            stream = stream._replace(state=_of_rank_0(rank, stream.state), is_shared=True)
+            stream = stream._replace(state=_of_rank_0(rank, streams, stream.state), is_shared=True)
         streams.running = source = DrawsFrom(stream.state, rank.device)
     try:
         yield source

@@ -3,7 +3,10 @@
 Each draw takes one token from torch's generator, so seeding and recomputation work as in torch.
 """
 
+import importlib.util
+import warnings
 from collections.abc import Hashable, Iterator
+from functools import cache, lru_cache
 from math import prod
 from random import Random
 from typing import Any
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Box, Shape
-from ..base import no_dispatch
+from ..base import INTEGERS, no_dispatch
 from ..state import current
 from .generator import Streams, private_generator
 from .generator import shared_generator as shared_generator
@@ -121,6 +124,53 @@ def random_bits(out: Tensor, box: Box, shape: Shape, token: int) -> Iterator[tup
             x *= _M2
             x >>= 32 - BITS
             yield piece, torch.as_tensor(x)
+
+
+def fill_mask(out: Tensor, box: Box, shape: Shape, token: int, keep: float, kept: float) -> Tensor:
+    """Give the share `keep` of the contiguous shard `out` the value `kept`, and the rest 0."""
+    limit = round(keep * 2**BITS) - 2 ** (BITS - 1)
+    if out.is_cuda and out.is_floating_point() and out.numel() and _has_kernel(out.device):
+        return _mask_at_once(out, box, shape, token, limit, kept)
+    for piece, bits in random_bits(out, box, shape, token):
+        torch.lt(bits, limit, out=piece)
+    return out if kept == 1 else out.mul_(kept)
+
+
+def _mask_at_once(
+    out: Tensor, box: Box, shape: Shape, token: int, limit: int, kept: float
+) -> Tensor:
+    from .mask_kernel import BLOCK, write_mask
+
+    wide = prod(shape) > 2**32
+    box, shape = (box, shape) if wide else _long_rows(box or (slice(0, 1),), shape or (1,))
+    strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    top = sum(span.start * stride for span, stride in zip(box[:-1], strides))
+    steps = tuple(span.stop - span.start for span in reversed(box)), tuple(reversed(strides))
+    draw = _int32(token), _int32(token >> 30), limit, _bits_of(kept, out.dtype)
+    launch, count = write_mask[(-(-out.numel() // BLOCK),)], out.numel()
+    bits = out.view(INTEGERS[out.itemsize])
+    launch(bits, count, *steps, top, box[-1].start, *draw, (_STEP, _M1, _M2), wide, BLOCK)
+    return out
+
+
+@lru_cache(maxsize=256)
+def _bits_of(value: float, dtype: torch.dtype) -> int:
+    """The kernel stores integers, so that it rounds nothing in another way than torch does."""
+    return int(torch.ones((), dtype=dtype, device="cpu").mul_(value).view(INTEGERS[dtype.itemsize]))
+
+
+@cache
+def _has_kernel(device: torch.device) -> bool:
+    """Triton comes with torch for Linux, and needs a C compiler and a recent GPU."""
+    if not importlib.util.find_spec("triton"):
+        return False
+    try:
+        _mask_at_once(torch.empty(2, device=device), (slice(0, 2),), (2,), 0, 0, 1.0)
+    except Exception as error:
+        message = f"Dropout gives the same masks more slowly, since Triton fails: {error}"
+        warnings.warn(message, stacklevel=1)
+        return False
+    return True
 
 
 def centred(bits: Tensor) -> Tensor:

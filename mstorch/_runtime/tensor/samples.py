@@ -6,14 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..base import ParallelError, user_line
+from ..base import INTEGERS, ParallelError, user_line
 from ..comm import Group, agree
 from ..state import Rank
 from .lineage import MODULUS
 
 _ALL_UP_TO, _SAMPLED = 4096, 1024  # elements
 _STEP = 2**31 - 1  # A prime, so that no row length hides a column from the sample.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @lru_cache(maxsize=64)
@@ -26,7 +25,7 @@ def _sample(tensor: Tensor, whole: bool) -> Tensor:
     """The bits of some elements, whatever the strides and the type."""
     data = torch.detach(tensor).resolve_conj().resolve_neg()
     data = torch.view_as_real(data) if data.is_complex() else data
-    bits, size = data.view(_INTEGERS[data.itemsize]), data.numel()
+    bits, size = data.view(INTEGERS[data.itemsize]), data.numel()
     if whole or size <= _ALL_UP_TO:
         return bits.contiguous()
     return bits.take(_positions(size, bits.device))
@@ -49,11 +48,11 @@ def digest(tensor: Tensor, whole: bool) -> int:
 
 
 def note_call(rank: Rank, inputs: list[Tensor]) -> None:
-    """Add a finished call's inputs to a checksum that stays on the GPU."""
+    """Add a finished call's inputs on a GPU to a checksum that stays on the GPU."""
     kept = rank.caches[_OnDevice]
     kept.calls += 1
     for tensor in inputs:
-        if tensor.layout is torch.strided and tensor.device == rank.device:
+        if tensor.layout is torch.strided:
             kept.total = _sample(tensor, False).sum().add(kept.total, alpha=3)
 
 

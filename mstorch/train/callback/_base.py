@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class RunContext:
         self._args, self._stop_requested = original_args, False
         self._team = Team(current(), (current().index,))  # In a loop of the user's, no rank waits.
         self._watched = True  # whether any rank has callbacks
+        self._call: AbstractContextManager[None] = nullcontext()  # around the next step's call
         self._step = 0  # within the epoch, where a Model counts it
         self._done = 0  # the steps that a Model has finished in this run
         self._earlier = 0  # and those of the run that it resumes

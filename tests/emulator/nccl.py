@@ -1,0 +1,65 @@
+"""Importing this makes the backend "nccl" gloo behind NCCL's restrictions."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .device import library
+
+_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
+_COLLECTIVES = "all_reduce broadcast all_to_all_single all_gather_single reduce_scatter_single"
+
+
+class Handed(NamedTuple):
+    collective: str
+    dtype: torch.dtype
+    nbytes: int  # of the input
+    members: int
+
+
+handed: list[Handed] = []
+_open, _backend, _on_nccl = dist.init_process_group, dist.get_backend, []
+
+
+def _init_process_group(backend=None, *args, device_id=None, **kwargs):
+    _on_nccl[:] = [True] * (backend is None or "nccl" in backend)
+    return _open("gloo", *args, **kwargs)
+
+
+def _check(name, x):
+    assert x.is_cuda and not x.is_sparse and x.is_contiguous(), f"NCCL refuses this {name}"
+    assert x.device.index == library.current_device(), "another rank's GPU"
+    assert x.is_complex() or x.is_floating_point() or x.dtype in _TYPES, x.dtype
+
+
+def _drop_nan(x, op):
+    """NCCL's maximum and minimum are C's fmax and fmin."""
+    if x.is_floating_point() and op in (dist.ReduceOp.MAX, dist.ReduceOp.MIN):
+        x.masked_fill_(x.isnan(), -torch.inf if op == dist.ReduceOp.MAX else torch.inf)
+
+
+def _strict(name):
+    collective = getattr(dist, name)
+
+    @functools.wraps(collective)
+    def checked(*args, **kwargs):
+        if _on_nccl:
+            tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+            with torch._C.DisableTorchFunction():
+                for x in tensors:
+                    _check(name, x)
+                if "reduce" in name and len(args) > len(tensors):
+                    _drop_nan(x, args[len(tensors)])
+                members = dist.get_world_size(kwargs.get("group"))
+                handed.append(Handed(name, x.dtype, x.nbytes, members))
+        return collective(*args, **kwargs)
+
+    return checked
+
+
+dist.init_process_group = _init_process_group
+dist.get_backend = lambda group=None: "nccl" if _on_nccl and not group else _backend(group)
+for _name in _COLLECTIVES.split():
+    setattr(dist, _name, _strict(_name))
