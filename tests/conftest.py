@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import mstorch as ms
+from gpu import suites
+from gpu.fixtures import gpu, gpu_ranks  # noqa: F401
 from support import is_emulated
 
 
@@ -15,7 +17,12 @@ def pytest_addoption(parser):
         help="check every rule under every strategy, not a seeded sample",
     )
     parser.addoption(
-        "--emulate-cuda", action="store_true", help="run the `cuda` tests on the emulator"
+        "--emulate-cuda", action="store_true", help="put the emulator in a GPU's place"
+    )
+    parser.addoption(
+        "--on-gpu",
+        action="store_true",
+        help="run the tests that need a GPU, and those of gpu/suites.py with their ranks on it",
     )
 
 
@@ -24,9 +31,17 @@ def pytest_configure(config):
         from emulator import start  # noqa: F401
 
 
+def pytest_ignore_collect(collection_path, config):
+    is_module = collection_path.name.startswith("test_")
+    if is_module and config.getoption("--on-gpu") and not suites.has_tests(collection_path):
+        return True
+
+
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("--emulate-cuda")
     why = "the CUDA emulator needs g++" if wanted else "scripts/test_emulator.sh runs it"
+    if config.getoption("--on-gpu"):
+        items[:] = filter(suites.select, items)
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=f"no GPU; {why}"))

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._runtime.base import map_tensors, no_dispatch
+from .._runtime.base import map_tensors, no_dispatch, tensors_in
 from .._runtime.base.torch_private import never_compile
 from .._runtime.dispatch import laid_out_like
 from .._runtime.state import Rank, current
@@ -27,6 +27,7 @@ from .._runtime.tensor import (
     is_sharded,
     layout_of,
     pending_of,
+    replace_data,
     tag,
 )
 
@@ -48,12 +49,29 @@ def watch_all_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if current().device.type == "cuda" and type(optimizer).__module__.startswith("torch.optim"):
+        with no_dispatch():
+            _follow_to_gpu(optimizer)
     if optimizer in _watched or current().is_dry_run:
         return
     if not _steps_dtensors(optimizer):
         optimizer.state.update(dtensor.adopt_stored(current(), dict(optimizer.state)))
         _after_loading(optimizer)
     watch(optimizer)
+
+
+def _follow_to_gpu(optimizer: Optimizer) -> None:
+    """State that was made before `parallelize` moved the weights. The first state tells."""
+    parameter, state = next(iter(optimizer.state.items()), (None, {}))
+    is_behind = any(t.is_cpu and t.ndim for t in tensors_in(state))
+    if not (is_behind and isinstance(parameter, Tensor) and parameter.is_cuda):
+        return
+    for group in optimizer.param_groups:
+        counts_there = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            for name, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor) and (name != "step" or counts_there):
+                    replace_data(value, value.to(parameter.device), layout_of(value))
 
 
 def _steps_dtensors(optimizer: Optimizer) -> bool:

@@ -232,3 +232,30 @@ def test_a_full_disk_fails_on_all_ranks_and_keeps_the_old_file(tmp_path, monkeyp
     on_ranks(run, 2)
     assert os.listdir(tmp_path) == ["a.ckpt"]
     close(list(load_checkpoint(tmp_path / "a.ckpt").values()), values(built(seed=1)), 0, 0)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"])
+def test_the_newer_float8_types_of_safetensors(tmp_path, name):
+    library, path = pytest.importorskip("safetensors.torch"), tmp_path / "a.safetensors"
+    values = torch.tensor(normal(3, 4)).abs().to(getattr(torch, name))
+    library.save_file({"w": values}, path)
+    loaded = load_checkpoint(path, format="safetensors")
+    assert loaded["w"].dtype == values.dtype
+    close(loaded["w"].float(), values.float(), 0, 0)
+    save_checkpoint(loaded, path, format="safetensors")
+    close(library.load_file(path)["w"].float(), values.float(), 0, 0)
+
+
+def test_int4_loads_as_its_bytes_and_an_unknown_type_is_not_called_corrupt(tmp_path):
+    path, packed = tmp_path / "a.ckpt", torch.tensor(normal(3, 4) * 40).to(torch.int8)
+    save_checkpoint({"q": packed}, path)
+    path.write_bytes(path.read_bytes().replace(b"Int8", b"Int4"))  # as MindSpore 2.10 writes it
+    close(load_checkpoint(path)["q"], packed, 0, 0)
+    path.write_bytes(path.read_bytes().replace(b"Int4", b"Int3"))
+    with pytest.raises(CheckpointError, match="holds q as 'Int3', a type that mstorch cannot read"):
+        load_checkpoint(path)
+
+
+def test_a_ckpt_that_mindspore_could_not_read_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="complex tensor z.*MindSpore does not"):
+        save_checkpoint({"z": torch.randn(3, dtype=torch.complex64)}, tmp_path / "a.ckpt")

@@ -7,6 +7,7 @@ import os
 import subprocess
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -53,16 +54,15 @@ def _set_device(device):
     return before
 
 
-class _Stream:
-    """Kernels run at once, so every stream is always done."""
+class _Stream(torch.Stream):
+    """Kernels run at once, so one stream stands for all."""
 
-    def __init__(self, device=None):
-        pass
-
-    wait_stream = wait_event = record_event = synchronize = lambda *_: None
+    def __new__(cls, device=None):
+        return super().__new__(cls, "cuda")
 
 
-_generator = torch.zeros(16, dtype=torch.uint8)  # Kernels draw from the CPU's in its place.
+_generator = torch.Generator()
+library.set_generator(ctypes.c_void_p(_generator._cdata))
 
 for _name, _value in {
     "_lazy_init": lambda: None,
@@ -78,9 +78,9 @@ for _name, _value in {
     "empty_cache": lambda: None,
     "is_bf16_supported": lambda *_, **__: True,
     "is_current_stream_capturing": lambda: False,
-    "manual_seed_all": lambda seed: None,
+    "manual_seed_all": lambda seed: _generator.manual_seed(seed ^ 1),
     "get_device_capability": lambda device=None: (9, 0),
-    "get_device_properties": lambda device=None: type("Card", (), {"total_memory": 2**36}),
+    "get_device_properties": lambda device=None: SimpleNamespace(total_memory=2**36, major=9),
     "get_device_name": lambda device=None: "the CUDA emulator",
     "memory_allocated": lambda device=None: library.allocated(),
     "max_memory_allocated": lambda device=None: library.most_allocated(),
@@ -89,8 +89,8 @@ for _name, _value in {
     "Stream": _Stream,
     "current_stream": _Stream,
     "stream": lambda stream: nullcontext(),
-    "get_rng_state": lambda device=None: _generator.clone(),
-    "set_rng_state": lambda state, device=None: _generator.copy_(state),
+    "get_rng_state": lambda device=None: _generator.get_state(),
+    "set_rng_state": lambda state, device=None: _generator.set_state(state),
 }.items():
     setattr(torch.cuda, _name, _value)
 
@@ -99,14 +99,15 @@ def _through_a_tensor(name):
     """Storages have no kernels of their own here."""
     own = getattr(torch.UntypedStorage, name)
 
-    def method(self):
-        if self.device.type != "cuda":
-            return own(self)
+    def method(self, **options):
+        if self.device.type != "cuda" and torch.device(options.get("device", "cpu")).type != "cuda":
+            return own(self, **options)
         with torch._C.DisableTorchFunction():
             data = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self)
-            return getattr(data, name)().untyped_storage()
+            return getattr(data, name)(**options).untyped_storage()
 
     return method
 
 
-torch.UntypedStorage.clone, torch.UntypedStorage.cpu = map(_through_a_tensor, ("clone", "cpu"))
+for _name in ("clone", "cpu", "to"):
+    setattr(torch.UntypedStorage, _name, _through_a_tensor(_name))

@@ -1,4 +1,5 @@
 // CUDA's dispatch keys for torch's CPU build: each kernel relabels its tensors and runs the CPU's.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/SparseTensorImpl.h>
@@ -17,6 +18,7 @@ static void (*note)(const char*, int, int) = nullptr;  // name, launches, whethe
 static bool refuses_syncs = false;
 static thread_local bool in_launch = false;  // of a kernel that Python emulates
 static std::mutex books;
+static at::Generator& generator = *new at::Generator;  // the GPU's. It is one of the CPU's, which the kernels can use.
 static Device gpu() { return Device(kCUDA, here); }
 
 struct Guard final : impl::DeviceGuardImplInterface {
@@ -27,6 +29,7 @@ struct Guard final : impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(Device d) const noexcept override { setDevice(d); }
   Stream getStream(Device d) const override { return Stream(Stream::DEFAULT, d.has_index() ? d : gpu()); }
   Stream getDefaultStream(Device d) const override { return getStream(d); }
+  Stream getNewStream(Device d, int) const override { return getStream(d); }
   Stream exchangeStream(Stream s) const override { return s; }
   DeviceIndex deviceCount() const noexcept override { return gpus; }
   void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
@@ -125,7 +128,7 @@ static void on_cpu(const OperatorHandle& op, DispatchKeySet keys, torch::jit::St
   bool scalars = op.hasTag(at::Tag::pointwise) || lists || among(name, take_scalars);
   std::vector<std::pair<at::Tensor, Device>> moved;
   std::optional<Device> device;
-  bool sync = among(name, wait);
+  bool sync = among(name, wait), draws = op.hasTag(at::Tag::nondeterministic_seeded);
   sync |= among(name, " repeat_interleave ") && stack->back().isNone();
   for (size_t i = base; i < stack->size(); i++) {
     IValue& v = (*stack)[i];
@@ -134,6 +137,7 @@ static void on_cpu(const OperatorHandle& op, DispatchKeySet keys, torch::jit::St
       v = Device(kCPU);
     }
     TORCH_CHECK(!v.isGenerator(), "Expected a 'cuda' device type for generator but found 'cpu'");
+    if (v.isNone() && schema.arguments()[i - base].name() == "generator") v = generator, draws = false;
     if (v.isStorage()) v.toStorage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(Device(kCPU));
     std::vector<at::Tensor> found;
     collect(v, found);
@@ -154,13 +158,22 @@ static void on_cpu(const OperatorHandle& op, DispatchKeySet keys, torch::jit::St
   TORCH_CHECK(!indexes || (*stack)[base].toTensor().is_cuda(), "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
   auto first = schema.arguments().empty() ? nullptr : schema.arguments()[0].alias_info();
   bool free = (first && !first->isWrite()) || among(name, " empty empty_strided resize_ set_ _unsafe_view ");
-  free |= in_launch, sync &= !in_launch;
+  bool idle = in_launch || (copy && !(*stack)[base].toTensor().numel());
+  free |= idle, sync &= !idle;
   TORCH_CHECK(!(sync && refuses_syncs), "called a synchronizing CUDA operation: ", name);
   if (note && !free) note(name.c_str(), lists ? launches(*stack, base) : 1, sync);
   for (auto& pair : moved) Impl::label(pair.first.unsafeGetTensorImpl(), Device(kCPU));
   auto restore = make_scope_exit([&] {
     for (auto& pair : moved) Impl::label(pair.first.unsafeGetTensorImpl(), pair.second);
   });
+  auto swap_generators = [&] {  // for a kernel that knows only the CPU's
+    if (!draws) return;
+    at::Generator host = at::detail::getDefaultCPUGenerator();
+    auto state = host.get_state();
+    host.set_state(generator.get_state()), generator.set_state(state);
+  };
+  swap_generators();
+  auto swap_back = make_scope_exit(swap_generators);
   bool sparse = keys.has(DispatchKey::Sparse);
   op.redispatchBoxed(DispatchKeySet(sparse ? DispatchKey::SparseCPU : DispatchKey::CPU), stack);
   for (size_t i = base; i < stack->size(); i++) {
@@ -178,13 +191,14 @@ extern "C" int current_device() { return here; }
 extern "C" void set_device(int index) { here = index; }
 extern "C" void set_note(void (*f)(const char*, int, int)) { note = f; }
 extern "C" void begin_launch(const char* name) {
-  if (note) note(name, 1, 0);
+  if (note && name) note(name, 1, 0);
   in_launch = true;
 }
 extern "C" void end_launch() { in_launch = false; }
 extern "C" void refuse_syncs(int on) { refuses_syncs = on; }
 extern "C" long most_allocated() { return std::max(peak, 0L); }
 extern "C" void reset_peak() { peak = allocated(); }
+extern "C" void set_generator(GeneratorImpl* g) { generator = at::Generator(intrusive_ptr<GeneratorImpl>::reclaim_copy(g)); }
 extern "C" void install(int count, const char* a, const char* b, const char* c) {
   gpus = count, take_scalars = a, wait = b, as_one = c;
   impl::registerDeviceGuard(kCUDA, new Guard);

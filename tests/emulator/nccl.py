@@ -10,13 +10,14 @@ from .device import library
 
 _TYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 _COLLECTIVES = "all_reduce broadcast all_to_all_single all_gather_single reduce_scatter_single"
+if not hasattr(dist, "all_gather_single"):  # before torch 2.13
+    _COLLECTIVES += " all_gather_into_tensor reduce_scatter_tensor"
 
 
 class Handed(NamedTuple):
     collective: str
     dtype: torch.dtype
-    nbytes: int  # of the input
-    members: int
+    sent: float  # bytes to other ranks, by the usual algorithms
 
 
 handed: list[Handed] = []
@@ -25,6 +26,8 @@ _open, _backend, _on_nccl = dist.init_process_group, dist.get_backend, []
 
 def _init_process_group(backend=None, *args, device_id=None, **kwargs):
     _on_nccl[:] = [True] * (backend is None or "nccl" in backend)
+    if device_id is not None:
+        torch.cuda.set_device(device_id)
     return _open("gloo", *args, **kwargs)
 
 
@@ -37,7 +40,18 @@ def _check(name, x):
 def _drop_nan(x, op):
     """NCCL's maximum and minimum are C's fmax and fmin."""
     if x.is_floating_point() and op in (dist.ReduceOp.MAX, dist.ReduceOp.MIN):
+        library.begin_launch(None)
         x.masked_fill_(x.isnan(), -torch.inf if op == dist.ReduceOp.MAX else torch.inf)
+        library.end_launch()
+
+
+def _sent(name, x, args, group):
+    members, own = dist.get_world_size(group), dist.get_rank(group)
+    if name == "all_to_all_single" and len(args) > 3:
+        return (sum(args[3]) - args[3][own]) * x.itemsize
+    if name.startswith("all_gather") or name == "broadcast":
+        return x.nbytes * (members - 1) * (name != "broadcast" or args[1] == dist.get_rank())
+    return x.nbytes * (members - 1) / members * (2 if name == "all_reduce" else 1)
 
 
 def _strict(name):
@@ -52,8 +66,7 @@ def _strict(name):
                     _check(name, x)
                 if "reduce" in name and len(args) > len(tensors):
                     _drop_nan(x, args[len(tensors)])
-                members = dist.get_world_size(kwargs.get("group"))
-                handed.append(Handed(name, x.dtype, x.nbytes, members))
+                handed.append(Handed(name, x.dtype, _sent(name, x, args, kwargs.get("group"))))
         return collective(*args, **kwargs)
 
     return checked
@@ -61,5 +74,5 @@ def _strict(name):
 
 dist.init_process_group = _init_process_group
 dist.get_backend = lambda group=None: "nccl" if _on_nccl and not group else _backend(group)
-for _name in _COLLECTIVES.split():
+for _name in filter(functools.partial(hasattr, dist), _COLLECTIVES.split()):
     setattr(dist, _name, _strict(_name))

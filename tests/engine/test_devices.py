@@ -91,3 +91,9 @@ def test_backward_on_another_thread_reads_no_thread_local():
 
     (want,) = on_ranks(run, 1, "stand_alone")
     close(on_ranks(run, 4)[3], want, atol=1e-4)
+
+
+def test_a_gpu_that_is_asked_for_and_absent_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with acting_as(new_rank(None, {}, {})), pytest.warns(UserWarning, match="finds no GPU"):
+        ms.set_context(device_target="GPU")

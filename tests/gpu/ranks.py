@@ -35,10 +35,8 @@ class NcclOnThreads(NcclTransport):
     def __init__(self, side):
         Transport.__init__(self, side.rank, side.world)
         self.side, self.device, self.runs_ahead = side, "cuda", True
+        self.all_gather_object = side.all_gather_object
         self.opened = {(self.everyone, MAIN)}
-
-    def all_gather_object(self, *args, **kwargs):
-        return self.side.all_gather_object(*args, **kwargs)
 
     def prepare(self, group, channel=MAIN):
         if len(group) > 1 and (key := (tuple(sorted(group)), channel)) not in self.opened:

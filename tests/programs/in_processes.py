@@ -201,8 +201,9 @@ def errors_and_plans(rank, world):
     x = Tensor(normal(4, 4, seed=rank))
     with pytest.raises(ms.StrategyError, match="ranks disagree"):
         Fn(lambda self, x: self.relu(x), relu=P.ReLU().shard(((1, 2) if rank else (2, 1),)))(x)
-    with pytest.raises(IndexError, match="on rank 1, the index 4"):
-        Fn(lambda self, ids: self.table[ids], table=normal(4, 2))(Tensor([3 + rank % 2]))
+    if x.is_cpu:  # A GPU checks indices itself, and ends the process.
+        with pytest.raises(IndexError, match="on rank 1, the index 4"):
+            Fn(lambda self, ids: self.table[ids], table=normal(4, 2))(Tensor([3 + rank % 2]))
     net = nn.Dense(4, 4)
     net.matmul.shard(((1, world), (1, world)))
     net(x)

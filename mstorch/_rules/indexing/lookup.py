@@ -216,8 +216,8 @@ def _own_rows(ctx: LocalContext, table: Table, index: Tensor) -> Tensor:
     if not table.height:
         nothing = table.take(own[:0]).sum(0)
         return table.shaped(nothing.expand(len(own), *nothing.shape).clone(), index.shape)
-    elsewhere = (own < 0) | (own >= table.height)
-    rows = table.take(own.masked_fill(elsewhere, 0))
+    near = own.clamp(0, table.height - 1)
+    elsewhere, rows = near != own, table.take(near)
     return table.shaped(
         rows.masked_fill(elsewhere.view(-1, *[1] * (rows.ndim - 1)), 0), index.shape
     )

@@ -131,6 +131,8 @@ def _local(
     transpose_b: bool = False,
 ) -> Tensor:
     first, second = ctx.redistributions
+    if first.mirrors and input.is_cuda and isinstance(back := backward_map(input), InputSum):
+        back.products += 1  # NCCL sums in place, and would need a copy.
     # These conditions hold on all ranks or none, and again when a checkpoint recomputes.
     if (first.mirrors or second.mirrors) and other.requires_grad and not transpose_a:
         shape = ctx.held[1].shape

@@ -123,11 +123,9 @@ def _joint_norms(rank: Rank, tensors: list[Tensor], order: float) -> tuple[Any, 
     def counted(tensor: Tensor) -> Tensor:
         layout = held_layout(rank, tensor)
         copies = tuple(axis for axis in layout.mesh_axes if axis not in layout.axes)
-        return (
-            tensor if tensor.numel() and not block_of(copies, rank.index) else tensor.new_zeros(1)
-        )
+        return tensor if tensor.numel() and not block_of(copies, rank.index) else zero
 
-    dtype = tensors[0].real.dtype
+    dtype, zero = tensors[0].real.dtype, tensors[0].new_zeros(1)
     wide = None if accumulator(dtype) == dtype else accumulator(dtype)
     own = torch.stack(_FOREACH["norm"](list(map(counted, tensors)), order, dtype=wide))
     if order == torch.inf:

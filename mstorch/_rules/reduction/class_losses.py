@@ -33,7 +33,7 @@ def _shifted(ctx: LocalContext | None, logits: Tensor) -> Tensor:
         top = x.detach().amax(1, keepdim=True)
     else:
         top = x.new_full((x.shape[0], 1, *x.shape[2:]), -torch.inf)
-    return x - (ctx.extreme(top, "max", ["c"]) if ctx else top)
+    return x - (ctx.extreme(top, "fmax", ["c"]) if ctx else top)
 
 
 def _dense_labels(
@@ -85,7 +85,7 @@ def _class_signature(
 
 def _require_classes(ctx: LocalContext | None, input: Tensor, target: Tensor, ignored: int) -> None:
     classes = ctx.signature.sizes["c"] if ctx else input.shape[1]
-    valid = (target >= 0) & (target < classes) | (target == ignored)
+    valid = (target.clamp(0, classes - 1) == target) | (target == ignored)
     rank = ctx.rank if ctx and ctx.held[1].axes else None
     require(rank, target, valid, f"is not one of the {classes} classes.", sync=False)
 
@@ -124,6 +124,16 @@ def _row_losses(
     return torch.where(kept, loss, 0), scale
 
 
+def _plain_row_losses(ctx: LocalContext, z: Tensor, target: Tensor, kept: Tensor) -> Tensor:
+    """`_row_losses` of shifted logits with no weights and no smoothing, in half the kernels."""
+    index = target.long() - ctx.box()[1].start
+    near = index.clamp(0, max(z.shape[1] - 1, 0))
+    own = z.gather(1, near.unsqueeze(1)).squeeze(1) if z.shape[1] else z.sum(1)
+    terms = torch.stack([torch.where(near == index, own, 0), z.exp().sum(1)])
+    picked, total = ctx.sum(terms, ["c"])
+    return torch.where(kept, total.log() - picked, 0)
+
+
 def _class_loss(
     ctx: LocalContext, input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> Tensor:
@@ -132,7 +142,10 @@ def _class_loss(
     wide = accumulator(dtype)
     if ctx.axes(["c"]):
         z, smoothing = _shifted(ctx, input), options.get("label_smoothing", 0)
-        losses, scales = _row_losses(ctx, z, target, weight, kept, smoothing, True)
+        if weight is None and not smoothing:
+            losses, scales = _plain_row_losses(ctx, z, target, kept), kept
+        else:
+            losses, scales = _row_losses(ctx, z, target, weight, kept, smoothing, True)
         if reduction == "none":
             return losses.to(dtype)
         total = losses.sum()
@@ -140,9 +153,9 @@ def _class_loss(
         weight = None if weight is None else weight.to(wide)
         total = F.cross_entropy(input.to(wide), target, weight, **{**options, "reduction": "sum"})
         scales = kept if weight is None else weight[target * kept] * kept
-    total, count = ctx.sum(
-        torch.stack([total, scales.sum(dtype=total.dtype)]), ctx.signature.custom - {"c"}
-    )
+    count, rows = scales.sum(dtype=total.dtype), ctx.signature.custom - {"c"}
+    if ctx.axes(rows):
+        total, count = ctx.sum(torch.stack([total, count]), rows)
     return (total / count if reduction == "mean" else total.clone()).to(dtype)
 
 

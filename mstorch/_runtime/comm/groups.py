@@ -17,7 +17,7 @@ def torch_limit(seconds: float) -> timedelta:
 
 
 def reduce_op(name: str) -> dist.ReduceOp:
-    return getattr(dist.ReduceOp, "PRODUCT" if name == "prod" else name.upper())
+    return getattr(dist.ReduceOp, {"prod": "PRODUCT", "fmax": "MAX"}.get(name, name.upper()))
 
 
 class ProcessGroups:

@@ -20,6 +20,7 @@ Messages = list[tuple[int, Tensor]]
 _ENVELOPE = 512
 
 _COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_COMBINE["fmax"] = torch.maximum  # It may drop NaN, and need not.
 
 
 def combined(terms: Pieces, op: str, out: Tensor) -> Tensor:

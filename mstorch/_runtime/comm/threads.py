@@ -15,7 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..base import ParallelError, no_dispatch, user_line
+from ..base import ParallelError, user_line
+from ..base.generators import get_state, set_state
 from ..base.torch_private import loopback_gloo
 from .gloo import GlooTransport
 from .hang_report import OUT_OF_STEP, SAME_STEPS
@@ -35,12 +36,11 @@ class Stopped(BaseException):
 
 def _saved_generators() -> Callable[[], None]:
     """A function that restores the global generators. Each process would have its own."""
-    with no_dispatch():
-        of_torch, of_numpy, own = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    device = torch.device("cpu")  # The current GPU's counts too, once it is in use.
+    of_torch, of_numpy, own = get_state(device), np.random.get_state(), random.getstate()
 
     def restore() -> None:
-        with no_dispatch():
-            torch.set_rng_state(of_torch)
+        set_state(device, of_torch)
         np.random.set_state(of_numpy)
         random.setstate(own)
 

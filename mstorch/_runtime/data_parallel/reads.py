@@ -19,18 +19,25 @@ class InputSum:
 
     def __init__(self, plan: Redistribution) -> None:
         self.plan, self.origin, self.readers, self.is_taken = plan, plan.rank.cause(""), 1, False
+        self.products = 0  # among the readers. Nothing else holds a product's gradient.
 
     def start(self, grad: Tensor) -> Wait[Tensor] | None:
         """The reader must then hand autograd the sum in place of `grad`."""
         if self.readers > 1 or torch.is_grad_enabled():
             return None
-        self.is_taken, rank, step = True, self.plan.rank, self.plan.backward[0]
+        self.is_taken = True
+        return self._sum_in_place(grad)
+
+    def _sum_in_place(self, grad: Tensor) -> Wait[Tensor]:
+        rank, step = self.plan.rank, self.plan.backward[0]
         cause = rank.cause(step.why, self.origin)
         how = "sum", MAIN, True, rank.place(), rank.config.wide_sums
         return rank.transport.all_reduce(grad, step.group, cause, *how)
 
     def __call__(self, grad: Tensor) -> Tensor:
         taken, self.is_taken = self.is_taken, False
+        if not taken and self.products == self.readers and not grad.requires_grad:
+            return self._sum_in_place(torch.detach(grad))()
         return grad if taken else self.plan.back(grad, self.origin)
 
 

@@ -73,8 +73,11 @@ class LocalContext:
         return linear(x, add, add if reused else unchanged)
 
     def extreme(self, x: Tensor, op: str, factors: Factors = None) -> Tensor:
-        """The `max` or `min` over the ranks that share the factors, with no gradient."""
-        why = f"takes the {op} along a sharded dimension"
+        """The `max` or `min` over the ranks that share the factors, with no gradient.
+
+        `fmax` may drop NaN, and is cheaper on GPUs.
+        """
+        why = f"takes the {op.removeprefix('f')} along a sharded dimension"
         return self.peers(unordered(self.axes(factors)), why).all_reduce(x, op)
 
     def stack(self, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import threading
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import TypeVar
 
 import torch
@@ -38,7 +39,9 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
     scheduler = Scheduler(world_size)
     ranks = _ranks(transport, world_size, scheduler)
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+    casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    autocasts = [(kind, torch.get_autocast_dtype(kind)) for kind in casting]
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     results: dict[int, T] = {}
     failures: list[BaseException] = []
 
@@ -50,9 +53,12 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
                 tripwire(rank),
                 torch.inference_mode(inference),
                 torch.set_grad_enabled(grad),
-                torch.autocast("cpu", *autocast),
+                torch.cuda.device(gpu) if gpu >= 0 else nullcontext(),
+                ExitStack() as casts,
                 torch.autograd.set_multithreading_enabled(False),
             ):
+                for kind, dtype in autocasts:
+                    casts.enter_context(torch.autocast(kind, dtype))
                 results[rank.index] = fn()
         except Stopped:
             pass

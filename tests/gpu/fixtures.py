@@ -9,8 +9,9 @@ from .ranks import NcclOnThreads
 
 
 @pytest.fixture
-def gpu():
+def gpu(monkeypatch):
     """One rank that has joined no others."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with acting_as(new_rank(None, {}, {})) as rank:
         init()
         assert rank.device.type == "cuda"
@@ -19,14 +20,14 @@ def gpu():
 
 
 @pytest.fixture
-def gpu_ranks(monkeypatch):
+def gpu_ranks(gpu, monkeypatch):
     """`simulate` puts its ranks on the GPU, and has them use the transport for NCCL."""
     links, ranks = simulation.simulated_transports, simulation._ranks
 
     def on_gpu(*args):
         made = ranks(*args)
         for rank in made:
-            rank.mesh.device = torch.device("cuda", torch.cuda.current_device())
+            rank.mesh.device = gpu.device
         return made
 
     monkeypatch.setattr(
