@@ -53,7 +53,9 @@ timed() {
 
 # The tests run side by side, and the timing runs alone.
 part "rules" 330 "${pytest[@]}" tests/gpu/test_rules.py &
-part "features" 330 "${pytest[@]}" --ignore=tests/gpu/test_{rules,jobs}.py &
+part "devices" 330 "${pytest[@]}" tests/gpu --ignore=tests/gpu/test_{rules,jobs}.py &
+part "engine" 330 "${pytest[@]}" tests/{engine,comm,rules} &
+part "surface" 330 "${pytest[@]}" tests/{surface,pytorch,checkpoints} &
 part "jobs on NCCL and gloo" 330 "${pytest[@]}" tests/gpu/test_jobs.py &
 wait
 timed 1

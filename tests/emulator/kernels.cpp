@@ -38,7 +38,7 @@ struct Guard final : impl::DeviceGuardImplInterface {
   bool queryStream(const Stream&) const override { return true; }
   void synchronizeStream(const Stream&) const override {}
   void synchronizeDevice(const DeviceIndex) const override {}
-  bool isStreamCapturing(const Stream&) const override { return false; }
+  bool isStreamCapturing(const Stream&) const { return false; }  // not in every torch
 };
 struct Pinned final : Allocator {
   static inline std::map<const char*, size_t> ranges;

@@ -1,6 +1,8 @@
 """Dropout by position on a GPU: the CPU's mask, from Triton's kernel or from torch's."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 
 import mstorch as ms
 from mstorch._runtime.tensor import rng
-from support import close, cut, normal, on_ranks
+from support import PROGRAMS, close, cut, normal, on_ranks, program_environment
 
 pytestmark = pytest.mark.cuda
 
@@ -73,3 +75,10 @@ def test_dropout_takes_three_kernels_with_its_backward(gpu):
     with counting() as counts:
         F.dropout(x, 0.1).backward(seed)
     assert counts.kernels.total() == 3 and not counts.syncs, counts
+
+
+@pytest.mark.emulated
+def test_the_kernel_compiles_for_a_real_gpu(tmp_path):
+    pytest.importorskip("triton")
+    env = program_environment() | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, PROGRAMS / "compile_mask_kernel.py"], env=env, check=True)

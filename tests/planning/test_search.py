@@ -367,3 +367,13 @@ def test_in_processes(tmp_path):
         launch(2, PROGRAMS / "search.py", tmp_path / "plan.json").stdout.count("as on one device")
         == 2
     )
+
+
+def test_a_solver_that_runs_out_of_time_does_not_say_that_nothing_fits(monkeypatch):
+    monkeypatch.setitem(solver._LIMITS, "time_limit", 1e-9)
+    set_cost_model_context(device_memory_capacity=2**30)
+    with (
+        pytest.warns(UserWarning, match="no quickest plan within its limit of 1e-09 s"),
+        pytest.raises(ms.StrategyError, match=r"test_search\.py.*although there may be one"),
+    ):
+        explained(chain((4096, 256, 256, 256)), (4096, 256))

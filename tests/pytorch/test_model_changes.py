@@ -200,6 +200,7 @@ def test_a_meta_model_is_initialized_in_its_shards():
 
 @pytest.mark.parametrize("before", [False, True])
 def test_lora(before):
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     def program(net, shard):

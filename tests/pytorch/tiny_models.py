@@ -1,5 +1,6 @@
 """Hugging Face's architectures at a tiny size, with random weights."""
 
+import pytest
 import torch
 
 IDS = torch.randint(3, 51, (4, 6), generator=torch.Generator().manual_seed(0))
@@ -20,6 +21,7 @@ _COMMON = {
 
 
 def llama(heads=4, groups=2, layers=2, dropout=0.0, **options):
+    pytest.importorskip("transformers")
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -35,6 +37,7 @@ def llama(heads=4, groups=2, layers=2, dropout=0.0, **options):
 
 
 def gpt2(dropout=0.0, **options):
+    pytest.importorskip("transformers")
     from transformers import GPT2Config, GPT2LMHeadModel
 
     rates = dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], dropout)

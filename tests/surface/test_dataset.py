@@ -7,13 +7,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import mstorch as ms
 import mstorch.dataset as ds
 from mstorch.communication import get_rank
 from mstorch.dataset import transforms, vision
 from support import on_ranks
+
+Image = pytest.importorskip("PIL.Image")
 
 IMAGE = np.random.RandomState(0).randint(0, 256, (5, 7, 3)).astype(np.uint8)
 
