@@ -74,7 +74,7 @@ def _parts(operands: Operands, rows: slice, seen: slice) -> list[Any]:
     pairs = () if mask is None else zip((rows, seen), mask.shape[-2:])
     of_mask = [span if length > 1 else every for span, length in pairs]
     spans = [rows, every], [seen, every], [seen, every], of_mask
-    return [t if t is None else t[(..., *span)] for t, span in zip(operands, spans)]
+    return [t if t is None else t[..., span[0], span[1]] for t, span in zip(operands, spans)]
 
 
 class _Recomputed(torch.autograd.Function):
