@@ -71,7 +71,7 @@ if TYPE_CHECKING:
     from .train.model import *
     from .train.serialization import *
 
-__version__ = "0.1.0"
+__version__: str  # mstorch's, or MindSpore's for a module that has imported `mindspore`
 
 __all__ = [
     "F1",

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 # Such a module has a global of this name.
 IMPORTS_MINDSPORE = "__imports_mindspore__"
+
+
+def version_for(caller: FrameType) -> str:
+    """Programs choose their branches by MindSpore's version: it is that whose API we follow."""
+    return "2.10.0" if IMPORTS_MINDSPORE in caller.f_globals else "0.1.0"
 
 
 def noting_importers(original: Callable[..., ModuleType]) -> Callable[..., ModuleType]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ._importers import version_for
+
 DOCS = "docs/mindspore.md lists what is offered and what is not."
 
 
@@ -35,6 +37,8 @@ def explain_missing(module: str, find: Callable[[str], Any] = lambda _: None) ->
     members = vars(sys.modules[module])
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__" and module == "mstorch":
+            return version_for(sys._getframe(1))
         if name.startswith("_"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         if (found := find(name)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,6 +13,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from ._importers import noting_importers
+from ._launchers import seat
 from ._missing import describe
 
 __all__ = ["install"]
@@ -40,12 +42,17 @@ def _real_name(alias: str) -> str:
 
 
 def install() -> None:
-    """Make `import mindspore` and its submodules resolve to mstorch in this process."""
+    """Make `import mindspore` and its submodules resolve to mstorch in this process.
+
+    Under a launcher it also sets `RANK_ID`, `RANK_SIZE`, `DEVICE_ID` and msrun's other variables.
+    """
     loaded = sys.modules.get(_ALIAS)
     if loaded is not None and loaded is not sys.modules[_REAL]:
         raise RuntimeError(
             "MindSpore is imported already. Call mstorch.compat.install() before that."
         )
+    if found := seat():
+        os.environ.update(found.as_msrun())
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
         builtins.__import__ = noting_importers(builtins.__import__)

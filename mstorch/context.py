@@ -178,6 +178,8 @@ _SETTINGS = {
     "max_call_depth": _Option(1000, int),
     "max_device_memory": _Option("1024GB", str),
     "variable_memory_max_size": _TEXT,
+    "jit_level": _one_of("O0", "O1", "O2"),
+    "infer_boost": _one_of("off", "on"),
     "deterministic": _one_of("OFF", "ON"),
     **dict.fromkeys(["jit_config", "ascend_config", "gpu_config", "aoe_config"], _Option({}, dict)),
     **dict.fromkeys(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from .._runtime.base import ParallelError, user_line
 from .._runtime.dispatch import follow_debug_switch
 from .._runtime.manual import collectives
-from .._runtime.state import current, process_group
+from .._runtime.state import current, devices, process_group
 
 __all__ = [
     "HCCL_WORLD_COMM_GROUP",
@@ -86,7 +85,7 @@ def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
 
 def get_local_rank() -> int:
     """This rank's position on its host."""
-    return int(os.environ.get("LOCAL_RANK", 0)) if current().mesh.is_process else current().index
+    return (devices.local_rank_of_process() or 0) if current().mesh.is_process else current().index
 
 
 def create_group(group: str, rank_ids: Sequence[int], options: Any = None) -> None:

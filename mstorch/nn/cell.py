@@ -43,6 +43,10 @@ class Cell(torch.nn.Module):
 
     A cell starts out not training. With `auto_prefix`, assigning a child renames the child's
     parameters to their attribute paths.
+
+    MindSpore divides the gradient that enters a loss by the number of ranks that repeat the loss.
+    Its library's losses undo that: their `bprop` multiplies by an attribute `repeat_loss`. So a
+    cell that has one gets its `dout` divided by it, and the result is one device's gradient.
     """
 
     _compute_dtype: torch.dtype | None = None
@@ -124,6 +128,8 @@ class Cell(torch.nn.Module):
 
         def bprop(inputs: list[Any], results: list[Any], grads: list[Any]) -> list[Any]:
             out, dout = with_tensors(outputs, results), with_tensors(outputs, grads)
+            if (repeats := vars(self).get("repeat_loss", 1)) != 1:
+                dout = map_tensors(lambda grad: grad / repeats, dout)
             answer = self.bprop(*with_tensors(arguments, inputs), out, dout, **kwargs)
             by_weight = {}
             if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):

@@ -49,14 +49,18 @@ def gradient_for(rank: Rank, grad: Any, weight: Any) -> Any:
     return shard.to(weight.device, weight.dtype)
 
 
-def state_for(rank: Rank, state: Any, weight: Any) -> Any:
-    """Convert optimizer state, in place, to the weight's layout, type and device."""
+def state_for(rank: Rank, state: Any, weight: Any, keeps_width: bool = False) -> Any:
+    """Convert optimizer state, in place, to the weight's layout and device, and to its type.
+
+    If it `keeps_width`, state of a wider type stays so.
+    """
     if _matches(state, weight) and not rank.is_dry_run:
         return state
     state = laid_out_like(rank, meta.twin(rank, state), weight)
     state = resolved(rank, state)
-    if (state.dtype, state.device) != (weight.dtype, weight.device):
-        replace_data(state, state.to(weight.device, weight.dtype), layout_of(state))
+    dtype = torch.promote_types(state.dtype, weight.dtype) if keeps_width else weight.dtype
+    if (state.dtype, state.device) != (dtype, weight.device):
+        replace_data(state, state.to(weight.device, dtype), layout_of(state))
     return state
 
 

@@ -46,8 +46,9 @@ def test_init_picks_nccl_with_cuda(two_gpus, monkeypatch):
     def opened(backend, timeout):
         raise ConnectionError(backend)
 
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    place = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for name, value in place.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(process_group.dist, "init_process_group", opened)
     with pytest.raises(ConnectionError, match="nccl"):
         init()

@@ -147,3 +147,21 @@ def test_bad_arguments():
         ops.GradOperation(sens_param=True)(make_net())(Tensor(X), Tensor(Y), Tensor(X))
     with pytest.raises(RuntimeError, match="only for scalar outputs"):
         make_net()(Tensor(X), Tensor(Y)).backward()
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+def test_a_loss_that_undoes_mindspore_s_division_gets_one_device_s_gradient(world):
+    class Squares(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.repeat_loss = world
+            self.square = P.Square().shard(((1, world),))
+
+        def construct(self, x):
+            return self.square(x).sum()
+
+        def bprop(self, x, out, dout):
+            return (2 * x * dout * self.repeat_loss,)
+
+    x = normal(3, 8)
+    matches(lambda: ms.grad(Squares())(Tensor(x)), 2 * x, world)

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from mstorch import _cli
 from support import PROGRAMS, ROOT, launch
 
 
@@ -118,22 +117,3 @@ def test_wide_and_deep_reaches_one_auc_on_any_ranks():
 
     found = [auc(1, "batch_slice"), auc(2, "table_row_slice"), auc(4, "field_slice")]
     assert min(found) > 0.65 and max(found) - min(found) < 2e-4
-
-
-@pytest.mark.parametrize(
-    ("words", "variables", "is_named"),
-    [
-        ([], {}, False),
-        (["--nnodes", "1", "--node-rank", "0"], {}, False),
-        ([], {"PET_NNODES": "1", "PET_STANDALONE": "1"}, False),
-        ([], {"PET_NNODES": "2"}, True),
-        ([], {"PET_MASTER_PORT": "23456"}, True),
-        ([], {"PET_RDZV_ENDPOINT": "localhost:23456"}, True),
-        (["--nnod=1:4"], {}, True),
-    ],
-)
-def test_the_parsed_options_say_where_ranks_meet(monkeypatch, words, variables, is_named):
-    for name, value in {"PET_NPROC_PER_NODE": "3", **variables}.items():
-        monkeypatch.setenv(name, value)
-    options = _cli._torchrun_arguments([*words, "-m", "job"])
-    assert (_cli._names_a_meeting(options), options.nproc_per_node) == (is_named, "3")

@@ -11,7 +11,7 @@ from .links import link_host
 from .nccl import NcclTransport
 from .notes import Notes, post_note
 from .pairwise import SoloTransport
-from .rendezvous import fresh_store
+from .rendezvous import meeting, require_meeting
 from .shared_memory import SharedMemoryTransport
 from .threads import Scheduler, Stopped, simulated_transports
 from .transport import (

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from ..._launchers import seat
 from ..base import ParallelError, user_line
 from .rank import Rank, current
 
@@ -13,7 +14,7 @@ CPU = torch.device("cpu")
 
 def require_own_gpu() -> None:
     """NCCL refuses two ranks on one GPU."""
-    index, gpus = int(os.environ.get("LOCAL_RANK") or 0), torch.cuda.device_count()
+    index, gpus = local_rank_of_process() or 0, torch.cuda.device_count()
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
     # Slurm, and torchrun's --virtual-local-rank, show each rank only its own, as GPU 0.
     sees_only_its_own = (index, gpus) == (0, 1) and "CUDA_VISIBLE_DEVICES" in os.environ
@@ -25,11 +26,17 @@ def require_own_gpu() -> None:
         )
 
 
+def local_rank_of_process() -> int | None:
+    if text := os.environ.get("LOCAL_RANK"):
+        return int(text)
+    return found.local_rank if (found := seat()) else None
+
+
 def gpu_of(settings: dict[str, object]) -> torch.device:
     """The launcher's choice, or else the user's."""
     gpus, index = torch.cuda.device_count(), settings.get("device_id")
-    if local_rank := os.environ.get("LOCAL_RANK"):
-        index = int(local_rank) % gpus
+    if (local_rank := local_rank_of_process()) is not None:
+        index = local_rank % gpus
     elif not isinstance(index, int):
         index = torch.cuda.current_device()
     elif index >= gpus:

@@ -1,4 +1,4 @@
-"""Joining the process group that torchrun describes."""
+"""Joining the process group that a launcher describes."""
 
 import atexit
 import hashlib
@@ -12,6 +12,7 @@ from numbers import Real
 import torch
 import torch.distributed as dist
 
+from ... import _launchers
 from .. import comm
 from ..base import ParallelError, user_line
 from . import devices
@@ -50,10 +51,6 @@ def _seconds(timeout: object) -> float:
     return min(max(number, 0.001), _LONGEST_LIMIT)  # torch reads 0 ms as no limit.
 
 
-def _launched() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def _seat() -> str:
     return " ".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "RANK"))
 
@@ -65,13 +62,30 @@ def _refuse_worker() -> None:
         raise comm.in_worker()
 
 
+def _take_seat() -> _launchers.Seat | None:
+    """From here on, torchrun's variables describe the job, whoever has started it."""
+    if os.environ.get("MS_ROLE") == "MS_SCHED":
+        sys.exit()  # MindSpore's scheduler runs the script too. Here rank 0 does its work.
+    if name := _launchers.unseated():
+        raise ParallelError(
+            f"At {user_line()}, {name} is {os.environ[name]}, but no variable says which rank this "
+            f"is. Start the job with `mstorch run -n {os.environ[name]}`, or set RANK_ID."
+        )
+    if seat := _launchers.seat():
+        comm.require_meeting(seat)
+        os.environ.update(seat.as_torchrun())
+        os.environ.update(zip(("MASTER_ADDR", "MASTER_PORT"), _launchers.meeting_place() or ()))
+        _refuse_worker()
+    return seat
+
+
 def position(rank: Rank) -> tuple[int, int]:
     """This rank's index and its mesh's size, without connecting."""
     if not rank.mesh.is_process:
         return rank.index, rank.world
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if _launched() else (0, 1)
+    return (seat.rank, seat.size) if (seat := _launchers.seat()) else (0, 1)
 
 
 def init(rank: Rank, backend: str | None, timeout: object, check: bool | None) -> None:
@@ -106,8 +120,7 @@ def join(
     mesh = rank.mesh
     if not mesh.is_process or (dist.is_initialized() and mesh.process_group is dist.group.WORLD):
         return
-    if _launched() and not dist.is_initialized():
-        _refuse_worker()
+    seat = None if dist.is_initialized() else _take_seat()
     (on_gpu, on_nccl), limit = _choose(rank, backend), _seconds(timeout)
     if on_nccl:
         devices.require_own_gpu()
@@ -115,11 +128,11 @@ def join(
     if mesh.process_group is not None:
         _disconnect(rank)
     if not dist.is_initialized():
-        if not _launched():
+        if seat is None:
             return
         wait = comm.torch_limit(limit)
         name = "nccl" if on_nccl else "gloo"
-        dist.init_process_group(name, timeout=wait, **comm.fresh_store(wait))
+        dist.init_process_group(name, timeout=wait, **comm.meeting(seat, wait))
         atexit.register(leave, rank, None)
     _connect(rank, on_nccl, limit, switched_on(CHECK_COLLECTIVES) if check is None else check)
 
@@ -165,7 +178,7 @@ def leave(rank: Rank, line: str | None) -> None:
 
 def require_world(rank: Rank) -> None:
     """Before real parallel work: be connected, to as many ranks as the context says."""
-    if rank.mesh.process_group or dist.is_initialized() or _launched():
+    if rank.mesh.process_group or dist.is_initialized() or _launchers.seat():
         join(rank)
     if (wanted := rank.config.device_num) not in (None, rank.world):
         raise ParallelError(

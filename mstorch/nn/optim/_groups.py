@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.base import no_dispatch, package_of, user_line
 from ..._runtime.comm import SoloTransport
 from ..._runtime.state import acting_as, new_rank
 from ..._runtime.tensor import Role
@@ -55,7 +56,7 @@ class Rate:
     def at(self, step: int) -> float:
         if not self.varies:
             return self.given if self.held is None else read(self.held, self.given)
-        if callable(self.given):
+        if not isinstance(self.given, list):
             with acting_as(
                 new_rank(SoloTransport(), {}, {})
             ):  # Keeps the schedule out of the net's plan.
@@ -66,6 +67,13 @@ class Rate:
                 f"{len(self.given)} learning rates."
             )
         return self.given[step]
+
+
+class _Listed(list[float]):
+    """A rate for each step. As in MindSpore, it can be called with a step, like a schedule."""
+
+    def __call__(self, global_step: Any) -> Any:
+        return Tensor(self, torch.float32)[global_step]
 
 
 class Setting(NamedTuple):
@@ -99,7 +107,7 @@ class Grouped(Cell):
         items = list(parameters or ())
         require(self, bool(items), "at least one parameter")
         require(self, loss_scale > 0, "loss_scale > 0")
-        self.loss_scale, self.weight_decay = float(loss_scale), weight_decay
+        self.loss_scale = float(loss_scale)
         self.global_step = host_scalar([0], "global_step", torch.int32)
         self._rates: list[Rate] = []
         self._decays = [Rate(0.0)]
@@ -109,7 +117,7 @@ class Grouped(Cell):
             raise TypeError(
                 f"{type(self).__name__} at {user_line()} takes Parameters or groups, not both."
             )
-        pairs = self._read_groups(items if self.is_group else [{"params": items}])
+        pairs = self._read_groups(items if self.is_group else [{"params": items}], weight_decay)
         self._weights = _Parameters(weight for weight, _ in pairs)
         self._settings = [setting for _, setting in pairs]
         self.is_group_lr, self.param_length = len(self._rates) > 1, len(pairs)
@@ -117,6 +125,22 @@ class Grouped(Cell):
         self.dynamic_weight_decay = any(decay.varies for decay in self._decays)
         self.decay_flags = tuple(setting.decay > 0 for setting in self._settings)
         self.exec_weight_decay = any(self.decay_flags)
+        decays = [self._decays[setting.decay].given for setting in self._settings]
+        scaled = [d if callable(d) else d * self.loss_scale for d in (*decays, weight_decay)]
+        self.weight_decay: Any = tuple(scaled[:-1]) if self.is_group else scaled[-1]
+
+    @property
+    def _parameters(self) -> Any:
+        """torch's table of a Module's own parameters. To a subclass it is `parameters`."""
+        is_torchs = package_of(sys._getframe(1)) in ("torch", "mstorch")
+        return vars(self)["_parameters"] if is_torchs else self._weights
+
+    @_parameters.setter
+    def _parameters(self, value: Any) -> None:
+        if isinstance(value, dict):
+            vars(self)["_parameters"] = value
+        else:
+            self.parameters = value
 
     @property
     def parameters(self) -> Any:
@@ -134,7 +158,7 @@ class Grouped(Cell):
             require(self, rate >= 0, "a learning rate that is not negative")
             held = host_scalar(float(rate), name)
         elif isinstance(rate, Iterable) and not isinstance(rate, str) and not callable(rate):
-            rate = [float(item) for item in rate]
+            rate = _Listed(float(item) for item in rate)
         elif not callable(rate):
             raise TypeError(
                 f"The learning rate at {user_line()} must be a number, a list or a schedule, "
@@ -152,7 +176,9 @@ class Grouped(Cell):
         self._decays.append(Rate(decay))
         return len(self._decays) - 1
 
-    def _read_groups(self, groups: list[dict[str, Any]]) -> list[tuple[Any, Setting]]:
+    def _read_groups(
+        self, groups: list[dict[str, Any]], decay: WeightDecay
+    ) -> list[tuple[Any, Setting]]:
         pairs, order = [], None
         for number, group in enumerate(groups):
             require(self, set(group) <= set(_KEYS), f"groups with keys among {', '.join(_KEYS)}")
@@ -164,7 +190,7 @@ class Grouped(Cell):
             name = f"learning_rate_group_{number}"
             setting = Setting(
                 self._add_rate(group["lr"], name) if "lr" in group else 0,
-                self._add_decay(group.get("weight_decay", self.weight_decay)),
+                self._add_decay(group.get("weight_decay", decay)),
                 bool(group.get("grad_centralization")),
             )
             for weight in ParameterTuple(group["params"]):

@@ -37,9 +37,11 @@ class SubclassSupport(Grouped):
     """Helpers that take and return global values. The built-in optimizers work on shards."""
 
     # Accepted and without effect: a row is updated once, on the device that holds it.
-    target = "CPU"
+    _target = "CPU"
     unique = True
+    use_parallel = False  # A subclass sees every parameter, as a global value.
 
+    _rate_read_at: int | None = None  # the step at which `get_lr` was last called
     global_step_increase_tensor = 1
     map_, map_reverse = ops.composite.Map(), ops.composite.Map(reverse=True)
     hyper_map, hyper_map_reverse = ops.HyperMap(), ops.HyperMap(reverse=True)
@@ -47,11 +49,26 @@ class SubclassSupport(Grouped):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.assignadd, self.sparse_opt = ops.AssignAdd(), ops.Primitive("SparseUpdate")
+        self.optim_filter = (True,) * self.param_length
+        self.ps_parameters = self.cache_enable = (False,) * self.param_length
         self.need_scale, self.reciprocal_scale = self.loss_scale != 1, 1 / self.loss_scale
+
+    @property
+    def target(self) -> str:
+        """Accepted and without effect."""
+        return self._target
+
+    @target.setter
+    def target(self, value: str) -> None:
+        self._set_base_target(value)
+
+    def _set_base_target(self, value: str) -> None:
+        self._target = value
 
     def get_lr(self) -> Any:
         """The next step's learning rate; one for each parameter if groups have their own."""
-        rates = self._rates_at(self._step)
+        self._rate_read_at = self._step
+        rates = self._rates_at(self._rate_read_at)
         if self.is_group_lr:
             return tuple(Tensor(rate, torch.float32) for rate in rates)
         return Tensor(rates[0], torch.float32)

@@ -71,6 +71,7 @@ class AdamWeightDecay(Optimizer):
     """`w -= lr * (m / (sqrt(v) + eps) + weight_decay * w)`, with no correction of the bias."""
 
     _dense_only = True
+    _slot_names = "moments1", "moments2"
 
     def __init__(
         self,
@@ -113,10 +114,10 @@ def _uncorrected(
         largest[0] if largest else [],
         late,
         lr=lr,
-        beta1=adam.beta1,
-        beta2=adam.beta2,
+        beta1=float(adam.beta1),
+        beta2=float(adam.beta2),
         weight_decay=0.0,
-        eps=adam.eps,
+        eps=float(adam.eps),
         amsgrad=bool(largest),
         maximize=False,
     )

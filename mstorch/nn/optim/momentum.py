@@ -14,6 +14,8 @@ __all__ = ["Momentum"]
 class Momentum(Descent):
     """`a = momentum * a + g`; `w -= lr * a`, or with Nesterov `w -= lr * (g + momentum * a)`."""
 
+    _slot_names = ("moments",)
+
     def __init__(
         self,
         params: Iterable[Any],

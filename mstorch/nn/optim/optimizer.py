@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from ..._runtime.base import no_dispatch, user_line
-from ..._runtime.base.torch_private import foreach_op
+from ..._runtime.base.torch_private import foreach_op, module_tables
 from ..._runtime.data_parallel import gather_updates, own_shards
 from ..._runtime.dispatch import after_write, before_write, resolved
 from ..._runtime.redistribute import SparseGrad, put_rows
 from ..._runtime.state import Rank, current
-from ..._runtime.tensor import Role
+from ..._runtime.tensor import Role, layout_of, replace_data, tag
 from ...common.parameter import Parameter, ParameterTuple, like
 from ...ops._updates import centralized, gradient_for, state_for
 from .._types import LearningRate, WeightDecay
@@ -41,6 +43,26 @@ def as_state(item: Parameter, name: str) -> Parameter:
     return item
 
 
+@contextmanager
+def _in_type_of_state(
+    weights: Shards, grads: list[Any], slots: list[Shards]
+) -> Iterator[tuple[Shards, list[Any]]]:
+    """Weights and gradients that are as wide as their state. The weights are written back."""
+    wide = list(weights) if slots else weights
+    for i, (weight, *state) in enumerate(zip(weights, *slots) if slots else ()):
+        dtype = reduce(torch.promote_types, [item.dtype for item in state])
+        for item in state:
+            if item.dtype != dtype:
+                replace_data(item, item.to(dtype), layout_of(item))
+        if dtype != weight.dtype and weight.is_floating_point():
+            wide[i] = tag(weight.detach().to(dtype), layout_of(weight))
+            grads[i] = grads[i].to(dtype) if isinstance(grads[i], torch.Tensor) else grads[i]
+    yield wide, grads
+    for weight, updated in zip(weights, wide) if slots else ():
+        if updated is not weight:
+            weight.copy_(updated)
+
+
 class Optimizer(SubclassSupport):
     """Base class. Called with one gradient for each of `parameters`, it updates them in place.
 
@@ -48,11 +70,14 @@ class Optimizer(SubclassSupport):
     "grad_centralization" of their own. A learning rate or a weight decay may be a schedule.
     First, a gradient becomes `grad / loss_scale + weight_decay * weight`. Without groups, names
     with "beta" or "gamma" are not decayed. A RowTensor decays each row once for each lookup.
+    A subclass may assign state of its own, such as float32 `moments1` for float16 weights.
     """
 
     _moves_all_rows = False  # whether a row changes in a step that does not look it up
     _dense_only = False  # whether a RowTensor is made dense before anything else
     _communicates = False  # then it also runs on empty shards, and in a dry run
+    _slot_names: tuple[str, ...] = ()  # for a subclass that skips `__init__` and makes the state
+    _is_state_given = False  # whether a subclass has assigned state, which then keeps its type
 
     def __init__(
         self,
@@ -63,6 +88,30 @@ class Optimizer(SubclassSupport):
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay, loss_scale)
         self._slots: list[ParameterTuple] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        slots, old = vars(self).get("_slots"), vars(self).get(name)
+        places = [i for i, slot in enumerate(slots or ()) if slot is old]
+        is_made_here = any(slot is value for slot in slots or ())
+        is_slot = slots is not None and not is_made_here and (places or name in self._slot_names)
+        if slots is not None and is_slot and self._fits(name, value):
+            value, self._is_state_given = ParameterTuple(as_state(p, p.name) for p in value), True
+            for key, item in list(module_tables(self)[0].items()):
+                if any(item is stale for stale in old or ()):
+                    del module_tables(self)[0][key]
+            state = {**vars(self), name: value}
+            named = [state[slot] for slot in self._slot_names if slot in state]
+            slots[:] = [value if slot is old else slot for slot in slots] if places else named
+        super().__setattr__(name, value)
+
+    def _fits(self, name: str, value: object) -> bool:
+        """A subclass that takes its own steps may keep anything under the name."""
+        items = list(value) if isinstance(value, (tuple, list)) else []
+        fits = [getattr(item, "shape", None) for item in items] == [w.shape for w in self._weights]
+        fits = fits and all(isinstance(item, Parameter) for item in items)
+        if type(self).construct is Optimizer.construct:
+            require(self, fits, f"in {name} a Parameter of the shape of each of its parameters")
+        return fits
 
     def _lazy_state(self, prefix: str, value: float = 0.0) -> ParameterTuple:
         """A tensor like each parameter, which takes no memory before it is needed."""
@@ -78,7 +127,8 @@ class Optimizer(SubclassSupport):
 
     def _state(self, rank: Rank, weights: Shards) -> list[Shards]:
         """For each slot, the shards that go with these weights."""
-        return [[state_for(rank, *pair) for pair in zip(slot, weights)] for slot in self._slots]
+        fit = partial(state_for, rank, keeps_width=self._is_state_given)
+        return [list(map(fit, slot, weights)) for slot in self._slots]
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
         """Take step number `step`, from 1, in place. It must not write to `grads`."""
@@ -89,7 +139,15 @@ class Optimizer(SubclassSupport):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not a root call: gradients must not be sharded like a batch.
-        return torch.nn.Module.__call__(self, *args, **kwargs)
+        if type(self).construct is Optimizer.construct or current().is_dry_run:
+            return torch.nn.Module.__call__(self, *args, **kwargs)
+        self._rate_read_at = None
+        result = torch.nn.Module.__call__(self, *args, **kwargs)
+        # Up to MindSpore 2.1, `get_lr` counted the steps, so a subclass of that time does not.
+        if (self.dynamic_lr or self.dynamic_weight_decay) and self._step == self._rate_read_at:
+            with no_dispatch(), torch.no_grad():
+                self.global_step.add_(1)
+        return result
 
     def construct(self, gradients: Any) -> Any:
         """Take one step, given a gradient for each of `parameters`. Returns True."""
@@ -103,7 +161,8 @@ class Optimizer(SubclassSupport):
             grads = [gradient_for(rank, grad, weight) for grad, weight in zip(gradients, weights)]
             slots = self._state(rank, weights)
             before_write(rank, held)
-            self._update_all(step + 1, rates, decays, weights, grads, slots)
+            with _in_type_of_state(weights, grads, slots if self._is_state_given else []) as wide:
+                self._update_all(step + 1, rates, decays, *wide, slots)
             gather_updates(rank, held, weights)
             if rank.is_dry_run:
                 return True
