@@ -70,6 +70,7 @@ if TYPE_CHECKING:
     from .train.metrics import *
     from .train.model import *
     from .train.serialization import *
+    from .train.summary import *
 
 __version__: str  # mstorch's, or MindSpore's for a module that has imported `mindspore`
 
@@ -122,6 +123,8 @@ __all__ = [
     "RunContext",
     "StaticLossScaler",
     "StrategyError",
+    "SummaryCollector",
+    "SummaryRecord",
     "Tensor",
     "TimeMonitor",
     "Top1CategoricalAccuracy",

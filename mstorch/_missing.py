@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import os
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -18,6 +19,15 @@ class NotOffered(NotImplementedError, ValueError):
 
     def __str__(self) -> str:
         return f"{super().__str__()} {DOCS}"
+
+
+class Absent:
+    """A class that programs import in case they need it. Making one raises."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        caller = sys._getframe(1)
+        line = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        raise NotOffered(f"{type(self).__name__}, at {line}, is not implemented in mstorch.")
 
 
 class _NoName(AttributeError, NotImplementedError):

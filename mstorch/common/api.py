@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .._planning.explanation import compile_net
+from ._decorators import jit, ms_function
 
-__all__ = ["_cell_graph_executor", "_executor"]
+__all__ = ["_cell_graph_executor", "_executor", "jit", "ms_function"]
 
 
 class _CellGraphExecutor:

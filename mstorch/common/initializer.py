@@ -167,6 +167,25 @@ class TruncatedNormal(_Random):
         return _normal(uniform.mul_((high - low) / 2).add_((high + low) / 2), self.sigma, self.mean)
 
 
+def _calculate_fan_in_and_fan_out(shape: Sequence[int]) -> tuple[int, int]:
+    """Users' own initializers import this private name of MindSpore's, and the next three."""
+    if len(shape) < 2:
+        raise ValueError(f"At {user_line()}, a weight of shape {tuple(shape)} has no fans.")
+    return shape[1] * math.prod(shape[2:]), shape[0] * math.prod(shape[2:])
+
+
+def _calculate_correct_fan(shape: Sequence[int], mode: str) -> int:
+    return _calculate_fan_in_and_fan_out(shape)[("fan_in", "fan_out").index(mode.lower())]
+
+
+_calculate_gain = torch.nn.init.calculate_gain
+
+
+def _assignment(arr: np.ndarray, num: np.ndarray | float) -> np.ndarray:
+    arr[...] = num
+    return arr
+
+
 class _Scaled(_Random):
     """A distribution whose deviation follows from the fan-in and fan-out of a weight."""
 
@@ -177,8 +196,7 @@ class _Scaled(_Random):
         return 1.0
 
     def _shaped(self, uniform: torch.Tensor, shape: Shape) -> torch.Tensor:
-        window = math.prod(shape[2:])
-        sigma = self._deviation(shape[1] * window, shape[0] * window)
+        sigma = self._deviation(*_calculate_fan_in_and_fan_out(shape))
         return _normal(uniform, sigma) if self._gaussian else uniform.mul_(sigma * math.sqrt(3))
 
 

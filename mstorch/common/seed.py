@@ -26,3 +26,8 @@ def set_seed(seed: int) -> None:
 def get_seed() -> int | None:
     """The seed last given to `set_seed`, or None."""
     return current().context.settings.get("seed")
+
+
+def _get_graph_seed(op_seed: int | None, kernel_name: str) -> tuple[int, int]:
+    """The two seeds for a random primitive. With (0, 0) it draws from the global generator."""
+    return (get_seed() or 0, op_seed) if op_seed else (0, 0)

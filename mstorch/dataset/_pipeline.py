@@ -121,7 +121,9 @@ class Dataset(Stream):
         a list for each, and an object with `get_batch_num()` and `get_epoch_num()`."""
         _speed_only("batch", kwargs)
         fixed = 0 if callable(batch_size) else checked("batch", "batch_size", batch_size)
-        require("batch", per_batch_map or not output_columns, "per_batch_map for output_columns")
+        keeps_names = set(listed(output_columns)) <= set(self._columns)
+        require("batch", per_batch_map or keeps_names, "per_batch_map for new output_columns")
+        output_columns = output_columns if per_batch_map else None
         taken, made, merged = self._replacing(
             "batch", input_columns or self._columns, output_columns
         )

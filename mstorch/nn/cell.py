@@ -220,6 +220,11 @@ class Cell(torch.nn.Module):
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
         """Accepted and without effect: each parameter is initialized when it is first used."""
 
+    @property
+    def _cells(self) -> dict[str, Any]:
+        """MindSpore's name for the table of children."""
+        return module_tables(self)[2]
+
     def cells(self) -> ValuesView[Any]:
         """The direct children."""
         return self.name_cells().values()

@@ -12,17 +12,26 @@ from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 from ._gradients import as_root_call, differentiate
 from ._maps import HyperMap, Map, MultitypeFuncGraph
+from .function.array_func import ones_like, zeros_like
 
 __all__ = [
     "GradOperation",
     "HyperMap",
     "Map",
     "MultitypeFuncGraph",
+    "add_flags",
     "clip_by_global_norm",
     "clip_by_value",
     "grad",
+    "ones_like",
     "value_and_grad",
+    "zeros_like",
 ]
+
+
+def add_flags(fn: Callable[..., Any] | None = None, **flags: object) -> Any:
+    """A decorator without effect: its flags are for a graph."""
+    return add_flags if fn is None else fn
 
 
 def _check_flags(caller: str, **flags: Any) -> None:

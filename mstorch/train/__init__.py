@@ -15,6 +15,7 @@ from .loss_scale_manager import *
 from .metrics import *
 from .model import *
 from .serialization import *
+from .summary import *
 
 __all__ = [
     "F1",
@@ -51,6 +52,8 @@ __all__ = [
     "ReduceLROnPlateau",
     "RootMeanSquareDistance",
     "RunContext",
+    "SummaryCollector",
+    "SummaryRecord",
     "TimeMonitor",
     "Top1CategoricalAccuracy",
     "Top5CategoricalAccuracy",

@@ -11,6 +11,7 @@ import torch
 
 from .. import amp
 from .._runtime.base import user_line
+from ..context import ParallelMode as ParallelMode
 from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
 from ..nn.wrap.loss_scale import ScaleLink

@@ -30,6 +30,7 @@ __all__ = [
     "Dropout3d",
     "Flatten",
     "Identity",
+    "MatMul",
     "Norm",
     "OneHot",
     "Pad",
@@ -259,3 +260,15 @@ class ClipByNorm(Norm):
         x = ops.cast(x, torch.promote_types(x.dtype, torch.float32))
         out = x * clip_norm / ops.maximum(super().construct(x), clip_norm)
         return out if x.ndim else ops.reshape(out, ())
+
+
+class MatMul(Cell):
+    """NumPy's `matmul`, of inputs whose last two dimensions may first be swapped."""
+
+    def __init__(self, transpose_x1: bool = False, transpose_x2: bool = False) -> None:
+        super().__init__()
+        self.transpose_x1, self.transpose_x2 = transpose_x1, transpose_x2
+
+    def construct(self, x1: torch.Tensor, x2: torch.Tensor) -> Any:
+        a = x1.mT if self.transpose_x1 and x1.ndim > 1 else x1
+        return torch.matmul(a, x2.mT if self.transpose_x2 and x2.ndim > 1 else x2)

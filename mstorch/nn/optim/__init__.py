@@ -1,6 +1,6 @@
 """Optimizers. Each is a cell that is called with the gradients."""
 
-from ..._missing import explain_missing
+from ..._missing import Absent, explain_missing
 from .ada_grad import Adagrad
 from .adadelta import Adadelta
 from .adafactor import AdaFactor
@@ -36,6 +36,12 @@ __all__ = [
     "ProximalAdagrad",
     "RMSProp",
     "Rprop",
+    "thor",
 ]
+
+
+class thor(Absent):
+    """Not offered. Programs import it whichever optimizer they use."""
+
 
 explain_missing(__name__)

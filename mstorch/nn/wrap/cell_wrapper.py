@@ -10,7 +10,7 @@ from ..._runtime.base import no_dispatch
 from ..._runtime.base.torch_private import has_hooks
 from ..._runtime.data_parallel import BucketStore, ReplicaSums, SparseGrads
 from ..._runtime.dispatch import resolved
-from ..._runtime.state import Rank, current
+from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current
 from ...common.parameter import Parameter, ParameterTuple
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
@@ -139,6 +139,10 @@ class TrainOneStepCell(Cell):
         self.grad = GradOperation(get_by_list=True, sens_param=True)
         self.grad_reducer: Any = StepReducer(optimizer.parameters)
         self._store = BucketStore()
+        # Subclasses read these, and call `grad_reducer` if `reducer_flag` is set.
+        self.parallel_mode = current().config.mode
+        self.is_distributed = self.parallel_mode != "stand_alone"
+        self.reducer_flag = self.parallel_mode in LOCAL_VIEW_MODES
 
     @property
     def weights(self) -> Any:

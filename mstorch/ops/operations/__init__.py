@@ -15,6 +15,7 @@ from .optimizer_ops import *
 from .random_ops import *
 from .reduce_ops import *
 from .scatter_ops import *
+from .status_ops import *
 
 __all__ = [
     "GLU", "IOU", "LRN", "ACos", "Abs", "AccumulateNV2", "Acosh", "Adam", "AdamWeightDecay",
@@ -32,17 +33,18 @@ __all__ = [
     "CumSum", "DType", "Depend", "Diag", "Digamma", "Div", "DivNoNan", "Dropout", "Dropout2D",
     "Dropout3D", "DropoutDoMask", "DropoutGenMask", "DynamicShape", "Einsum", "Elu",
     "EmbeddingLookup", "Equal", "Erf", "Erfc", "Erfinv", "EuclideanNorm", "Exp", "ExpandDims",
-    "Expm1", "Eye", "FastGeLU", "FastGelu", "Fill", "FillV2", "Flatten", "Floor", "FloorDiv",
-    "FloorMod", "Fmax", "Fmin", "Gamma", "Gather", "GatherD", "GatherNd", "GatherV2", "Gcd", "GeLU",
-    "Gelu", "Ger", "GetNext", "Greater", "GreaterEqual", "GroupNorm", "HShrink", "HSigmoid",
-    "HSwish", "Heaviside", "Hypot", "Identity", "Igamma", "Igammac", "IndexAdd", "IndexFill",
-    "IndexPut", "InplaceAdd", "InplaceIndexAdd", "InplaceSub", "InplaceUpdate", "InplaceUpdateV2",
-    "InstanceNorm", "Inv", "Invert", "IsClose", "IsFinite", "IsInf", "IsNan", "KLDivLoss", "L2Loss",
-    "L2Normalize", "LayerNorm", "Lcm", "LeftShift", "Lerp", "Less", "LessEqual", "Lgamma",
-    "LinSpace", "Log", "Log1p", "LogSigmoid", "LogSoftmax", "LogicalAnd", "LogicalNot", "LogicalOr",
-    "LogicalXor", "Logit", "LpNorm", "MaskedFill", "MaskedSelect", "MatMul", "MaxPool", "MaxPool3D",
-    "MaxPool3DWithArgmax", "MaxPoolWithArgmaxV2", "Maximum", "Meshgrid", "Minimum", "MirrorPad",
-    "Mish", "Mod", "Mul", "MulNoNan", "Multinomial", "NLLLoss", "NanToNum", "Neg",
+    "Expm1", "Eye", "FastGeLU", "FastGelu", "Fill", "FillV2", "Flatten", "FloatStatus", "Floor",
+    "FloorDiv", "FloorMod", "Fmax", "Fmin", "Gamma", "Gather", "GatherD", "GatherNd", "GatherV2",
+    "Gcd", "GeLU", "Gelu", "Ger", "GetNext", "Greater", "GreaterEqual", "GroupNorm", "HShrink",
+    "HSigmoid", "HSwish", "Heaviside", "Hypot", "Identity", "Igamma", "Igammac", "IndexAdd",
+    "IndexFill", "IndexPut", "InplaceAdd", "InplaceIndexAdd", "InplaceSub", "InplaceUpdate",
+    "InplaceUpdateV2", "InstanceNorm", "Inv", "Invert", "IsClose", "IsFinite", "IsInf", "IsNan",
+    "KLDivLoss", "L2Loss", "L2Normalize", "LayerNorm", "Lcm", "LeftShift", "Lerp", "Less",
+    "LessEqual", "Lgamma", "LinSpace", "Log", "Log1p", "LogSigmoid", "LogSoftmax", "LogicalAnd",
+    "LogicalNot", "LogicalOr", "LogicalXor", "Logit", "LpNorm", "MaskedFill", "MaskedSelect",
+    "MatMul", "MaxPool", "MaxPool3D", "MaxPool3DWithArgmax", "MaxPoolWithArgmaxV2", "Maximum",
+    "Meshgrid", "Minimum", "MirrorPad", "Mish", "Mod", "Mul", "MulNoNan", "Multinomial", "NLLLoss",
+    "NPUAllocFloatStatus", "NPUClearFloatStatus", "NPUGetFloatStatus", "NanToNum", "Neg",
     "NeighborExchange", "NeighborExchangeV2", "NextAfter", "NonZero", "NotEqual", "OneHot", "Ones",
     "OnesLike", "PReLU", "Pack", "Pad", "PadV3", "Poisson", "Polar", "PopulationCount", "Pow",
     "Print", "ROIAlign", "RandomCategorical", "RandomChoiceWithMask", "RandomGamma",

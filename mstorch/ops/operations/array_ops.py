@@ -150,7 +150,7 @@ class TupleToArray(Primitive):
     """A tuple of numbers as a tensor: int32 for integers, and otherwise float32."""
 
     def __call__(self, input_x: Operand) -> Result:
-        values = Tensor(input_x)
+        values = Tensor(list(input_x) if isinstance(input_x, range) else input_x)
         return values.float() if values.is_floating_point() else values.int()
 
 

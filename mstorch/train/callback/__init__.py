@@ -5,6 +5,7 @@ from ._base import Callback, RunContext
 from ._base import _InternalCallbackParam as _InternalCallbackParam
 from ._checkpoint import CheckpointConfig, ModelCheckpoint
 from ._progress import History, LambdaCallback, LossMonitor, TimeMonitor
+from ._summary import SummaryCollector
 from ._tuning import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ModelCheckpoint",
     "ReduceLROnPlateau",
     "RunContext",
+    "SummaryCollector",
     "TimeMonitor",
 ]
 

@@ -1,0 +1,5 @@
+"""Summaries, as TensorBoard's event files. They need the extra `summary`."""
+
+from .summary_record import SummaryRecord
+
+__all__ = ["SummaryRecord"]
