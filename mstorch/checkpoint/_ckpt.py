@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -17,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from ._disk import Extent, FileReader, Sink
+from ._protobuf import field, fields_of, text_of, varint
 from ._stored import Slice, StoredTensor, bytes_of
 
 _NAMES = "Float16 Float32 Float64 BFloat16 Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Bool"
@@ -28,81 +28,33 @@ _ENTRY = 1
 _NAME, _TENSOR, _MAP, _SLICE, _RESUME = 1, 2, 3, 1000, 1001  # the fields of an entry
 _DIMS, _TYPE, _CONTENT = 1, 2, 3  # and of its tensor
 _MOST_BYTES = 2**29  # in one entry; a larger tensor goes on in the next
-_MOST_TEXT = 2**22
 _CRC_MARK, _CRC_SIZE = b"crc_num", 17
-
-
-def _varint(value: int) -> bytes:
-    out = bytearray()
-    while value > 127:
-        out.append(value & 127 | 128)
-        value >>= 7
-    return bytes([*out, value])
-
-
-def _field(number: int, data: bytes, following: int = 0) -> bytes:
-    """A field that holds `data` and as many `following` bytes."""
-    return _varint(number << 3 | 2) + _varint(len(data) + following) + data
 
 
 def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool, resume: str) -> None:
     sink = Sink(file)
     out = sink if crc else file
     for name, value in values.items():
-        entry = _field(_NAME, name.encode())
+        entry = field(_NAME, name.encode())
         if resume:
-            entry, resume = entry + _field(_RESUME, resume.encode()), ""
+            entry, resume = entry + field(_RESUME, resume.encode()), ""
         if isinstance(value, str):
             dims: Any = [0]
             kind, data = "str", memoryview((value or "\0").encode("utf-32-le"))
         else:
             dims, kind, data = value.shape, NAMES[value.dtype], bytes_of(value.read())
             if value.slice_of:
-                entry += _field(_SLICE, json.dumps(value.slice_of.to_json()).encode())
-        head = b"".join(_varint(_DIMS << 3) + _varint(n) for n in dims)
-        head += _field(_TYPE, kind.encode())
+                entry += field(_SLICE, json.dumps(value.slice_of.to_json()).encode())
+        head = b"".join(varint(_DIMS << 3) + varint(n) for n in dims)
+        head += field(_TYPE, kind.encode())
         for start in range(0, len(data) or 1, _MOST_BYTES):
             size = min(_MOST_BYTES, len(data) - start)
-            tensor = _field(_TENSOR, head + _field(_CONTENT, b"", size), size)
-            out.write(_field(_ENTRY, entry + tensor, size))
+            tensor = field(_TENSOR, head + field(_CONTENT, b"", size), size)
+            out.write(field(_ENTRY, entry + tensor, size))
             out.write(data[start : start + size])
         del data  # before the next tensor is read
     if crc:
         file.write(_CRC_MARK + sink.crc.to_bytes(10, "big"))
-
-
-def _next_varint(source: FileReader, start: int, stop: int) -> tuple[int, int]:
-    value = 0
-    for i, byte in enumerate(source.read(Extent(start, min(10, stop - start)))):
-        value |= (byte & 127) << 7 * i
-        if byte < 128:
-            return value, start + i + 1
-    raise ValueError(f"the number at byte {start} has no end")
-
-
-def _fields(source: FileReader, message: Extent, known: set[int]) -> dict[int, list[Any]]:
-    """By field number, the integers of a message and the extents of its other fields."""
-    fields: dict[int, list[Any]] = defaultdict(list)
-    at = message.start
-    while at < message.stop:
-        key, after = _next_varint(source, at, message.stop)
-        if key >> 3 not in known or key & 7 not in (0, 2):
-            raise ValueError(f"byte {at} starts no field of a checkpoint")
-        value, at = _next_varint(source, after, message.stop)
-        if key & 7 == 0:
-            fields[key >> 3].append(value)
-        elif value > message.stop - at:
-            raise ValueError(f"{value} bytes should follow byte {at}, and {message.stop - at} do")
-        else:
-            fields[key >> 3].append(Extent(at, value))
-            at += value
-    return fields
-
-
-def _text(source: FileReader, extent: Extent) -> str:
-    if extent.size > _MOST_TEXT:
-        raise ValueError(f"the name at byte {extent.start} takes {extent.size} bytes")
-    return source.read(extent).decode()
 
 
 class _Entry(NamedTuple):
@@ -115,15 +67,17 @@ class _Entry(NamedTuple):
 
 
 def _entry(source: FileReader, extent: Extent) -> _Entry:
-    entry = _fields(source, extent, {_NAME, _TENSOR, _MAP, _SLICE, _RESUME})
-    name = _text(source, *entry[_NAME])
+    entry = fields_of(source, extent, {_NAME, _TENSOR, _MAP, _SLICE, _RESUME})
+    name = text_of(source, *entry[_NAME])
     if entry[_MAP]:
         raise ValueError(f"{name} is a MapParameter, which mstorch does not have")
-    tensor = _fields(source, entry[_TENSOR][0], {_DIMS, _TYPE, _CONTENT})
-    note = _text(source, *entry[_SLICE]) if entry[_SLICE] else ""
+    tensor = fields_of(source, entry[_TENSOR][0], {_DIMS, _TYPE, _CONTENT})
+    note = text_of(source, *entry[_SLICE]) if entry[_SLICE] else ""
     (content,) = tensor[_CONTENT]
     resume = source.read(*entry[_RESUME]).decode() if entry[_RESUME] else ""
-    return _Entry(name, _text(source, *tensor[_TYPE]), tuple(tensor[_DIMS]), note, content, resume)
+    return _Entry(
+        name, text_of(source, *tensor[_TYPE]), tuple(tensor[_DIMS]), note, content, resume
+    )
 
 
 def _end_of_entries(source: FileReader, crc: bool) -> int:
@@ -139,7 +93,7 @@ def _end_of_entries(source: FileReader, crc: bool) -> int:
 
 
 def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
-    extents = _fields(source, Extent(0, _end_of_entries(source, crc)), {_ENTRY})[_ENTRY]
+    extents = fields_of(source, Extent(0, _end_of_entries(source, crc)), {_ENTRY})[_ENTRY]
     entries = [_entry(source, extent) for extent in extents]
     values: dict[str, StoredTensor | str] = {}
     for (name, kind, dims, note), run in groupby(entries, lambda entry: entry[:4]):
