@@ -20,6 +20,10 @@ from .._runtime.dispatch import Choice, OpKey, interned
 from .._sharding.layout import Axes, Axis, Cut, Layout, Shape, count_of, independent, merged
 
 FORMAT, VERSION = "mstorch strategies", 1
+_ONLY_OURS = (
+    "MindSpore's own files cannot shard a net: give those to the functions for checkpoints, as "
+    "train_strategy_filename or src_strategy_file."
+)
 
 
 class Operator(NamedTuple):
@@ -110,7 +114,7 @@ def read(path: str | os.PathLike[str]) -> Strategies:
     try:
         return _parsed(json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats))
     except (ValueError, RecursionError) as error:
-        problem = f"is not JSON ({error}). MindSpore's own files cannot be read: save it anew."
+        problem = f"is not JSON ({error}). {_ONLY_OURS}"
     except _Bad as error:
         problem = f"cannot be used: {error}."
     raise StrategyError(f"{where} {problem}")

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._planning import strategy_file
 from ._files import is_model_folder, read_file, write_file
 from ._folder import Saved, exists, open_saved
-from ._slices import Values, merge_folder
+from ._placements import Placements
+from ._slices import Values, merge_files, merge_folder
 from ._stored import StoredTensor, stacked
+from ._strategy_files import read_strategies
 
 
 def _sharded(saved: Saved, weights_only: bool) -> Values:
@@ -30,9 +31,11 @@ def _sharded(saved: Saved, weights_only: bool) -> Values:
 def _open(path: Path, strategy: str | None, weights_only: bool) -> tuple[str, Values]:
     """A line that describes a checkpoint of any kind, and its global tensors."""
     if any(path.glob("rank_*")) and not exists(path):
-        files, values = merge_folder(path, strategy_file.read(strategy) if strategy else None)
+        files, values = merge_folder(path, read_strategies(strategy) if strategy else None)
         return f"files of {len(files)} ranks, such as {next(iter(files.values()))}", values
     if not exists(path) and (is_model_folder(path) or not path.is_dir()):
+        if strategy and isinstance(job := read_strategies(strategy), Placements):
+            return "named tensors", merge_files({0: path}, job)
         return "named tensors", read_file(path)
     saved = open_saved(path)
     saved.verify()
@@ -64,7 +67,11 @@ def main(argv: Sequence[str]) -> None:
     for command in (inspect, merge):
         kinds = "a folder from checkpoint.save, a folder of rank_N folders, or a file"
         command.add_argument("path", type=Path, help=kinds)
-        command.add_argument("--strategy", help="the strategy file, for slices that do not say")
+        command.add_argument(
+            "--strategy",
+            help="for slices that MindSpore wrote: the job's strategy file, or a folder with one "
+            "for each pipeline stage",
+        )
         command.add_argument(
             "--weights-only", action="store_true", help="leave out checkpoint.save's optimizer"
         )

@@ -25,7 +25,7 @@ from ._stored import CheckpointError, StoredTensor, bytes_of, shape_of
 _MOST_OPEN = 256
 _FILE_DRAFT = re.compile(r"(.+\.(?:ckpt|safetensors))\.([0-9a-f]{12})\.tmp")
 _IDLE_SECONDS = 3600
-_FROM_BAD_DATA = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
+FROM_BAD_DATA = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
 _open: weakref.WeakSet[FileReader] = weakref.WeakSet()
 
 
@@ -129,7 +129,7 @@ class FileReader:
             yield
         except CheckpointError:
             raise
-        except _FROM_BAD_DATA as error:
+        except FROM_BAD_DATA as error:
             reason = error if isinstance(error, ValueError) else repr(error)
             raise CheckpointError(
                 f"{self.path}, read at {user_line()}, is truncated or corrupt: {reason}."

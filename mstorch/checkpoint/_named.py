@@ -15,14 +15,16 @@ from .._runtime.state import Rank
 from .._runtime.tensor import Role, global_shape, held_layout, is_sharded, role_of
 from .._runtime.tensor.consistency import digest
 from .._runtime.tensor.dtensor import adopt
-from .._sharding.layout import Layout, Shape
+from .._sharding.layout import Layout, Shape, block_of, count_of
 from ..common.parameter import UNNAMED, Parameter
 from ..nn.cell import Cell
 from ._live import assign, assign_shard, global_shape_of, held_by, is_lazy, new_tensor
 from ._participants import Participants
+from ._replicas import checksum
 from ._resume import keep_resume
 from ._slices import require_one_save
 from ._stored import CheckpointError, Slice, StoredTensor, resume_in
+from ._unnoted import is_foreign
 
 
 def refuse_encryption(key: bytes | None) -> None:
@@ -138,6 +140,25 @@ def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, StoredTensor]) -> N
             )
 
 
+def _refuse_other_places(rank: Rank, slices: Mapping[str, StoredTensor]) -> None:
+    """A file's slice has the shape of this rank's, but the job that wrote it may have had another
+    order. Only a prime number of blocks has just one, once the same ranks hold the copies.
+    """
+    axes = {name: s.slice_of.layout.axes for name, s in slices.items() if s.slice_of}
+    own = {name: (block_of(axes[name], rank.index), checksum(s)) for name, s in slices.items()}
+    answers = rank.transport.all_gather_object(own)
+    for name in own:
+        count = count_of(axes[name])
+        versions = {answer[name] for answer in answers if name in answer}
+        if len(versions) > count or any(count % n == 0 for n in range(2, count)):
+            raise CheckpointError(
+                f"{name} cannot be loaded at {user_line()}: it has shape "
+                f"{global_shape_of(slices[name])} in the net, and the file does not say which "
+                f"slice its {slices[name].shape} is. Give all ranks' files and the job's strategy "
+                "file to load_distributed_checkpoint."
+            )
+
+
 def _require_a_match(
     targets: Mapping[str, Any], values: Mapping[str, Any], found: Mapping[str, str]
 ) -> None:
@@ -183,6 +204,7 @@ def _assign_all(
     }
     if guessed:
         _refuse_smaller_tensors(rank, guessed)
+        _refuse_other_places(rank, {n: s for n, s in guessed.items() if is_foreign(chosen[n])})
     for name, stored in fitted.items():
         if stored.slice_of:
             assign_shard(rank, targets[name], stored)

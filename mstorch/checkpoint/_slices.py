@@ -9,15 +9,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
-
-from .._planning.strategy_file import Strategies
 from .._runtime.base import listing, user_line
-from .._sharding.layout import Box, Layout, block_of, first_of
+from .._sharding.layout import Box, Layout, block_of
 from ._background import wait_for_saves
 from ._files import FORMATS, PathLike, read_file
+from ._placements import Placements
 from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, full_box, joined, resume_in
+from ._strategy_files import AnyStrategies
+from ._unnoted import Survey, differ, is_foreign
 
 Values = dict[str, StoredTensor | str]
 _COUNTERS = ("global_step", "step_num", "epoch_num")
@@ -90,17 +89,17 @@ def noted_layout(
     return {s.slice_of.rank: s for s in slices if s.slice_of}, layout
 
 
-def _sample(stored: StoredTensor) -> tuple[tuple[int, ...], torch.dtype, bytes]:
-    """A fingerprint from the first rows, which tells most tensors apart."""
+def _sample(stored: StoredTensor) -> bytes:
+    """From the first rows, which tell most tensors apart."""
     box = full_box((min(stored.shape[0], 2), *stored.shape[1:]) if stored.shape else ())
-    return stored.shape, stored.dtype, bytes(bytes_of(stored.read(box))[:4096])
+    return bytes(bytes_of(stored.read(box))[:4096])
 
 
 def _save_of(stored: StoredTensor) -> str:
     """An id for slices of a global tensor, which separate transforms of one source agree on."""
     if stored.origin.startswith(_OF_SAVE):
         return stored.origin.removeprefix(_OF_SAVE)
-    return "" if stored.origin == StoredTensor.origin else f"{zlib.crc32(_sample(stored)[2]):08x}"
+    return "" if stored.origin == StoredTensor.origin else f"{zlib.crc32(_sample(stored)):08x}"
 
 
 def _with_all_notes(values: Values, files: list[Values]) -> Values:
@@ -122,32 +121,60 @@ def _by_name(contents: Mapping[int, Values]) -> tuple[Values, dict[str, dict[int
     return values, by_name
 
 
-def merge_files(files: Mapping[int, PathLike], strategies: Strategies | None) -> Values:
+def _misplaced(files: Mapping[int, PathLike], strategies: AnyStrategies | None) -> str:
+    """What is amiss with files that do not say which rank wrote them."""
+    if strategies is None:
+        if gaps := set(range(len(files))) - files.keys():
+            return f"lack rank {min(gaps)}'s, so they may be slices. Give all, or the strategy file"
+        return ""
+    folders = {rank: Path(path).parent.name for rank, path in files.items()}
+    for rank, folder in folders.items() if len(set(folders.values())) > 1 else ():
+        if re.fullmatch(r"rank_[0-9]+", folder) and int(folder[5:]) != rank:
+            return f"have {files[rank]} as rank {rank}'s. Give them in the order of the ranks"
+    if not isinstance(strategies, Placements):
+        return ""
+    size, stages = strategies.stage_size, strategies.stages
+    if stray := [rank for rank in files if rank // size not in stages]:
+        return (
+            f"include rank {stray[0]}'s, which the strategy does not cover: it has the stages "
+            f"{stages}, of {size} ranks each. For a pipeline, give the folder of all stages' "
+            "strategy files"
+        )
+    if lacking := set(stages) - {rank // size for rank in files}:
+        return f"have none of pipeline stage {min(lacking)}"
+    return ""
+
+
+def merge_files(
+    files: Mapping[int, PathLike], strategies: AnyStrategies | None, for_net: bool = False
+) -> Values:
     """The global values in per-rank files. Only slices that MindSpore wrote need `strategies`."""
     contents = {rank: read_file(path) for rank, path in sorted(files.items())}
     values, by_name = _by_name(contents)
-    differing = []
+    unnoted = {}
     for name, slices in by_name.items():
-        layout, shapes = (
-            strategies and strategies.layout_of(name),
-            {s.shape for s in slices.values()},
-        )
         if noted := noted_layout(name, list(slices.values())):
             values[name] = join_slices(name, *noted)
-        elif layout and layout.axes and shapes != {layout.shape}:
-            values[name] = join_slices(name, slices, layout)
-        elif len(slices) > 1 and len(set(map(_sample, slices.values()))) > 1:
-            differing.append(name)
+        else:
+            unnoted[name] = slices
     where = f"The files of ranks {list(files)}, read at {user_line()},"
-    if set(differing) & set(_COUNTERS):
+    if any(differ(unnoted[name]) for name in _COUNTERS if name in unnoted):
         raise CheckpointError(f"{where} are of different steps: {listing([*files.values()])}.")
-    if differing:
-        message = f"{where} differ in {listing([*differing[:5]])}. The first one's is taken."
+    are_foreign = all(is_foreign(s) for slices in by_name.values() for s in slices.values())
+    if are_foreign and (problem := _misplaced(files, strategies)):
+        raise CheckpointError(f"{where} {problem}.")
+    survey = Survey(unnoted, strategies, len(unnoted) < len(by_name), for_net)
+    values |= {name: next(iter(held.values())) for name, held in survey.whole.items()}
+    values |= {name: join_slices(name, *placed) for name, placed in survey.sliced.items()}
+    if survey.per_rank:
+        message = f"{where} differ in {listing(survey.per_rank[:5])}. The first one's is taken."
         warnings.warn(message, stacklevel=3)
     return _with_all_notes(values, list(contents.values()))
 
 
-def merge_folder(folder: PathLike, strategies: Strategies | None) -> tuple[dict[int, Path], Values]:
+def merge_folder(
+    folder: PathLike, strategies: AnyStrategies | None
+) -> tuple[dict[int, Path], Values]:
     """The last save in a folder of `rank_N`. A running job may prune it before it is open."""
     files = rank_files(folder)
     while True:
@@ -159,8 +186,26 @@ def merge_folder(folder: PathLike, strategies: Strategies | None) -> tuple[dict[
                 raise
 
 
-def shards_for(values: Values, strategies: Strategies | None, rank: int) -> Values:
+def _placed_shards(values: Values, job: Placements, rank: int) -> Values:
+    """A rank of a pipeline holds nothing of the other stages' parameters."""
+    result = dict(values)
+    for name, value in values.items():
+        if isinstance(value, str) or (listed := job.listed_as(name)) is None:
+            continue
+        entry = job.entries[listed].get(rank // job.stage_size)
+        weight = values.get(listed, value)
+        if entry is None:
+            del result[name]
+        elif entry.is_cut and isinstance(weight, StoredTensor) and weight.shape == value.shape:
+            layout = entry.layout(name, value.shape, job.device_num)
+            result[name] = value.part(layout.box(rank), Slice(layout, rank, _save_of(value)))
+    return result
+
+
+def shards_for(values: Values, strategies: AnyStrategies | None, rank: int) -> Values:
     """What one rank holds under `strategies`."""
+    if isinstance(strategies, Placements):
+        return _placed_shards(values, strategies, rank)
     result = dict(values)
     for name, value in values.items():
         if isinstance(value, str) or not strategies:
@@ -174,22 +219,3 @@ def shards_for(values: Values, strategies: Strategies | None, rank: int) -> Valu
         if layout and layout.axes:
             result[name] = value.part(layout.box(rank), Slice(layout, rank, _save_of(value)))
     return result
-
-
-def ranks_needed(rank: int, source: Strategies, target: Strategies | None) -> set[int]:
-    """Ranks of `source` whose files hold all that a rank of `target` does."""
-    base, everyone = rank % source.device_num, np.arange(source.device_num)
-    needed: set[int] = set()
-    for name, layout in sorted(source.parameters.items(), key=lambda p: -np.prod(p[1].counts)):
-        wanted = target.layout_of(name, layout.shape) if target else None
-        box, (starts, stops) = (
-            wanted.box(rank) if wanted else full_box(layout.shape),
-            layout.corners,
-        )
-        lows, highs = [span.start for span in box], [span.stop for span in box]
-        overlaps = (np.minimum(stops, highs) > np.maximum(starts, lows)).all(1)
-        blocks = block_of(layout.axes, everyone)
-        one_copy = first_of(layout.axes, everyone) == first_of(layout.axes, base)
-        lacking = ~np.isin(blocks, blocks[list(needed)])
-        needed.update(everyone[overlaps & one_copy & lacking].tolist())
-    return needed or {base}

@@ -18,40 +18,56 @@ from .._sharding.layout import Cut, Layout, block_of, count_of, matrix_axes, mer
 from ..checkpoint._files import PathLike, write_file
 from ..checkpoint._live import held_by
 from ..checkpoint._named import as_parameter, load_by_name, refuse_encryption
+from ..checkpoint._needed_ranks import ranks_needed
+from ..checkpoint._placements import Placement, Placements
 from ..checkpoint._slices import (
     Values,
     join_slices,
     merge_files,
     merge_folder,
     noted_layout,
-    ranks_needed,
     shards_for,
 )
 from ..checkpoint._stored import CheckpointError, StoredTensor, stacked
+from ..checkpoint._strategy_files import AnyStrategies, read_strategies
+from ..checkpoint._unnoted import is_foreign, require_equal_copies, require_unequal_blocks
 from ..common.parameter import Parameter
 from ._file_arguments import check_format, check_types
 
 _PATH = (str, os.PathLike)
 
 
-def _strategies(path: PathLike | None) -> strategy_file.Strategies | None:
-    return None if path is None else strategy_file.read(path)
+def _strategies(path: PathLike | None) -> AnyStrategies | None:
+    return None if path is None else read_strategies(path)
 
 
-def _check_rank(rank_id: int, strategies: strategy_file.Strategies | None) -> None:
+def _target(path: PathLike | None) -> AnyStrategies | None:
+    target = _strategies(path)
+    if isinstance(target, Placements) and len(target.stages) <= target.stages[-1]:
+        raise CheckpointError(
+            f"The strategy file {path}, read at {user_line()}, has only the pipeline stages "
+            f"{target.stages}. Give the folder of all stages' strategy files."
+        )
+    return target
+
+
+def _check_rank(rank_id: int, strategies: AnyStrategies | None) -> None:
     if type(rank_id) is not int:
         raise TypeError(f"The rank_id at {user_line()} must be an int, not {rank_id!r}.")
     if rank_id < 0 or (strategies and rank_id >= strategies.device_num):
         raise ValueError(f"The strategy at {user_line()} has no rank {rank_id}.")
 
 
-def build_searched_strategy(strategy_filename: PathLike) -> dict[str, Layout]:
+def build_searched_strategy(strategy_filename: PathLike) -> Mapping[str, Layout | Placement]:
     """The layouts in a strategy file, by the names of parameters and optimizer state."""
     check_types("build_searched_strategy", strategy_filename=(strategy_filename, _PATH))
     try:
-        return strategy_file.read(strategy_filename).parameters
+        found = read_strategies(strategy_filename)
     except FileNotFoundError as error:
         raise ValueError(str(error)) from error
+    if isinstance(found, Placements):
+        return {name: found.owner(name)[1] for name in found.entries}
+    return found.parameters
 
 
 def restore_group_info_list(group_info_file_name: PathLike) -> list[int]:
@@ -60,8 +76,14 @@ def restore_group_info_list(group_info_file_name: PathLike) -> list[int]:
     return group_file.read(group_info_file_name)
 
 
-def _layout_from(entry: Sequence[Any], slices: list[StoredTensor]) -> Layout:
-    """From an entry of `parameter_layout_dict`, and the sizes of the slices."""
+def _layout_from(
+    name: str, entry: Layout | Placement | Sequence[Any], slices: list[StoredTensor]
+) -> Layout:
+    """From an entry of a strategy or of `parameter_layout_dict`, and the sizes of the slices."""
+    if isinstance(entry, Layout):
+        return entry
+    if isinstance(entry, Placement):
+        return entry.layout(name, entry.global_shape(slices[0].shape))
     matrix, cuts = [*reversed(matrix_axes(entry[0])), ()], []
     for dim, places in enumerate(entry[1]):
         places = places if isinstance(places, (tuple, list)) else [places]
@@ -78,6 +100,7 @@ def merge_sliced_parameter(
 
     Slices from mstorch's files know where they belong. Others are placed by `strategy`, from
     `build_searched_strategy` or a `parameter_layout_dict`, or without one joined on axis 0.
+    Those read from files are joined so only if they are `layerwise_parallel`.
     """
     check_types(
         "merge_sliced_parameter",
@@ -100,13 +123,22 @@ def merge_sliced_parameter(
         if noted := noted_layout(name, slices):
             whole = join_slices(name, *noted)
         elif strategy:
-            entry = strategy[name]
-            layout = entry if isinstance(entry, Layout) else _layout_from(entry, slices)
+            layout = _layout_from(name, strategy[name], slices)
             if len(slices) != layout.world:
                 raise CheckpointError(
                     f"At {user_line()}, {name} has {len(slices)} slices for {layout.world} ranks."
                 )
-            whole = join_slices(name, dict(enumerate(slices)), layout)
+            whole = join_slices(name, by_rank := dict(enumerate(slices)), layout)
+            if is_foreign(first):
+                parts = require_equal_copies(name, by_rank, layout)
+                if isinstance(entry := strategy[name], Placement) and entry.shape is None:
+                    require_unequal_blocks(name, parts)
+        elif slices[1:] and is_foreign(first) and not first.layerwise_parallel:
+            raise CheckpointError(
+                f"At {user_line()}, the slices of {name} come from files that do not say how it "
+                "was cut. Give the strategy from build_searched_strategy. To join them on axis 0, "
+                "set layerwise_parallel on them."
+            )
         else:
             whole = stacked(name, slices)
         return Parameter(whole.read(), name, first.requires_grad, first.layerwise_parallel)
@@ -118,7 +150,7 @@ def rank_list_for_transform(
     dst_strategy_file: PathLike | None = None,
 ) -> list[int]:
     """The source ranks whose files a destination rank needs, highest first as in MindSpore."""
-    source, target = _strategies(src_strategy_file), _strategies(dst_strategy_file)
+    source, target = _strategies(src_strategy_file), _target(dst_strategy_file)
     _check_rank(rank_id, target)
     return sorted(ranks_needed(rank_id, source, target), reverse=True) if source else [0]
 
@@ -136,7 +168,7 @@ def transform_checkpoint_by_rank(
         checkpoint_files_map=(checkpoint_files_map, Mapping),
         save_checkpoint_file_name=(save_checkpoint_file_name, _PATH),
     )
-    target = _strategies(dst_strategy_file)
+    target = _target(dst_strategy_file)
     _check_rank(rank_id, target)
     values = merge_files(checkpoint_files_map, _strategies(src_strategy_file))
     write_file(save_checkpoint_file_name, shards_for(values, target, rank_id))
@@ -157,7 +189,7 @@ def transform_checkpoints(
     """
     check_types("transform_checkpoints", ckpt_prefix=(ckpt_prefix, str))
     check_format("transform_checkpoints", output_format)
-    target = _strategies(dst_strategy_file)
+    target = _target(dst_strategy_file)
     _, values = merge_folder(src_checkpoints_dir, _strategies(src_strategy_file))
     for rank in range(target.device_num if target else 1):
         path = Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
@@ -206,12 +238,13 @@ def load_distributed_checkpoint(
         values = _unified(unified_safetensors_dir)
     elif isinstance(checkpoint_filenames, (list, tuple)) and checkpoint_filenames:
         path = train_strategy_filename or strategy_file.path_for(rank.config.options, "load")
-        values = merge_files(dict(enumerate(checkpoint_filenames)), _strategies(path or None))
+        files, for_net = dict(enumerate(checkpoint_filenames)), network is not None
+        values = merge_files(files, _strategies(path or None), for_net and not return_param_dict)
     else:
         raise ValueError(f"{what} at {user_line()} needs a list of files, one for each rank.")
     values = {(name_map or {}).get(name, name): value for name, value in values.items()}
     if network is None and dst_safetensors_dir is not None:
-        target = _strategies(predict_strategy)
+        target = _target(predict_strategy)
         _check_rank(rank_id or 0, target)
         for index in range(target.device_num if target else 1) if rank_id is None else [rank_id]:
             path = Path(dst_safetensors_dir, f"rank_{index}", f"net.{output_format}")
