@@ -8,7 +8,7 @@ from . import _run
 
 _USAGE = f"""usage: {_run.USAGE}
        mstorch checkpoint inspect PATH
-       mstorch checkpoint merge PATH OUTPUT
+       mstorch checkpoint merge PATH OUTPUT [--strategy FILE]
 
 `run` starts N ranks on this host under torchrun, with `import mindspore` resolving to mstorch.
 It takes torchrun's options and msrun's, and a `python` or `pytest` command in a script's place.

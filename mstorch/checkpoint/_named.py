@@ -142,15 +142,19 @@ def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, StoredTensor]) -> N
 
 def _refuse_other_places(rank: Rank, slices: Mapping[str, StoredTensor]) -> None:
     """A file's slice has the shape of this rank's, but the job that wrote it may have had another
-    order. Only a prime number of blocks has just one, once the same ranks hold the copies.
+    order. One plain cut has just one, as has a prime number of blocks, once the same ranks hold
+    the copies.
     """
-    axes = {name: s.slice_of.layout.axes for name, s in slices.items() if s.slice_of}
+    layouts = {name: s.slice_of.layout for name, s in slices.items() if s.slice_of}
+    axes = {name: layout.axes for name, layout in layouts.items()}
     own = {name: (block_of(axes[name], rank.index), checksum(s)) for name, s in slices.items()}
     answers = rank.transport.all_gather_object(own)
     for name in own:
         count = count_of(axes[name])
         versions = {answer[name] for answer in answers if name in answer}
-        if len(versions) > count or any(count % n == 0 for n in range(2, count)):
+        cuts = [axis for cut in layouts[name].cuts for axis in cut.axes]
+        is_plain = len(cuts) == 1 and not layouts[name].in_use
+        if len(versions) > count or not (is_plain or all(count % n for n in range(2, count))):
             raise CheckpointError(
                 f"{name} cannot be loaded at {user_line()}: it has shape "
                 f"{global_shape_of(slices[name])} in the net, and the file does not say which "

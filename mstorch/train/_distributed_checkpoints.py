@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -100,7 +101,6 @@ def merge_sliced_parameter(
 
     Slices from mstorch's files know where they belong. Others are placed by `strategy`, from
     `build_searched_strategy` or a `parameter_layout_dict`, or without one joined on axis 0.
-    Those read from files are joined so only if they are `layerwise_parallel`.
     """
     check_types(
         "merge_sliced_parameter",
@@ -133,13 +133,14 @@ def merge_sliced_parameter(
                 parts = require_equal_copies(name, by_rank, layout)
                 if isinstance(entry := strategy[name], Placement) and entry.shape is None:
                     require_unequal_blocks(name, parts)
-        elif slices[1:] and is_foreign(first) and not first.layerwise_parallel:
-            raise CheckpointError(
-                f"At {user_line()}, the slices of {name} come from files that do not say how it "
-                "was cut. Give the strategy from build_searched_strategy. To join them on axis 0, "
-                "set layerwise_parallel on them."
-            )
         else:
+            if slices[1:] and is_foreign(first) and not first.layerwise_parallel:
+                warnings.warn(
+                    f"At {user_line()}, the slices of {name} are joined on axis 0, but their files "
+                    "do not say that it was cut so. Give the strategy from "
+                    "build_searched_strategy, or set layerwise_parallel on them.",
+                    stacklevel=2,
+                )
             whole = stacked(name, slices)
         return Parameter(whole.read(), name, first.requires_grad, first.layerwise_parallel)
 

@@ -166,8 +166,9 @@ def test_real_files_without_their_strategy_are_refused(tmp_path, kind):
             ms.transform_checkpoints(REAL / kind, tmp_path, "a", strategy)
         with pytest.raises(CheckpointError, match=r"up\.weight"):
             ms.load_distributed_checkpoint(net_for((1, 1)), paths, None, strategy)
-        with pytest.raises(CheckpointError, match=r"up\.weight"):
-            slices = [ms.load_checkpoint(path)["up.weight"] for path in paths]
+        slices = [ms.load_checkpoint(path)["up.weight"] for path in paths]
+        told = pytest.warns(UserWarning, match=r"up\.weight are joined on axis 0")
+        with pytest.raises(CheckpointError, match=r"up\.weight") if strategy else told:
             ms.merge_sliced_parameter(slices, strategy and ms.build_searched_strategy(strategy))
     with pytest.raises(CheckpointError, match="lack rank 1's"):
         ms.transform_checkpoint_by_rank(0, {0: paths[0], 2: paths[2]}, out)
@@ -182,6 +183,7 @@ def test_real_files_without_their_strategy_are_refused(tmp_path, kind):
     ("entry", "strategy", "loads"),
     [
         (Entry([2], [-1, 0]), (1, 2), True),
+        (Entry([4], [-1, 0]), (1, 4), True),
         (Entry([2, 2], [-1, 0]), (1, 2), False),  # mstorch's copies are neighbours
         (Entry([2, 2], [0, 1]), (2, 2), False),
     ],
