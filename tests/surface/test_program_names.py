@@ -10,6 +10,7 @@ import torch
 import mstorch as ms
 from mstorch import Tensor, log, nn, ops, train
 from mstorch.common import initializer
+from mstorch.dataset import vision
 from mstorch.parallel import _utils
 from mstorch.parallel._auto_parallel_context import auto_parallel_context
 from mstorch.profiler import Profiler
@@ -144,3 +145,30 @@ def test_the_collector_records_losses_and_metrics(tmp_path):
         (step, pytest.approx(losses[step - 1])) for step in (1, 3, 6)
     ]
     assert found.Scalars("eval/mae")[0].value == pytest.approx(metrics["mae"])
+
+
+IMAGE = np.random.default_rng(0).integers(20, 200, (6, 8, 3)).astype(np.uint8)
+GREY = np.repeat(IMAGE @ [[0.299], [0.587], [0.114]], 3, 2)
+LOW, HIGH = IMAGE.min((0, 1)), IMAGE.max((0, 1))
+AT_MOST = (IMAGE[:, :, None, None] >= IMAGE).sum((2, 3)) - (IMAGE == LOW).sum((0, 1))
+
+
+@pytest.mark.parametrize(
+    ("transform", "want"),
+    [
+        (vision.Invert(), 255 - IMAGE),
+        (vision.AutoContrast(), (IMAGE - LOW) * 255.0 / (HIGH - LOW)),
+        (vision.Equalize(), AT_MOST * 255 / AT_MOST.max((0, 1))),
+        (vision.RandomGrayscale(1), GREY),
+        (vision.RandomGrayscale(0), IMAGE),
+        (vision.RandomColor((0.25, 0.25)), 0.75 * GREY + 0.25 * IMAGE),
+        (vision.RandomSharpness((1, 1)), IMAGE),
+        (vision.RandomPosterize(3), IMAGE & 0b11100000),
+        (vision.RandomRotation((90, 90), expand=True), np.rot90(IMAGE)),
+    ],
+)
+def test_transforms_through_pillow(transform, want):
+    pytest.importorskip("PIL")
+    close(transform(IMAGE), want, 0, 1.5)
+    with pytest.raises(ValueError, match="image of uint8"):
+        transform(IMAGE / 255)
