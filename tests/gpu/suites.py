@@ -8,7 +8,7 @@ MODULES = {
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
     "pytorch": "model_changes parallelize state_that_leaves transformers",
     "rules": "draws special_values",
-    "surface": "amp callbacks cells dataset model optimizer_subclasses optimizers wrappers",
+    "surface": "amp callbacks cells dataset model numpy optimizer_subclasses optimizers wrappers",
 }
 _VERIFIES = "verify runs its simulated ranks on the CPU"
 _HAS_HOST_TENSORS = "it gives plain torch a tensor on the host"
