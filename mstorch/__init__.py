@@ -23,10 +23,13 @@ if TYPE_CHECKING:
         compat,
         context,
         dataset,
+        log,
         mint,
         nn,
+        numpy,
         ops,
         parallel,
+        profiler,
         runtime,
         train,
     )
