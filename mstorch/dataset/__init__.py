@@ -1,5 +1,8 @@
 """Data sets: sources of rows, and steps that transform, shuffle and batch them."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from .._missing import explain_missing
 from . import config, transforms, vision
 from ._files import (
@@ -22,6 +25,12 @@ from .samplers import (
     WeightedRandomSampler,
 )
 
+if TYPE_CHECKING:
+    from ._records.mind_dataset import MindDataset
+    from ._records.order import Shuffle
+    from ._records.schema import Schema
+    from ._records.tf_dataset import TFRecordDataset
+
 __all__ = [
     "Cifar10Dataset",
     "Cifar100Dataset",
@@ -30,13 +39,17 @@ __all__ = [
     "FashionMnistDataset",
     "GeneratorDataset",
     "ImageFolderDataset",
+    "MindDataset",
     "MnistDataset",
     "NumpySlicesDataset",
     "RandomSampler",
     "Sampler",
+    "Schema",
     "SequentialSampler",
+    "Shuffle",
     "SubsetRandomSampler",
     "SubsetSampler",
+    "TFRecordDataset",
     "WeightedRandomSampler",
     "config",
     "transforms",
@@ -44,5 +57,18 @@ __all__ = [
     "zip",
 ]
 
+_IN_RECORDS = {
+    "MindDataset": "mind_dataset",
+    "Schema": "schema",
+    "Shuffle": "order",
+    "TFRecordDataset": "tf_dataset",
+}
 
-explain_missing(__name__)
+
+def _on_first_use(name: str) -> object:
+    """Only a program that reads record files loads their formats, and SQLite."""
+    module = _IN_RECORDS.get(name)
+    return module and getattr(import_module(f"._records.{module}", __name__), name)
+
+
+explain_missing(__name__, _on_first_use)

@@ -1,0 +1,1 @@
+"""The MindRecord and TFRecord formats, and the data sets that read them."""

@@ -1,0 +1,35 @@
+"""MindRecord's packed integers: a count, two bits of width for each, then each at its width."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_PLACES = np.array([6, 4, 2, 0])  # of the four width codes in a byte
+_WIDTHS = 1 << (np.arange(256)[:, None] >> _PLACES & 3)  # in bytes, for each byte of codes
+_SPARE_BITS = 64 - 8 * _WIDTHS
+_LIMITS = np.array([2**7, 2**15, 2**31])
+
+
+def unpack_integers(data: bytes, start: int, stop: int) -> np.ndarray:
+    """The int64 values in `data[start:stop]`. At least eight bytes must come before `start`."""
+    count = int.from_bytes(data[start : start + 4], "big")
+    first = start + 4 + (count + 3) // 4
+    if first + count > stop:
+        raise ValueError(f"an array of {stop - start} bytes claims {count} integers")
+    codes = np.frombuffer(data, np.uint8, first - start - 4, start + 4)
+    ends = _WIDTHS.take(codes, 0).ravel()[:count].cumsum()
+    if first + (ends[-1] if count else 0) != stop:
+        raise ValueError("an array's integers do not have the length that it states")
+    # Each value is the high end of the eight bytes that end with it, so a shift extends its sign.
+    words = np.ndarray(stop - first + 1, "<i8", data, first - 8, (1,))[ends]
+    words >>= _SPARE_BITS.take(codes, 0).ravel()[:count]
+    return words
+
+
+def pack_integers(array: np.ndarray) -> bytes:
+    values = np.ascontiguousarray(array, "<i8").ravel()
+    codes = _LIMITS.searchsorted(values ^ values >> 63, "right")
+    padded = np.concatenate([codes, np.zeros(-len(codes) % 4, codes.dtype)])
+    widths = (padded.reshape(-1, 4) << _PLACES).sum(1).astype(np.uint8)
+    kept = values.view(np.uint8).reshape(-1, 8)[np.arange(8) < 1 << codes[:, None]]
+    return len(values).to_bytes(4, "big") + widths.tobytes() + kept.tobytes()
