@@ -23,16 +23,17 @@ if TYPE_CHECKING:
         compat,
         context,
         dataset,
-        log,
+        mindrecord,
         mint,
         nn,
-        numpy,
         ops,
         parallel,
-        profiler,
         runtime,
         train,
     )
+    from . import log as log
+    from . import numpy as numpy
+    from . import profiler as profiler
     from ._planning.explanation import explain
     from ._planning.recording import record
     from ._planning.verification import verify
@@ -200,6 +201,7 @@ __all__ = [
     "load_param_into_net",
     "long",
     "merge_sliced_parameter",
+    "mindrecord",
     "mint",
     "ms_class",
     "ms_function",
