@@ -14,7 +14,7 @@ from mstorch.dataset import vision
 from mstorch.parallel import _utils
 from mstorch.parallel._auto_parallel_context import auto_parallel_context
 from mstorch.profiler import Profiler
-from mstorch.train.train_thor import ConvertModelUtils
+from mstorch.train.train_thor import ConvertNetUtils
 from support import close, cut, leaf, matches, normal, on_ranks
 
 X = normal(4, 5, 3)
@@ -62,7 +62,7 @@ def test_float_status_sees_every_shard(value):
     matches(lambda: ops.FloatStatus()(cut(x, 2, 1, 1)), np.float32([value != 2]), 2)
 
 
-@pytest.mark.parametrize("use", [ConvertModelUtils, nn.thor, ops.NPUGetFloatStatus()])
+@pytest.mark.parametrize("use", [ConvertNetUtils, nn.thor, ops.NPUGetFloatStatus()])
 def test_a_name_that_only_imports_raises_when_it_is_used(use):
     with pytest.raises(NotImplementedError, match=r"at test_program_names\.py:\d+"):
         use()

@@ -108,6 +108,7 @@ class EmbeddingLookup(Cell):
     way the table is on the rank's device. The primitives are `embeddinglookup` and `gatherv2`,
     in that order. `field_slice` needs `manual_shapes`: the rows of each device's block, which
     its share of the id columns must stay within. `max_norm` limits the norm of each result.
+    `vocab_cache_size` has no effect, since the table is not on a parameter server.
     """
 
     BATCH_SLICE = "batch_slice"
@@ -126,6 +127,8 @@ class EmbeddingLookup(Cell):
         max_norm: float | None = None,
         sparse: bool = True,
         dtype: torch.dtype = torch.float32,
+        *,
+        vocab_cache_size: int = 0,
     ) -> None:
         super().__init__()
         check_positive(self, vocab_size=vocab_size, embedding_size=embedding_size)
