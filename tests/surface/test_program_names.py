@@ -52,6 +52,7 @@ def test_small_layers():
     resized = torch.nn.functional.interpolate(torch.tensor(images), (8, 10), mode="bilinear")
     close(nn.ResizeBilinear(True)(Tensor(images), scale_factor=2), resized)
     close(nn.MatMul(transpose_x2=True)(Tensor(X), Tensor(b)), X @ b.T)
+    close(nn.wrap.cell_wrapper._VirtualDatasetCell(nn.MatMul())(Tensor(X), Tensor(b.T)), X @ b.T)
     close(ops.tuple_to_array(ops.functional.make_range(3)), np.arange(3))
 
 

@@ -76,6 +76,13 @@ class VirtualDatasetCellTriple(Cell):
         return self._backbone(a, b, c)
 
 
+class _VirtualDatasetCell(VirtualDatasetCellTriple):
+    """The same for any number of inputs. Real programs import this private name of MindSpore's."""
+
+    def construct(self, *inputs: Any) -> Any:
+        return self._backbone(*inputs)
+
+
 class ForwardValueAndGrad(Cell):
     """Returns the output of `network`, and its gradients as `GradOperation` gives them."""
 
