@@ -188,6 +188,7 @@ def test_a_rank_that_exits_during_a_save(tmp_path, monkeypatch):  # U22
     assert len(os.listdir(tmp_path / "20")) == 3
 
 
+@pytest.mark.slow
 def test_kills_lose_no_committed_checkpoint(tmp_path):
     script = [sys.executable, PROGRAMS / "killed_saves.py", tmp_path, "4"]
     done = subprocess.run(
@@ -196,6 +197,7 @@ def test_kills_lose_no_committed_checkpoint(tmp_path):
     assert done.returncode == 0 and "4 kills" in done.stdout, done.stdout + done.stderr[-4000:]
 
 
+@pytest.mark.slow
 def test_the_language_model_resumes_after_a_restart(tmp_path):
     """Rank 1 is killed before its second save. The job ends as one on a single device does."""
     (tmp_path / "text").write_text(" ".join(f"w{i * i % 53}" for i in range(1500)))

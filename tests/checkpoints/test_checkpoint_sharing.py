@@ -122,6 +122,7 @@ def test_model_checkpoint_writes_in_the_background_and_waits_at_the_end(tmp_path
     assert threads == {"mstorch save"}
 
 
+@pytest.mark.slow
 def test_in_processes_with_sigterm_and_an_exit_during_a_save(tmp_path):
     assert launch(2, PROGRAMS / "preempted_saves.py", tmp_path).stdout.count("all is well") == 2
     net = network()

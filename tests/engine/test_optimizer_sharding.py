@@ -272,6 +272,7 @@ def test_a_rank_holds_its_share_of_the_state(mode, optimizer):
         assert held <= 0.26 * in_all
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     assert launch(4, PROGRAMS / "sharding_in_processes.py").stdout.count("passed") == 4
 

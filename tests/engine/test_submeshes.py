@@ -102,6 +102,7 @@ def test_two_stages_train_as_one_device(transport, parts):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS[1:])
+@pytest.mark.slow
 def test_in_real_processes(transport):
     assert launch(4, PROGRAMS / "submeshes.py", transport).stdout.count("passed") == 4
 

@@ -107,6 +107,7 @@ def test_language_model_beats_the_unigram_baseline():
     assert "The first steps equal those of one device." in out and "Plan for rank 0 of 2" in out
 
 
+@pytest.mark.slow
 def test_wide_and_deep_reaches_one_auc_on_any_ranks():
     def auc(ranks, mode):
         out = launch(

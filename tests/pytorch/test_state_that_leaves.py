@@ -178,6 +178,7 @@ def test_save_pretrained_refuses_shards_before_it_writes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.slow
 def test_in_real_processes(tmp_path):
     dcp.save(dcp_state(*trained(seeded())), checkpoint_id=tmp_path / "one")
     launch(2, PROGRAMS / "with_torch_distributed.py", tmp_path)

@@ -190,6 +190,7 @@ def test_multihead_attention(options):
     compare(program, net, {"": "colwise", "out_proj": "rowwise"}, 4, 2, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_in_real_processes(tmp_path):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
