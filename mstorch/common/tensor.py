@@ -16,7 +16,7 @@ import torch
 
 from .._rules.indexing.entries import pick, put, put_rows
 from .._rules.reduction import segments
-from .._runtime.base import ShapeError, lasting, no_dispatch, upload, user_line
+from .._runtime.base import ShapeError, constant, lasting, no_dispatch, upload, user_line
 from .._runtime.base.torch_private import dispatch_is_off, is_checkpoint_code, never_compile
 from .._runtime.dispatch import dispatch, resolved
 from .._runtime.state import current
@@ -60,8 +60,7 @@ def copy_of(data: Any, dtype: Any = None) -> Any:
         return tag(lasting(source.shape, dtype or source.dtype, rank.device).copy_(source), None)
     if not isinstance(data, (list, bool, int, float, complex)):
         raise TypeError(f"Tensor at {user_line()} takes numbers, arrays or tensors, not {data!r}.")
-    made = torch.tensor(data, dtype=dtype, device=device and "cpu")
-    return tag(upload(made, device) if device else made, None)
+    return tag(constant(data, device, dtype) if device else torch.tensor(data, dtype=dtype), None)
 
 
 def _nested_values(items: Any) -> Any:

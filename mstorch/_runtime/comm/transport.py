@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -18,7 +18,7 @@ from .watchdog import Watchdog
 T = TypeVar("T")
 Group = tuple[int, ...]
 Wait = Callable[[], T]
-Pieces = Sequence[Tensor]
+Pieces = packing.Pieces
 
 # Messages keep their order only within a channel. Mirrors run behind the other collectives, sends
 # go ahead of them, and SIDE carries Python objects.

@@ -15,9 +15,9 @@ from ..base import (
     Function,
     Kwargs,
     ParallelError,
+    constant,
     map_tensors,
     tensors_in,
-    upload,
     user_line,
     with_tensors,
 )
@@ -75,7 +75,7 @@ class SplitInputs(dict[int, tuple[Tensor, Tensor]]):
 
 def call_of(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> OpCall:
     """With arrays and DTensors as tensors of ours, and keywords in a fixed order."""
-    args = [upload(torch.tensor(a), rank.device) if type(a) is np.ndarray else a for a in args]
+    args = [constant(a, rank.device) if type(a) is np.ndarray else a for a in args]
     if len(kwargs) > 1:
         first = [name for name in _KEYWORDS.split() if name in kwargs]
         kwargs = {name: kwargs[name] for name in (*first, *kwargs)}

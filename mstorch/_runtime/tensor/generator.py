@@ -110,8 +110,10 @@ def compare_digests(rank: Rank, digests: Sequence[int | None]) -> None:
     """Generators that are known to be equal need no exchange at the step's first draw."""
     if None not in digests and len(set(digests)) == 1:
         streams, now = rank.caches[Streams], get_state(rank.device)
-        if now.seed in streams.by_ticket and _digest(streams.find(now).state) == digests[0]:
-            streams.leave_ticket(rank, now, streams.find(now)._replace(is_shared=True))
+        if now.seed in streams.by_ticket:
+            stream = streams.find(now)
+            if _digest(stream.state) == digests[0]:
+                streams.leave_ticket(rank, now, stream._replace(is_shared=True))
 
 
 def _of_rank_0(rank: Rank, streams: Streams, state: State) -> State:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._runtime.base import user_line
-from ..._runtime.base.torch_private import module_tables
 from ..cell import Cell, prefix_names
 
 if TYPE_CHECKING:
@@ -19,24 +18,20 @@ __all__ = ["CellDict", "CellList", "SequentialCell"]
 
 
 class _Container(Cell):
-    @property
-    def _children(self) -> dict[str, Any]:
-        return module_tables(self)[2]
-
     def _put(self, name: str, cell: Any) -> None:
         if not isinstance(cell, torch.nn.Module):
             raise TypeError(f"{type(self).__name__} at {user_line()} holds Cells, not {cell!r}.")
-        self._children[name] = cell
+        self._cells[name] = cell
         if self._auto_prefix:
             prefix_names(cell, f"{self._prefix}{name}.")
 
     def __len__(self) -> int:
-        return len(self._children)
+        return len(self._cells)
 
 
 class _Sequence(_Container):
     def _refill(self, cells: Iterable[Any]) -> None:
-        self._children.clear()
+        self._cells.clear()
         self.extend(cells)
 
     def append(self, cell: torch.nn.Module) -> None:
@@ -58,17 +53,17 @@ class _Sequence(_Container):
         self._refill(cells)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._children.values())
+        return iter(self._cells.values())
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
             return list(self)[index]
         part = type(self)()
-        part._children.update(list(self._children.items())[index])  # with no renaming
+        part._cells.update(list(self._cells.items())[index])  # with no renaming
         return part
 
     def __setitem__(self, index: int, cell: torch.nn.Module) -> None:
-        self._put(list(self._children)[index], cell)
+        self._put(list(self._cells)[index], cell)
 
     def __delitem__(self, index: int | slice) -> None:
         cells = list(self)
@@ -117,33 +112,33 @@ class CellDict(_Container):
         self._put(key, cell)
 
     def __getitem__(self, key: str) -> Any:
-        return self._children[key]
+        return self._cells[key]
 
     def __delitem__(self, key: str) -> None:
-        del self._children[key]
+        del self._cells[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._children)
+        return iter(self._cells)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._children
+        return key in self._cells
 
     def pop(self, key: str) -> Any:
         """Remove the cell of this name, and return it."""
-        return self._children.pop(key)
+        return self._cells.pop(key)
 
     def clear(self) -> None:
         """Remove all cells."""
-        self._children.clear()
+        self._cells.clear()
 
     def keys(self) -> KeysView[str]:
         """The names, in the order of insertion."""
-        return self._children.keys()
+        return self._cells.keys()
 
     def values(self) -> ValuesView[Any]:
         """The cells, in the order of insertion."""
-        return self._children.values()
+        return self._cells.values()
 
     def items(self) -> ItemsView[str, Any]:
         """The (name, cell) pairs, in the order of insertion."""
-        return self._children.items()
+        return self._cells.items()

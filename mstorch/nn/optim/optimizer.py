@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial, reduce
 from typing import Any
 
@@ -43,13 +42,10 @@ def as_state(item: Parameter, name: str) -> Parameter:
     return item
 
 
-@contextmanager
-def _in_type_of_state(
-    weights: Shards, grads: list[Any], slots: list[Shards]
-) -> Iterator[tuple[Shards, list[Any]]]:
-    """Weights and gradients that are as wide as their state. The weights are written back."""
-    wide = list(weights) if slots else weights
-    for i, (weight, *state) in enumerate(zip(weights, *slots) if slots else ()):
+def _widened(weights: Shards, grads: list[Any], slots: list[Shards]) -> Shards:
+    """The weights, or copies as wide as their state. Their entries in `grads` are widened too."""
+    wide = list(weights)
+    for i, (weight, *state) in enumerate(zip(weights, *slots)):
         dtype = reduce(torch.promote_types, [item.dtype for item in state])
         for item in state:
             if item.dtype != dtype:
@@ -57,10 +53,7 @@ def _in_type_of_state(
         if dtype != weight.dtype and weight.is_floating_point():
             wide[i] = tag(weight.detach().to(dtype), layout_of(weight))
             grads[i] = grads[i].to(dtype) if isinstance(grads[i], torch.Tensor) else grads[i]
-    yield wide, grads
-    for weight, updated in zip(weights, wide) if slots else ():
-        if updated is not weight:
-            weight.copy_(updated)
+    return wide
 
 
 class Optimizer(SubclassSupport):
@@ -161,8 +154,11 @@ class Optimizer(SubclassSupport):
             grads = [gradient_for(rank, grad, weight) for grad, weight in zip(gradients, weights)]
             slots = self._state(rank, weights)
             before_write(rank, held)
-            with _in_type_of_state(weights, grads, slots if self._is_state_given else []) as wide:
-                self._update_all(step + 1, rates, decays, *wide, slots)
+            wide = _widened(weights, grads, slots) if self._is_state_given and slots else weights
+            self._update_all(step + 1, rates, decays, wide, grads, slots)
+            for weight, updated in () if wide is weights else zip(weights, wide):
+                if updated is not weight:
+                    weight.copy_(updated)
             gather_updates(rank, held, weights)
             if rank.is_dry_run:
                 return True
