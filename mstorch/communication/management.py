@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+from .._launchers import seat
+from .._missing import NotOffered
 from .._runtime.base import ParallelError, user_line
 from .._runtime.dispatch import follow_debug_switch
 from .._runtime.manual import collectives
@@ -18,9 +20,13 @@ __all__ = [
     "GlobalComm",
     "create_group",
     "destroy_group",
+    "get_group_rank_from_world_rank",
     "get_group_size",
     "get_local_rank",
+    "get_local_rank_size",
+    "get_process_group_ranks",
     "get_rank",
+    "get_world_rank_from_group_rank",
     "init",
     "release",
 ]
@@ -31,9 +37,10 @@ _BACKENDS = ("nccl", "gloo", "hccl", "mccl")
 
 
 class GlobalComm:
-    """Holds `WORLD_COMM_GROUP`, the name of the group of all ranks."""
+    """The name of the group of all ranks, and whether this process has called `init`."""
 
     WORLD_COMM_GROUP = HCCL_WORLD_COMM_GROUP
+    INITED = False
 
 
 def init(
@@ -59,11 +66,13 @@ def init(
     process_group.init(current(), backend_name, timeout, check_collectives)
     if current().mesh.is_process:
         follow_debug_switch(current())
+        GlobalComm.INITED = True
 
 
 def release() -> None:
     """Close the process group. This also happens when the program ends."""
     process_group.leave(current(), user_line())
+    GlobalComm.INITED &= not current().mesh.is_process
 
 
 def _members(group: str) -> tuple[int, ...]:
@@ -83,9 +92,43 @@ def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
     return len(_members(group))
 
 
-def get_local_rank() -> int:
+def get_process_group_ranks(group: str = GlobalComm.WORLD_COMM_GROUP) -> list[int]:
+    """The ranks of the world that are in a group."""
+    return list(_members(group))
+
+
+def get_group_rank_from_world_rank(world_rank_id: int, group: str) -> int:
+    """A rank's position in a group."""
+    if world_rank_id not in _members(group):
+        raise ParallelError(f"At {user_line()}, rank {world_rank_id!r} is not in {group!r}.")
+    return _members(group).index(world_rank_id)
+
+
+def get_world_rank_from_group_rank(group: str, group_rank_id: int) -> int:
+    """The rank of the world at a position of a group."""
+    if group_rank_id not in range(len(members := _members(group))):
+        raise ParallelError(
+            f"At {user_line()}, {group!r} has {len(members)} ranks, so none at {group_rank_id!r}."
+        )
+    return members[group_rank_id]
+
+
+def _of_world(caller: str, group: str) -> None:
+    if group not in collectives.WORLD_NAMES:
+        raise NotOffered(f"{caller} at {user_line()} knows only the world, not {group!r}.")
+
+
+def get_local_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
     """This rank's position on its host."""
+    _of_world("get_local_rank", group)
     return (devices.local_rank_of_process() or 0) if current().mesh.is_process else current().index
+
+
+def get_local_rank_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
+    """The number of ranks on this host."""
+    _of_world("get_local_rank_size", group)
+    found = seat() if current().mesh.is_process else None
+    return (found and found.local_size) or get_group_size()
 
 
 def create_group(group: str, rank_ids: Sequence[int], options: Any = None) -> None:

@@ -198,7 +198,9 @@ from .._runtime.base import user_line
 from .._runtime.dispatch import dispatch
 from .._runtime.state import current
 from ..ops._types import Ints, Result, Scalar, Sizes
+from . import distributed as distributed
 from . import nn
+from . import optim as optim
 
 arange = ops.arange
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base import ParallelError, ShapeError, no_dispatch, user_line
-from ..comm import Group
+from ..comm import Group, check_messages
 from ..dispatch import resolved
 from ..redistribute import Peers, SparseGrad, gather_rows, linear, takes_rows, unchanged
 from ..state import Rank, current, require_world
@@ -168,3 +168,25 @@ def all_to_all(peers: Peers, x: Tensor, count: int, split: int, join: int) -> Te
     length = x.shape[split] // count
     arriving = length if split % x.ndim == join % x.ndim else x.shape[join]
     return peers.all_to_all(x, [length] * count, [arriving] * count, split, join)
+
+
+@_manual
+def exchange_rows(peers: Peers, x: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+    """Member i gets the next `sends[i]` rows. The members first compare what they expect."""
+    _check_split("all_to_all", x, 0, 1)
+    own = x.dtype, tuple(x.shape[1:]), len(x), sends, receives
+    members = [own] if peers.rank.is_dry_run else peers.all_gather_object(own)
+    for peer, (*_, rows, sent, awaited) in zip(peers.group, members):
+        sizes = [*sent, *awaited]
+        if not len(sent) == len(awaited) == peers.size or min(sizes) < 0 or sum(sent) != rows:
+            raise ShapeError(
+                f"all_to_all at {user_line()}: in a group of {peers.size}, rank {peer} cannot send "
+                f"its {rows} rows as {sent} and receive {awaited}."
+            )
+    if len(members) == peers.size:
+        described = [
+            [[f"{dtype} {(n, *row)}" for n in side] for side in sides]
+            for dtype, row, _, *sides in members
+        ]
+        check_messages("all_to_all", peers.group, described)
+    return peers.all_to_all(x, sends, receives)
