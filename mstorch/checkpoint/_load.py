@@ -110,10 +110,14 @@ class _PendingLoad:
         """A tensor is found by its path, or else by its name. Returns the paths not found."""
         state, missing = module.state_dict(keep_vars=True), []
         tree, names = self.saved.tree(section, self.me), names_by_path(module, state)
-        saved = entries(tree) if tree else {}
+        saved, released = entries(tree) if tree else {}, names_by_path(module, state, True)
         for path, tensor in state.items():
             owner, _, attribute = path.rpartition(".")
-            key = key_of(saved.get(path)) or self.saved.index["names"].get(names.get(path))
+            key = key_of(saved.get(path))
+            if key is None and released.get(path) != names.get(path):  # A path may end in a name.
+                key = key_of(saved.get(path.removesuffix(names[path]) + released[path]))
+            for known in (names, released):
+                key = key or self.saved.index["names"].get(known.get(path))
             if attribute == "_extra_state" and path in saved:
                 setter = module.get_submodule(owner).set_extra_state
                 self.changes.append(partial(setter, self.plain(saved[path], self.me)))

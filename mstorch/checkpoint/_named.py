@@ -16,7 +16,7 @@ from .._runtime.tensor import Role, global_shape, held_layout, is_sharded, role_
 from .._runtime.tensor.consistency import digest
 from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Layout, Shape, block_of, count_of
-from ..common.parameter import UNNAMED, Parameter
+from ..common.parameter import UNNAMED, Parameter, released_name
 from ..nn.cell import Cell
 from ._live import assign, assign_shard, global_shape_of, held_by, is_lazy, new_tensor
 from ._participants import Participants
@@ -32,22 +32,41 @@ def refuse_encryption(key: bytes | None) -> None:
         raise NotOffered(f"The call at {user_line()} gives a key, but no file is ever encrypted.")
 
 
-def names_by_path(net: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
+def names_by_path(
+    net: torch.nn.Module, state: Mapping[str, Any], as_released: bool = False
+) -> dict[str, str]:
     """In a Cell, a Parameter goes by its own name. Any other tensor goes by its path."""
     names: dict[str, str] = {}
     owners: dict[str, Any] = {}
     for path, tensor in state.items():
         if isinstance(tensor, torch.Tensor):
-            name = tensor.name if isinstance(net, Cell) and isinstance(tensor, Parameter) else path
+            name = path
+            if isinstance(net, Cell) and isinstance(tensor, Parameter):
+                name = released_name(tensor, tensor.name) if as_released else tensor.name
             usable = name != UNNAMED and owners.setdefault(name, tensor) is tensor
             names[path] = name if usable else path
     return names
 
 
-def named_tensors(net: torch.nn.Module) -> dict[str, Any]:
+def named_tensors(net: torch.nn.Module, as_released: bool = False) -> dict[str, Any]:
     state = net.state_dict(keep_vars=True)
     state |= net.named_parameters()  # SGD has some that only MindSpore's files hold.
-    return {name: state[path] for path, name in names_by_path(net, state).items()}
+    return {name: state[path] for path, name in names_by_path(net, state, as_released).items()}
+
+
+def _targets_for(net: torch.nn.Module, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The net's tensors by their names, or by the release's if the values have more of those.
+
+    `0.weight` is the end of many names, so only the release's longer ones count with a prefix.
+    """
+    now = named_tensors(net)
+    if not any(getattr(tensor, "_spellings", ("",))[0] for tensor in now.values()):
+        return now
+    then = named_tensors(net, as_released=True)
+    ends = {name.split(".", n)[-1] for name in values for n in range(name.count(".") + 1)}
+    changed = [n for n in now.keys() | then.keys() if now.get(n) is not then.get(n)]
+    found_now = sum(name in now and name in values for name in changed)
+    return then if sum(name in then and name in ends for name in changed) > found_now else now
 
 
 def as_parameter(rank: Rank, name: str, stored: StoredTensor) -> Parameter:
@@ -221,8 +240,8 @@ def load_by_name(
     rank: Rank, net: torch.nn.Module, given: Mapping[str, Any], strict: bool, every: bool = False
 ) -> tuple[list[str], list[str]]:
     """`given` holds tensors, strings, or what files hold. With `every`, none may be missing."""
-    targets = named_tensors(net)
     values = {name: value for name, value in given.items() if not isinstance(value, str)}
+    targets = _targets_for(net, values)
     found = _matches(targets, values, strict, f"{getattr(net, 'base_model_prefix', '')}.")
     once = {id(targets[name]): name for name in reversed(found)}  # A tied tensor has many names.
     chosen = {name: values[found[name]] for name in reversed(once.values())}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from .._missing import NotOffered
 from .._runtime.base import ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off
 from .._runtime.dispatch import dispatch, rewrite, shard_in_place
@@ -24,6 +26,7 @@ from .._runtime.tensor import (
     replace_data,
 )
 from . import _optimizer_state, _pickling
+from ._param_info import SHARED, DetachedInfo, Notes, ParamInfo
 from .initializer import initializer
 from .tensor import Tensor, copy_of
 
@@ -32,7 +35,7 @@ __all__ = ["Parameter", "ParameterTuple"]
 P = TypeVar("P", bound="Parameter")
 
 UNNAMED = "Parameter"
-_OPTIONS = ("_name", "layerwise_parallel", "parallel_optimizer")
+_OPTIONS = ("_name", "_spellings", "layerwise_parallel", "parallel_optimizer")
 
 _NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
 _ADD_PARAM_GROUP = inspect.unwrap(torch.optim.Optimizer.add_param_group).__code__
@@ -51,6 +54,15 @@ class Parameter(Tensor):
     """
 
     _is_param = True
+    # The end of a name that a container has guessed, and that end in the release: see `nn._names`.
+    _spellings = ("", "")
+
+    # Programs copy these from a weight to its state. They have no effect.
+    cache_enable = is_param_ps = init_in_server = is_init = sliced = False
+    parallel_optimizer_comm_recompute = False
+    requires_aggr = True
+    comm_fusion = 0
+    cache_shape: Sequence[int] = ()
 
     def __new__(
         cls: type[P],
@@ -90,6 +102,25 @@ class Parameter(Tensor):
     @name.setter
     def name(self, value: str) -> None:
         self._name = value
+
+    @property
+    def param_info(self) -> ParamInfo:
+        """The name and options. Assigning a `clone()` of another's gives this parameter those."""
+        return ParamInfo(self)
+
+    @param_info.setter
+    def param_info(self, info: ParamInfo | DetachedInfo) -> None:
+        options = {name: getattr(info, name) for name in SHARED}
+        trains = options.pop("requires_grad") and (self.is_floating_point() or self.is_complex())
+        for name, value in options.items():
+            setattr(self, name, value)
+        with no_dispatch():
+            self.requires_grad_(trains)
+
+    def add_pipeline_stage(self, stage: int) -> None:
+        """Accepted for stage 0, which is the only one."""
+        if stage != 0:
+            raise NotOffered(f"At {user_line()}, {self.name} cannot be in pipeline stage {stage}.")
 
     @property
     def data(self) -> Any:
@@ -176,6 +207,7 @@ class Parameter(Tensor):
 
 
 _pickling.allow_loading(Tensor, Parameter)
+torch.serialization.add_safe_globals([Notes])
 
 
 @rewrite(torch.Tensor.module_load, everywhere=True)
@@ -184,12 +216,40 @@ def _module_load(self: torch.Tensor, other: torch.Tensor, assign: bool = False) 
     return torch.detach(other if assign else self.copy_(other))
 
 
+def released_name(tensor: object, name: str) -> str:
+    """What the release called a tensor that is `name` now."""
+    now, then = getattr(tensor, "_spellings", ("", ""))
+    is_guessed = name.endswith(now) and name != then  # A program may have renamed it.
+    return name.removesuffix(now) + then if is_guessed else name
+
+
+def named_after(weight: object, state: P) -> P:
+    """Note that the name of `state` ends in the weight's."""
+    if isinstance(weight, Parameter) and weight._spellings[0]:
+        state._spellings = weight._spellings
+    return state
+
+
+def keep_names_apart(parameters: Sequence[object]) -> bool:
+    """If a guessed name is taken twice, give all their released names. Returns whether it was."""
+    distinct = {id(p): p for p in parameters if isinstance(p, Parameter)}.values()
+    guessed = [p for p in distinct if p._spellings[0]]
+    counts = Counter(p.name for p in distinct) if guessed else Counter()
+    if all(counts[p.name] == 1 for p in guessed):
+        return False
+    for parameter in guessed:
+        parameter.name = released_name(parameter, parameter.name)
+        del parameter._spellings
+    return True
+
+
 def like(model: Any, init: Any, lazy: bool = False) -> Parameter:
     """A Parameter that has the attributes of another and, unless it stays lazy, its layout."""
     data = initializer(init, tuple(model.shape), model.dtype)
     result = Parameter(
         data, model.name, model.requires_grad, getattr(model, "layerwise_parallel", False)
     )
+    named_after(model, result)
     with no_dispatch():
         if _is_lazy(result) and result.device != model.device:
             pending = result._pending
@@ -205,6 +265,7 @@ class ParameterTuple(tuple):
 
     def __new__(cls, iterable: Iterable[Any]) -> ParameterTuple:
         self = super().__new__(cls, iterable)
+        keep_names_apart(self)
         named: dict[str, Any] = {}
         for item in self:
             if not isinstance(item, torch.nn.Parameter):

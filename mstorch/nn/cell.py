@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator, ValuesView
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from .._planning.auto_sharding import call_root, saving_plan
 from .._planning.explanation import compile_net
-from .._runtime.base import map_tensors, tensors_in, user_line, with_tensors
+from .._runtime.base import map_tensors, package_of, tensors_in, user_line, with_tensors
 from .._runtime.base.torch_private import has_forward_hooks, module_tables, running_wrapper
 from .._runtime.data_parallel import refuse_wrapper
 from .._runtime.state import current, local, position
 from .._runtime.step import options_of, recomputed, with_gradient
 from .._runtime.tensor import dtensor, is_sharded
-from ..common.parameter import UNNAMED, Parameter, ParameterTuple
+from ..common.parameter import UNNAMED, Parameter, ParameterTuple, released_name
+from ..ops import Cast
 from ..ops._sharded import Sharded
 from ._kept_graphs import watch_graph
+from ._names import check_guesses, name_child, prefix_names
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -57,6 +61,13 @@ class Cell(torch.nn.Module):
     _has_bprop = False
     _recomputes = False
     _sharded: Sharded | None = None
+    # Members that MindSpore gives every cell. A class attribute would hide a child of its name.
+    _defaults: ClassVar[dict[str, object]] = {
+        "cast": Cast(),
+        "phase": "train",
+        "pipeline_stage": 0,
+        "param_prefix": "",
+    }
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, Any] | None = None) -> None:
         super().__init__()
@@ -145,11 +156,22 @@ class Cell(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         own = self.__dict__  # Every layer reads its weights here, so they spare torch's method.
         value = own["_parameters"].get(name) if "_parameters" in own else None
-        value = super().__getattr__(name) if value is None else value
+        if value is None:
+            try:
+                value = super().__getattr__(name)
+            except AttributeError:
+                # torch asks whether a name is free before it registers a member.
+                if name not in self._defaults or package_of(sys._getframe(1)) == "torch":
+                    raise
+                return self._default(name)
         if not (self._casting and isinstance(value, torch.nn.Parameter)):
             return value
         # Any other parameter without a gradient may be a statistic, which is written to.
         return self._cast(value) if value.requires_grad or name in _WEIGHT_NAMES else value
+
+    def _default(self, name: str) -> object:
+        """The cell's own copy, since a program may give the operator a strategy."""
+        return vars(self).setdefault(name, copy.deepcopy(self._defaults[name]))
 
     def __setattr__(self, name: str, value: Any) -> None:
         parameters = vars(self).get("_parameters", {})
@@ -159,7 +181,7 @@ class Cell(torch.nn.Module):
             vars(self)[name] = value  # What `shard` returned: another name, not another child.
             return
         elif isinstance(value, torch.nn.Module) and vars(self).get("_auto_prefix"):
-            prefix_names(value, f"{name}.")
+            name_child(self, value, f"{name}.")
         elif (
             isinstance(value, (tuple, list))
             and value
@@ -170,6 +192,8 @@ class Cell(torch.nn.Module):
             parameters[name].set_data(value)
             return
         super().__setattr__(name, value)
+        if isinstance(value, (Parameter, torch.nn.Module)):
+            check_guesses(self)
 
     def _register_all(self, attribute: str, items: Any) -> None:
         table = module_tables(self)[0]
@@ -217,6 +241,21 @@ class Cell(torch.nn.Module):
         ParameterTuple(parameter for _, parameter in pairs)
         return OrderedDict((parameter.name or path, parameter) for path, parameter in pairs)
 
+    def check_names(self) -> None:
+        """Raise if two parameters have one name."""
+        ParameterTuple(self.get_parameters())
+
+    def check_names_and_refresh_name(self) -> None:
+        """If two parameters have one name, name all by their paths."""
+        names = [parameter.name for parameter in self.get_parameters()]
+        if len(set(names)) < len(names):
+            self.update_parameters_name()
+
+    def update_cell_prefix(self) -> None:
+        """Set each descendant's `param_prefix` to its path from this cell."""
+        for path, cell in self.cells_and_names():
+            vars(cell)["param_prefix"] = path
+
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
         """Accepted and without effect: each parameter is initialized when it is first used."""
 
@@ -224,6 +263,14 @@ class Cell(torch.nn.Module):
     def _cells(self) -> dict[str, Any]:
         """MindSpore's name for the table of children."""
         return module_tables(self)[2]
+
+    @property
+    def _params(self) -> dict[str, Any]:
+        """MindSpore's name for the table of the cell's own parameters."""
+        return module_tables(self)[0]
+
+    def _get_attr_from_cell(self, network: object) -> None:
+        """Wrappers call this to take over the compiler's options, of which there are none."""
 
     def cells(self) -> ValuesView[Any]:
         """The direct children."""
@@ -348,6 +395,10 @@ class Cell(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Accept the dotted names of a ParameterTuple, which torch takes for missing children."""
+        for key, parameter in module_tables(self)[0].items():  # An optimizer's keys are names.
+            released = prefix + released_name(parameter, key)
+            if prefix + key not in state_dict and released in state_dict:
+                state_dict[prefix + key] = state_dict.pop(released)
         state_dict.update(dtensor.adopt_stored(current(), state_dict))
         super()._load_from_state_dict(state_dict, prefix, *args)
         own, unexpected = {prefix + name for name in module_tables(self)[0]}, args[3]
@@ -384,13 +435,3 @@ def _by_input(cell: Cell, args: tuple[Any, ...], answer: Any, count: int) -> lis
             f"each of the {len(args)} inputs, not {len(answers)}."
         )
     return answers
-
-
-def prefix_names(module: torch.nn.Module, prefix: str, recurse: bool = True) -> None:
-    """Name each parameter of `module` by `prefix` and its attribute path."""
-    for path, child in module.named_modules():
-        if isinstance(child, Cell) and (recurse or not path):
-            child._prefix = f"{prefix}{path}." if path else prefix
-    for path, parameter in module.named_parameters(recurse=recurse):
-        if isinstance(parameter, Parameter):
-            parameter.name = prefix + path

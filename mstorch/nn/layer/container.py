@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._runtime.base import user_line
-from ..cell import Cell, prefix_names
+from .._names import check_guesses, guessed_prefix, name_child
+from ..cell import Cell
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -18,12 +19,14 @@ __all__ = ["CellDict", "CellList", "SequentialCell"]
 
 
 class _Container(Cell):
-    def _put(self, name: str, cell: Any) -> None:
+    def _put(self, name: str, cell: Any, guess: str | None = None) -> None:
         if not isinstance(cell, torch.nn.Module):
             raise TypeError(f"{type(self).__name__} at {user_line()} holds Cells, not {cell!r}.")
+        guess = guessed_prefix(self._cells) if guess is None else guess
         self._cells[name] = cell
         if self._auto_prefix:
-            prefix_names(cell, f"{self._prefix}{name}.")
+            name_child(self, cell, f"{self._prefix}{name}.", f"{guess}{name}.")
+            check_guesses(self)
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -31,8 +34,10 @@ class _Container(Cell):
 
 class _Sequence(_Container):
     def _refill(self, cells: Iterable[Any]) -> None:
+        guess = guessed_prefix(self._cells)
         self._cells.clear()
-        self.extend(cells)
+        for index, cell in enumerate(cells):
+            self._put(str(index), cell, guess)
 
     def append(self, cell: torch.nn.Module) -> None:
         """Add a cell at the end."""
@@ -40,8 +45,9 @@ class _Sequence(_Container):
 
     def extend(self, cells: Iterable[torch.nn.Module]) -> Self:
         """Add cells at the end. Returns the container."""
+        guess = guessed_prefix(self._cells)
         for cell in list(cells):
-            self.append(cell)
+            self._put(str(len(self)), cell, guess)
         return self
 
     __iadd__ = extend
@@ -78,7 +84,12 @@ class SequentialCell(_Sequence):
         super().__init__()
         cells = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple, Mapping)) else args
         for name, cell in cells.items() if isinstance(cells, Mapping) else enumerate(cells):
-            self._put(str(name), cell)
+            self._put(str(name), cell, "")
+
+    @property
+    def cell_list(self) -> list[Any]:
+        """The cells in their order."""
+        return list(self)
 
     def construct(self, input_data: Any) -> Any:
         for cell in self:

@@ -51,6 +51,8 @@ class SubclassSupport(Grouped):
         self.assignadd, self.sparse_opt = ops.AssignAdd(), ops.Primitive("SparseUpdate")
         self.optim_filter = (True,) * self.param_length
         self.ps_parameters = self.cache_enable = (False,) * self.param_length
+        self.grad_centralization_flags = tuple(s.centralizes for s in self._settings)
+        self.dynamic_decay_flags = tuple(self._decays[s.decay].varies for s in self._settings)
         self.need_scale, self.reciprocal_scale = self.loss_scale != 1, 1 / self.loss_scale
 
     @property
@@ -128,6 +130,17 @@ class SubclassSupport(Grouped):
     def scale_grad(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
         """Divide the gradients by `loss_scale`."""
         return tuple(grad / self.loss_scale if self.need_scale else grad for grad in gradients)
+
+    def _grad_sparse_indices_deduplicate(self, gradients: Any) -> Any:
+        """Return the gradients unchanged: every update merges a row's repeats by itself."""
+        return gradients
+
+    def _is_dynamic_lr_or_weight_decay(self) -> bool:
+        return self.dynamic_lr or self.dynamic_weight_decay
+
+    def broadcast_params(self, optim_result: Any) -> Any:
+        """Return the argument: a subclass has updated global values, so all ranks have them."""
+        return optim_result
 
     def flatten_gradients(self, gradients: Any) -> Any:
         """Return the gradients unchanged: parameters are never flattened here."""

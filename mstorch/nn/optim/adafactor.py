@@ -13,7 +13,7 @@ from ..._runtime.state import Rank
 from ..._runtime.tensor import global_shape, layout_of, tag
 from ..._sharding.layout import Layout
 from ...common.initializer import initializer
-from ...common.parameter import Parameter, ParameterTuple
+from ...common.parameter import Parameter, ParameterTuple, named_after
 from ...ops._updates import norms, sharding_axes, state_for, total
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, require
@@ -94,7 +94,7 @@ class AdaFactor(Optimizer):
             used = (weight.ndim > 1) == (dim is not None)
             shape = _without(weight.shape, dim) if used else (1,)
             zeros = Parameter(initializer(0, shape, accumulator(weight.dtype)))
-            moments.append(as_state(zeros, f"{prefix}_{weight.name or i}"))
+            moments.append(as_state(named_after(weight, zeros), f"{prefix}_{weight.name or i}"))
         return ParameterTuple(moments)
 
     def _state(self, rank: Rank, weights: Shards) -> list[Any]:

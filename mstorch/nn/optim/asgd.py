@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..._runtime.base.torch_private import foreach_op
-from ...common.parameter import ParameterTuple
+from ...common.parameter import ParameterTuple, named_after
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, read
 from .optimizer import Optimizer, Shards
@@ -33,10 +33,14 @@ class ASGD(Optimizer):
     ) -> None:
         super().__init__(learning_rate, params, weight_decay)
         self.lambd, self.alpha, self.t0 = lambd, alpha, t0
-        names = [weight.name or i for i, weight in enumerate(self._weights)]
-        self.mu = ParameterTuple(host_scalar(1.0, f"mu_{name}") for name in names)
-        self.eta = ParameterTuple(host_scalar(0.0, f"eta_{name}") for name in names)
+        self.mu, self.eta = self._scalars("mu", 1.0), self._scalars("eta", 0.0)
         self.ax = self._slot("ax_")
+
+    def _scalars(self, prefix: str, value: float) -> ParameterTuple:
+        return ParameterTuple(
+            named_after(weight, host_scalar(value, f"{prefix}_{weight.name or i}"))
+            for i, weight in enumerate(self._weights)
+        )
 
     def _share(self, step: int) -> float:
         """How much the next weights count in the mean, after so many steps."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any
 
+import torch
+
 from ..._missing import NotOffered
 from ..._runtime.base import user_line
 from ..._runtime.step import added, micro_batches
@@ -17,6 +19,7 @@ class GradAccumulationCell(Cell):
     """Adds the results of `network` on `micro_size` consecutive parts of the batch.
 
     Nothing is averaged: where the loss is a mean, the result is the sum of the parts' means.
+    Only `Model` divides the gradient by `micro_size`.
     Given straight to a gradient function, a training step or `Model`, it runs each part's backward
     before the next part's forward, which is what saves memory.
     """
@@ -70,3 +73,14 @@ class PipelineCell(GradAccumulationCell):
             raise NotOffered(
                 f"{type(self).__name__} at {user_line()}: pipelines are not implemented."
             )
+
+
+def accumulated_parts(network: object, pipelines: bool = False) -> int | None:
+    """The `micro_size` of the first `GradAccumulationCell` in a network, if it has one."""
+    for cell in network.modules() if isinstance(network, torch.nn.Module) else ():
+        is_other = isinstance(cell, MicroBatchInterleaved) or (
+            isinstance(cell, PipelineCell) and not pipelines
+        )
+        if isinstance(cell, GradAccumulationCell) and not is_other:
+            return cell.micro_size
+    return None

@@ -12,12 +12,14 @@ from ..._runtime.data_parallel import BucketStore, ReplicaSums, SparseGrads
 from ..._runtime.dispatch import resolved
 from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current
 from ...common.parameter import Parameter, ParameterTuple
+from ...context import get_auto_parallel_context
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
 from .._types import Network
 from ..cell import Cell
 from ..optim import Optimizer
-from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell
+from ._accumulators import PREFIX, Accumulators
+from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell, accumulated_parts
 from .grad_reducer import StepReducer
 
 __all__ = [
@@ -82,6 +84,12 @@ class _VirtualDatasetCell(VirtualDatasetCellTriple):
     def construct(self, *inputs: Any) -> Any:
         return self._backbone(*inputs)
 
+    def _summands(self, args: Any, kwargs: Any) -> Any:
+        """A gradient function still takes the parts of a `GradAccumulationCell` one by one."""
+        inner = getattr(self._backbone, "_summands", None)
+        as_written = type(self).construct is _VirtualDatasetCell.construct
+        return inner(args, kwargs) if inner and as_written and self._only_constructs() else None
+
 
 class ForwardValueAndGrad(Cell):
     """Returns the output of `network`, and its gradients as `GradOperation` gives them."""
@@ -144,12 +152,23 @@ class TrainOneStepCell(Cell):
         self.network, self.optimizer = network, optimizer
         self.sens, self.return_grad = 1.0 if sens is None else sens, return_grad
         self.grad = GradOperation(get_by_list=True, sens_param=True)
+        self.grad_no_sens, self.sense_flag = GradOperation(get_by_list=True), sens is not None
         self.grad_reducer: Any = StepReducer(optimizer.parameters)
         self._store = BucketStore()
         # Subclasses read these, and call `grad_reducer` if `reducer_flag` is set.
         self.parallel_mode = current().config.mode
         self.is_distributed = self.parallel_mode != "stand_alone"
         self.reducer_flag = self.parallel_mode in LOCAL_VIEW_MODES
+        if self.reducer_flag:
+            self.mean, self.degree = map(
+                get_auto_parallel_context, ("gradients_mean", "device_num")
+            )
+
+    def _register_all(self, attribute: str, items: Any) -> None:
+        super()._register_all(attribute, items)
+        network = getattr(self, "network", None)
+        if all(item.name.startswith(PREFIX) for item in items) and accumulated_parts(network, True):
+            vars(network)["_on_gradients"] = Accumulators(items)
 
     @property
     def weights(self) -> Any:

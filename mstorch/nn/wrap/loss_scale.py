@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -25,6 +25,30 @@ __all__ = [
     "FixedLossScaleUpdateCell",
     "TrainOneStepWithLossScaleCell",
 ]
+
+
+# MindSpore's own steps use these, and programs import them.
+_grad_scale = ops.MultitypeFuncGraph("grad_scale")
+grad_scale = ops.MultitypeFuncGraph("grad_scale")
+shard_grad_scale = ops.MultitypeFuncGraph("shard_grad_scale")
+
+
+@_grad_scale.register("Tensor", "RowTensor")
+@_grad_scale.register("Tensor", "Tensor")
+def _unscaled(scale: Tensor, grad: Any) -> Any:
+    return grad * torch.reciprocal(scale).reshape(())
+
+
+@shard_grad_scale.register("Tensor", "Tensor", "Tensor")
+def _unscaled_clearing(scale: Tensor, grad: Tensor, accumulated: Parameter) -> Tensor:
+    result = _unscaled(scale, grad)
+    _assign(accumulated, torch.zeros_like(accumulated))
+    return result
+
+
+@grad_scale.register("Tensor", "Tensor", "Tensor")
+def _unscaled_sum(scale: Tensor, grad: Tensor, accumulated: Parameter) -> Tensor:
+    return _unscaled_clearing(scale, accumulated, accumulated)
 
 
 def _members(value: Any) -> list[Any]:
@@ -154,6 +178,18 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
 
     `scale_sense` is a tensor with one element, or a cell that updates the scale.
     """
+
+    _defaults: ClassVar[dict[str, object]] = {
+        **Cell._defaults,
+        "allreduce": ops.AllReduce(),
+        "base": 1.0,
+        "equal": ops.Equal(),
+        "gpu_target": True,  # Overflow shows in the values, as on a GPU, and in no register.
+        "less_equal": ops.LessEqual(),
+        "logic_not": ops.LogicalNot(),
+        "reduce_all": ops.ReduceAll(),
+        "reduce_sum": ops.ReduceSum(),
+    }
 
     def __init__(self, network: Network, optimizer: Any, scale_sense: Cell | torch.Tensor) -> None:
         super().__init__(network, optimizer)
