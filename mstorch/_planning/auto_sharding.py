@@ -26,9 +26,9 @@ from .._runtime.base import (
     user_line,
 )
 from .._runtime.dispatch import Choice, OpKey, PlanCursor, may_run_again
-from .._runtime.state import BoundedCache, Rank, require_world
-from .._runtime.step import RootCall, reachable, root_call
-from .._runtime.tensor import ShardedTensor, dtensor, global_shape
+from .._runtime.state import BoundedCache, Rank, current, require_world
+from .._runtime.step import RootCall, is_data, reachable, root_call
+from .._runtime.tensor import ShardedTensor, consistency, dtensor, global_shape
 from .._sharding.layout import Layout
 from . import group_file, strategy_file
 from .dry_run import DryRun
@@ -36,7 +36,7 @@ from .graph import Graph, GraphObserver, NodeRole
 from .observer import PlanWriter
 from .saving import note_parameters, save_group, save_plan, save_strategies
 from .search import search
-from .strategy_file import path_for
+from .strategy_file import Strategies, path_for
 
 
 class Found(NamedTuple):
@@ -52,6 +52,10 @@ class _Plans(WeakKeyDictionary[object, dict[object, Found]]):
 
 class _RecentPlans(BoundedCache[object, Found]):
     """For functions, by their code and the tensors that they reach."""
+
+
+class _WholeInputs(WeakKeyDictionary[object, bool]):
+    """For what `shard` has made: whether the ranks gave it the same inputs in its first call."""
 
 
 class _GroupSaved(WeakSet[object]):
@@ -71,7 +75,29 @@ def call_root(
     options: Kwargs | None = None,
 ) -> Any:
     """Call `fn` as the root call of `owner`, a module or function that may bring `options`."""
-    return root_call.run(RootCall(owner, fn, args, kwargs, rows), planner, options)
+    call = RootCall(owner, fn, args, kwargs, rows)
+    if not getattr(owner, "_sharded", None):
+        return root_call.run(call, planner, options)
+    rank = current()
+    with rank.under({"full_batch_by_default": True} if _gets_whole_inputs(rank, call) else {}):
+        return root_call.run(call, planner, options)
+
+
+def _gets_whole_inputs(rank: Rank, call: RootCall) -> bool:
+    """`shard` says how to split whole inputs. Only if they differ at first are they slices."""
+    config, known = rank.config, rank.caches[_WholeInputs]
+    if not config.global_view or "dataset_strategy" in config.options or config.is_trial:
+        return False
+    if call.owner not in known:
+        require_world(rank)
+        with no_dispatch():
+            given = (dtensor.adopt(rank, t) for t in tensors_in((call.args, call.kwargs)))
+            data = {str(i): t for i, t in enumerate(filter(is_data, given))}
+            is_whole = not consistency.differences(rank, data)
+        if not any(map(global_shape, data.values())):  # Such a call tells nothing of the next.
+            return False
+        known[call.owner] = is_whole
+    return known[call.owner]
 
 
 def planner(rank: Rank, call: RootCall) -> AbstractContextManager[PlanCursor | None]:
@@ -202,12 +228,13 @@ def _load(rank: Rank, owner: object, path: str) -> Found:
             f"{where} is for {content.device_num} devices, and this call has {rank.world}."
         )
     with no_dispatch():
-        reached = reachable(owner).tensors.values()
+        reached = list(reachable(owner).tensors.values())
         shapes = {
             t.name or "": global_shape(t)
             for t in reached
             if isinstance(t, ShardedTensor) and t._is_param
         }
+    content = _under_present_names(content, reached)
     common = [name for name in shapes if name in content.parameters]
     for name in common:
         if shapes[name] != content.parameters[name].shape:
@@ -218,6 +245,20 @@ def _load(rank: Rank, owner: object, path: str) -> Found:
     if shapes and not common:
         return Found({}, {}, f"{where} names none of this net's parameters, and is not used.")
     return Found({key: op.choice for key, op in content.operators.items()}, content.parameters)
+
+
+def _under_present_names(content: Strategies, tensors: list[Any]) -> Strategies:
+    """Version 0.1 had longer names for some parameters, which remember how those ended."""
+    names = {}
+    for tensor in tensors:
+        now, then = getattr(tensor, "_spellings", ("", ""))
+        if now and tensor.name.endswith(now) and tensor.name not in content.parameters:
+            names[tensor.name.removesuffix(now) + then] = tensor.name
+    return Strategies(
+        content.device_num,
+        {names.get(name, name): layout for name, layout in content.parameters.items()},
+        {(names.get(key[0], key[0]), *key[1:]): op for key, op in content.operators.items()},
+    )
 
 
 def _trace(rank: Rank, call: RootCall, loaded: Found) -> Graph:

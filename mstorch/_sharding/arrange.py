@@ -65,6 +65,28 @@ def check_counts(counts: Counts, ranks: Sequence[int], side: str = "input") -> N
             raise Malformed(f"Every count must be at least 1, and {side} {i} has {entry}.")
 
 
+def for_tensors(counts: Counts, operands: Sequence[Shape | None]) -> Counts:
+    """The entries of a call's tensors, among whose `operands` None stands for a Python number.
+
+    MindSpore makes a tensor of a number, so it may have an entry. Whatever the entry of a single
+    value says, there is nothing to shard, and the value is broadcast.
+    """
+    shapes = [shape for shape in operands if shape is not None]
+    if not len(shapes) <= len(counts) <= len(operands):
+        return counts
+    filled = [entry for entry in counts if entry]
+    if list(map(len, filled)) == [len(shape) for shape in shapes if shape]:
+        return tuple(filled.pop(0) if shape else () for shape in shapes)
+    spare = len(counts) - len(shapes)
+    numbers = [i for i, shape in enumerate(operands) if shape is None][:spare]
+    entries = (entry for i, entry in enumerate(counts) if i not in numbers)
+    fitted = tuple(
+        (1,) * len(shape) if prod(shape) == 1 and len(entry) != len(shape) else entry
+        for entry, shape in zip(entries, shapes)
+    )
+    return fitted if all(i < len(counts) for i in numbers) else counts
+
+
 def check_devices(used: int, world: int) -> None:
     if world % used:
         raise Malformed(f"It uses {used} devices, which does not divide device_num, {world}.")

@@ -213,7 +213,10 @@ def differentiate(
             before_backward()
         found = job.backward(roots, store)
     forget_gathered(rank)
-    return _returned(rank, job, value, variables, found)
+    result = _returned(rank, job, value, variables, found)
+    if listener := getattr(fn, "__dict__", {}).get("_on_gradients"):  # A wrapper keeps their sums.
+        listener(weights, result.weights)
+    return result
 
 
 def _returned(

@@ -8,6 +8,7 @@ from functools import partial
 from ._maps import HyperMap
 from .composite import grad, value_and_grad
 from .function.array_func import *
+from .function.attention_func import *
 from .function.index_func import *
 from .function.loss_func import *
 from .function.math_func import *
@@ -36,10 +37,10 @@ __all__ = [
     "depend", "diag", "diagonal", "digamma", "dist", "div", "divide", "dot", "dropout", "dropout1d",
     "dropout2d", "dropout3d", "dsplit", "dstack", "dtype", "dyn_shape", "einsum", "elu", "eq",
     "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "expm1", "eye", "fast_gelu",
-    "fill", "flatten", "flip", "fliplr", "flipud", "float_power", "floor", "floor_div",
-    "floor_divide", "floor_mod", "fmax", "fmin", "fmod", "frac", "full", "full_like", "gamma",
-    "gather", "gather_d", "gather_elements", "gather_nd", "gaussian_nll_loss", "gcd", "ge", "gelu",
-    "ger", "glu", "grad", "greater", "greater_equal", "group_norm", "gt", "hardshrink",
+    "fill", "flash_attention_score", "flatten", "flip", "fliplr", "flipud", "float_power", "floor",
+    "floor_div", "floor_divide", "floor_mod", "fmax", "fmin", "fmod", "frac", "full", "full_like",
+    "gamma", "gather", "gather_d", "gather_elements", "gather_nd", "gaussian_nll_loss", "gcd", "ge",
+    "gelu", "ger", "glu", "grad", "greater", "greater_equal", "group_norm", "gt", "hardshrink",
     "hardsigmoid", "hardswish", "hardtanh", "heaviside", "hinge_embedding_loss", "hsplit", "hstack",
     "huber_loss", "hyper_map", "hypot", "i0", "identity", "igamma", "igammac", "index_add",
     "index_fill", "index_select", "inner", "inplace_add", "inplace_index_add", "inplace_sub",

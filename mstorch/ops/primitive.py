@@ -153,3 +153,6 @@ def constexpr(
         return function if get_instance else lambda: function
 
     return mark if fn is None else mark(fn)
+
+
+_primexpr = constexpr

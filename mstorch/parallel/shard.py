@@ -23,6 +23,7 @@ def shard(
     def sharded(*args: Any, **kwargs: Any) -> Any:
         return as_root_call(sharded, partial(edges.call, fn), args, kwargs)
 
+    sharded._sharded = edges  # type: ignore[attr-defined]  # as a Cell has
     return sharded
 
 

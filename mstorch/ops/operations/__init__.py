@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405
 
 from .array_ops import *
+from .attention_ops import *
 from .comm_ops import *
 from .conv_ops import *
 from .image_ops import *
@@ -33,18 +34,18 @@ __all__ = [
     "CumSum", "DType", "Depend", "Diag", "Digamma", "Div", "DivNoNan", "Dropout", "Dropout2D",
     "Dropout3D", "DropoutDoMask", "DropoutGenMask", "DynamicShape", "Einsum", "Elu",
     "EmbeddingLookup", "Equal", "Erf", "Erfc", "Erfinv", "EuclideanNorm", "Exp", "ExpandDims",
-    "Expm1", "Eye", "FastGeLU", "FastGelu", "Fill", "FillV2", "Flatten", "FloatStatus", "Floor",
-    "FloorDiv", "FloorMod", "Fmax", "Fmin", "Gamma", "Gather", "GatherD", "GatherNd", "GatherV2",
-    "Gcd", "GeLU", "Gelu", "Ger", "GetNext", "Greater", "GreaterEqual", "GroupNorm", "HShrink",
-    "HSigmoid", "HSwish", "Heaviside", "Hypot", "Identity", "Igamma", "Igammac", "IndexAdd",
-    "IndexFill", "IndexPut", "InplaceAdd", "InplaceIndexAdd", "InplaceSub", "InplaceUpdate",
-    "InplaceUpdateV2", "InstanceNorm", "Inv", "Invert", "IsClose", "IsFinite", "IsInf", "IsNan",
-    "KLDivLoss", "L2Loss", "L2Normalize", "LayerNorm", "Lcm", "LeftShift", "Lerp", "Less",
-    "LessEqual", "Lgamma", "LinSpace", "Log", "Log1p", "LogSigmoid", "LogSoftmax", "LogicalAnd",
-    "LogicalNot", "LogicalOr", "LogicalXor", "Logit", "LpNorm", "MaskedFill", "MaskedSelect",
-    "MatMul", "MaxPool", "MaxPool3D", "MaxPool3DWithArgmax", "MaxPoolWithArgmaxV2", "Maximum",
-    "Meshgrid", "Minimum", "MirrorPad", "Mish", "Mod", "Mul", "MulNoNan", "Multinomial", "NLLLoss",
-    "NPUAllocFloatStatus", "NPUClearFloatStatus", "NPUGetFloatStatus", "NanToNum", "Neg",
+    "Expm1", "Eye", "FastGeLU", "FastGelu", "Fill", "FillV2", "FlashAttentionScore", "Flatten",
+    "FloatStatus", "Floor", "FloorDiv", "FloorMod", "Fmax", "Fmin", "Gamma", "Gather", "GatherD",
+    "GatherNd", "GatherV2", "Gcd", "GeLU", "Gelu", "Ger", "GetNext", "Greater", "GreaterEqual",
+    "GroupNorm", "HShrink", "HSigmoid", "HSwish", "Heaviside", "Hypot", "Identity", "Igamma",
+    "Igammac", "IndexAdd", "IndexFill", "IndexPut", "InplaceAdd", "InplaceIndexAdd", "InplaceSub",
+    "InplaceUpdate", "InplaceUpdateV2", "InstanceNorm", "Inv", "Invert", "IsClose", "IsFinite",
+    "IsInf", "IsNan", "KLDivLoss", "L2Loss", "L2Normalize", "LayerNorm", "Lcm", "LeftShift", "Lerp",
+    "Less", "LessEqual", "Lgamma", "LinSpace", "Log", "Log1p", "LogSigmoid", "LogSoftmax",
+    "LogicalAnd", "LogicalNot", "LogicalOr", "LogicalXor", "Logit", "LpNorm", "MaskedFill",
+    "MaskedSelect", "MatMul", "MaxPool", "MaxPool3D", "MaxPool3DWithArgmax", "MaxPoolWithArgmaxV2",
+    "Maximum", "Meshgrid", "Minimum", "MirrorPad", "Mish", "Mod", "Mul", "MulNoNan", "Multinomial",
+    "NLLLoss", "NPUAllocFloatStatus", "NPUClearFloatStatus", "NPUGetFloatStatus", "NanToNum", "Neg",
     "NeighborExchange", "NeighborExchangeV2", "NextAfter", "NonZero", "NotEqual", "OneHot", "Ones",
     "OnesLike", "PReLU", "Pack", "Pad", "PadV3", "Poisson", "Polar", "PopulationCount", "Pow",
     "Print", "ROIAlign", "RandomCategorical", "RandomChoiceWithMask", "RandomGamma",

@@ -43,6 +43,13 @@ class _Collective(Primitive):
         return result
 
 
+class _VirtualDataset(Primitive):
+    """Marks where a batch enters a graph. The root call does that here, so it returns its inputs."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        return inputs if len(inputs) > 1 else inputs[0]
+
+
 class AllReduce(_Collective):
     """The sum, or another reduction, of the members' tensors. RowTensors can be summed."""
 

@@ -22,6 +22,7 @@ from ..primitive import Primitive
 from ._table import Renamed
 
 # MindSpore keeps these families in this module too.
+from .attention_ops import *
 from .conv_ops import *
 from .image_ops import *
 from .loss_ops import *
