@@ -17,12 +17,14 @@ from ._missing import explain_missing
 if TYPE_CHECKING:
     from . import (
         amp,
+        boost,
         checkpoint,
         common,
         communication,
         compat,
         context,
         dataset,
+        hal,
         mindrecord,
         mint,
         nn,
@@ -41,15 +43,7 @@ if TYPE_CHECKING:
     from ._runtime.step import simulate
     from .amp import *
     from .common import *
-    from .common._decorators import (
-        JitConfig,
-        jit,
-        jit_class,
-        lazy_inline,
-        ms_class,
-        ms_function,
-        recompute,
-    )
+    from .common._decorators import ms_class, ms_function
     from .common.dtype import *
     from .common.tensor import tensor
     from .context import *
@@ -70,7 +64,9 @@ if TYPE_CHECKING:
         set_cost_model_context,
         shard,
     )
+    from .profiler import Profiler
     from .train.callback import *
+    from .train.dataset_helper import *
     from .train.metrics import *
     from .train.model import *
     from .train.serialization import *
@@ -93,6 +89,7 @@ __all__ = [
     "ConfusionMatrix",
     "ConfusionMatrixMetric",
     "CosineSimilarity",
+    "DatasetHelper",
     "Dice",
     "DynamicLossScaleManager",
     "DynamicLossScaler",
@@ -120,6 +117,7 @@ __all__ = [
     "ParameterTuple",
     "Perplexity",
     "Precision",
+    "Profiler",
     "Recall",
     "ReduceLROnPlateau",
     "RootMeanSquareDistance",
@@ -144,6 +142,7 @@ __all__ = [
     "auto_parallel",
     "bfloat16",
     "bool_",
+    "boost",
     "build_searched_strategy",
     "build_train_network",
     "byte",
@@ -156,6 +155,7 @@ __all__ = [
     "complex64",
     "complex128",
     "complex_type",
+    "connect_network_with_dataset",
     "constexpr",
     "context",
     "convert_checkpoint_by_rank",
@@ -167,6 +167,7 @@ __all__ = [
     "dtype_to_nptype",
     "dtype_to_pytype",
     "explain",
+    "export",
     "float8_e4m3fn",
     "float8_e5m2",
     "float16",
@@ -184,6 +185,7 @@ __all__ = [
     "get_seed",
     "get_white_list",
     "grad",
+    "hal",
     "half",
     "initializer",
     "int8",
@@ -200,11 +202,13 @@ __all__ = [
     "load_distributed_checkpoint",
     "load_param_into_net",
     "long",
+    "manual_seed",
     "merge_sliced_parameter",
     "mindrecord",
     "mint",
     "ms_class",
     "ms_function",
+    "mutable",
     "names",
     "nn",
     "number_type",
@@ -230,6 +234,7 @@ __all__ = [
     "set_cost_model_context",
     "set_deterministic",
     "set_device",
+    "set_ps_context",
     "set_seed",
     "shard",
     "short",
@@ -256,18 +261,14 @@ __all__ = [
 _REPEATED = ("common", "common.dtype", "context", "parallel", "train", "amp")
 # The modules that define the other names.
 _DEFINED_IN = {
-    "JitConfig": "common._decorators",
     "ParallelError": "_runtime.base",
+    "Profiler": "profiler",
     "StrategyError": "_runtime.base",
     "constexpr": "ops.primitive",
     "explain": "_planning.explanation",
     "grad": "ops.composite",
-    "jit": "common._decorators",
-    "jit_class": "common._decorators",
-    "lazy_inline": "common._decorators",
     "ms_class": "common._decorators",
     "ms_function": "common._decorators",
-    "recompute": "common._decorators",
     "record": "_planning.recording",
     "simulate": "_runtime.step",
     "tensor": "common.tensor",

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from ._importers import version_for
 
@@ -21,13 +21,28 @@ class NotOffered(NotImplementedError, ValueError):
         return f"{super().__str__()} {DOCS}"
 
 
+def _refusal(name: str, caller: FrameType) -> NotOffered:
+    line = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+    return NotOffered(f"{name}, at {line}, is not implemented in mstorch.")
+
+
 class Absent:
     """A class that programs import in case they need it. Making one raises."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        caller = sys._getframe(1)
-        line = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-        raise NotOffered(f"{type(self).__name__}, at {line}, is not implemented in mstorch.")
+        raise _refusal(type(self).__name__, sys._getframe(1))
+
+
+def absent(name: str, module: str) -> Callable[..., NoReturn]:
+    """A function that programs import in case they need it. Calling it raises."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        """Not offered."""
+        raise _refusal(name, sys._getframe(1))
+
+    refuse.__name__ = refuse.__qualname__ = name
+    refuse.__module__ = module
+    return refuse
 
 
 class _NoName(AttributeError, NotImplementedError):

@@ -27,6 +27,7 @@ __all__ = [
     "set_context",
     "set_deterministic",
     "set_device",
+    "set_ps_context",
 ]
 
 GRAPH_MODE, PYNATIVE_MODE = 0, 1
@@ -297,6 +298,15 @@ def set_device(device_target: str, device_id: int | None = None) -> None:
     """Work on the `"CPU"`, or on a `"GPU"`: the launcher's choice, or else number `device_id`."""
     number = {} if device_id is None else {"device_id": device_id}
     set_context(device_target=device_target, **number)
+
+
+def set_ps_context(**settings: object) -> None:
+    """Accepts only that parameter servers are off."""
+    if settings.get("enable_ps"):
+        raise NotOffered(
+            f"set_ps_context at {user_line()} asks for parameter servers, which are not "
+            "implemented. Shard the table with EmbeddingLookup's slice_mode instead."
+        )
 
 
 def set_deterministic(deterministic: bool) -> None:

@@ -1,12 +1,14 @@
 """Tensors, parameters, data types and initializers."""
 
 from . import api, dtype, initializer
+from ._decorators import JitConfig, jit, jit_class, lazy_inline, mutable, recompute
 from .parameter import Parameter, ParameterTuple
-from .seed import get_seed, set_seed
+from .seed import get_seed, manual_seed, set_seed
 from .sparse_tensor import RowTensor
 from .tensor import Tensor
 
 __all__ = [
+    "JitConfig",
     "Parameter",
     "ParameterTuple",
     "RowTensor",
@@ -15,5 +17,11 @@ __all__ = [
     "dtype",
     "get_seed",
     "initializer",
+    "jit",
+    "jit_class",
+    "lazy_inline",
+    "manual_seed",
+    "mutable",
+    "recompute",
     "set_seed",
 ]

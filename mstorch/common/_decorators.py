@@ -40,6 +40,11 @@ def jit(function: Any = None, **options: Any) -> Any:
     return call
 
 
+def mutable(input_data: T, dynamic_len: bool = False) -> T:
+    """Return the value unchanged: nothing is compiled, so nothing is taken for a constant."""
+    return input_data
+
+
 def jit_class(cls: type[T]) -> type[T]:
     """Return the class unchanged: there is no compiler to declare it to."""
     return cls

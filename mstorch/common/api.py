@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from .._planning.explanation import compile_net
+from .._runtime.state import current
 from ._decorators import jit, ms_function
 
 __all__ = ["_cell_graph_executor", "_executor", "jit", "ms_function"]
@@ -22,3 +25,16 @@ class _CellGraphExecutor:
 
 
 _cell_graph_executor = _executor = _CellGraphExecutor()
+
+
+class _PyNativeExecutor:
+    def sync(self) -> None:
+        """Wait for the work that is queued on the GPU."""
+        if current().device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def set_async_for_graph(self, flag: bool) -> None:
+        """Accepted and without effect: there is no graph."""
+
+
+_pynative_executor = _PyNativeExecutor()

@@ -8,7 +8,7 @@ import torch
 from .._runtime.base import user_line
 from .._runtime.state import current
 
-__all__ = ["get_seed", "set_seed"]
+__all__ = ["get_seed", "manual_seed", "set_seed"]
 
 
 def set_seed(seed: int) -> None:
@@ -21,6 +21,11 @@ def set_seed(seed: int) -> None:
     current().context.streams.clear()
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def manual_seed(seed: int) -> torch.Generator:
+    """Seed the random operators but not NumPy, and return torch's default generator."""
+    return torch.manual_seed(seed)
 
 
 def get_seed() -> int | None:

@@ -30,6 +30,7 @@ __all__ = [
     "build_searched_strategy",
     "convert_checkpoint_by_rank",
     "convert_checkpoints",
+    "export",
     "full_state_dict",
     "get_algo_parameters",
     "get_cost_model_context",

@@ -21,3 +21,7 @@ def _is_in_auto_parallel_mode() -> bool:
 def _is_sharding_propagation() -> bool:
     searches = get_auto_parallel_context("search_mode") == "sharding_propagation"
     return searches or get_auto_parallel_context("sharding_propagation")
+
+
+def _reset_op_id() -> None:
+    """Accepted and without effect: operators are counted within each call."""

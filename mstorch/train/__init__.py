@@ -11,6 +11,7 @@ from . import model as model
 from . import serialization as serialization
 from .amp import build_train_network
 from .callback import *
+from .dataset_helper import *
 from .loss_scale_manager import *
 from .metrics import *
 from .model import *
@@ -29,6 +30,7 @@ __all__ = [
     "ConfusionMatrix",
     "ConfusionMatrixMetric",
     "CosineSimilarity",
+    "DatasetHelper",
     "Dice",
     "DynamicLossScaleManager",
     "EarlyStopping",
@@ -63,8 +65,10 @@ __all__ = [
     "auc",
     "build_searched_strategy",
     "build_train_network",
+    "connect_network_with_dataset",
     "convert_checkpoint_by_rank",
     "convert_checkpoints",
+    "export",
     "get_metric_fn",
     "load_checkpoint",
     "load_distributed_checkpoint",

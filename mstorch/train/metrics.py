@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405
 
 from ..nn.metrics import *
+from ._evaluation import by_name as _by_name
 
 __all__ = [
     "F1",
@@ -33,3 +34,8 @@ __all__ = [
     "names",
     "rearrange_inputs",
 ]
+
+
+def get_metrics(metrics: object) -> dict[str, Metric] | None:
+    """Metrics by name, from a dict of them or a set of names."""
+    return None if metrics is None else _by_name(metrics)

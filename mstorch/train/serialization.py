@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._missing import NotOffered, explain_missing
+from .._missing import NotOffered, absent, explain_missing
 from .._runtime.base import user_line
 from .._runtime.state import current
 from ..checkpoint._background import is_saving
@@ -38,6 +38,7 @@ __all__ = [
     "build_searched_strategy",
     "convert_checkpoint_by_rank",
     "convert_checkpoints",
+    "export",
     "load_checkpoint",
     "load_distributed_checkpoint",
     "load_param_into_net",
@@ -53,6 +54,8 @@ __all__ = [
 explain_missing(__name__)
 
 Choice = Callable[[str], bool]
+
+export = absent("export", __name__)
 
 
 def _by_name(save_obj: Any) -> dict[str, Any]:
@@ -207,3 +210,15 @@ def load_param_into_net(
             "Give all the files to load_distributed_checkpoint."
         )
     return load_by_name(current(), net, parameter_dict, strict_load)
+
+
+def _update_param(param: Parameter, new_param: Parameter, strict_load: bool = False) -> None:
+    """Load one value. Real programs import this private name of MindSpore's, and the next."""
+    holder = torch.nn.Module()
+    holder.register_parameter("value", param)
+    load_by_name(current(), holder, {"value": new_param}, strict_load)
+
+
+def _get_merged_param_data(net: torch.nn.Module, *rest: Any) -> Any:
+    """The data among the arguments, which end in it and a flag: it is a global value already."""
+    return rest[-2]

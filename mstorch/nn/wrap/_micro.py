@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from ..._missing import NotOffered
 from ..._runtime.base import user_line
 from ..._runtime.step import added, micro_batches
+from ...ops import StridedSlice
 from .._types import Network
 from ..cell import Cell
 
@@ -75,12 +77,28 @@ class PipelineCell(GradAccumulationCell):
             )
 
 
+class _MicroBatch(Cell):
+    """Given a number and inputs, returns that part of each. Real programs import this name."""
+
+    def __init__(self, micro_size: int) -> None:
+        super().__init__()
+        self.micro_size, self.strided_slice = micro_size, StridedSlice()  # Programs mark it.
+
+    def construct(self, i: int, *inputs: Any) -> tuple[Any, ...]:
+        return next(islice(micro_batches(inputs, self.micro_size), i, None))
+
+
 def accumulated_parts(network: object, pipelines: bool = False) -> int | None:
-    """The `micro_size` of the first `GradAccumulationCell` in a network, if it has one."""
+    """The `micro_size` of the first `GradAccumulationCell` in a network, if it has one.
+
+    With `pipelines`, also that of a pipeline, or of a program's own cell that takes micro-batches.
+    """
     for cell in network.modules() if isinstance(network, torch.nn.Module) else ():
         is_other = isinstance(cell, MicroBatchInterleaved) or (
             isinstance(cell, PipelineCell) and not pipelines
         )
         if isinstance(cell, GradAccumulationCell) and not is_other:
+            return cell.micro_size
+        if pipelines and isinstance(cell, _MicroBatch):
             return cell.micro_size
     return None

@@ -20,6 +20,7 @@ from ..cell import Cell
 from ..optim import Optimizer
 from ._accumulators import PREFIX, Accumulators
 from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell, accumulated_parts
+from ._micro import _MicroBatch as _MicroBatch
 from .grad_reducer import StepReducer
 
 __all__ = [

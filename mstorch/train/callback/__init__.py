@@ -3,6 +3,7 @@
 from ..._missing import explain_missing
 from ._base import Callback, RunContext
 from ._base import _InternalCallbackParam as _InternalCallbackParam
+from ._callback import CallbackManager, set_cur_net
 from ._checkpoint import CheckpointConfig, ModelCheckpoint
 from ._progress import History, LambdaCallback, LossMonitor, TimeMonitor
 from ._summary import SummaryCollector
@@ -22,5 +23,7 @@ __all__ = [
     "SummaryCollector",
     "TimeMonitor",
 ]
+
+_CallbackManager, _set_cur_net = CallbackManager, set_cur_net
 
 explain_missing(__name__)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from ...checkpoint._resume import Resume, note_of, resume_now
 from .._file_arguments import check_async_save
 from .._team import Point
 from ._base import Callback, RunContext, require_count
+from ._subclassing import CheckpointManager
 
 _COUNTERS = {"epoch_num": "cur_epoch_num", "step_num": "cur_step_num"}
 _POLICY = (
@@ -128,6 +129,7 @@ class ModelCheckpoint(Callback):
 
     _prefix: Any
     _directory: Any
+    _caller: RunContext | None = None  # of the event that is being handled
 
     def __init__(
         self,
@@ -146,10 +148,26 @@ class ModelCheckpoint(Callback):
                 self._prefix = _unused(prefix, Path(self._directory))
         self._written: dict[Any, dict[Path, float]] = defaultdict(dict)  # when, oldest first
         self._run: RunContext | None = None
-        self._saved_step, self._saved_time = 0, monotonic()
+        self._last_triggered_step, self._saved_time = 0, monotonic()
         self._entered, self._run_id = ExitStack(), ""
         self._last_step: tuple[int, Resume] | None = None  # kept for a failure within the next
-        self.latest_ckpt_file_name = ""
+        self._latest_ckpt_file_name = ""
+        # For subclasses that replace `_save_ckpt`.
+        self._manager, self._last_time_for_keep = CheckpointManager(self._config.format), time()
+        self._append_dict = dict(self._config.append_dict)
+        self._append_epoch_num, self._append_step_num = (
+            self._append_dict.get(name, 0) for name in _COUNTERS
+        )
+        self._need_flush_from_cache = False
+
+    @property
+    def latest_ckpt_file_name(self) -> str:
+        """The path of the file that was saved last."""
+        return self._latest_ckpt_file_name
+
+    @latest_ckpt_file_name.setter
+    def latest_ckpt_file_name(self, path: str) -> None:
+        self._latest_ckpt_file_name = path
 
     def __enter__(self) -> ModelCheckpoint:
         if self._config.exception_save:
@@ -158,7 +176,7 @@ class ModelCheckpoint(Callback):
 
     def begin(self, run_context: RunContext) -> None:
         """Start counting steps for a new run."""
-        self._run, self._saved_step = run_context, 0
+        self._run, self._last_triggered_step = run_context, 0
         if run_context.original_args().get("mode") == "eval":
             self._entered.close()
         if self._config.exception_save:
@@ -167,18 +185,37 @@ class ModelCheckpoint(Callback):
 
     def step_end(self, run_context: RunContext) -> None:
         """Save if enough steps or seconds have passed since the last file."""
-        config, args = self._config, run_context.original_args()
-        if config.save_checkpoint_steps:
-            due = args["cur_step_num"] >= self._saved_step + config.save_checkpoint_steps
-        elif config.save_checkpoint_seconds:
-            late = monotonic() - self._saved_time > config.save_checkpoint_seconds
-            due = any(run_context._team.gather(Point.CLOCK, late))
-        else:
-            due = False
-        if due:
-            self._save(run_context)
+        self._offer_save(run_context)
         self._keep_step(run_context)
         self._end_if_told()
+
+    def _offer_save(self, run: RunContext, *force: bool) -> None:
+        self._caller = run
+        try:
+            if run.original_args().get("mode") != "eval":
+                self._save_ckpt(run.original_args(), *force)
+        finally:
+            self._caller = None
+
+    def _check_save_ckpt(self, cb_params: Any, force_to_save: bool) -> bool:
+        """Whether a file is due. All ranks get the same answer."""
+        steps, seconds = self._config.save_checkpoint_steps, self._config.save_checkpoint_seconds
+        due = force_to_save
+        if steps and not due:
+            due = cb_params["cur_step_num"] >= self._last_triggered_step + steps
+        elif seconds and not due:
+            late = monotonic() - self._saved_time > seconds
+            due = any((self._caller or RunContext(cb_params))._team.gather(Point.CLOCK, late))
+        if due:
+            self._saved_time = monotonic()
+        return due
+
+    def _save_ckpt(self, cb_params: Any, force_to_save: bool = False) -> None:
+        """Save if a file is due. Subclasses replace this, as they do in MindSpore."""
+        run, step = self._caller or RunContext(cb_params), cb_params["cur_step_num"]
+        if step != self._last_triggered_step and self._check_save_ckpt(cb_params, force_to_save):
+            self._last_triggered_step = step
+            self._save_together(run, "", note_of(current(), self._resume_now(run)))
 
     def on_eval_step_end(self, run_context: RunContext) -> None:
         """A validation within training may last longer than the job has left after SIGTERM."""
@@ -189,7 +226,7 @@ class ModelCheckpoint(Callback):
 
     def end(self, run_context: RunContext) -> None:
         """Save the last step of training, unless it is saved already, and wait for the file."""
-        self._save(run_context)
+        self._offer_save(run_context, True)
         finish_saves(current())
 
     def __exit__(self, *error: Any) -> None:
@@ -244,12 +281,6 @@ class ModelCheckpoint(Callback):
     def _network(self, run: RunContext) -> Any:
         chosen = self._config.saved_network
         return run.original_args()["train_network"] if chosen is None else chosen
-
-    def _save(self, run: RunContext) -> None:
-        args = run.original_args()
-        if args["cur_step_num"] != self._saved_step and args.get("mode") != "eval":
-            self._saved_step, self._saved_time = args["cur_step_num"], monotonic()
-            self._save_together(run, "", note_of(current(), self._resume_now(run)))
 
     def _save_together(self, run: RunContext, ending: str, note: str) -> None:
         config, rank, path = self._config, current(), self._path(run, ending)
