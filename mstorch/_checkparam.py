@@ -1,7 +1,7 @@
 """MindSpore's private checks of arguments, which real programs import.
 
-Each returns the value. Version 1 has them in the classes `Validator` and `Rel`, and version 2 in the
-module, so here all three are the module.
+Each returns the value. Version 1 has them in the classes `Validator` and `Rel`, and version 2 in
+the module, so here all three are the module.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ _RELATIONS: dict[int, tuple[str, Callable[[Any, Any], bool]]] = {
     IN: ("in", lambda value, values: value in values),
     NOT_IN: ("not in", lambda value, values: value not in values),
 }
+_SIGNS = {"positive": GT, "negative": LT, "non_positive": LE, "non_negative": GE}
 _ENDS = {INC_NEITHER: (GT, LT), INC_LEFT: (GE, LT), INC_RIGHT: (GT, LE), INC_BOTH: (GE, LE)}
 
 Validator = Rel = sys.modules[__name__]
@@ -153,7 +154,7 @@ for _kind in (int, float):
     globals()[f"check_{_kind.__name__}"] = partial(_compared, _kind)
     globals()[f"check_{_kind.__name__}_range"] = partial(_in_range, _kind)
     globals()[f"check_is_{_kind.__name__}"] = partial(_typed, _kind)
-    for _sign, _rel in dict(positive=GT, negative=LT, non_positive=LE, non_negative=GE).items():
+    for _sign, _rel in _SIGNS.items():
         globals()[f"check_{_sign}_{_kind.__name__}"] = partial(_signed, _kind, _rel)
 
 

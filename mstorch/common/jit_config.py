@@ -1,0 +1,5 @@
+"""The module in which MindSpore defines `JitConfig`."""
+
+from ._decorators import JitConfig
+
+__all__ = ["JitConfig"]
