@@ -289,8 +289,4 @@ def _on_first_use(name: str) -> Any:
     return next((getattr(module, name) for module in modules if name in module.__all__), None)
 
 
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
 explain_missing(__name__, _on_first_use)

@@ -77,3 +77,5 @@ def explain_missing(module: str, find: Callable[[str], Any] = lambda _: None) ->
         raise (ImportError if _is_importing(sys._getframe(1)) else _NoName)(message)
 
     members["__getattr__"] = __getattr__
+    # Libraries fill their registries from `dir`, so it lists the names that are not loaded yet.
+    members["__dir__"] = lambda: sorted({*members, *members.get("__all__", ())})
