@@ -87,7 +87,7 @@ def check_type_name(arg_name: str, arg_type: T, valid_types: Kinds, prim_name: s
     return check(arg_name, arg_type, "", _listed(valid_types), IN, prim_name, TypeError)
 
 
-check_tensor_dtype_valid = check_type_name
+check_subclass = check_tensor_dtype_valid = check_type_name
 
 
 def check_string(
