@@ -6,6 +6,8 @@ import dis
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -65,6 +67,10 @@ def explain_missing(module: str, find: Callable[[str], Any] = lambda _: None) ->
         if name == "__version__" and module == "mstorch":
             return version_for(sys._getframe(1))
         if name.startswith("_"):
+            # MindSpore has loaded all its modules, so programs reach private ones as attributes.
+            is_package = "__path__" in members and name.isidentifier() and name[1:2] != "_"
+            if is_package and find_spec(f".{name}", module):
+                return import_module(f".{name}", module)
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         if (found := find(name)) is not None:
             members[name] = found

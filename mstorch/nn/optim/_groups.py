@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,10 @@ def require(cell: Cell, holds: bool, what: str) -> None:
         raise ValueError(f"{type(cell).__name__} at {user_line()} needs {what}.")
 
 
+def _constant(rate: Parameter, global_step: object) -> Tensor:
+    return Tensor(read(rate), torch.float32)
+
+
 @dataclass
 class Rate:
     """A number, perhaps held in a Parameter, a list with one for each step, or a schedule."""
@@ -52,6 +57,11 @@ class Rate:
     @property
     def varies(self) -> bool:
         return not isinstance(self.given, (int, float))
+
+    def shown(self, as_schedule: bool) -> Any:
+        if self.held is None:
+            return self.given
+        return partial(_constant, self.held) if as_schedule else self.held
 
     def at(self, step: int) -> float:
         if not self.varies:
@@ -125,9 +135,17 @@ class Grouped(Cell):
         self.dynamic_weight_decay = any(decay.varies for decay in self._decays)
         self.decay_flags = tuple(setting.decay > 0 for setting in self._settings)
         self.exec_weight_decay = any(self.decay_flags)
-        decays = [self._decays[setting.decay].given for setting in self._settings]
-        scaled = [d if callable(d) else d * self.loss_scale for d in (*decays, weight_decay)]
-        self.weight_decay: Any = tuple(scaled[:-1]) if self.is_group else scaled[-1]
+        self._show_options(weight_decay)
+
+    def _show_options(self, weight_decay: WeightDecay) -> None:
+        """Subclasses read these, and pass them to functions that are registered for tensors."""
+        given = [*(decay.given for decay in self._decays), weight_decay]
+        decays = [d if callable(d) else Tensor(d * self.loss_scale, torch.float32) for d in given]
+        by_weight = tuple(decays[setting.decay] for setting in self._settings)
+        self.weight_decay: Any = by_weight if self.is_group else decays[-1]
+        if self.is_group_lr:
+            rates = [rate.shown(self.dynamic_lr) for rate in self._rates]
+            vars(self)["learning_rate"] = tuple(rates[setting.rate] for setting in self._settings)
 
     @property
     def _parameters(self) -> Any:

@@ -53,7 +53,8 @@ class SubclassSupport(Grouped):
         self.ps_parameters = self.cache_enable = (False,) * self.param_length
         self.grad_centralization_flags = tuple(s.centralizes for s in self._settings)
         self.dynamic_decay_flags = tuple(self._decays[s.decay].varies for s in self._settings)
-        self.need_scale, self.reciprocal_scale = self.loss_scale != 1, 1 / self.loss_scale
+        self.need_scale = self.loss_scale != 1
+        self.reciprocal_scale = Tensor(1 / self.loss_scale, torch.float32)
 
     @property
     def target(self) -> str:

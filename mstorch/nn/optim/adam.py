@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._runtime.base.torch_private import foreach_op, fused_adam
+from ...common.tensor import Tensor
 from .._types import LearningRate, WeightDecay
 from ._groups import host_scalar, require
 from .optimizer import Optimizer, Shards
@@ -51,17 +52,17 @@ class Adam(Optimizer):
             self.vhat = self._slot("vhat")
 
     def _stepped(self, step: int) -> None:
-        self.beta1_power.fill_(self.beta1**step)
-        self.beta2_power.fill_(self.beta2**step)
+        self.beta1_power.fill_(float(self.beta1) ** step)
+        self.beta2_power.fill_(float(self.beta2) ** step)
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
-        first, second = state[:2]
-        lr *= math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
+        (first, second), beta1, beta2 = state[:2], float(self.beta1), float(self.beta2)
+        lr *= math.sqrt(1 - beta2**step) / (1 - beta1**step)
         if self.use_nesterov:
-            foreach_op("lerp_")(first, grads, 1 - self.beta1)
-            foreach_op("lerp_")(second, foreach_op("mul")(grads, grads), 1 - self.beta2)
-            ahead = foreach_op("lerp")(first, grads, 1 - self.beta1)
-            roots = foreach_op("add")(foreach_op("sqrt")(second), self.eps)
+            foreach_op("lerp_")(first, grads, 1 - beta1)
+            foreach_op("lerp_")(second, foreach_op("mul")(grads, grads), 1 - beta2)
+            ahead = foreach_op("lerp")(first, grads, 1 - beta1)
+            roots = foreach_op("add")(foreach_op("sqrt")(second), float(self.eps))
             foreach_op("addcdiv_")(weights, ahead, roots, -lr)
             return
         _uncorrected(self, lr, weights, grads, *state)
@@ -94,10 +95,13 @@ class AdamWeightDecay(Optimizer):
         _uncorrected(self, lr, weights, grads, *state)
 
 
-def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tuple[float, ...]:
+def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tuple[Any, ...]:
+    """A subclass that takes its own steps gets tensors, as it does in MindSpore."""
     require(cell, 0 < beta1 < 1 and 0 < beta2 < 1, "beta1 and beta2 between 0 and 1")
     require(cell, eps > 0, "eps > 0")
-    return beta1, beta2, eps
+    if type(cell).construct is Optimizer.construct:
+        return beta1, beta2, eps
+    return tuple(Tensor(value, torch.float32) for value in (beta1, beta2, eps))
 
 
 def _uncorrected(
