@@ -96,10 +96,10 @@ class AdamWeightDecay(Optimizer):
 
 
 def checked_betas(cell: Optimizer, beta1: float, beta2: float, eps: float) -> tuple[Any, ...]:
-    """A subclass that takes its own steps gets tensors, as it does in MindSpore."""
+    """A subclass of Adam that takes its own steps gets tensors, as it does in MindSpore."""
     require(cell, 0 < beta1 < 1 and 0 < beta2 < 1, "beta1 and beta2 between 0 and 1")
     require(cell, eps > 0, "eps > 0")
-    if type(cell).construct is Optimizer.construct:
+    if type(cell).construct is Optimizer.construct or not isinstance(cell, (Adam, AdamWeightDecay)):
         return beta1, beta2, eps
     return tuple(Tensor(value, torch.float32) for value in (beta1, beta2, eps))
 
