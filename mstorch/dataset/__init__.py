@@ -11,9 +11,11 @@ from ._files import (
     FashionMnistDataset,
     ImageFolderDataset,
     MnistDataset,
+    VisionBaseDataset,
 )
-from ._pipeline import Dataset
-from ._sources import GeneratorDataset, NumpySlicesDataset
+from ._pipeline import BatchDataset, Dataset, MapDataset, RepeatDataset, SourceDataset
+from ._sources import GeneratorDataset, NumpySlicesDataset, PaddedDataset
+from ._sources import Indexed as MappableDataset
 from ._zip import zip
 from .samplers import (
     DistributedSampler,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from ._records.tf_dataset import TFRecordDataset
 
 __all__ = [
+    "BatchDataset",
     "Cifar10Dataset",
     "Cifar100Dataset",
     "Dataset",
@@ -39,17 +42,23 @@ __all__ = [
     "FashionMnistDataset",
     "GeneratorDataset",
     "ImageFolderDataset",
+    "MapDataset",
+    "MappableDataset",
     "MindDataset",
     "MnistDataset",
     "NumpySlicesDataset",
+    "PaddedDataset",
     "RandomSampler",
+    "RepeatDataset",
     "Sampler",
     "Schema",
     "SequentialSampler",
     "Shuffle",
+    "SourceDataset",
     "SubsetRandomSampler",
     "SubsetSampler",
     "TFRecordDataset",
+    "VisionBaseDataset",
     "WeightedRandomSampler",
     "config",
     "transforms",
@@ -67,6 +76,8 @@ _IN_RECORDS = {
 
 def _on_first_use(name: str) -> object:
     """Only a program that reads record files loads their formats, and SQLite."""
+    if name == "engine":
+        return import_module(".engine", __name__)
     module = _IN_RECORDS.get(name)
     return module and getattr(import_module(f"._records.{module}", __name__), name)
 

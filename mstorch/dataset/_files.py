@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._checks import require
+from ._checks import listed, require
 from ._rows import Row
 from ._sources import Indexed, sampler_for
 from .samplers import Sampler
@@ -25,7 +25,11 @@ def _folder(caller: Any, dataset_dir: Any) -> Path:
     return Path(dataset_dir)
 
 
-class _InMemoryImages(Indexed):
+class VisionBaseDataset(Indexed):
+    """A source of images."""
+
+
+class _InMemoryImages(VisionBaseDataset):
     """Images and labels in a few files, which are read into memory at once."""
 
     _names: tuple[str, ...] = ("image", "label")
@@ -121,7 +125,7 @@ class Cifar100Dataset(Cifar10Dataset):
     _label_counts = (20, 100)
 
 
-class ImageFolderDataset(Indexed):
+class ImageFolderDataset(VisionBaseDataset):
     """A folder for each class. "image" is a file's bytes unless decoded, and "label" is int32."""
 
     def __init__(
@@ -157,5 +161,6 @@ class ImageFolderDataset(Indexed):
             return Decode()._of(image, str(path)) if decode else image, np.array(label, np.int32)
 
         order = sampler_for(self, num_samples, shuffle, sampler, num_shards, shard_id)
-        super().__init__(("image", "label"), fetch, len(files), order)
+        how = num_parallel_workers, tuple(listed(decrypt))
+        super().__init__(("image", "label"), fetch, len(files), order, *how)
         self._classes = classes

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._runtime.base import user_line
-from . import _random
+from ._chain import Chain, Step, Work, step
 from ._checks import count as checked
 from ._checks import listed, require
 from ._random import Key, generator
 from ._rows import Row, applied, as_row, detached, groups, shuffled, stacked
+from ._spread import read
 from ._stream import Stream
 from .config import get_seed
 
@@ -26,6 +28,17 @@ _SPEED_OPTIONS = {"python_multiprocessing", "max_rowsize", "cache", "offload"}
 def _speed_only(caller: str, options: dict[str, Any]) -> None:
     if unknown := sorted(set(options) - _SPEED_OPTIONS):
         raise TypeError(f"{caller} at {user_line()} has no argument {unknown[0]!r}.")
+
+
+def _programs(operations: Sequence[object]) -> tuple[object, ...]:
+    """Those that are not mstorch's own transforms, which are functions of the row and its key."""
+    found: list[object] = []
+    for operation in operations:
+        if type(operation).__module__.startswith(f"{__package__}."):
+            found += _programs(getattr(operation, "transforms", ()))
+        else:
+            found.append(operation)
+    return tuple(found)
 
 
 class BatchInfo:
@@ -51,18 +64,45 @@ class Dataset(Stream):
         rows: Callable[[Key], Iterator[Row]],
         size: Callable[[], int] | None,
         columns: Sequence[str] | None = None,
+        kind: type[Dataset] | None = None,
         **changed: Any,
     ) -> Self:
-        # The result is a plain Dataset. It is typed as Self so that type checkers accept
+        # The result is no source. It is typed as Self so that type checkers accept
         # `data = data.batch(32)` for a variable that first held a source.
-        result: Any = Dataset(self._columns if columns is None else columns, rows, size)
+        result: Any = (kind or Dataset)(self._columns if columns is None else columns, rows, size)
         for name in ("_shard", "_batch_size", "_repeats", "_classes"):
             setattr(result, name, changed.get(name, getattr(self, name)))
-        result._depth = self._depth + 1
+        result._depth, result.children = self._depth + 1, [self]
         result._resumed.label += f" after {result._depth} steps"
         return result
 
     _depth = 0  # steps since the source; part of the random key, so that steps draw differently
+    children: Sequence[Dataset] = ()  # the data set that this one reads
+    _chain: Chain | None = None  # how the rows are made, if each is made by itself
+
+    def _chained(self, key: Key) -> Iterator[Row]:
+        assert self._chain
+        return read(self._chain, key, self._shard)
+
+    def _step(
+        self,
+        caller: str,
+        begin: Callable[[Key], Work],
+        workers: int | None,
+        functions: Sequence[object] = (),
+    ) -> Step:
+        return step(caller, begin, workers, _programs(functions), self._depth + 1)
+
+    def _extended(self, new: Step) -> Chain:
+        """Steps share their workers where they can, so that a row travels only once."""
+        if self._chain and self._chain.admits(new):
+            return Chain(self._chain.items, (*self._chain.steps, new))
+        return Chain(lambda key: self._rows(key), (new,))
+
+    def _by(self, chain: Chain, *description: Any, **changed: Any) -> Self:
+        result = self._then(lambda key: read(chain, key, self._shard), *description, **changed)
+        result._chain = chain
+        return result
 
     def _replacing(self, caller: str, inputs: Any, outputs: Any) -> tuple[Any, ...]:
         """For a function from columns to columns: its inputs' positions, its outputs' names,
@@ -95,16 +135,13 @@ class Dataset(Stream):
         taken, made, merged = self._replacing("map", input_columns, output_columns)
         caller = f"The map of {user_line()}, read"
 
-        def rows(key: Key) -> Iterator[Row]:
-            for position, row in zip(itertools.count(*self._shard), self._rows(key)):
-                _random.row.key, _random.row.generator = (*key, self._depth, position), None
-                try:  # A function may write to what it is given.
-                    results = applied(steps, [detached(row[i]) for i in taken])
-                finally:
-                    _random.row.key = None
-                yield merged(row, as_row(caller, results, made))
+        def mapped(row: Row) -> Row:
+            # A function may write to what it is given.
+            results = applied(steps, [detached(row[i]) for i in taken])
+            return merged(row, as_row(caller, results, made))
 
-        result = self._then(rows, self.get_dataset_size, merged(self._columns, made))
+        chain = self._extended(self._step("map", lambda _: mapped, num_parallel_workers, steps))
+        result = self._by(chain, self.get_dataset_size, merged(self._columns, made), MapDataset)
         return result.project(column_order) if column_order else result
 
     def batch(
@@ -129,24 +166,32 @@ class Dataset(Stream):
         )
         names = merged(self._columns, made)
 
-        def rows(key: Key) -> Iterator[Row]:
+        def numbered(key: Key) -> Iterator[tuple[int, list[Row]]]:
             def size(number: int) -> int:
                 return batch_size(BatchInfo(number, key[1])) if callable(batch_size) else fixed
 
-            for number, group in enumerate(groups(self._rows(key), size, drop_remainder)):
-                columns: Any = list(zip(*group))
-                if per_batch_map:
-                    lists = [list(map(detached, columns[i])) for i in taken]
-                    results = per_batch_map(*lists, BatchInfo(number, key[1]))
-                    results = results if isinstance(results, tuple) else (results,)
-                    require("per_batch_map", len(results) == len(made), f"to return {made}")
-                    columns = merged(columns, results)
-                yield tuple(map(stacked, columns, names))
+            return enumerate(groups(self._rows(key), size, drop_remainder))
+
+        def joined(key: Key, item: tuple[int, list[Row]]) -> Row:
+            columns: Any = list(zip(*item[1]))
+            if per_batch_map:
+                lists = [list(map(detached, columns[i])) for i in taken]
+                results = per_batch_map(*lists, BatchInfo(item[0], key[1]))
+                results = results if isinstance(results, tuple) else (results,)
+                require("per_batch_map", len(results) == len(made), f"to return {made}")
+                columns = merged(columns, results)
+            return tuple(map(stacked, columns, names))
 
         def batches() -> int:
             return (self.get_dataset_size() + (0 if drop_remainder else fixed - 1)) // fixed
 
-        return self._then(rows, batches if fixed else None, names, _batch_size=fixed or -1)
+        # Stacking alone takes less time than sending the rows to a worker.
+        workers, functions = num_parallel_workers if per_batch_map else 1, listed(per_batch_map)
+        joining = self._step("batch", lambda key: partial(joined, key), workers, functions)
+        chain = Chain(numbered, (joining,))
+        return self._by(
+            chain, batches if fixed else None, names, BatchDataset, _batch_size=fixed or -1
+        )
 
     def shuffle(self, buffer_size: int) -> Self:
         """Shuffle through a buffer: each row is drawn from among the next `buffer_size`."""
@@ -168,7 +213,9 @@ class Dataset(Stream):
                 if row is None:
                     return
 
-        return self._then(rows, lambda: self.get_dataset_size() * abs(times), _repeats=times)
+        return self._then(
+            rows, lambda: self.get_dataset_size() * abs(times), None, RepeatDataset, _repeats=times
+        )
 
     def take(self, count: int = -1) -> Self:
         """Keep the first `count` rows, or all with -1."""
@@ -198,10 +245,13 @@ class Dataset(Stream):
     ) -> Self:
         """Keep the rows where `predicate` is true of `input_columns`, by default of all."""
         taken = self._positions("filter", input_columns or self._columns)
-        return self._then(
-            lambda key: (row for row in self._rows(key) if predicate(*(row[i] for i in taken))),
-            None,
-        )
+
+        def kept(row: Row) -> Row:
+            return row if predicate(*(row[i] for i in taken)) else ()
+
+        test = self._step("filter", lambda _: kept, num_parallel_workers, [predicate])
+        chain = self._extended(test)
+        return self._then(lambda key: filter(None, read(chain, key, self._shard)), None)
 
     def flat_map(self, func: Callable[..., Dataset]) -> Self:
         """Join the data sets that `func` makes from each row's values."""
@@ -215,11 +265,8 @@ class Dataset(Stream):
     def project(self, columns: str | Sequence[str]) -> Self:
         """Keep these columns, in this order."""
         kept = self._positions("project", columns)
-        return self._then(
-            lambda key: (tuple(row[i] for i in kept) for row in self._rows(key)),
-            self.get_dataset_size,
-            listed(columns),
-        )
+        pick = self._step("project", lambda _: lambda row: tuple(row[i] for i in kept), 1)
+        return self._by(self._extended(pick), self.get_dataset_size, listed(columns))
 
     def rename(
         self, input_columns: str | Sequence[str], output_columns: str | Sequence[str]
@@ -276,3 +323,19 @@ class Dataset(Stream):
     def apply(self, apply_func: Callable[[Self], Any]) -> Self:
         """Return `apply_func(self)`, so that a function of a data set fits into a chain."""
         return apply_func(self)
+
+
+class SourceDataset(Dataset):
+    """A data set that reads no other."""
+
+
+class MapDataset(Dataset):
+    """What `map` returns."""
+
+
+class BatchDataset(Dataset):
+    """What `batch` returns."""
+
+
+class RepeatDataset(Dataset):
+    """What `repeat` returns."""

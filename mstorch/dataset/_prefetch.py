@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import TypeVar
 
-import numpy as np
 import torch
 
 from .._runtime.base import no_dispatch, tensors_in
-from .._runtime.base.generators import state_of
 from .._runtime.state import current
+from ._random import GlobalStates
 
 Item = TypeVar("Item")
 Batch = TypeVar("Batch")
@@ -21,11 +19,6 @@ Batch = TypeVar("Batch")
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def _generators() -> tuple[object, ...]:
-    _, words, *rest = np.random.get_state()
-    return np.asarray(words).tobytes(), rest, random.getstate(), state_of(torch.default_generator)
 
 
 def prefetched(items: Iterable[Item], convert: Callable[[Item], Batch]) -> Iterator[Batch]:
@@ -43,12 +36,12 @@ def prefetched(items: Iterable[Item], convert: Callable[[Item], Batch]) -> Itera
 
     def read() -> bool:
         """Start the next item's copy, if there is one. Returns whether reading has drawn."""
-        before = _generators()
+        before = GlobalStates.now()
         for item in rest:
             with torch.cuda.stream(stream):
                 flying.append(convert(item))
             break
-        return before != _generators()
+        return before != GlobalStates.now()
 
     read()
     draws = True  # The first read tells nothing, since a loader draws its order then.

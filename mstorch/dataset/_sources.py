@@ -13,8 +13,9 @@ import torch
 
 from .._runtime.base import user_line
 from ..common.dtype import dtype_to_nptype
+from ._chain import Chain, Work, step
 from ._checks import listed, require
-from ._pipeline import Dataset
+from ._pipeline import Dataset, SourceDataset
 from ._random import Key
 from ._rows import Row, as_array, as_row, detached
 from ._workers import refuse_dealing_source
@@ -43,18 +44,29 @@ def sampler_for(
     return DistributedSampler(num_shards, shard_id, shuffle, num_samples)
 
 
-class Indexed(Dataset):
+class Indexed(SourceDataset):
     """A source that can fetch any row, in the order that its sampler gives."""
 
     def __init__(
-        self, columns: Sequence[str], fetch: Callable[[int], Row], length: int, sampler: Sampler
+        self,
+        columns: Sequence[str],
+        fetch: Callable[[int], Row],
+        length: int,
+        sampler: Sampler,
+        workers: int | None = 1,
+        functions: tuple[object, ...] = (),
     ) -> None:
-        super().__init__(columns, self._sampled)
+        super().__init__(columns, self._chained)
         self._fetch, self._length = fetch, length
+        self._fetching = step(self, self._fetcher, workers, functions)
+        self._chain = Chain(self._sampled, (self._fetching,))
         self.use_sampler(sampler)
 
-    def _sampled(self, key: Key) -> Iterator[Row]:
-        return map(self._fetch, self.sampler._indices(self._length, key).tolist())
+    def _sampled(self, key: Key) -> Iterator[object]:
+        return iter(self.sampler._indices(self._length, key).tolist())
+
+    def _fetcher(self, key: Key) -> Work:
+        return self._fetch
 
     def get_dataset_size(self) -> int:
         if self._size < 0:
@@ -76,6 +88,8 @@ class Indexed(Dataset):
         chosen = self.sampler._indices(self._length, key)[positions].tolist()
         order = RandomSampler(shuffle=getattr(self.sampler, "shuffle", False))
         part = Indexed(self._columns, lambda i: self._fetch(chosen[i]), len(chosen), order)
+        fetching = self._fetching._replace(begin=part._fetcher)
+        part._fetching, part._chain = fetching, Chain(part._sampled, (fetching,))
         part._classes, part._shard = self._classes, self._shard
         return part
 
@@ -93,7 +107,7 @@ class GeneratorDataset(Indexed):
         column_types: Any = None,
         schema: Any = None,
         num_samples: int | None = None,
-        num_parallel_workers: int = 1,
+        num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
         sampler: Sampler | Iterable[Any] | None = None,
         num_shards: int | None = None,
@@ -117,12 +131,21 @@ class GeneratorDataset(Indexed):
             require(self, alone, "either a batch_sampler, or other options that sample")
             require(self, self._by_index, "a source with __getitem__ for its batch_sampler")
             collate = collate_fn or torch.utils.data.default_collate
-            self.source = lambda: (collate([source[i] for i in ids]) for ids in batch_sampler)
-            self._by_index = False
-        if self._by_index:
-            super().__init__(columns, lambda i: self._row(source[i]), len(source), order)
+
+            def collated(ids: Iterable[int]) -> Row:
+                return self._row(collate([source[i] for i in ids]))
+
+            Dataset.__init__(self, columns, self._chained)
+            fetching = step(self, lambda _: collated, num_parallel_workers, (source, collate))
+            self._chain = Chain(lambda _: map(list, batch_sampler), (fetching,))
+            self.source, self._by_index, self._limit = batch_sampler, False, None
             return
-        if not (callable(self.source) or hasattr(source, "__iter__")):
+        if self._by_index:
+            own = (source,) * (type(source) not in (np.ndarray, list, tuple, range))
+            how = num_parallel_workers, own
+            super().__init__(columns, lambda i: self._row(source[i]), len(source), order, *how)
+            return
+        if not (callable(source) or hasattr(source, "__iter__")):
             raise TypeError(f"GeneratorDataset at {user_line()} cannot read rows from {source!r}.")
         require(self, sampler is None, "a source with __getitem__ and __len__ for its sampler")
         Dataset.__init__(self, columns, self._in_order)
@@ -204,3 +227,16 @@ class NumpySlicesDataset(Indexed):
         require(self, same, f"columns with the same positive number of rows, not {lengths}")
         order = sampler_for(self, num_samples, shuffle, sampler, num_shards, shard_id)
         super().__init__(names, lambda i: tuple(a[i, ...] for a in arrays), lengths[0], order)
+
+
+class PaddedDataset(Indexed):
+    """The rows of a list of dicts, in order. Programs add them to make their shards equal."""
+
+    def __init__(self, padded_samples: Sequence[dict[str, Any]]) -> None:
+        are_dicts = padded_samples and all(isinstance(row, dict) for row in padded_samples)
+        require(self, are_dicts, "a list of dicts")
+        names = list(padded_samples[0])
+        same = all(row.keys() == set(names) for row in padded_samples)
+        require(self, same, f"the columns {names} in each sample")
+        rows = [tuple(as_array(row[name]) for name in names) for row in padded_samples]
+        super().__init__(names, rows.__getitem__, len(rows), RandomSampler(shuffle=False))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from ._checks import count as checked
 from ._checks import listed, require
 from ._prefetch import prefetched
 from ._random import Key
 from ._resume import EpochCount
 from ._rows import Row, as_output
+from ._spread import peeking
 from ._workers import EpochCounter, is_idle_worker
 from .config import get_seed
 
@@ -24,6 +27,7 @@ class Stream(IterableDataset):
 
     _shard = (0, 1)  # shard_id and num_shards
     _batch_size = _repeats = 1
+    _init_step = 0
     _classes: dict[str, int] | None = None
 
     def __init__(
@@ -58,12 +62,17 @@ class Stream(IterableDataset):
 
     def _next_epoch(self, convert: Callable[[Row], T], uploads: bool) -> Iterator[T]:
         """The rows of an epoch. Reading only the first keeps the epoch, so one rank may peek."""
-        key, count = self._key(), self._resumed
-        rows = prefetched(self._rows(key), convert) if uploads else map(convert, self._rows(key))
-        for number, row in enumerate(rows, 1):
+        count, skip = self._resumed, 0
+        if self._init_step:
+            epoch, skip = divmod(self._init_step, self.get_dataset_size() or 1)
+            count.go_to(self, epoch)
+        key = self._key()
+        items = islice(self._rows(key), skip, None)
+        rows = prefetched(items, convert) if uploads else map(convert, items)
+        for number, row in enumerate(rows, skip + 1):
             count.epoch, count.rows = key[1], number
             yield row
-            self._epoch = max(self._epoch, key[1] + 1)
+            self._epoch, self._init_step = max(self._epoch, key[1] + 1), 0
         count.rows = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -102,7 +111,8 @@ class Stream(IterableDataset):
         return True
 
     def _first_row(self) -> Row:
-        return next(iter(self._rows(self._key())), ())
+        with peeking():
+            return next(iter(self._rows(self._key())), ())
 
     def output_shapes(self, estimate: bool = False) -> list[list[int]]:
         """The shape of each column in the first row. `estimate` has no effect."""
@@ -135,6 +145,14 @@ class Stream(IterableDataset):
     def is_sharded(self) -> bool:
         """Whether the source reads one of several shards."""
         return self._shard[1] > 1
+
+    def set_init_step(self, init_step: int) -> None:
+        """Make the next reader go on as if so many rows had been read, over as many epochs."""
+        self._init_step = checked("set_init_step", "init_step", init_step, 0)
+
+    def get_init_step(self) -> int:
+        """The step at which the next reader starts."""
+        return self._init_step
 
     def reset(self) -> None:
         """Accepted and without effect: each iterator starts at the beginning."""

@@ -1,4 +1,4 @@
-"""Settings of all data sets. Only the seed has an effect; the others are stored and returned."""
+"""Settings of all data sets. Those other than the seed and the workers are only stored."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ from .._runtime.state import current
 from ._checks import count
 
 __all__ = [
+    "get_autotune_interval",
+    "get_enable_autotune",
     "get_enable_shared_mem",
     "get_num_parallel_workers",
     "get_numa_enable",
     "get_prefetch_size",
     "get_seed",
+    "set_autotune_interval",
+    "set_enable_autotune",
     "set_enable_shared_mem",
     "set_num_parallel_workers",
     "set_numa_enable",
@@ -53,8 +57,13 @@ def get_enable_shared_mem() -> bool:
 
 
 def set_num_parallel_workers(value: int = 8, *, num: int | None = None, **ignored: Any) -> None:
-    """Store a number of workers. Only `get_num_parallel_workers` reads it."""
-    current().context.settings["dataset_num"] = value if num is None else num
+    """Set the number of workers for the sources and steps that are made later, and name none."""
+    number = count("set_num_parallel_workers", "num", value if num is None else num)
+    current().context.settings["dataset_num"] = number
+
+
+def _has_set_workers() -> bool:
+    return "dataset_num" in current().context.settings
 
 
 def get_num_parallel_workers() -> int:
@@ -84,3 +93,23 @@ def set_prefetch_size(value: int = 16, *, size: int | None = None, **ignored: An
 def get_prefetch_size() -> int:
     """The value given to `set_prefetch_size`, or else 16."""
     return current().context.settings.get("dataset_size", 16)
+
+
+def set_enable_autotune(enable: bool, filepath_prefix: str | None = None) -> None:
+    """Store whether to tune the pipeline. Only `get_enable_autotune` reads it."""
+    current().context.settings["dataset_autotune"] = enable
+
+
+def get_enable_autotune() -> bool:
+    """The value given to `set_enable_autotune`, or else False."""
+    return current().context.settings.get("dataset_autotune", False)
+
+
+def set_autotune_interval(interval: int) -> None:
+    """Store the steps between tunings. Only `get_autotune_interval` reads it."""
+    current().context.settings["dataset_autotune_interval"] = interval
+
+
+def get_autotune_interval() -> int:
+    """The value given to `set_autotune_interval`, or else 0."""
+    return current().context.settings.get("dataset_autotune_interval", 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from .._runtime.base import user_line
 from ..dataset._checks import require
 from ..dataset._records.mind_columns import Value
-from ..dataset._records.mind_set import File, MindSet
+from ..dataset._records.mind_set import File, MindSet, RowReader
 from ..dataset._records.order import FileOrder, Shuffle
 
 
@@ -28,7 +28,10 @@ class FileReader:
         require(self, operator is None, "operator=None")
         self._set = MindSet("FileReader", file_name, columns)
         chunks = FileOrder([self._set.rows], Shuffle.FALSE, None, None).chunks(())
-        self._rows = self._set.read(f"The FileReader of {user_line()}, read", chunks, self._row)
+        self._rows = self._read(f"The FileReader of {user_line()}, read", chunks)
+
+    def _read(self, caller: str, chunks: Iterator[np.ndarray]) -> Generator[dict[str, Any]]:
+        yield from map(RowReader(caller, self._set, self._row), self._set.places(caller, chunks))
 
     def _row(self, values: list[Value]) -> dict[str, Any]:
         own = (value.copy() if isinstance(value, np.ndarray) else value for value in values)

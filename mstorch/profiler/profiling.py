@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from enum import Enum
 from pathlib import Path
 
 import torch
@@ -11,7 +12,13 @@ import torch
 from .._runtime.base import listing, user_line
 from .._runtime.state import current, position
 
-__all__ = ["Profiler"]
+__all__ = ["Profiler", "ProfilerLevel"]
+
+
+class ProfilerLevel(Enum):
+    """How much Ascend's profiler collects. torch's has one level."""
+
+    Level0, Level1, Level2 = "Level0", "Level1", "Level2"
 
 
 class Profiler:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..._runtime.base import user_line
+from .._chain import Work
 from .._checks import DataError, count, require
 from .._pipeline import Dataset
 from .._random import Key
@@ -16,27 +18,38 @@ from .._rows import Row, as_output
 from .._sources import Indexed, sampler_for
 from ..samplers import Sampler
 from .mind_columns import Column, Value
-from .mind_set import File, MindSet
+from .mind_set import File, MindSet, Place, RowReader
 from .order import FileOrder, Shuffle, chunked, shuffle_level
 
-Read = Callable[[Iterable[np.ndarray]], Iterator[Row]]
+Locate = Callable[[Iterable[np.ndarray]], Iterator[Place]]
 
 
 class _Chunked(Indexed):
-    """A source that fetches rows by the chunk, since finding each alone would be slow."""
+    """A source that locates rows by the chunk, since finding each alone would be slow."""
 
-    def __init__(self, columns: Sequence[str], read: Read, length: int, sampler: Sampler) -> None:
-        self._read = read
-        super().__init__(columns, self._one, length, sampler)
+    def __init__(
+        self,
+        columns: Sequence[str],
+        locate: Locate,
+        reader: Callable[[], Work],
+        length: int,
+        sampler: Sampler,
+        workers: int | None,
+    ) -> None:
+        self._locate, self._reader = locate, reader
+        super().__init__(columns, self._one, length, sampler, workers)
 
     def _one(self, index: int) -> Row:
-        (row,) = self._read([np.array([index])])
+        (row,) = map(self._reader(), self._locate([np.array([index])]))
         return row
 
-    def _sampled(self, key: Key) -> Iterator[Row]:
+    def _fetcher(self, key: Key) -> Work:
+        return self._reader()
+
+    def _sampled(self, key: Key) -> Iterator[Place]:
         if isinstance(self.sampler, FileOrder):
-            return self._read(self.sampler.chunks(key))
-        return self._read(chunked(self.sampler._indices(self._length, key)))
+            return self._locate(self.sampler.chunks(key))
+        return self._locate(chunked(self.sampler._indices(self._length, key)))
 
     def get_dataset_size(self) -> int:
         if isinstance(self.sampler, FileOrder):
@@ -48,9 +61,11 @@ class _Chunked(Indexed):
         level = Shuffle.GLOBAL if getattr(self.sampler, "shuffle", False) else Shuffle.FALSE
         part = _Chunked(
             self._columns,
-            lambda chunks: self._read(chosen[chunk] for chunk in chunks),
+            lambda chunks: self._locate(chosen[chunk] for chunk in chunks),
+            self._reader,
             len(chosen),
             FileOrder([len(chosen)], level, None, None),
+            self._fetching.workers,
         )
         part._shard = self._shard
         return part
@@ -94,7 +109,8 @@ class MindDataset(_Chunked):
         even = not padded or length % order._shard[1] == 0
         rows = f"{self._set.rows} rows and {padded} padded ones"
         require(self, even, f"a multiple of its {order._shard[1]} shards, not {rows}")
-        super().__init__(self._set.names, self._from_files, length, order)
+        locate = partial(self._set.places, self._caller)
+        super().__init__(self._set.names, locate, self._open, length, order, num_parallel_workers)
 
     def _padded(self, columns: Sequence[Column], sample: Mapping[str, Any]) -> list[Value]:
         missing = [column.name for column in columns if column.name not in sample]
@@ -105,8 +121,8 @@ class MindDataset(_Chunked):
             place = f"{type(self).__name__} at {user_line()}"
             raise DataError(f"{place} cannot use padded_sample: {error}.") from error
 
-    def _from_files(self, chunks: Iterable[np.ndarray]) -> Iterator[Row]:
-        return self._set.read(self._caller, chunks, self._row, self._padding)
+    def _open(self) -> Work:
+        return RowReader(self._caller, self._set, self._row, self._padding)
 
     def _row(self, values: list[Value]) -> Row:
         return tuple(map(Column.as_array, self._set.decoder.columns, values))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from .mind_columns import Decoder, Value
 from .mind_file import MindFile, read_item
 
 File = str | os.PathLike[str]
+Place = list[int]  # a file's number, and the start and size of a raw item and of a blob
 T = TypeVar("T")
 
 _OPEN_FILES = 64
@@ -50,40 +52,10 @@ class MindSet:
         self.bounds = np.cumsum([0, *(file.rows for file in self.files)])
         self.rows = int(self.bounds[-1])
 
-    def read(
-        self,
-        caller: str,
-        chunks: Iterable[np.ndarray],
-        convert: Callable[[list[Value]], T],
-        padding: Sequence[Value] = (),
-    ) -> Generator[T, None, None]:
-        """The rows with these numbers. A number beyond the last row stands for `padding`."""
-        decoder = self.decoder
-        opened: dict[int, int] = {}
-        try:
-            for chunk in chunks:
-                for number, *place in self._locate(caller, chunk).tolist():
-                    if number == len(self.files):
-                        yield convert(list(padding))
-                        continue
-                    try:
-                        source = self._open(number, opened)
-                        raw = read_item(source, place[0], place[1]) if decoder.needs_raw else b""
-                        blob = read_item(source, place[2], place[3]) if decoder.needs_blob else b""
-                        row = convert(decoder(raw, blob))
-                    except DAMAGE as error:
-                        raise unreadable(caller, self.files[number].path, error) from error
-                    yield row
-        finally:
-            for descriptor in opened.values():
-                os.close(descriptor)
-
-    def _open(self, number: int, opened: dict[int, int]) -> int:
-        if number not in opened:
-            if len(opened) == _OPEN_FILES:
-                os.close(opened.pop(next(iter(opened))))
-            opened[number] = os.open(self.files[number].path, os.O_RDONLY)
-        return opened[number]
+    def places(self, caller: str, chunks: Iterable[np.ndarray]) -> Iterator[Place]:
+        """Where the rows with these numbers are. A number beyond the last row is in no file."""
+        for chunk in chunks:
+            yield from self._locate(caller, chunk).tolist()
 
     def _locate(self, caller: str, rows: np.ndarray) -> np.ndarray:
         """For each row, the number of its file and then its place there."""
@@ -93,3 +65,44 @@ class MindSet:
             here = numbers == number
             places[here, 1:] = self.files[number].locate(caller, rows[here] - self.bounds[number])
         return places
+
+
+class RowReader(Generic[T]):
+    """It keeps files open while it lives. Forked processes can share them: it never seeks."""
+
+    def __init__(
+        self,
+        caller: str,
+        files: MindSet,
+        convert: Callable[[list[Value]], T],
+        padding: Sequence[Value] = (),
+    ) -> None:
+        self.caller, self.convert, self.padding = caller, convert, padding
+        self.files, self.decoder = files.files, files.decoder
+        self.opened: dict[int, int] = {}
+        weakref.finalize(self, _close, self.opened)
+
+    def __call__(self, place: Place) -> T:
+        number, decoder = place[0], self.decoder
+        if number == len(self.files):
+            return self.convert(list(self.padding))
+        try:
+            source = self._open(number)
+            raw = read_item(source, place[1], place[2]) if decoder.needs_raw else b""
+            blob = read_item(source, place[3], place[4]) if decoder.needs_blob else b""
+            return self.convert(decoder(raw, blob))
+        except DAMAGE as error:
+            raise unreadable(self.caller, self.files[number].path, error) from error
+
+    def _open(self, number: int) -> int:
+        opened = self.opened
+        if number not in opened:
+            if len(opened) == _OPEN_FILES:
+                os.close(opened.pop(next(iter(opened))))
+            opened[number] = os.open(self.files[number].path, os.O_RDONLY)
+        return opened[number]
+
+
+def _close(opened: dict[int, int]) -> None:
+    for descriptor in opened.values():
+        os.close(descriptor)

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from ..._runtime.base import user_line
+from .._chain import Chain, Work, step
 from .._checks import listed, require
-from .._pipeline import Dataset
+from .._pipeline import SourceDataset
 from .._random import Key, generator
 from .._rows import Row, shuffled
 from .._sources import sampler_for
@@ -39,7 +40,7 @@ def _matches(caller: str, patterns: File | Sequence[File]) -> list[Path]:
     return [Path(path).absolute() for path in sorted(paths)]
 
 
-class TFRecordDataset(Dataset):
+class TFRecordDataset(SourceDataset):
     """Reads the Example messages of TFRecord files, which are named or matched by patterns.
 
     Shards take the files in turn, or with `shard_equal_rows` equally long runs of their rows.
@@ -80,7 +81,8 @@ class TFRecordDataset(Dataset):
         for column in names:
             require(self, column in offered, f"one of {list(offered)}, not {column!r}")
         self._features = [offered[column] for column in names]
-        super().__init__(names, self._epoch_rows, self._shard_size)
+        super().__init__(names, self._chained, self._shard_size)
+        self._chain = Chain(self._records, (step(self, self._decoder, num_parallel_workers),))
 
     def _first_features(self) -> dict[str, Feature]:
         for file in self._files:
@@ -120,7 +122,7 @@ class TFRecordDataset(Dataset):
                 start = max(0, start - file.rows)
         return spans
 
-    def _epoch_rows(self, key: Key) -> Iterator[Row]:
+    def _records(self, key: Key) -> Iterator[tuple[int, bytes]]:
         spans, key = self._spans(key), (*key, self._shard[0])
         records: Iterator[Row] = (
             (file, record)
@@ -131,9 +133,14 @@ class TFRecordDataset(Dataset):
             records = shuffled(records, _BUFFER, generator(key))
         elif self._level == Shuffle.GLOBAL:
             records = _in_random_order(spans, key)
-        return (self._row(*record) for record in islice(records, self._limit))
+        numbers = {id(file): number for number, file in enumerate(self._files)}
+        return ((numbers[id(file)], record) for file, record in islice(records, self._limit))
 
-    def _row(self, file: TFFile, record: bytes) -> Row:
+    def _decoder(self, key: Key) -> Work:
+        return self._row
+
+    def _row(self, item: tuple[int, bytes]) -> Row:
+        file, record = self._files[item[0]], item[1]
         try:
             found = features(record)
             if missing := [one.name for one in self._features if one.name not in found]:

@@ -10,8 +10,10 @@ __all__ = [
     "Fill",
     "OneHot",
     "PadEnd",
+    "PyTensorOperation",
     "RandomApply",
     "RandomChoice",
     "RandomOrder",
+    "Slice",
     "TypeCast",
 ]

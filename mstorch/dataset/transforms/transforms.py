@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._runtime.base import user_line
 from ...common.dtype import dtype_to_nptype
 from .._checks import count, require
 from .._random import draws
@@ -19,11 +20,37 @@ __all__ = [
     "Fill",
     "OneHot",
     "PadEnd",
+    "PyTensorOperation",
     "RandomApply",
     "RandomChoice",
     "RandomOrder",
+    "Slice",
     "TypeCast",
 ]
+
+
+class PyTensorOperation:
+    """A base for a program's own transforms, which define `__call__` or `_execute_py`."""
+
+    def __call__(self, *data: Any) -> Any:
+        return self._execute_py(*data)
+
+    def _execute_py(self, *data: Any) -> Any:
+        raise TypeError(f"{type(self).__name__}, called at {user_line()}, defines no __call__.")
+
+
+class Slice:
+    """Indexes each axis with an int, a list, a slice, or all of it with None. Axes stay."""
+
+    def __init__(self, *slices: Any) -> None:
+        whole = (slice(None) if s is None or s is ... or s is True else s for s in slices)
+        self.slices = [[part] if isinstance(part, int) else part for part in whole]
+
+    def __call__(self, data: Any) -> np.ndarray:
+        data = as_array(data)
+        for axis, part in enumerate(self.slices):
+            data = data[(slice(None),) * axis + (part,)]
+        return data
 
 
 class TypeCast:

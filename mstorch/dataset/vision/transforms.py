@@ -11,6 +11,7 @@ import numpy as np
 from .._checks import count, pillow, require
 from .._random import draws
 from .._rows import as_array
+from ..transforms import PyTensorOperation as PyTensorOperation
 from ..transforms import TypeCast as ToType
 from ._geometry import (
     CenterCrop,
