@@ -176,7 +176,7 @@ class GlobalTensor(ShardedTensor):
                     f"The line {user_line()} needs a tensor's values, and a dry run has only "
                     "shapes. Run the net under mstorch.simulate instead."
                 )
-            whole = whole.to_dense().cpu()
+            whole = whole.to_dense().cpu().resolve_conj().resolve_neg()
             return whole.float() if whole.dtype == torch.bfloat16 else whole
 
     def asnumpy(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from math import prod
 
 import torch
@@ -77,14 +78,13 @@ def reshape_refusal(func: Function) -> ParallelError:
 
 
 def _counts(strategy: Strategy, shapes: list[Shape], world: int, args: Args) -> Counts:
-    """The strategy's counts. A Python number may be given (), as MindSpore makes it a tensor."""
+    """The strategy's counts. A Python number may have an entry too."""
     if callable(strategy.counts):
         return strategy.counts(shapes, world)
-    numbers = sum(isinstance(arg, (int, float)) for arg in args)
-    filled = [entry for entry in strategy.counts if entry]
-    if 0 < len(strategy.counts) - len(shapes) <= numbers and len(filled) == sum(map(bool, shapes)):
-        return tuple(filled.pop(0) if shape else () for shape in shapes)
-    return strategy.counts
+    given, operands = iter(shapes), list[Shape | None]()
+    for arg in args:
+        operands += [None] if isinstance(arg, (int, float)) else islice(given, len(tensors_in(arg)))
+    return arrange.for_tensors(strategy.counts, [*operands, *given])
 
 
 def _refusal(
