@@ -90,6 +90,13 @@ class Reader:
         shared = self.alike or self.sampler is not None or (ours and self.data.is_sharded())
         self.seed, self.epoch = first if shared else own
 
+    def take_start(self) -> int:
+        """The batches that `set_init_step` says to leave out, which holds for one run."""
+        start = self.data.get_init_step() if isinstance(self.data, Dataset) else 0
+        if start:
+            self.data.set_init_step(0)
+        return start
+
     def size(self) -> int | None:
         if hasattr(self.data, "get_dataset_size"):
             return self.data.get_dataset_size()

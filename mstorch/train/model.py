@@ -16,7 +16,7 @@ from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
 from ..nn.wrap.loss_scale import ScaleLink
 from ..ops._gradients import as_root_call
-from ._batches import Batch, Read, Reader, as_batch
+from ._batches import Batch, Reader, as_batch
 from ._evaluation import by_name, evaluators, joined, unsharded, update
 from ._in_step import in_step
 from ._plans import context_of, first_batch, only_plans, place, plan
@@ -167,33 +167,30 @@ class Model:
                 dataset_sink_mode=dataset_sink_mode,
                 sink_size=sink_size,
             )
-            passes, skip = (
-                divmod(initial_epoch * steps, size) if steps and size else (initial_epoch, 0)
-            )
+            start = reader.take_start() or (initial_epoch * steps if steps else 0)
+            passes, skip = divmod(start, size) if start and size else (initial_epoch, 0)
             tracker = Tracker(run, reader, steps)
             resumes = tracker.restore()
-            reader.agree(passes if initial_epoch else None)
+            reader.agree(passes if initial_epoch or start else None)
             if resumes and tracker.move_reader():
                 skip = 0
             if tracker.lacks_validation(checked):  # It may draw random numbers.
                 unseen = self._run_context(team, CallbackList(None))
                 self._evaluate(valid_dataset, CallbackList(None), unseen)
             with tracker.running():
-                self._train_epochs(
-                    epoch, tracker, reader.for_ever(skip), hooks, valid_dataset, checked
-                )
+                self._train_epochs(epoch, tracker, skip, hooks, valid_dataset, checked)
 
     def _train_epochs(
         self,
         last: int,
         tracker: Tracker,
-        stream: Iterator[Read],
+        skip: int,
         hooks: CallbackList,
         valid_dataset: Any,
         checked: Collection[int],
     ) -> None:
         run, reader, steps = tracker.run, tracker.reader, tracker.steps
-        args = run.original_args()
+        args, stream = run.original_args(), reader.for_ever(skip)
         if isinstance(self._manager, amp.DynamicLossScaleManager):
             self._manager._follow(ScaleLink.of(self._optimizer).get())
         self._train_network.train()
@@ -202,7 +199,11 @@ class Model:
                 args.cur_epoch_num += 1
                 hooks("train_epoch_begin", run)
                 run._step = tracker.steps_done_in(args.cur_epoch_num)
-                batches = islice(stream, steps - run._step) if steps else reader.one_pass()
+                if steps:
+                    batches = islice(stream, steps - run._step)
+                else:
+                    batches = islice(reader.one_pass(), skip, None)
+                    run._step, skip = skip or run._step, 0
                 self._train_epoch(in_step(reader, batches, run, True), hooks, tracker)
                 with tracker.ending_epoch():
                     if args.cur_epoch_num in checked:

@@ -15,6 +15,7 @@ from ...common.parameter import Parameter, ParameterTuple
 from ...context import get_auto_parallel_context
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
+from ...ops.operations.comm_ops import _VirtualDataset
 from .._types import Network
 from ..cell import Cell
 from ..optim import Optimizer
@@ -81,6 +82,10 @@ class VirtualDatasetCellTriple(Cell):
 
 class _VirtualDatasetCell(VirtualDatasetCellTriple):
     """The same for any number of inputs. Real programs import this private name of MindSpore's."""
+
+    def __init__(self, backbone: Network) -> None:
+        super().__init__(backbone)
+        self._virtual_dataset = _VirtualDataset()  # Programs give it attributes.
 
     def construct(self, *inputs: Any) -> Any:
         return self._backbone(*inputs)
