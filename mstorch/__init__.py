@@ -127,6 +127,7 @@ __all__ = [
     "StrategyError",
     "SummaryCollector",
     "SummaryRecord",
+    "Symbol",
     "Tensor",
     "TimeMonitor",
     "Top1CategoricalAccuracy",

@@ -44,7 +44,7 @@ class DryRun(Generic[W]):
     def __init__(
         self, call: root_call.RootCall, options: Kwargs, kind: type[W], planner: root_call.Planner
     ) -> None:
-        parent, self.found = current(), reachable(call.owner)
+        parent, self.found, self.args = current(), reachable(call.owner), call.args
         transport = DryRunTransport(options["global_rank"], options["device_num"])
         options = {**options, "is_trial": True, "decomposes": True}
         self.rank = rank = new_rank(transport, options, parent.context.settings)

@@ -18,19 +18,25 @@ from .costs import Prices, machine_of
 from .dry_run import DryRun, W, planned_position
 from .graph import GraphObserver
 from .observer import PlanWriter
+from .open_sizes import with_open_sizes
 from .report import Plan
 from .saving import parameter_layouts, save_group, save_plan, save_strategies
 
 
 def _dry_run(net: Any, args: Args, kwargs: Kwargs, kind: type[W], strict: bool) -> DryRun[W]:
-    parent, call = current(), root_call.RootCall(net, net, args, kwargs)
+    parent = current()
     with parent.under(options_of(net)):
         index, world = planned_position(parent)
         options = {**parent.config.options, "device_num": world, "global_rank": index}
         options["strict"] = strict or parent.config.strict
-    run = DryRun(call, options, kind, planner)
-    again = run.has_hidden_strategy and run.rank.config.dataset_strategy == "full_batch"
-    return DryRun(call, {**options, "keeps_batch": True}, kind, planner) if again else run
+
+    def attempt(inputs: tuple[Args, Kwargs]) -> DryRun[W]:
+        call = root_call.RootCall(net, net, *inputs)
+        run = DryRun(call, options, kind, planner)
+        again = run.has_hidden_strategy and run.rank.config.dataset_strategy == "full_batch"
+        return DryRun(call, {**options, "keeps_batch": True}, kind, planner) if again else run
+
+    return with_open_sizes(attempt, (args, kwargs), net, world)
 
 
 def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywords: Any) -> Plan:
@@ -38,7 +44,8 @@ def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywo
 
     It needs no process group and no parameter memory, and leaves the net as it was. The inputs are
     the full batch unless `dataset_strategy` was set. Backward is in the plan if the net runs it.
-    With `strict`, an operator that has no rule for its sharded inputs is an error.
+    With `strict`, an operator that has no rule for its sharded inputs is an error. Sizes that an
+    input leaves open get a length that the number of devices divides, if the net allows.
     """
     run = _dry_run(net, inputs, keywords, GraphObserver, strict)
     plan, graph = run.observer.plan, run.observer.finished(run.result, run.found)
@@ -50,11 +57,14 @@ def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywo
 
 def compile_net(net: Any, args: Args, kwargs: Kwargs) -> list[tuple[torch.Tensor, Layout]]:
     """Returns each parameter that the call would shard, with its layout."""
+    if not (args or kwargs) and hasattr(net, "get_inputs"):
+        args = net.get_inputs() or ()
     run = _dry_run(net, tuple(args), kwargs, PlanWriter, False)
     rank, tensors, plan = run.rank, run.found.tensors, run.observer.plan
     parameters = parameter_layouts(rank, tensors)
     if rank.config.global_view and hasattr(net, "construct"):
-        layouts = _named_inputs(rank, net, args) | {name: layout for name, _, layout in parameters}
+        layouts = _named_inputs(rank, net, run.args)
+        layouts |= {name: layout for name, _, layout in parameters}
         net.parameter_layout_dict = {n: _described(t, rank.index) for n, t in layouts.items()}
     save_plan(current(), net, plan)
     save_strategies(current(), rank, tensors, plan)

@@ -5,6 +5,7 @@ from ._decorators import JitConfig, jit, jit_class, lazy_inline, mutable, recomp
 from .parameter import Parameter, ParameterTuple
 from .seed import get_seed, manual_seed, set_seed
 from .sparse_tensor import RowTensor
+from .symbol import Symbol
 from .tensor import Tensor
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Parameter",
     "ParameterTuple",
     "RowTensor",
+    "Symbol",
     "Tensor",
     "api",
     "dtype",

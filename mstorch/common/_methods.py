@@ -13,7 +13,7 @@ import torch
 
 from .._rules.indexing.entries import Address, pick, put, put_
 from .._rules.indexing.lookup import Form, lookup
-from .._runtime.base import constant, user_line
+from .._runtime.base import ShapeError, constant, user_line
 from .._runtime.dispatch import dispatch
 from .dtype import pytype_to_dtype
 
@@ -241,3 +241,17 @@ def _diag(x: Any, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs:
         return torch.diag(x, *args, **kwargs)
     return torch.diag(x.reshape(-1)).reshape((*x.shape, *x.shape))
+
+
+def reversed_sequences(x: Any, lengths: Any, seq_dim: int, batch_dim: int) -> Any:
+    lengths, seq_dim, batch_dim = tensor_of(lengths, x), seq_dim % x.ndim, batch_dim % x.ndim
+    if seq_dim == batch_dim or tuple(lengths.shape) != (x.shape[batch_dim],):
+        raise ShapeError(
+            f"The reversal at {user_line()} needs two different dimensions, and a length for each "
+            f"of the {x.shape[batch_dim]} sequences."
+        )
+    steps = torch.arange(x.shape[seq_dim], device=x.device)
+    ends = lengths.long().reshape([-1 if d == batch_dim else 1 for d in range(x.ndim)])
+    steps = steps.reshape([-1 if d == seq_dim else 1 for d in range(x.ndim)])
+    sources = torch.where(steps < ends, ends - 1 - steps, steps)
+    return torch.gather(x, seq_dim, sources.expand(tuple(x.shape)))

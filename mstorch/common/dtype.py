@@ -76,6 +76,33 @@ uint_type = (uint8, uint16, uint32, uint64)
 float_type = (float16, float32, float64, bfloat16)
 complex_type = (complex64, complex128)
 number_type = int_type + uint_type + float_type + complex_type
+int_, float_ = int64, float32
+
+
+class _Kind(type):
+    members: tuple[torch.dtype, ...]
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.dtype) and value in cls.members
+
+
+class Float(metaclass=_Kind):
+    """For `isinstance`: float16, float32 and float64."""
+
+    members = float16, float32, float64
+
+
+class BFloat(metaclass=_Kind):
+    """For `isinstance`: bfloat16."""
+
+    members = (bfloat16,)
+
+
+class Int(metaclass=_Kind):
+    """For `isinstance`: the signed integers."""
+
+    members = int_type
+
 
 _PYTHON_TYPES = {builtins.bool: bool_, int: int64, float: float64, complex: complex128}
 

@@ -35,6 +35,7 @@ from . import _assignment, _methods, _reducing
 from ._global import GlobalTensor
 from ._shared_methods import SharedMethods
 from .dtype import pytype_to_dtype
+from .symbol import Symbol
 
 __all__ = ["Tensor", "tensor"]
 
@@ -76,7 +77,8 @@ def _nested_values(items: Any) -> Any:
 class Tensor(SharedMethods, result=True):
     """A copy of `input_data`, which keeps NumPy's data type; or with `init`, a lazy tensor.
 
-    With only a `shape`, in which None is any size, it describes an input for `set_inputs`.
+    With only a `shape`, in which None or a `Symbol` is an open size, it describes an input for
+    `compile`, `explain` or `set_inputs`.
     """
 
     def __new__(
@@ -183,6 +185,12 @@ class Tensor(SharedMethods, result=True):
         """The tensor with the order of its elements reversed along the given axes."""
         return torch.flip(self, axis)
 
+    def reverse_sequence(
+        self, seq_lengths: Any, seq_dim: int = 0, batch_dim: int = 0
+    ) -> Tensor | Any:
+        """The tensor with the first `seq_lengths[i]` steps of each sequence `i` reversed."""
+        return _methods.reversed_sequences(self, seq_lengths, seq_dim, batch_dim)
+
     def inv(self) -> Tensor | Any:
         """The reciprocal of each element."""
         return torch.reciprocal(self)
@@ -277,7 +285,7 @@ class _NoValue(Pending):
     def resolve(self, rank: Any, tensor: Any, wanted: Any) -> Any:
         raise ShapeError(
             f"The tensor used at {user_line()} has sizes that are None, so it only describes an "
-            "input for set_inputs. Pass a tensor with values."
+            "input for compile or set_inputs. Pass a tensor with values."
         )
 
 
@@ -285,6 +293,7 @@ class _Unsized(Tensor):
     """As in MindSpore, -1 stands for a size that is not known, and (-2,) for any shape."""
 
     _sizes: tuple[int, ...]
+    _declared_sizes: tuple[int | Symbol, ...] | None  # for the planner
 
     @property
     def shape(self) -> Any:  # type: ignore[override]
@@ -295,12 +304,19 @@ class _Unsized(Tensor):
 
 
 def _described(shape: Any, dtype: torch.dtype) -> Any:
-    sizes = (-2,) if shape is None else tuple(n if isinstance(n, int) else -1 for n in shape)
+    sizes = (
+        (-2,) if shape is None else tuple(int(n) if hasattr(n, "__index__") else -1 for n in shape)
+    )
     if all(n >= 0 for n in sizes):
         return tag(torch.zeros(sizes, dtype=dtype, device=current().device), None)
     result: Any = placeholder(tuple(max(n, 1) for n in sizes), dtype, current().device)
     result.__class__ = _Unsized
     result._sizes, result._pending = sizes, _NoValue()
+    known = (
+        n if n >= 0 else s if isinstance(s, Symbol) else Symbol()
+        for n, s in zip(sizes, shape or ())
+    )
+    result._declared_sizes = None if sizes == (-2,) else tuple(known)
     return result
 
 

@@ -48,6 +48,11 @@ def adam(
     w -= lr * (ahead / (_average(v, g * g, beta2).sqrt() + eps) + decay * w)
 
 
+def normed_adam(w: Tensor, m: Tensor, v: Tensor, g: Tensor, norm: Any, *numbers: Any) -> None:
+    """A norm that is all but zero divides nothing."""
+    adam(w, m, v, g / (norm + (1 - norm) * (norm < 1e-10)), *numbers)
+
+
 def ada_max(
     w: Tensor,
     m: Tensor,

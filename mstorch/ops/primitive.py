@@ -92,7 +92,7 @@ class Primitive:
         """Accepted and without effect: only a Cell is recomputed."""
         return self
 
-    def _run(self, func: Callable[..., Any], *args: Any) -> Any:
+    def _run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         strategy = self._strategy
         if strategy and not (rank := current()).config.global_view:
             if (
@@ -106,7 +106,7 @@ class Primitive:
                     stacklevel=3,
                 )
             strategy = None
-        return dispatch(func, args, None, strategy, self.name)
+        return dispatch(func, args, kwargs, strategy, self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"The primitive {self.name} at {user_line()} defines no computation.")

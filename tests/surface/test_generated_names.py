@@ -69,7 +69,7 @@ def test_every_name_of_a_family_is_exported_by_ops():
     for module in MODULES:
         if module.__name__.startswith("mstorch.ops.operations."):
             assert set(module.__all__) <= set(ops.operations.__all__), module.__name__
-        if module.__name__.startswith("mstorch.ops."):
+        if module.__name__.startswith("mstorch.ops.") and "auto_generate" not in module.__name__:
             missing = [n for n in module.__all__ if vars(ops).get(n) is not getattr(module, n)]
             assert not missing, module.__name__
             assert set(module.__all__) <= set(ops.__all__), module.__name__

@@ -23,3 +23,23 @@ def test_shard_at_the_root_takes_equal_inputs_as_whole(kind, given):
 
     want = [2 * X, -2 * X] if kind == "gradient" else [np.square(X).sum()] * 2
     matches(run, want, 4, mode="stand_alone")
+
+
+@pytest.mark.parametrize(
+    "strategy, first, second",
+    [
+        (((), (2, 1, 1)), 1.0, np.array(3, "f")),
+        (((), (2, 1, 1)), np.array(1, "f"), np.array(3, "f")),
+        (((), (2, 1, 1)), np.float32([1]), 3.0),
+        (((), (2, 1, 1)), X, np.array(3, "f")),
+        (((2, 1, 1), (2, 1, 1)), X, 3.0),
+        (((1,), (2, 1, 1)), 3.0, X),
+        (((2, 1, 1), (2, 1, 1)), np.float32([3]), X),
+    ],
+)
+def test_a_single_value_is_broadcast_whatever_its_entry(strategy, first, second):
+    def run():
+        given = (Tensor(x) if isinstance(x, np.ndarray) else x for x in (first, second))
+        return ms.ops.Sub().shard(strategy)(*given)
+
+    matches(run, first - second, 2)

@@ -261,6 +261,7 @@ def _is_vocabulary(table: Tensor, ids: Tensor) -> bool:
     """Whether a table is sharded by row among ranks that have the same ids."""
     rank = current()
     layout = layout_of(meta.known_twin(rank, table))
+    layout = layout and (layout.in_use or layout)  # Sharding for storage alone does not count.
     if not (layout and len(layout.cuts) == 2 and layout.cuts[0].axes):
         return False
     return independent(layout.axes + held_layout(rank, ids).axes)

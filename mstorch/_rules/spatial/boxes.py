@@ -53,6 +53,36 @@ def encode_boxes(anchors: Tensor, truths: Tensor, means: Any, deviations: Any) -
     return (deltas - centre) / spread
 
 
+def decode_boxes(
+    anchors: Tensor, deltas: Tensor, means: Any, deviations: Any, image: Any, widest: float
+) -> Tensor:
+    """The inverse of `encode_boxes`, with log scales up to `widest` and corners in the image."""
+    if anchors.shape != deltas.shape:
+        raise RuntimeError("every anchor needs its deltas")
+    last = (image[1], image[0]) * 2
+    centre, spread, last = (
+        constant(c, deltas.device, deltas.dtype) for c in (means, deviations, last)
+    )
+    deltas, sizes = deltas * spread + centre, _extents(anchors)
+    middles = (anchors[:, :2] + anchors[:, 2:]) / 2 + sizes * deltas[:, :2]
+    halves = (sizes * deltas[:, 2:].clamp(-widest, widest).exp() - 1) / 2
+    return torch.cat([middles - halves, middles + halves], 1).clamp(min=0).minimum(last)
+
+
+def suppress_boxes(boxes: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Greedy non-maximum suppression. Every box may depend on every other, so it has no rule."""
+    boxes = boxes.detach()[boxes[:, 4].argsort(descending=True, stable=True)]
+    low, high = boxes[:, :4].to(accumulator(boxes.dtype)).split(2, 1)
+    common = (high[:, None].minimum(high) - low[:, None].maximum(low)).clamp(min=0).prod(-1)
+    areas = (high - low).prod(-1)
+    hides = (common / (areas[:, None] + areas - common) > threshold).triu(1)
+    stays = hides.new_ones(len(boxes))
+    # Each round settles at least the next box, and in practice a few rounds settle all.
+    while not boxes.is_meta and not torch.equal(stays, then := ~hides[stays].any(0)):
+        stays = then
+    return boxes, torch.arange(len(boxes), dtype=torch.int32, device=boxes.device), stays
+
+
 def valid_boxes(boxes: Tensor, image: Tensor) -> Tensor:
     """Whether each box lies in an image of this height, width and scale."""
     if boxes.shape[1:] != (4,) or image.shape != (3,):
@@ -75,6 +105,14 @@ declare(
     Rule(
         lambda a, b, *_: _signature("n 4, n 4 -> n 4", (a, b), "4"),
         [example(encode_boxes, _BOXES, _BOXES, (0, 1, 0, 2), (1, 2, 3, 4))],
+        ignores_floats=True,
+    ),
+)
+declare(
+    [decode_boxes],
+    Rule(
+        lambda a, b, *_: _signature("n 4, n 4 -> n 4", (a, b), "4"),
+        [example(decode_boxes, _BOXES, _BOXES, (0, 1, 0, 0), (1, 2, 1, 1), (4, 3), 0.7)],
         ignores_floats=True,
     ),
 )

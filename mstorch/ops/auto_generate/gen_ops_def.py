@@ -1,6 +1,7 @@
-"""Another path to the operators."""
+"""Another path to the operators of `auto_generate`."""
 
-from .._paths import offer_operators
-from .gen_ops_prim import *  # noqa: F403
+from ._paths import offer_generated
 
-offer_operators(__name__)
+__all__ = []
+
+offer_generated(__name__)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._runtime.base import map_tensors
 from ..._runtime.dispatch import dispatch
 from ...common._methods import WIDER
 from ...common.sparse_tensor import RowTensor
@@ -430,6 +431,20 @@ def trace(input: torch.Tensor) -> Result:
 
 
 # MindSpore keeps the gathers and scatters in this module too.
+
+
+def reverse_sequence(
+    x: torch.Tensor, seq_lengths: Sizes, seq_dim: int, batch_dim: int = 0
+) -> Result:
+    """Reverses the first `seq_lengths[i]` steps of each sequence `i`."""
+    return P.ReverseSequence(seq_dim, batch_dim)(x, seq_lengths)
+
+
+def mixed_precision_cast(dtype: DTypeLike, x: Any) -> Any:
+    """A tensor, or a nest of them, with those of a floating type cast to `dtype`."""
+    return map_tensors(lambda t: P.Cast()(t, dtype) if t.is_floating_point() else t, x)
+
+
 __all__ = [
     "argwhere", "assign", "assign_add", "assign_sub", "bincount", "broadcast_to", "cast", "cat",
     "chunk", "column_stack", "concat", "depend", "diag", "diagonal", "dsplit", "dstack", "dtype",
@@ -437,17 +452,18 @@ __all__ = [
     "full_like", "gather", "gather_d", "gather_elements", "gather_nd", "hsplit", "hstack",
     "identity", "index_add", "index_fill", "index_select", "inplace_add", "inplace_index_add",
     "inplace_sub", "inplace_update", "is_tensor", "masked_fill", "masked_select", "meshgrid",
-    "moveaxis", "movedim", "narrow", "nonzero", "numel", "one_hot", "ones", "ones_like", "permute",
-    "print_", "rank", "ravel", "repeat_elements", "repeat_interleave", "reshape", "reverse", "roll",
-    "scalar_to_array", "scalar_to_tensor", "scatter", "scatter_add", "scatter_div", "scatter_max",
-    "scatter_min", "scatter_mul", "scatter_nd", "scatter_nd_add", "scatter_nd_div",
-    "scatter_nd_max", "scatter_nd_min", "scatter_nd_mul", "scatter_nd_sub", "scatter_nd_update",
-    "scatter_sub", "scatter_update", "searchsorted", "select", "sequence_mask", "shape", "size",
-    "slice", "split", "squeeze", "stack", "stop_gradient", "strided_slice", "swapaxes", "swapdims",
-    "t", "tensor_scatter_add", "tensor_scatter_div", "tensor_scatter_elements",
-    "tensor_scatter_max", "tensor_scatter_min", "tensor_scatter_mul", "tensor_scatter_sub",
-    "tensor_scatter_update", "tensor_slice", "tensor_split", "tile", "trace", "transpose", "tril",
-    "triu", "tuple_to_array", "unbind", "uniform_candidate_sampler", "unique",
-    "unsorted_segment_max", "unsorted_segment_min", "unsorted_segment_prod", "unsorted_segment_sum",
-    "unsqueeze", "unstack", "vsplit", "vstack", "where", "zeros", "zeros_like",
+    "mixed_precision_cast", "moveaxis", "movedim", "narrow", "nonzero", "numel", "one_hot", "ones",
+    "ones_like", "permute", "print_", "rank", "ravel", "repeat_elements", "repeat_interleave",
+    "reshape", "reverse", "reverse_sequence", "roll", "scalar_to_array", "scalar_to_tensor",
+    "scatter", "scatter_add", "scatter_div", "scatter_max", "scatter_min", "scatter_mul",
+    "scatter_nd", "scatter_nd_add", "scatter_nd_div", "scatter_nd_max", "scatter_nd_min",
+    "scatter_nd_mul", "scatter_nd_sub", "scatter_nd_update", "scatter_sub", "scatter_update",
+    "searchsorted", "select", "sequence_mask", "shape", "size", "slice", "split", "squeeze",
+    "stack", "stop_gradient", "strided_slice", "swapaxes", "swapdims", "t", "tensor_scatter_add",
+    "tensor_scatter_div", "tensor_scatter_elements", "tensor_scatter_max", "tensor_scatter_min",
+    "tensor_scatter_mul", "tensor_scatter_sub", "tensor_scatter_update", "tensor_slice",
+    "tensor_split", "tile", "trace", "transpose", "tril", "triu", "tuple_to_array", "unbind",
+    "uniform_candidate_sampler", "unique", "unsorted_segment_max", "unsorted_segment_min",
+    "unsorted_segment_prod", "unsorted_segment_sum", "unsqueeze", "unstack", "vsplit", "vstack",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -15,6 +15,7 @@ from ..._rules.spatial.convolution import convolution
 from ..._rules.spatial.pooling import avg_pool
 from ..._rules.spatial.resampling import resize
 from ..._rules.spatial.windows import both_sides, each, windows_for
+from ..._runtime.base import ShapeError
 from ..._runtime.dispatch import dispatch
 from .. import operations as P
 from .._arguments import at, choice, ints, listed, shape_of
@@ -342,10 +343,72 @@ def pixel_unshuffle(input: torch.Tensor, downscale_factor: int) -> Result:
     return reshape(blocks, (*batch, channels * n**2, height // n, width // n))
 
 
+def grid_sample(
+    input: torch.Tensor,
+    grid: torch.Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool = False,
+) -> Result:
+    """Samples pictures or volumes at the points of a grid, whose coordinates run from -1 to 1."""
+    return P.GridSampler2D(mode, padding_mode, align_corners)(input, grid)
+
+
+def bounding_box_decode(
+    anchor_box: torch.Tensor,
+    deltas: torch.Tensor,
+    max_shape: Sequence[int],
+    means: Sequence[float] = (0.0,) * 4,
+    stds: Sequence[float] = (1.0,) * 4,
+    wh_ratio_clip: float = 0.016,
+) -> Result:
+    """The boxes to which offsets and log scales take anchors, kept within an image."""
+    return P.BoundingBoxDecode(max_shape, means, stds, wh_ratio_clip)(anchor_box, deltas)
+
+
+def deformable_conv2d(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    offsets: torch.Tensor,
+    kernel_size: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    bias: torch.Tensor | None = None,
+    dilations: Sequence[int] = (1, 1, 1, 1),
+    groups: int = 1,
+    deformable_groups: int = 1,
+    modulated: bool = True,
+) -> Result:
+    """A convolution whose taps are moved and weighted.
+
+    The channels of `offsets` are the taps' shifts in x, then those in y, and then their weights.
+    """
+    name, taps = "deformable_conv2d", prod(kernel_size)
+    choice(name, "modulated", modulated, [True])
+    n, channels, *lengths = shape_of(name, x, 4)
+    axes = zip(lengths, kernel_size, strides[2:], dilations[2:], padding[::2], padding[1::2])
+    places = []
+    for length, width, stride, dilation, before, after in axes:
+        starts = torch.arange(
+            -before, length + after - (width - 1) * dilation, stride, device=x.device
+        )
+        places.append(torch.arange(width, device=x.device)[:, None] * dilation + starts)
+    size = len(places[0][0]), len(places[1][0])
+    if tuple(offsets.shape) != (needed := (n, 3 * deformable_groups * taps, *size)):
+        raise ShapeError(f"{at(name)} needs offsets of shape {needed}, not {offsets.shape}.")
+    across, down, factors = torch.unbind(offsets.reshape(n, 3, -1, *kernel_size, *size), 1)
+    moved = across + places[1][:, None], down + places[0][:, None, :, None]
+    grid = torch.stack([(2 * t + 1) / length - 1 for t, length in zip(moved, lengths[::-1])], -1)
+    planes = x.reshape(n * deformable_groups, -1, *lengths)
+    seen = grid_sample(planes, grid.reshape(len(planes), taps, -1, 2))
+    seen = (seen * factors.reshape(len(planes), 1, taps, -1)).reshape(n, channels * taps, *size)
+    return conv2d(seen, weight.reshape(len(weight), -1, 1, 1), bias, groups=groups)
+
+
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
     "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
-    "bounding_box_encode", "check_valid", "conv1d", "conv2d", "conv3d", "crop_and_resize",
-    "interpolate", "iou", "lp_pool1d", "lp_pool2d", "max_pool2d", "max_pool3d", "pad",
-    "pixel_shuffle", "pixel_unshuffle", "upsample",
+    "bounding_box_decode", "bounding_box_encode", "check_valid", "conv1d", "conv2d", "conv3d",
+    "crop_and_resize", "deformable_conv2d", "grid_sample", "interpolate", "iou", "lp_pool1d",
+    "lp_pool2d", "max_pool2d", "max_pool3d", "pad", "pixel_shuffle", "pixel_unshuffle", "upsample",
 ]  # fmt: skip

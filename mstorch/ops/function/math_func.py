@@ -250,26 +250,47 @@ def logspace(
     return (base ** linspace(start, end, steps).double()).to(dtype)
 
 
+def batch_dot(x1: torch.Tensor, x2: torch.Tensor, axes: Ints | None = None) -> Result:
+    """Contracts one axis of each input, for each row. By default, as a matrix product does."""
+    axes = (-1, -1 if x2.ndim == 2 else -2) if axes is None else axes
+    first, second = (axes, axes) if isinstance(axes, int) else axes
+    if min(x1.ndim, x2.ndim) < 2 or 0 in (first % x1.ndim, second % x2.ndim):
+        raise ValueError(f"batch_dot at {user_line()} cannot contract the batch, which is axis 0.")
+    x1, x2 = torch.movedim(x1, first, -1), torch.movedim(x2, second, 1)
+    rows, columns = tuple(x1.shape[1:-1]), tuple(x2.shape[2:])
+    left = x1.reshape(len(x1), math.prod(rows), x1.shape[-1])
+    right = x2.reshape(len(x2), x2.shape[1], math.prod(columns))
+    return torch.bmm(left, right).reshape(len(x1), *(rows + columns or (1,)))
+
+
+def svd(input: torch.Tensor, full_matrices: bool = False, compute_uv: bool = True) -> Any:
+    """The singular values `s`, or with `compute_uv` the `(s, u, v)` of `u @ diag(s) @ v.T`."""
+    if not compute_uv:
+        return dispatch(torch.linalg.svdvals, (input,))
+    u, s, vh = dispatch(torch.linalg.svd, (input, full_matrices))
+    return s, u, vh.mT.conj()
+
+
 __all__ = [
     "abs", "absolute", "accumulate_n", "acos", "acosh", "add", "addbmm", "addcdiv", "addcmul",
     "addmm", "addmv", "addn", "addr", "angle", "approximate_equal", "arange", "arccos", "arccosh",
     "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh",
-    "baddbmm", "bessel_i0", "bessel_i0e", "bessel_i1", "bessel_i1e", "bessel_j0", "bessel_j1",
-    "bessel_k0", "bessel_k0e", "bessel_k1", "bessel_k1e", "bessel_y0", "bessel_y1", "bitwise_and",
-    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "cdist",
-    "ceil", "clamp", "clip", "conj", "copysign", "cos", "cosh", "deg2rad", "digamma", "div",
-    "divide", "dot", "einsum", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expm1",
-    "float_power", "floor", "floor_div", "floor_divide", "floor_mod", "fmax", "fmin", "fmod",
-    "frac", "gcd", "ge", "ger", "greater", "greater_equal", "gt", "heaviside", "hypot", "i0",
-    "igamma", "igammac", "inner", "inv", "invert", "isclose", "isfinite", "isinf", "isnan",
+    "baddbmm", "batch_dot", "bessel_i0", "bessel_i0e", "bessel_i1", "bessel_i1e", "bessel_j0",
+    "bessel_j1", "bessel_k0", "bessel_k0e", "bessel_k1", "bessel_k1e", "bessel_y0", "bessel_y1",
+    "bitwise_and", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm",
+    "cdist", "ceil", "clamp", "clip", "conj", "copysign", "cos", "cosh", "deg2rad", "digamma",
+    "div", "divide", "dot", "einsum", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2",
+    "expm1", "float_power", "floor", "floor_div", "floor_divide", "floor_mod", "fmax", "fmin",
+    "fmod", "frac", "gcd", "ge", "ger", "greater", "greater_equal", "gt", "heaviside", "hypot",
+    "i0", "igamma", "igammac", "inner", "inv", "invert", "isclose", "isfinite", "isinf", "isnan",
     "isneginf", "isposinf", "isreal", "lcm", "ldexp", "le", "lerp", "less", "less_equal", "lgamma",
     "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "logical_and",
     "logical_not", "logical_or", "logical_xor", "logit", "logspace", "lt", "matmul", "maximum",
     "minimum", "mm", "mul", "multiply", "mv", "nan_to_num", "ne", "neg", "negative", "nextafter",
     "not_equal", "outer", "polar", "polygamma", "population_count", "positive", "pow", "pows",
     "rad2deg", "range", "reciprocal", "remainder", "round", "rsqrt", "sgn", "sign", "signbit",
-    "sin", "sinc", "sinh", "sqrt", "square", "sub", "subtract", "tan", "tensor_add", "tensor_div",
-    "tensor_dot", "tensor_exp", "tensor_floordiv", "tensor_ge", "tensor_gt", "tensor_le",
-    "tensor_lt", "tensor_mod", "tensor_mul", "tensor_pow", "tensor_sub", "true_divide", "trunc",
-    "truncate_div", "truncate_mod", "xdivy", "xlogy", "zeta",
+    "sin", "sinc", "sinh", "sqrt", "square", "sub", "subtract", "svd", "tan", "tensor_add",
+    "tensor_div", "tensor_dot", "tensor_exp", "tensor_floordiv", "tensor_ge", "tensor_gt",
+    "tensor_le", "tensor_lt", "tensor_mod", "tensor_mul", "tensor_pow", "tensor_sub", "true_divide",
+    "trunc", "truncate_div", "truncate_mod", "xdivy", "xlogy", "zeta",
 ]  # fmt: skip

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar
 
 import torch
 
+from ..._rules.pointwise.constraint import constrain
+from ..._runtime.base import StrategyError, listing, tensors_in, user_line, with_tensors
+from ..._runtime.dispatch import Strategy, dispatch
+from ..._runtime.state import BoundedCache, current
+from ..._sharding.arrange import Malformed, check_counts, for_tensors
 from ..primitive import Primitive
 
 _R = TypeVar("_R")
@@ -20,13 +26,45 @@ def ints(values: Any) -> tuple[int, ...]:
     return tuple(map(int, values)) if hasattr(values, "__iter__") else (operator.index(values),)
 
 
-def _same(*inputs: Any) -> Any:
-    return inputs
+class _Entries(BoundedCache[object, Strategy]):
+    """A strategy for each single entry of another, which the ranks compare only once."""
+
+
+def _in_layouts(primitive: Primitive, side: str, values: Any) -> Any:
+    rank, strategy = current(), primitive._strategy
+    counts = strategy and (strategy.counts if side == "input" else strategy.out_counts)
+    if not (strategy and isinstance(counts, tuple) and rank.config.global_view):
+        return values
+    tensors, known = tensors_in(values), rank.caches[_Entries]
+    shapes = [tuple(t.shape) for t in tensors]
+    numbers = [None] * counts.count(())  # The entry of a number or of None is empty.
+    counts = for_tensors(counts, [*shapes, *numbers])
+    try:
+        check_counts(counts, list(map(len, shapes)), side)
+    except Malformed as why:
+        raise StrategyError(
+            f"{strategy.name} at {user_line()} cannot use {counts} for {listing(shapes)}.\n{why}\n"
+            f"The strategy was set at {strategy.line}."
+        ) from None
+
+    def moved(tensor: torch.Tensor, entry: tuple[int, ...]) -> torch.Tensor:
+        key = strategy.name, strategy.line, entry
+        single = known.get(key) or known.put(
+            key, replace(strategy, counts=(entry,), out_counts=None)
+        )
+        return dispatch(constrain, (tensor,), None, single, strategy.name)
+
+    return with_tensors(values, map(moved, tensors, counts))
 
 
 def placed(primitive: Primitive, *inputs: Any) -> Any:
     """The inputs redistributed as the strategy says, for a primitive built from others."""
-    return primitive._run(_same, *inputs) if primitive.in_strategy else inputs
+    return _in_layouts(primitive, "input", inputs)
+
+
+def composed(primitive: Primitive, compute: Callable[..., Any], *inputs: Any) -> Any:
+    """`compute(*inputs)` from other operators. The strategies place the inputs and the results."""
+    return _in_layouts(primitive, "output", compute(*placed(primitive, *inputs)))
 
 
 def also(**names: str) -> Callable[[Callable[..., _R]], Callable[..., _R]]:

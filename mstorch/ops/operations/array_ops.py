@@ -5,21 +5,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 
 from ..._rules.pointwise import elementwise
 from ..._rules.shape.shapes import concat
-from ..._runtime.base import map_tensors, user_line
+from ..._runtime.base import ShapeError, map_tensors, user_line
 from ..._runtime.dispatch import dispatch
 from ..._runtime.state import current
-from ...common.dtype import pytype_to_dtype
+from ...common.dtype import dtype_to_pytype, pytype_to_dtype
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
 from .._types import DTypeLike, Operand, Result, Sizes
 from ..primitive import Primitive
-from ._arguments import also, ints
+from ._arguments import also, composed, ints
 from ._pattern_ops import *
 from ._table import Renamed
 from .index_ops import *
@@ -144,6 +145,24 @@ class ScalarToTensor(Primitive):
 
     def __call__(self, x: Operand, dtype: DTypeLike = torch.float32) -> Result:
         return Tensor(x, dtype)
+
+
+class ScalarCast(Primitive):
+    """A number, or a tensor of one element, as the Python number of a data type."""
+
+    def __call__(self, input_x: Any, input_y: DTypeLike) -> Any:
+        return dtype_to_pytype(pytype_to_dtype(input_y))(input_x)
+
+
+class DiagPart(Primitive):
+    """The elements `[i, j, ..., i, j, ...]` of a tensor whose shape is one shape twice."""
+
+    def __call__(self, input_x: torch.Tensor) -> Result:
+        half = tuple(input_x.shape)[: input_x.ndim // 2]
+        if not half or tuple(input_x.shape) != half * 2:
+            raise ShapeError(f"DiagPart at {user_line()} needs one shape twice: {input_x.shape}.")
+        square = (prod(half),) * 2
+        return composed(self, lambda x: x.reshape(square).diagonal().reshape(half).clone(), input_x)
 
 
 class TupleToArray(Primitive):
@@ -295,19 +314,19 @@ class GetNext(Primitive):
 
 # MindSpore keeps the gathers and scatters in this module too.
 __all__ = [
-    "BroadcastTo", "Cast", "Concat", "DType", "Depend", "Diag", "DynamicShape", "EmbeddingLookup",
-    "ExpandDims", "Eye", "Fill", "FillV2", "Flatten", "Gather", "GatherD", "GatherNd", "GatherV2",
-    "GetNext", "Identity", "IndexAdd", "IndexFill", "IndexPut", "InplaceAdd", "InplaceIndexAdd",
-    "InplaceSub", "InplaceUpdate", "InplaceUpdateV2", "MaskedFill", "MaskedSelect", "Meshgrid",
-    "NonZero", "OneHot", "Ones", "OnesLike", "Pack", "Print", "Rank", "Reshape", "ReverseV2",
-    "Roll", "ScalarToArray", "ScalarToTensor", "ScatterAdd", "ScatterDiv", "ScatterMax",
-    "ScatterMin", "ScatterMul", "ScatterNd", "ScatterNdAdd", "ScatterNdDiv", "ScatterNdMax",
-    "ScatterNdMin", "ScatterNdMul", "ScatterNdSub", "ScatterNdUpdate", "ScatterSub",
-    "ScatterUpdate", "Select", "Shape", "Size", "Slice", "SparseGatherV2", "Split", "SplitV",
-    "Squeeze", "Stack", "StopGradient", "StridedSlice", "TensorScatterAdd", "TensorScatterDiv",
-    "TensorScatterElements", "TensorScatterMax", "TensorScatterMin", "TensorScatterMul",
-    "TensorScatterSub", "TensorScatterUpdate", "TensorShape", "Tile", "Transpose", "Tril", "Triu",
-    "TupleToArray", "UniformCandidateSampler", "Unique", "Unpack", "UnsortedSegmentMax",
-    "UnsortedSegmentMin", "UnsortedSegmentProd", "UnsortedSegmentSum", "Unstack", "Zeros",
-    "ZerosLike",
+    "BroadcastTo", "Cast", "Concat", "DType", "Depend", "Diag", "DiagPart", "DynamicShape",
+    "EmbeddingLookup", "ExpandDims", "Eye", "Fill", "FillV2", "Flatten", "Gather", "GatherD",
+    "GatherNd", "GatherV2", "GetNext", "Identity", "IndexAdd", "IndexFill", "IndexPut",
+    "InplaceAdd", "InplaceIndexAdd", "InplaceSub", "InplaceUpdate", "InplaceUpdateV2", "MaskedFill",
+    "MaskedSelect", "Meshgrid", "NonZero", "OneHot", "Ones", "OnesLike", "Pack", "Print", "Rank",
+    "Reshape", "ReverseV2", "Roll", "ScalarCast", "ScalarToArray", "ScalarToTensor", "ScatterAdd",
+    "ScatterDiv", "ScatterMax", "ScatterMin", "ScatterMul", "ScatterNd", "ScatterNdAdd",
+    "ScatterNdDiv", "ScatterNdMax", "ScatterNdMin", "ScatterNdMul", "ScatterNdSub",
+    "ScatterNdUpdate", "ScatterSub", "ScatterUpdate", "Select", "Shape", "Size", "Slice",
+    "SparseGatherV2", "Split", "SplitV", "Squeeze", "Stack", "StopGradient", "StridedSlice",
+    "TensorScatterAdd", "TensorScatterDiv", "TensorScatterElements", "TensorScatterMax",
+    "TensorScatterMin", "TensorScatterMul", "TensorScatterSub", "TensorScatterUpdate",
+    "TensorShape", "Tile", "Transpose", "Tril", "Triu", "TupleToArray", "UniformCandidateSampler",
+    "Unique", "Unpack", "UnsortedSegmentMax", "UnsortedSegmentMin", "UnsortedSegmentProd",
+    "UnsortedSegmentSum", "Unstack", "Zeros", "ZerosLike",
 ]  # fmt: skip

@@ -44,7 +44,7 @@ class _Collective(Primitive):
 
 
 class _VirtualDataset(Primitive):
-    """Marks where a batch enters a graph. The root call does that here, so it returns its inputs."""
+    """Marks where a batch enters a graph. Here the root call has seen to that already."""
 
     def __call__(self, *inputs: Any) -> Any:
         return inputs if len(inputs) > 1 else inputs[0]

@@ -257,6 +257,27 @@ class MaxPool3D(MaxPool):
         self._ceil = bool(ceil_mode)
 
 
+class MaxPoolWithArgmax(MaxPool):
+    """The maximum of each 2-D window, and its int32 index in the flattened sample."""
+
+    _index_type = torch.int32
+
+    def __init__(
+        self,
+        kernel_size: Ints = 1,
+        strides: Ints = 1,
+        pad_mode: str = "valid",
+        data_format: str = "NCHW",
+    ) -> None:
+        choice(self, "data_format", data_format, ["NCHW"])
+        super().__init__(kernel_size, strides, pad_mode)
+
+    def __call__(self, x: torch.Tensor) -> tuple[Result, Result]:
+        (values, indices), (_, c, h, w) = super().__call__(x), x.shape
+        planes = torch.arange(c, dtype=indices.dtype, device=indices.device)
+        return values, indices + planes.reshape(c, 1, 1) * (h * w)
+
+
 class MaxPoolWithArgmaxV2(MaxPool):
     """The maximum of each 2-D window, and its index in the flattened plane."""
 
@@ -372,18 +393,7 @@ class AdaptiveMaxPool2D(_Adaptive):
 
 
 __all__ = [
-    "AdaptiveAvgPool2D",
-    "AdaptiveAvgPool3D",
-    "AdaptiveMaxPool2D",
-    "AvgPool",
-    "AvgPool3D",
-    "Conv2D",
-    "Conv2DBackpropInput",
-    "Conv2DTranspose",
-    "Conv3D",
-    "Conv3DTranspose",
-    "MaxPool",
-    "MaxPool3D",
-    "MaxPool3DWithArgmax",
-    "MaxPoolWithArgmaxV2",
-]
+    "AdaptiveAvgPool2D", "AdaptiveAvgPool3D", "AdaptiveMaxPool2D", "AvgPool", "AvgPool3D", "Conv2D",
+    "Conv2DBackpropInput", "Conv2DTranspose", "Conv3D", "Conv3DTranspose", "MaxPool", "MaxPool3D",
+    "MaxPool3DWithArgmax", "MaxPoolWithArgmax", "MaxPoolWithArgmaxV2",
+]  # fmt: skip

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
+from math import inf, log, prod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..._missing import NotOffered
 from ..._rules.shape.padding import pad, pairs_from_the_end
-from ..._rules.spatial.boxes import crop_and_resize, encode_boxes, overlaps, roi_align, valid_boxes
+from ..._rules.spatial.boxes import (
+    crop_and_resize,
+    decode_boxes,
+    encode_boxes,
+    overlaps,
+    roi_align,
+    suppress_boxes,
+    valid_boxes,
+)
 from ..._rules.spatial.resampling import resize
+from ..._runtime.base import ShapeError
 from .._arguments import at, choice, ints, listed, shape_of, within
 from .._types import Ints, Result, Scalar, Sizes
 from ..primitive import Primitive
+from ._arguments import composed
 
 
 class ResizeBilinearV2(Primitive):
@@ -194,6 +205,92 @@ class BoundingBoxEncode(Primitive):
         return self._run(encode_boxes, anchor_box, groundtruth_box, self.means, self.stds)
 
 
+class BoundingBoxDecode(BoundingBoxEncode):
+    """The boxes to which offsets and log scales take anchors, kept within an image."""
+
+    def __init__(
+        self,
+        max_shape: Sequence[int],
+        means: Sequence[float] = (0.0,) * 4,
+        stds: Sequence[float] = (1.0,) * 4,
+        wh_ratio_clip: float = 0.016,
+    ) -> None:
+        super().__init__(means, stds)
+        self.max_shape = ints(self, "max_shape", max_shape, 2)
+        self.wh_ratio_clip = within(self, "wh_ratio_clip", wh_ratio_clip, 1e-30)
+
+    def __call__(self, anchor_box: torch.Tensor, deltas: torch.Tensor) -> Result:
+        limits = self.max_shape, abs(log(self.wh_ratio_clip))
+        return self._run(decode_boxes, anchor_box, deltas, self.means, self.stds, *limits)
+
+
+class NMSWithMask(Primitive):
+    """Boxes `(x0, y0, x1, y1, score)` by falling score, their positions, and which of them stay.
+
+    A box goes if its IOU with an earlier one that stays is above the threshold.
+    """
+
+    def __init__(self, iou_threshold: float = 0.5) -> None:
+        super().__init__()
+        self.iou_threshold = float(iou_threshold)
+
+    def __call__(self, bboxes: torch.Tensor) -> tuple[Result, Result, Result]:
+        if shape_of(self, bboxes, 2)[1] != 5:
+            raise ShapeError(f"{at(self)} takes 5 values for each box, not {bboxes.shape[1]}.")
+        return self._run(suppress_boxes, bboxes, self.iou_threshold)
+
+
+class GridSampler2D(Primitive):
+    """Samples pictures at the points of a grid, whose coordinates run from -1 to 1."""
+
+    def __init__(
+        self,
+        interpolation_mode: str = "bilinear",
+        padding_mode: str = "zeros",
+        align_corners: bool = False,
+    ) -> None:
+        super().__init__()
+        modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+        self.interpolation_mode = choice(self, "interpolation_mode", interpolation_mode, modes)
+        self.padding_mode = choice(self, "padding_mode", padding_mode, paddings)
+        self.align_corners = align_corners
+
+    def __call__(self, input_x: torch.Tensor, grid: torch.Tensor) -> Result:
+        options = self.interpolation_mode, self.padding_mode, self.align_corners
+        return self._run(F.grid_sample, input_x, grid, *options)
+
+
+class GridSampler3D(GridSampler2D):
+    """Samples volumes at the points of a grid, whose coordinates run from -1 to 1."""
+
+
+class DepthToSpace(Primitive):
+    """Moves channels into square blocks of pixels. A pixel's place in its block varies slowest."""
+
+    def __init__(self, block_size: int) -> None:
+        super().__init__()
+        (self.block_size,) = ints(self, "block_size", block_size, 1, 2)
+
+    def _steps(self, n: int, c: int, h: int, w: int) -> tuple[tuple[int, ...], ...]:
+        """The shape apart, its new order, and the shape together again."""
+        b = self.block_size
+        return (n, b, b, c // b**2, h, w), (0, 3, 4, 1, 5, 2), (n, c // b**2, h * b, w * b)
+
+    def __call__(self, x: torch.Tensor) -> Result:
+        apart, order, together = self._steps(*shape_of(self, x, 4))
+        if prod(apart) != x.numel():
+            raise ShapeError(f"{at(self)} cannot make blocks of {self.block_size} from {x.shape}.")
+        return composed(self, lambda x: x.reshape(apart).permute(order).reshape(together), x)
+
+
+class SpaceToDepth(DepthToSpace):
+    """The inverse of DepthToSpace."""
+
+    def _steps(self, n: int, c: int, h: int, w: int) -> tuple[tuple[int, ...], ...]:
+        b = self.block_size
+        return (n, c, h // b, b, w // b, b), (0, 3, 5, 1, 2, 4), (n, c * b**2, h // b, w // b)
+
+
 class CheckValid(Primitive):
     """Whether each box lies in an image whose height, width and scale are `img_metas`."""
 
@@ -202,18 +299,8 @@ class CheckValid(Primitive):
 
 
 __all__ = [
-    "IOU",
-    "BoundingBoxEncode",
-    "CheckValid",
-    "CropAndResize",
-    "MirrorPad",
-    "Pad",
-    "PadV3",
-    "ROIAlign",
-    "ResizeBicubic",
-    "ResizeBilinear",
-    "ResizeBilinearV2",
-    "ResizeLinear1D",
-    "ResizeNearestNeighbor",
-    "ResizeNearestNeighborV2",
-]
+    "IOU", "BoundingBoxDecode", "BoundingBoxEncode", "CheckValid", "CropAndResize", "DepthToSpace",
+    "GridSampler2D", "GridSampler3D", "MirrorPad", "NMSWithMask", "Pad", "PadV3", "ROIAlign",
+    "ResizeBicubic", "ResizeBilinear", "ResizeBilinearV2", "ResizeLinear1D",
+    "ResizeNearestNeighbor", "ResizeNearestNeighborV2", "SpaceToDepth",
+]  # fmt: skip

@@ -43,12 +43,18 @@ class _Update(Primitive):
                     f"{self.name} at {user_line()} needs state of the weight's shape: {shapes}."
                 )
             weight = resolved(rank, targets[0])
-            shards = [weight, *(state_for(rank, state, weight) for state in targets[1:])]
-            grad = gradient_for(rank, grad, weight)
+            shards = [weight, *(state_for(rank, state, weight, True) for state in targets[1:])]
+            # Float32 state beside a half-precision weight is there to compute the step in float32.
+            widest = max(shards, key=torch.Tensor.element_size)
+            grad = gradient_for(rank, grad, widest)
             if not rank.is_dry_run:
                 grad = grad.dense(tuple(weight.shape)) if isinstance(grad, SparseGrad) else grad
                 before_write(rank, shards)
-                formula(*shards, grad, *map(_scalar, numbers))
+                wide = [t if t.dtype == widest.dtype else t.to(widest.dtype) for t in shards]
+                formula(*wide, grad, *map(_scalar, numbers))
+                for shard, value in zip(shards, wide):
+                    if value is not shard:
+                        shard.copy_(value)
                 after_write(rank, shards)
         return tuple(targets)
 
@@ -140,6 +146,34 @@ class AdamWeightDecay(_Update):
         return self._apply(_formulas.adam, [var, m, v], gradient, *numbers)
 
 
+class FusedCastAdamWeightDecay(_Update):
+    """AdamWeightDecay on the gradient divided by `global_norm`."""
+
+    def __call__(
+        self,
+        var: torch.Tensor,
+        m: torch.Tensor,
+        v: torch.Tensor,
+        lr: Scalar,
+        beta1: Scalar,
+        beta2: Scalar,
+        epsilon: Scalar,
+        decay: Scalar,
+        gradient: torch.Tensor | RowTensor,
+        global_norm: Scalar = 1.0,
+    ) -> tuple[Result, ...]:
+        numbers = global_norm, lr, beta1, beta2, epsilon, decay, False
+        return self._apply(_formulas.normed_adam, [var, m, v], gradient, *numbers)
+
+
+class AdamNoUpdateParam(Adam):
+    """Updates Adam's `m` and `v` in place, and returns what the step would add to the weight."""
+
+    def __call__(self, m: torch.Tensor, v: torch.Tensor, *others: Any) -> Result:  # type: ignore[override]
+        with torch.no_grad():
+            return super().__call__(torch.zeros_like(m), m, v, *others)[0]
+
+
 class ApplyAdaMax(_Update):
     """One AdaMax step, in place. Returns `var`, `m` and `v`."""
 
@@ -214,13 +248,7 @@ class ApplyCenteredRMSProp(_Update):
 
 
 __all__ = [
-    "Adam",
-    "AdamWeightDecay",
-    "ApplyAdaMax",
-    "ApplyAdadelta",
-    "ApplyAdagrad",
-    "ApplyCenteredRMSProp",
-    "ApplyGradientDescent",
-    "ApplyMomentum",
-    "ApplyRMSProp",
-]
+    "Adam", "AdamNoUpdateParam", "AdamWeightDecay", "ApplyAdaMax", "ApplyAdadelta", "ApplyAdagrad",
+    "ApplyCenteredRMSProp", "ApplyGradientDescent", "ApplyMomentum", "ApplyRMSProp",
+    "FusedCastAdamWeightDecay",
+]  # fmt: skip

@@ -229,6 +229,24 @@ class RandpermV2(_Random):
         return torch.argsort(keys, stable=True).to(self.dtype)
 
 
+class Randperm(RandpermV2):
+    """A random permutation of the integers below `n`, padded to `max_length`."""
+
+    def __init__(
+        self, max_length: int = 1, pad: int = -1, dtype: torch.dtype = torch.int32
+    ) -> None:
+        super().__init__(dtype=dtype)
+        self.max_length, self.pad = max_length, pad
+
+    def __call__(self, n: int | torch.Tensor) -> Result:
+        if not 0 <= (count := int(n)) <= self.max_length:
+            raise ValueError(
+                f"Randperm at {user_line()} takes 0 to {self.max_length}, not {count}."
+            )
+        order = super().__call__(count)
+        return torch.cat([order, order.new_full((self.max_length - count,), self.pad)])
+
+
 class RandomShuffle(_Random):
     """The rows in a random order."""
 
@@ -240,19 +258,7 @@ class RandomShuffle(_Random):
 
 
 __all__ = [
-    "Bernoulli",
-    "Gamma",
-    "Multinomial",
-    "Poisson",
-    "RandomCategorical",
-    "RandomChoiceWithMask",
-    "RandomGamma",
-    "RandomPoisson",
-    "RandomShuffle",
-    "RandpermV2",
-    "StandardLaplace",
-    "StandardNormal",
-    "TruncatedNormal",
-    "UniformInt",
-    "UniformReal",
-]
+    "Bernoulli", "Gamma", "Multinomial", "Poisson", "RandomCategorical", "RandomChoiceWithMask",
+    "RandomGamma", "RandomPoisson", "RandomShuffle", "Randperm", "RandpermV2", "StandardLaplace",
+    "StandardNormal", "TruncatedNormal", "UniformInt", "UniformReal",
+]  # fmt: skip

@@ -224,9 +224,14 @@ class LinSpace(Maker):
     _inputs = 3
 
     def __call__(self, start: Scalar, stop: Scalar, num: int | torch.Tensor) -> Result:
-        (length,), wide = sizes(num), getattr(start, "dtype", None) == torch.float64
-        t = dispatch(positions, (self._blank([length], torch.float64),)) / max(length - 1, 1)
-        return ((1 - t) * start + t * stop).to(torch.float64 if wide else torch.float32)
+        wide = getattr(start, "dtype", None) == torch.float64
+        return spaced(self, start, stop, num).to(torch.float64 if wide else torch.float32)
+
+
+def spaced(maker: Maker, start: Scalar, stop: Scalar, count: int | torch.Tensor) -> Result:
+    (length,) = sizes(count)
+    t = dispatch(positions, (maker._blank([length], torch.float64),)) / max(length - 1, 1)
+    return (1 - t) * start + t * stop
 
 
 __all__ = [
