@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import NamedTuple
 
 
@@ -101,3 +102,9 @@ def meeting_place() -> tuple[str, str] | None:
         if host and port:
             return host, port
     return None
+
+
+def keep_to_loopback() -> None:
+    """The ranks of one host need listen on no other interface."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from . import compat
-from ._launchers import seat
+from ._launchers import keep_to_loopback, seat
 
 USAGE = """mstorch run [-n N] [--shared-memory] [options] script.py [args ...]
        mstorch run [-n N] [--shared-memory] [options] -m module [args ...]"""
@@ -117,8 +117,7 @@ def _meeting(options: Namespace) -> Iterator[None]:
     if _names_a_meeting(options):
         yield
         return
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    keep_to_loopback()
     door = socket.create_server(
         (_LOOPBACK, 0 if options.master_port in _NO_PORT else options.master_port),
         backlog=socket.SOMAXCONN,
