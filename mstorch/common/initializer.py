@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Number
 from random import Random
 from typing import Any, cast
@@ -343,6 +343,20 @@ _KINDS = (
 )
 _BY_NAME: dict[str, type[Initializer]] = {kind.__name__.lower(): kind for kind in _KINDS}
 _BY_NAME |= {"zeros": Zero, "ones": One}
+
+
+_INITIALIZER_ALIAS = _BY_NAME
+
+
+def _register(*aliases: str) -> Callable[[type[Initializer]], type[Initializer]]:
+    """MindSpore's private decorator, by which a program gives its own initializer names."""
+
+    def named(kind: type[Initializer]) -> type[Initializer]:
+        for name in (kind.__name__, *aliases):
+            _BY_NAME.setdefault(name.lower().replace("_", ""), kind)
+        return kind
+
+    return named
 
 
 def initializer(init: Any, shape: Any = None, dtype: Any = torch.float32) -> Tensor:

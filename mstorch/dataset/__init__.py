@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .._missing import explain_missing
+from .._missing import Absent, explain_missing
 from . import config, transforms, vision
 from ._files import (
     Cifar10Dataset,
@@ -38,6 +38,7 @@ __all__ = [
     "Cifar10Dataset",
     "Cifar100Dataset",
     "Dataset",
+    "DatasetCache",
     "DistributedSampler",
     "FashionMnistDataset",
     "GeneratorDataset",
@@ -65,6 +66,11 @@ __all__ = [
     "vision",
     "zip",
 ]
+
+
+class DatasetCache(Absent):
+    """MindSpore's cache server is not offered."""
+
 
 _IN_RECORDS = {
     "MindDataset": "mind_dataset",

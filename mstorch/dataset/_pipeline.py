@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from ._rows import Row, applied, as_row, detached, groups, shuffled, stacked
 from ._spread import read
 from ._stream import Stream
 from .config import get_seed
+from .transforms import PadEnd
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -39,6 +40,19 @@ def _programs(operations: Sequence[object]) -> tuple[object, ...]:
         else:
             found.append(operation)
     return tuple(found)
+
+
+class _Padding:
+    def __init__(self, wanted: list[tuple[Sequence[int | None] | None, Any]]) -> None:
+        self.wanted = wanted
+
+    def __call__(self, *columns: Any) -> tuple[list[np.ndarray], ...]:
+        padded = []
+        for values, (shape, fill) in zip(columns, self.wanted):
+            largest = [max(sizes) for sizes in zip(*map(np.shape, values))]
+            sizes = [most if n is None else n for n, most in zip(shape or largest, largest)]
+            padded.append([*map(PadEnd(sizes, fill), values)] if sizes else values)
+        return tuple(padded)
 
 
 class BatchInfo:
@@ -156,6 +170,9 @@ class Dataset(Stream):
     ) -> Self:
         """Stack consecutive rows. Before that, `per_batch_map` may change some columns: it takes
         a list for each, and an object with `get_batch_num()` and `get_epoch_num()`."""
+        if (pad_info := kwargs.pop("pad_info", None)) is not None:  # as in MindSpore 1.x
+            require("batch", not per_batch_map, "pad_info or per_batch_map, not both")
+            return self.padded_batch(batch_size, drop_remainder, None, pad_info)
         _speed_only("batch", kwargs)
         fixed = 0 if callable(batch_size) else checked("batch", "batch_size", batch_size)
         keeps_names = set(listed(output_columns)) <= set(self._columns)
@@ -192,6 +209,23 @@ class Dataset(Stream):
         return self._by(
             chain, batches if fixed else None, names, BatchDataset, _batch_size=fixed or -1
         )
+
+    def padded_batch(
+        self,
+        batch_size: int | Callable[[BatchInfo], int],
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        pad_info: Mapping[str, tuple[Sequence[int | None] | None, Any] | None] | None = None,
+    ) -> Self:
+        """`batch`, after padding the columns of `pad_info`, or all if it is empty.
+
+        It gives a column a shape and a value. None stands for the batch's largest size, or for 0.
+        """
+        if pad_info is None:
+            return self.batch(batch_size, drop_remainder)
+        names = list(pad_info or self._columns)
+        padding = _Padding([pad_info.get(name) or (None, None) for name in names])
+        return self.batch(batch_size, drop_remainder, 1, padding, names)
 
     def shuffle(self, buffer_size: int) -> Self:
         """Shuffle through a buffer: each row is drawn from among the next `buffer_size`."""

@@ -171,12 +171,13 @@ class _Epochs:
     def __next__(self) -> Any:
         if self.done == self.epochs:
             raise StopIteration
-        self.rows = self.rows or self.data._next_epoch(self._convert, not self.numpy)
+        # The rows must not refer to this iterator, or dropping it would not end their workers.
+        pick, numpy = self.pick, self.numpy
+        self.rows = self.rows or self.data._next_epoch(
+            lambda row: as_output(pick(row), numpy), not numpy
+        )
         row = next(self.rows, None)
         if row is None:
             self.rows, self.done = None, self.done + 1
             raise StopIteration
         return row
-
-    def _convert(self, row: Row) -> Any:
-        return as_output(self.pick(row), self.numpy)

@@ -82,12 +82,15 @@ class Resize(ImageTransform):
         self.size, self.interpolation = self._pair(size), Inter(interpolation)
         self._keeps_ratio = np.size(size) == 1
 
-    def _apply(self, image: np.ndarray) -> np.ndarray:
+    def _size_for(self, image: np.ndarray) -> tuple[int, int]:
         (height, width), size = image.shape[:2], self.size
         if self._keeps_ratio:
             shorter = min(height, width)
             size = height * size[0] // shorter, width * size[0] // shorter
-        return _resized(image, size, self.interpolation)
+        return size
+
+    def _apply(self, image: np.ndarray) -> np.ndarray:
+        return _resized(image, self._size_for(image), self.interpolation)
 
 
 class Pad(ImageTransform):

@@ -2,7 +2,7 @@
 
 from enum import Enum, IntEnum
 
-__all__ = ["Border", "Inter", "SliceMode"]
+__all__ = ["Border", "ImageBatchFormat", "Inter", "SliceMode"]
 
 
 class Inter(IntEnum):
@@ -30,3 +30,10 @@ class SliceMode(IntEnum):
 
     PAD = 0
     DROP = 1
+
+
+class ImageBatchFormat(IntEnum):
+    """Whether a batch of images has its channels last or first."""
+
+    NHWC = 0
+    NCHW = 1

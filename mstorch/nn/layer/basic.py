@@ -31,9 +31,14 @@ __all__ = [
     "Flatten",
     "Identity",
     "MatMul",
+    "Moments",
     "Norm",
     "OneHot",
     "Pad",
+    "Range",
+    "Roll",
+    "Tril",
+    "Triu",
     "Unflatten",
     "Upsample",
 ]
@@ -272,3 +277,51 @@ class MatMul(Cell):
     def construct(self, x1: torch.Tensor, x2: torch.Tensor) -> Any:
         a = x1.mT if self.transpose_x1 and x1.ndim > 1 else x1
         return torch.matmul(a, x2.mT if self.transpose_x2 and x2.ndim > 1 else x2)
+
+
+class Tril(Cell):
+    """Zeroes each matrix above its diagonal `k`."""
+
+    def construct(self, x: torch.Tensor, k: int = 0) -> Any:
+        return ops.tril(x, k)
+
+
+class Triu(Cell):
+    """Zeroes each matrix below its diagonal `k`."""
+
+    def construct(self, x: torch.Tensor, k: int = 0) -> Any:
+        return ops.triu(x, k)
+
+
+class Roll(Cell):
+    """Shifts the elements along `axis`, and brings those that leave round to the other end."""
+
+    def __init__(self, shift: Sizes, axis: Sizes) -> None:
+        super().__init__()
+        self.shift, self.axis = shift, axis
+
+    def construct(self, input_x: torch.Tensor) -> Any:
+        return ops.roll(input_x, self.shift, self.axis)
+
+
+class Range(Cell):
+    """Returns the numbers from `start` to below `limit`, as int32 or float32."""
+
+    def __init__(self, start: float, limit: float | None = None, delta: float = 1) -> None:
+        super().__init__()
+        self._bounds = (0, start, delta) if limit is None else (start, limit, delta)
+
+    def construct(self) -> Any:
+        are_whole = all(isinstance(n, int) for n in self._bounds)
+        return ops.arange(*self._bounds, dtype=torch.int32 if are_whole else torch.float32)
+
+
+class Moments(Cell):
+    """The mean and the variance along `axis`, by default of all elements."""
+
+    def __init__(self, axis: Sizes | None = None, keep_dims: bool | None = None) -> None:
+        super().__init__()
+        self.axis, self.keep_dims = None if axis == () else axis, bool(keep_dims)
+
+    def construct(self, x: torch.Tensor) -> Any:
+        return torch.var_mean(x, self.axis, correction=0, keepdim=self.keep_dims)[::-1]

@@ -10,9 +10,11 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from ..._runtime.base import ShapeError, map_tensors, user_line
 from ...common.initializer import Uniform, initializer
 from ...common.parameter import Parameter, ParameterTuple
+from ...ops._arguments import choice
 from ..cell import Cell
+from .basic import check_positive
 
-__all__ = ["GRU", "LSTM", "RNN"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
 
 class _Recurrent(Cell):
@@ -103,5 +105,59 @@ class GRU(_Recurrent):
 
 class LSTM(_Recurrent):
     """Layers of long short-term memory. Their state is the pair (h, c)."""
+
+    _kernel, _gates = "lstm", 4
+
+
+class _OneStep(Cell):
+    _kernel, _gates = "rnn_tanh", 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        has_bias: bool = True,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        check_positive(self, input_size=input_size, hidden_size=hidden_size)
+        self.input_size, self.hidden_size, self.has_bias = input_size, hidden_size, has_bias
+
+        def drawn(*width: int) -> Parameter:
+            shape = self._gates * hidden_size, *width
+            return Parameter(initializer(Uniform(hidden_size**-0.5), shape, dtype))
+
+        self.weight_ih, self.weight_hh = drawn(input_size), drawn(hidden_size)
+        self.bias_ih, self.bias_hh = (drawn(), drawn()) if has_bias else (None, None)
+
+    def construct(self, x: torch.Tensor, hx: Any) -> Any:
+        """The next state."""
+        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        return getattr(torch, f"{self._kernel}_cell")(x, hx, *weights)
+
+
+class RNNCell(_OneStep):
+    """One step of an Elman layer, with the `nonlinearity` "tanh" or "relu"."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        has_bias: bool = True,
+        nonlinearity: str = "tanh",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(input_size, hidden_size, has_bias, dtype)
+        self._kernel = f"rnn_{choice(self, 'nonlinearity', nonlinearity, ('tanh', 'relu'))}"
+
+
+class GRUCell(_OneStep):
+    """One step of a gated recurrent unit."""
+
+    _kernel, _gates = "gru", 3
+
+
+class LSTMCell(_OneStep):
+    """One step of a long short-term memory. Its state is the pair (h, c)."""
 
     _kernel, _gates = "lstm", 4
