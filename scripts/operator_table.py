@@ -15,6 +15,7 @@ import torch
 
 from mstorch import nn, ops
 from mstorch._runtime.dispatch import REWRITES, RULES, Example, Rule, Sample
+from mstorch.ops import auto_generate
 
 INTRODUCTION = """# Operators
 
@@ -43,6 +44,33 @@ kernel checks values, as `inv` does for a singular matrix, every rank raises its
 `randn_like`, `normal_` and torch's other draws in a tensor's shape give torch's own numbers. Each
 rank draws the global tensor for a moment, and keeps its shard. The dropout between recurrent layers
 is drawn in that way, so on a GPU its masks are not cuDNN's.
+"""
+
+
+FLASH = """## FlashAttentionScore
+
+`ops.FlashAttentionScore` and `ops.flash_attention_score` compute
+`softmax(scale_value * (query @ key.T + real_shift)) @ value` with torch's fused attention, in any
+floating type. The shift is scaled too, which is what mindformers expects. MindSpore has the
+operator only for Ascend, so the tests compare with this formula and not with its kernel.
+
+| Argument | Meaning |
+| --- | --- |
+| `input_layout` | `BSH`, `SBH`, `BNSD`, `BSND`, or with `actual_seq_qlen` and `actual_seq_kvlen` `TND` and `TH`. Keys may have fewer heads than queries, and values another depth. |
+| `attn_mask` | Nonzero hides a key. A query that sees no key gives zeros. |
+| `sparse_mode` 0, 1 | The mask; in mode 0 also the band of `pre_tokens` and `next_tokens`. With no mask, mode 0 hides nothing. |
+| `sparse_mode` 2, 3, 4 | Causal from the first key, causal from the last, and the band from the last. The mask must be given, and is not read. |
+| `sparse_mode` 5 | The mask, and causal from the last key outside each row's `prefix` |
+| `keep_prob` | Dropout by the bits of `drop_mask`, or without one by position. It keeps the scores for backward. |
+
+The queries' entry of a strategy decides, and may shard the batch, the heads and the sequence. The
+other entries need only their number of dimensions. Each rank gets all the keys of its rows, and
+the fewest key heads that serve its query heads. Only a plain causal or unmasked call is free of a
+mask of queries by keys. The first two results are computed when they are read.
+
+These raise: `padding_mask`; modes 6 to 8; a `real_shift` of only the last 1,024 rows; ring
+attention with no mask, which reorders the sequence; `actual_seq_qlen` in other layouts; and in `TND`
+and `TH` a shift, a `drop_mask` or a mask in mode 0, 1 or 5. `inner_precise` has no effect.
 """
 
 
@@ -150,10 +178,12 @@ def page() -> str:
         header = "| Primitives | Functions | Signature | Exchanges on |\n| --- | --- | --- | --- |"
         parts.append("\n".join([f"## {title}\n\n{summary}\n\n{header}", *sorted(rows), ""]))
     parts.append("\n".join([BATCHED, *entries(), ""]))
+    parts.append(FLASH)
     lists = {
         "Composed from the rules above": names(filter(is_operator, REWRITES)),
         "Primitives in `ops`": sorted(set(ops.operations.__all__)),
         "Functions in `ops`": sorted(set(ops.functional.__all__)),
+        "Further primitives in `ops.auto_generate`": sorted(auto_generate.__all__),
         "Names in `nn`": sorted(nn.__all__),
     }
     for title, words in lists.items():

@@ -7,7 +7,7 @@ MODULES = {
     "comm": "collectives neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
     "pytorch": "model_changes parallelize state_that_leaves transformers",
-    "rules": "draws special_values",
+    "rules": "draws flash_attention special_values",
     "surface": "amp callbacks cells dataset model numpy optimizer_subclasses optimizers wrappers",
 }
 _VERIFIES = "verify runs its simulated ranks on the CPU"

@@ -5,6 +5,7 @@ from engine import test_optimizer_sharding as cases
 from mstorch._runtime.comm import NcclTransport
 from mstorch._runtime.state import current
 from mstorch.communication import init
+from rules import test_flash_attention as flash
 from support import close, on_ranks, refuse_what_nccl_refuses
 from surface import test_wrappers
 
@@ -32,6 +33,13 @@ def check():
     close(cases.train_wide("Adam")[0], want, atol=1e-4)
     ms.reset_auto_parallel_context()
     close(test_wrappers.fit("step"), alone(lambda: test_wrappers.fit("step")))
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
+    attend = ms.ops.FlashAttentionScore(flash.N, scale_value=0.5, input_layout="BNSD")
+    attend.shard(((1, 2, 2, 1), (1, 2, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1)))
+    whole = ms.shard(lambda *x: attend(*x[:3], attn_mask=x[3])[3].square().sum(), (None,) * 4)
+    given = map(ms.Tensor, (flash.Q, flash.K, flash.V, flash.HIDDEN))
+    close(ms.grad(whole, (0, 1, 2))(*given), flash.formula(flash.HIDDEN)[1:4])
+    ms.reset_auto_parallel_context()
 
 
 init()

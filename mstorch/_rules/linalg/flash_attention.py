@@ -1,4 +1,4 @@
-"""Attention with MindSpore's orders of dimensions and its masks, sharded as its queries are."""
+"""Attention with MindSpore's orders of dimensions and its masks. All inputs follow the queries."""
 
 from __future__ import annotations
 

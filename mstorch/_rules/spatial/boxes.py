@@ -59,9 +59,9 @@ def decode_boxes(
     """The inverse of `encode_boxes`, with log scales up to `widest` and corners in the image."""
     if anchors.shape != deltas.shape:
         raise RuntimeError("every anchor needs its deltas")
-    last = (image[1], image[0]) * 2
+    corner = (image[1], image[0]) * 2
     centre, spread, last = (
-        constant(c, deltas.device, deltas.dtype) for c in (means, deviations, last)
+        constant(c, deltas.device, deltas.dtype) for c in (means, deviations, corner)
     )
     deltas, sizes = deltas * spread + centre, _extents(anchors)
     middles = (anchors[:, :2] + anchors[:, 2:]) / 2 + sizes * deltas[:, :2]

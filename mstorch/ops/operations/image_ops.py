@@ -127,6 +127,12 @@ class PadV3(Primitive):
         self.mode = choice(self, "mode", mode, ("constant", "reflect", "edge", "circular"))
         self.paddings_contiguous = paddings_contiguous
 
+    def _shard(self, counts: Any, out_counts: Any = None, line: str = "") -> Any:
+        """The paddings and the value may have entries, and are read as numbers."""
+        super()._shard(counts[:1] if counts and len(counts) <= 3 else counts, out_counts, line)
+        self.in_strategy = counts
+        return self
+
     def __call__(
         self, x: torch.Tensor, paddings: Sizes, constant_value: Scalar | None = None
     ) -> Result:

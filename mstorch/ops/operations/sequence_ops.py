@@ -48,7 +48,7 @@ class ReverseSequence(Primitive):
 
     def __call__(self, x: torch.Tensor, seq_lengths: Sizes) -> Result:
         dims = self.seq_dim, self.batch_dim
-        return composed(self, lambda *both: reversed_sequences(*both, *dims), x, seq_lengths)
+        return composed(self, lambda x, ends: reversed_sequences(x, ends, *dims), x, seq_lengths)
 
 
 class CTCLoss(Primitive):
