@@ -39,9 +39,15 @@ def enter(rank: Rank, what: str, name: str, sharded: bool) -> Peers:
     require_world(rank)
     group = group_named(rank, name)
     if sharded or (rank.step and rank.step.config.global_view):
+        advice = "Use a strategy, or hybrid_parallel mode."
+        if what == "all_reduce":
+            advice = (
+                "A sum or norm of it is already over all ranks: remove this call, and any division "
+                "by the number of copies before it. Otherwise use hybrid_parallel mode."
+            )
         raise ParallelError(
             f"{what} at {user_line()} acts on each rank's own tensor, but in {rank.config.mode} "
-            "mode a tensor is one global value. Use a strategy, or hybrid_parallel mode."
+            f"mode a tensor is one global value. {advice}"
         )
     if rank.index not in group:
         raise ParallelError(f"{what} at {user_line()}: rank {rank.index} is not in {name!r}.")
