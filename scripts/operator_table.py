@@ -1,5 +1,7 @@
 """Prints docs/operators.md from the sharding rules: `python scripts/operator_table.py`."""
 
+# ruff: noqa: E501  The rows of a Markdown table cannot be wrapped.
+
 from __future__ import annotations
 
 import importlib

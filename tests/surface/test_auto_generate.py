@@ -64,7 +64,12 @@ CASES = [
     (A.SplitTensor, ALL, (X, 4, 1), X.split(4, 1)),
     (A.SplitWithSize, ALL, (X, (1, 3)), X.split([1, 3])),
     (A.RepeatInterleaveInt, ALL, (X, 2), X.repeat_interleave(2)),
-    (A.RepeatInterleaveTensor, ALL, (X[:3], IDS[0], 0), X[:3].repeat_interleave(IDS[0], 0)),
+    (
+        A.RepeatInterleaveTensor,
+        (*ALL, (1,)),
+        (X[:3], [3, 0, 3], 0),
+        X[:3].repeat_interleave(IDS[0], 0),
+    ),
     (A.MatMulExt, ((2, 1, 2), (2, 1)), (CUBE, X.T), CUBE @ X.T),
     (A.BatchMatMulExt, BATCH * 2, (SQUARES, CUBE), SQUARES @ CUBE),
     (A.TraceV2, ((1, 1, 2),), (CUBE, 1), CUBE.diagonal(-1).sum(-1)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,11 @@ from ..._rules.shape.patterns import repeat_each
 from ..._sharding.signature import position
 from ...common._methods import slabs
 from ...common.dtype import pytype_to_dtype
+from ...common.tensor import Tensor
 from .._arguments import choice
-from .._types import DTypeLike, Operand, Result
+from .._types import DTypeLike, Operand, Result, Sizes
 from ..operations import OneHot, Stack
-from ..operations._arguments import composed, ints
+from ..operations._arguments import OnFirstInput, composed, ints
 from ..primitive import Primitive
 
 
@@ -127,20 +129,19 @@ class RepeatInterleaveInt(Primitive):
         return self._run(repeat_each, input, int(repeats), dim)
 
 
-class RepeatInterleaveTensor(Primitive):
+class RepeatInterleaveTensor(OnFirstInput):
     """Each slice along a dimension, as often as its element of `repeats` says."""
 
     def __call__(
         self,
         input: torch.Tensor,
-        repeats: torch.Tensor,
+        repeats: Sizes,
         dim: int | None = None,
         output_size: int | None = None,
     ) -> Result:
-        def repeated(x: torch.Tensor, counts: torch.Tensor = repeats) -> torch.Tensor:
-            return torch.repeat_interleave(x, counts, dim, output_size=output_size)
-
-        return composed(self, repeated, *(input, repeats)[: len(self.in_strategy or ()) or 2])
+        counts = repeats if isinstance(repeats, torch.Tensor) else Tensor(repeats)
+        repeat = partial(torch.repeat_interleave, output_size=output_size)
+        return composed(self, lambda x: repeat(x, counts, dim), input)
 
 
 class Outer(Primitive):

@@ -26,6 +26,18 @@ def ints(values: Any) -> tuple[int, ...]:
     return tuple(map(int, values)) if hasattr(values, "__iter__") else (operator.index(values),)
 
 
+class OnFirstInput(Primitive):
+    """The other inputs are read as numbers, so their entries in a strategy have no effect."""
+
+    _inputs = 2
+
+    def _shard(self, counts: Any, out_counts: Any = None, line: str = "") -> Any:
+        fits = counts and len(counts) <= self._inputs
+        super()._shard(counts[:1] if fits else counts, out_counts, line)
+        self.in_strategy = counts
+        return self
+
+
 class _Entries(BoundedCache[object, Strategy]):
     """A strategy for each single entry of another, which the ranks compare only once."""
 

@@ -25,7 +25,7 @@ from ..._runtime.base import ShapeError
 from .._arguments import at, choice, ints, listed, shape_of, within
 from .._types import Ints, Result, Scalar, Sizes
 from ..primitive import Primitive
-from ._arguments import composed
+from ._arguments import OnFirstInput, composed
 
 
 class ResizeBilinearV2(Primitive):
@@ -119,19 +119,15 @@ class MirrorPad(Primitive):
         return self._run(pad, input_x, _pairs(self, paddings), self.mode.lower())
 
 
-class PadV3(Primitive):
+class PadV3(OnFirstInput):
     """Pads from the last axis on. Paddings are in pairs if contiguous, or else fronts first."""
+
+    _inputs = 3
 
     def __init__(self, mode: str = "constant", paddings_contiguous: bool = True) -> None:
         super().__init__()
         self.mode = choice(self, "mode", mode, ("constant", "reflect", "edge", "circular"))
         self.paddings_contiguous = paddings_contiguous
-
-    def _shard(self, counts: Any, out_counts: Any = None, line: str = "") -> Any:
-        """The paddings and the value may have entries, and are read as numbers."""
-        super()._shard(counts[:1] if counts and len(counts) <= 3 else counts, out_counts, line)
-        self.in_strategy = counts
-        return self
 
     def __call__(
         self, x: torch.Tensor, paddings: Sizes, constant_value: Scalar | None = None
