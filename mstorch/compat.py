@@ -34,7 +34,12 @@ class _Finder(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         # The import returns what stands in sys.modules: the very module, so no class is doubled.
-        sys.modules[module.__name__] = import_module(_real_name(module.__name__))
+        real = _real_name(module.__name__)
+        sys.modules[module.__name__] = import_module(real)
+        # Importing a submodule anew would hide a function of its name, such as `parallel.shard`.
+        for name, inner in list(sys.modules.items()):
+            if name.startswith(f"{real}."):
+                sys.modules.setdefault(_ALIAS + name.removeprefix(_REAL), inner)
 
 
 def _real_name(alias: str) -> str:

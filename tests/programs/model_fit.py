@@ -1,4 +1,7 @@
-"""A shuffled fit with a loss scale, checkpoints in one folder and a stop from rank 1."""
+"""A shuffled fit with a loss scale, checkpoints in one folder and a stop from rank 1.
+
+Before it come a library's own training steps.
+"""
 
 import sys
 
@@ -7,12 +10,15 @@ import pytest
 
 import mstorch as ms
 from mstorch import train
-from mstorch.communication import get_rank, init
+from mstorch.communication import get_group_size, get_rank, init
 from support import close
+from surface.test_library_steps import library_steps, plain_steps
 from surface.test_model import MODES, model_of, network, on_step, rows
 
 init()
 folder = sys.argv[1]
+ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+close(library_steps(1, get_group_size(), 2), plain_steps())
 results = []
 for mode, options, shards in [("stand_alone", {}, None), *MODES]:
     ms.reset_auto_parallel_context()

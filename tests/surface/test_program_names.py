@@ -2,6 +2,8 @@
 
 import json
 import logging
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 import mstorch as ms
 from mstorch import Tensor, log, nn, ops, train
+from mstorch._missing import explain_missing
 from mstorch.common import initializer
 from mstorch.dataset import vision
 from mstorch.parallel import _utils
@@ -173,3 +176,40 @@ def test_transforms_through_pillow(transform, want):
     close(transform(IMAGE), want, 0, 1.5)
     with pytest.raises(ValueError, match="image of uint8"):
         transform(IMAGE / 255)
+
+
+def test_private_checks_of_arguments():
+    check = ms._checkparam
+    assert check.Validator.check_float_range(0.0, 0.0, 1.0, check.Rel.INC_LEFT, "p") == 0
+    assert check.check_positive_int(np.int64(2)) == check.check_number("n", 2, 0, check.GT, "F")
+    typed = check.args_type_check(n=int, size=int)(lambda n, **others: n)
+    assert typed(None, size=1, other="") is None
+    for error, call in [
+        (ValueError, lambda: check.check_float_range(1.0, 0.0, 1.0, check.INC_LEFT)),
+        (ValueError, lambda: check.check_positive_float(np.inf)),
+        (ValueError, lambda: check.check_non_negative_int(-1)),
+        (ValueError, lambda: check.check_string("c", ["a", "b"])),
+        (TypeError, lambda: check.check_positive_int(True)),
+        (TypeError, lambda: check.check_value_type("x", 1, [float, str])),
+        (TypeError, lambda: check.check_subclass("dtype", ms.bool_, ms.number_type, "F")),
+        (TypeError, lambda: typed("1")),
+        (TypeError, lambda: typed(1, size="1")),
+    ]:
+        with pytest.raises(error, match=r"test_program_names\.py:\d+"):
+            call()
+
+
+def test_dir_lists_the_names_that_load_on_first_use():
+    module = types.ModuleType("lazy")
+    module.__all__ = ["Late"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "lazy", module)
+        explain_missing("lazy", lambda name: 1)
+    assert "Late" in dir(module)
+
+
+def test_functions_that_only_import_raise_when_they_are_called():
+    ms.set_ps_context(enable_ps=False)
+    for call in (ms.export, ms.connect_network_with_dataset, ms.set_ps_context):
+        with pytest.raises(NotImplementedError, match=r"test_program_names\.py:\d+"):
+            call(enable_ps=True)

@@ -91,6 +91,13 @@ class SequentialCell(_Sequence):
         """The cells in their order."""
         return list(self)
 
+    @cell_list.setter
+    def cell_list(self, cells: Iterable[torch.nn.Module]) -> None:
+        """Programs that replace children through `_cells` then bring this list up to date."""
+        given = list(cells)
+        if given not in (list(self), list(self.cells())):
+            self._refill(given)
+
     def construct(self, input_data: Any) -> Any:
         for cell in self:
             input_data = cell(input_data)

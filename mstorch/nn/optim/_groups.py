@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from .._types import LearningRate, WeightDecay
 from ..cell import Cell
+from ..layer.container import CellList
 
 _KEYS = "params", "lr", "weight_decay", "grad_centralization", "order_params"
 
@@ -43,8 +43,15 @@ def require(cell: Cell, holds: bool, what: str) -> None:
         raise ValueError(f"{type(cell).__name__} at {user_line()} needs {what}.")
 
 
-def _constant(rate: Parameter, global_step: object) -> Tensor:
-    return Tensor(read(rate), torch.float32)
+class _Schedule(Cell):
+    def __init__(self, rate: Rate) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def construct(self, global_step: Tensor) -> Any:
+        if self.rate.varies:
+            return self.rate.given(global_step)
+        return torch.full_like(global_step, self.rate.at(0), dtype=torch.float32)
 
 
 @dataclass
@@ -59,9 +66,10 @@ class Rate:
         return not isinstance(self.given, (int, float))
 
     def shown(self, as_schedule: bool) -> Any:
-        if self.held is None:
-            return self.given
-        return partial(_constant, self.held) if as_schedule else self.held
+        """The Parameter, or where any group's rate varies, a Cell that takes a step."""
+        if not as_schedule:
+            return self.held
+        return self.given if isinstance(self.given, Cell) else _Schedule(self)
 
     def at(self, step: int) -> float:
         if not self.varies:
@@ -145,7 +153,11 @@ class Grouped(Cell):
         self.weight_decay: Any = by_weight if self.is_group else decays[-1]
         if self.is_group_lr:
             rates = [rate.shown(self.dynamic_lr) for rate in self._rates]
-            vars(self)["learning_rate"] = tuple(rates[setting.rate] for setting in self._settings)
+            shown = [rates[setting.rate] for setting in self._settings]
+            listed = (
+                CellList(shown, auto_prefix=False) if self.dynamic_lr else ParameterTuple(shown)
+            )
+            vars(self)["learning_rate"] = listed
 
     @property
     def _parameters(self) -> Any:

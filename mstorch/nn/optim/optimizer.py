@@ -12,10 +12,10 @@ import torch
 from ..._runtime.base import no_dispatch, user_line
 from ..._runtime.base.torch_private import foreach_op, module_tables
 from ..._runtime.data_parallel import gather_updates, own_shards
-from ..._runtime.dispatch import after_write, before_write, resolved
+from ..._runtime.dispatch import after_write, before_write, laid_out_like, resolved
 from ..._runtime.redistribute import SparseGrad, put_rows
 from ..._runtime.state import Rank, current
-from ..._runtime.tensor import Role, layout_of, replace_data, tag
+from ..._runtime.tensor import Role, global_shape, is_unplaced, layout_of, replace_data, tag
 from ...common.parameter import Parameter, ParameterTuple, like
 from ...ops._updates import centralized, gradient_for, state_for
 from .._types import LearningRate, WeightDecay
@@ -135,12 +135,25 @@ class Optimizer(SubclassSupport):
         if type(self).construct is Optimizer.construct or current().is_dry_run:
             return torch.nn.Module.__call__(self, *args, **kwargs)
         self._rate_read_at = None
+        self._shard_own_state(current())
         result = torch.nn.Module.__call__(self, *args, **kwargs)
         # Up to MindSpore 2.1, `get_lr` counted the steps, so a subclass of that time does not.
         if (self.dynamic_lr or self.dynamic_weight_decay) and self._step == self._rate_read_at:
             with no_dispatch(), torch.no_grad():
                 self.global_step.add_(1)
         return result
+
+    def _shard_own_state(self, rank: Rank) -> None:
+        """Lay out a subclass's `prefix.NAME` like the weight NAME, or each rank would hold all."""
+        if not rank.config.global_view:
+            return
+        weights = {weight.name: weight for weight in self._weights}
+        with no_dispatch():
+            for item in filter(is_unplaced, module_tables(self)[0].values()):
+                weight = weights.get(item.name.partition(".")[2])
+                is_state = weight is not None and weights.get(item.name) is not item
+                if is_state and global_shape(item) == global_shape(weight):
+                    laid_out_like(rank, item, weight)
 
     def construct(self, gradients: Any) -> Any:
         """Take one step, given a gradient for each of `parameters`. Returns True."""

@@ -12,6 +12,7 @@ from ..._missing import NotOffered
 from ..._runtime.base import listing, user_line
 from ..._runtime.state import current, position
 from ...common.tensor import Tensor
+from ...ops.operations.debug_ops import noted_values
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -69,6 +70,8 @@ class SummaryRecord:
 
     def record(self, step: int, train_network: object = None) -> bool:
         """Write the values that have been added since the last call. There is no graph to write."""
+        for kind, name, value in noted_values():  # by ScalarSummary and its kin
+            self.add_value(kind, name, value)
         values, self._values = self._values, []
         for plugin, name, array in values:
             if plugin == "scalar":
