@@ -290,9 +290,10 @@ def _attend(
     of_values = ctx.layouts.inputs[2].shape if ctx else value.shape
     depths = shard.q.depth, shard.q.depth, sizes_of(of_values, form, heads=shard.k.heads).depth
     q, k, v = (_by_head(t, form.order, n) for t, n in zip((query, key, value), depths))
-    k, v = shard.for_heads(k, drops), shard.for_heads(v, drops)
     causal = not drops and shard.is_causal(extras)
     mask = None if causal else shard.mask(extras, q.dtype)
+    # No fused kernel of CUDA's takes both a mask and fewer key heads.
+    k, v = (shard.for_heads(t, drops or mask is not None) for t in (k, v))
     if drops:
         wide = accumulator(q.dtype)
         weights = masked_softmax(q.to(wide) @ k.to(wide).mT * form.scale, mask)

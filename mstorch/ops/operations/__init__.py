@@ -21,6 +21,8 @@ from .scatter_ops import *
 from .sequence_ops import *
 from .status_ops import *
 
+identity = Identity  # MindSpore's one primitive with a function's name
+
 __all__ = [
     "GLU", "IOU", "LRN", "LSTM", "ACos", "Abs", "AccumulateNV2", "Acosh", "Adam",
     "AdamNoUpdateParam", "AdamWeightDecay", "AdaptiveAvgPool2D", "AdaptiveAvgPool3D",
