@@ -32,7 +32,7 @@ from ._kept_state import holds_a_position, snapshot
 from ._random import GlobalStates, Key
 
 _START = 0.25  # seconds of work for which it pays to start workers
-_ROW, _BYTE = 1e-4, 3e-9  # seconds that a row's way to a worker and back costs the calling thread
+_ROW, _BYTE = 2e-4, 4e-9  # seconds that a row's way to a worker and back costs the calling thread
 _SAMPLE = 256  # rows after which workers that cost more than they save are ended
 _CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ROWS, _CHUNKS_AHEAD = 0.05, 2**22, 256, 4
 _KEEPS_STATE = "a function keeps state from row to row"
@@ -115,20 +115,24 @@ def _here(one: Pass, items: Iterator[tuple[int, Item]]) -> Iterator[Item]:
 
 
 def _timed(chain: Chain, one: Pass, items: Iterator[tuple[int, Item]]) -> Iterator[Item]:
-    """Rows from the calling thread, until it is clear that workers pay."""
-    costs = Costs()
+    """Rows from the calling thread, until it is clear that workers pay.
+
+    Only the rows that would pay count, and they must be the most: on a busy machine, the wait for
+    a core makes a few rows look slow.
+    """
+    seconds, paying = 0.0, 0
     for number, item in items:
         began = time.perf_counter()
         row = one.row(number, item) if number else one.first_row(item)
-        if number:  # The first row also pays for imports.
-            costs.seconds += time.perf_counter() - began
-            costs.rows, costs.size = number, costs.size + _size((item, row))
+        own = Costs(1, time.perf_counter() - began, _size((item, row)))
+        if number and _pays(own):  # The first row also pays for imports.
+            seconds, paying = seconds + own.seconds, paying + 1
         yield row
-        if costs.seconds > _START and _pays(costs):
+        if 2 * paying > number and seconds > _START:
             return
-        if number == _SAMPLE and not _pays(costs):
+        if 2 * paying <= number and number >= _SAMPLE:
             yield from _here(one, items)
-    costs.is_whole, chain.costs = True, costs
+    chain.costs = Costs(is_whole=True)
 
 
 def _first(chain: Chain, items: Iterator[tuple[int, Item]]) -> list[tuple[int, Item]]:

@@ -16,12 +16,16 @@ def unpack_integers(data: bytes, start: int, stop: int) -> np.ndarray:
     first = start + 4 + (count + 3) // 4
     if first + count > stop:
         raise ValueError(f"an array of {stop - start} bytes claims {count} integers")
+    if first + count == stop and not data[start + 4 : first].strip(b"\0"):  # masks and labels
+        return np.frombuffer(data, np.int8, count, first).astype(np.int64)
     codes = np.frombuffer(data, np.uint8, first - start - 4, start + 4)
     ends = _WIDTHS.take(codes, 0).ravel()[:count].cumsum()
     if first + (ends[-1] if count else 0) != stop:
         raise ValueError("an array's integers do not have the length that it states")
     # Each value is the high end of the eight bytes that end with it, so a shift extends its sign.
-    words = np.ndarray(stop - first + 1, "<i8", data, first - 8, (1,))[ends]
+    windows = np.ndarray(stop - first + 1, "<i8", data, first - 8, (1,))
+    # `take` is three times as fast, but first copies all the windows.
+    words = windows.take(ends) if len(windows) < 2**19 else windows[ends]
     words >>= _SPARE_BITS.take(codes, 0).ravel()[:count]
     return words
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -42,7 +43,7 @@ class Column:
     def in_blob(self) -> bool:
         return self.shape is not None or self.type == "bytes"
 
-    @property
+    @cached_property
     def is_packed(self) -> bool:
         return self.shape is not None and self.type.startswith("int")
 
