@@ -138,6 +138,7 @@ _PARALLEL = {
     "pipeline_stages": _between(1, 1, 4096),
     "pipeline_segments": _between(1, 1, 4096),
     "pipeline_result_broadcast": _OFF,
+    "pipeline_interleave": _OFF,
     "pipeline_config": _Option({}, dict),
     "grad_accumulation_step": _between(1, 1, 2**31),
     "strategy_ckpt_save_file": _TEXT,
@@ -171,6 +172,7 @@ _SETTINGS = {
     "device_id": _between(0, 0, 4095),
     "save_graphs": _Option(False, (bool, int)),
     "save_graphs_path": _Option(".", str),
+    "enable_ge": _OFF,
     "enable_sparse": _OFF,
     "enable_graph_kernel": _OFF,
     "enable_compile_cache": _OFF,
@@ -198,6 +200,7 @@ _SETTINGS = {
     **dict.fromkeys(
         [
             "aoe_tune_mode",
+            "auto_tune_mode",
             "compile_cache_path",
             "env_config_path",
             "exec_order",

@@ -6,7 +6,8 @@ import copy
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +36,7 @@ __all__ = ["Parameter", "ParameterTuple"]
 P = TypeVar("P", bound="Parameter")
 
 UNNAMED = "Parameter"
+_GRAPH_MODE = 0
 _OPTIONS = ("_name", "_spellings", "layerwise_parallel", "parallel_optimizer")
 
 _NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
@@ -54,6 +56,7 @@ class Parameter(Tensor):
     """
 
     _is_param = True
+    _was_made_frozen = False
     # The end of a name that a container has guessed, and that end in the release: see `nn._names`.
     _spellings = ("", "")
 
@@ -90,6 +93,8 @@ class Parameter(Tensor):
                 self = copy_of(default_input, torch.int32 if type(default_input) is int else None)
             self.__class__ = cls
             self.requires_grad_(requires_grad and (self.is_floating_point() or self.is_complex()))
+            if not self.requires_grad:
+                self._was_made_frozen = True
         self.name = name or UNNAMED
         self.layerwise_parallel, self.parallel_optimizer = layerwise_parallel, parallel_optimizer
         return self
@@ -214,6 +219,27 @@ torch.serialization.add_safe_globals([Notes])
 def _module_load(self: torch.Tensor, other: torch.Tensor, assign: bool = False) -> torch.Tensor:
     """`load_state_dict` may swap the result in for the parameter, so it must keep the layout."""
     return torch.detach(other if assign else self.copy_(other))
+
+
+@contextmanager
+def thawed(weights: Sequence[object]) -> Iterator[None]:
+    """In `GRAPH_MODE`, a weight that a gradient function lists has a gradient even if frozen since.
+
+    GANs rely on it: they freeze `trainable_params()`, which then no longer lists what to thaw.
+    """
+    frozen: list[Parameter] = []
+    with no_dispatch():
+        if current().context.settings.get("mode") == _GRAPH_MODE:
+            ours = (w for w in weights if isinstance(w, Parameter) and not w._was_made_frozen)
+            frozen = [w for w in ours if not w.requires_grad and w.is_floating_point()]
+        for weight in frozen:
+            weight.requires_grad_(True)
+    try:
+        yield
+    finally:
+        with no_dispatch():
+            for weight in frozen:
+                weight.requires_grad_(False)
 
 
 def released_name(tensor: object, name: str) -> str:

@@ -151,6 +151,8 @@ class Grouped(Cell):
         decays = [d if callable(d) else Tensor(d * self.loss_scale, torch.float32) for d in given]
         by_weight = tuple(decays[setting.decay] for setting in self._settings)
         self.weight_decay: Any = by_weight if self.is_group else decays[-1]
+        self.weight_decay_tensor = decays[-1]
+        vars(self)["group_params"] = [*self._weights] if self.is_group else []
         if self.is_group_lr:
             rates = [rate.shown(self.dynamic_lr) for rate in self._rates]
             shown = [rates[setting.rate] for setting in self._settings]
