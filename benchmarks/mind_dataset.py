@@ -27,10 +27,10 @@ KINDS = {
 }
 
 
-def write(library, path, kind, rows):
+def write(library: str, path: str, kind: str, rows: int) -> None:
     rng, columns = np.random.default_rng(0), KINDS[kind]
 
-    def value(dtype, length):
+    def value(dtype: str, length: int) -> bytes | np.ndarray:
         if dtype == "bytes":
             return rng.bytes(length)
         return rng.integers(30000, size=length).astype(dtype)
@@ -44,16 +44,16 @@ def write(library, path, kind, rows):
     writer.commit()
 
 
-def processor_seconds():
+def processor_seconds() -> float:
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def peak_mib():
+def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB.
 
 
-def read(library, path, workers):
+def read(library: str, path: str, workers: int | None) -> None:
     source = importlib.import_module(f"{library}.dataset").MindDataset
     memory, work, start = peak_mib(), processor_seconds(), time.perf_counter()
     data = source(path, num_parallel_workers=workers)
@@ -66,7 +66,7 @@ def read(library, path, workers):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("action", choices=["write", "read"])
     parser.add_argument("file")
