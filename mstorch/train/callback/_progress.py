@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from ..._runtime.base import user_line
@@ -44,11 +44,13 @@ class TimeMonitor(Callback):
         self.data_size, self.data_time = data_size, data_time
         self._started: dict[str, float] = {}  # by mode, as validation runs within an epoch
         self._reading = self._stepped = 0.0
+        self.epoch_time = time()  # when the epoch began, for subclasses
 
     def epoch_begin(self, run_context: RunContext) -> None:
         """Start the epoch's clock."""
         mode = run_context.original_args().get("mode", "")
         self._started[mode] = self._stepped = perf_counter()
+        self.epoch_time = time()
 
     def on_train_step_begin(self, run_context: RunContext) -> None:
         """Count the time since the last step as time spent reading data."""
