@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any, NamedTuple
 
 from .._runtime.base import user_line
@@ -92,7 +91,6 @@ class Pass:
         self.works = [(step.depth, step.is_seeded, step.begin(key)) for step in chain.steps]
         self.drawing: set[int] | None = None  # the steps that have drawn for the first row
         self.tokens: Key = ()
-        self.seconds = 0.0
         if any(step.is_seeded for step in chain.steps):
             states, self.tokens = GlobalStates.now(), global_tokens()
             states.restore()
@@ -132,13 +130,11 @@ class Pass:
             states.restore()
 
     def watched_row(self, number: int, item: Item, drawn: set[int]) -> Item:
-        """It seeds all the steps that may draw, notes those that draw, and times the work."""
+        """It seeds all the steps that may draw, and notes those that do."""
 
         def run(depth: int, is_seeded: bool, work: Work, item: Item) -> Item:
             with self._seeded() if is_seeded else nullcontext():
-                states, began = is_seeded and GlobalStates.now(), perf_counter()
-                result = work(item)
-                self.seconds += perf_counter() - began
+                states, result = is_seeded and GlobalStates.now(), work(item)
                 if states and states != GlobalStates.now():
                     drawn.add(depth)
                 return result

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import logging
 import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import chain, islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
@@ -26,11 +27,11 @@ def _is_librarys(code: object) -> bool:
     return str(getattr(code, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+@lru_cache(1024)
+def _global_names(code: CodeType) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname]
+    inner = (_global_names(part) for part in code.co_consts if isinstance(part, CodeType))
+    return [*dict.fromkeys(chain(names, *inner))]
 
 
 def _used_by(function: FunctionType) -> Iterator[object]:
@@ -40,7 +41,7 @@ def _used_by(function: FunctionType) -> Iterator[object]:
     yield from function.__defaults__ or ()
     yield from vars(function).values()
     if not _is_librarys(function):
-        yield from map(function.__globals__.get, _names(function.__code__))
+        yield from map(function.__globals__.get, _global_names(function.__code__))
 
 
 def _parts(value: object) -> Iterable[object]:
@@ -97,6 +98,7 @@ def holds_a_position(functions: Iterable[object]) -> bool:
     """Whether they reach an iterator or an open file, whose position no snapshot shows."""
     return any(
         isinstance(value, Iterator)
+        and (_is_librarys(type(value)) or not hasattr(value, "__dict__"))
         and not getattr(value, "closed", False)
         and all(value is not stream for stream in (sys.stdout, sys.stderr))
         for value in _reachable(functions)

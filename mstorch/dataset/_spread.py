@@ -17,6 +17,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain as joined
 from itertools import islice
 from typing import NamedTuple
@@ -35,6 +36,7 @@ _START = 0.25  # seconds of work for which it pays to start workers
 _ROW, _BYTE = 2e-4, 4e-9  # seconds that a row's way to a worker and back costs the calling thread
 _SAMPLE = 256  # rows after which workers that cost more than they save are ended
 _CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ROWS, _CHUNKS_AHEAD = 0.05, 2**22, 256, 4
+_DRAWS_LATE = "a function draws random numbers for some rows, but not for the first"
 _KEEPS_STATE = "a function keeps state from row to row"
 
 
@@ -97,13 +99,15 @@ def _read(chain: Chain, key: Key, shard: tuple[int, int]) -> Iterator[Item]:
         if not chain.costs.obstacle:
             yield from pool.rows(workers)
         items = pool.rest()
-        if chain.costs.obstacle:
+        if obstacle := chain.costs.obstacle:
             lines = dict.fromkeys(step.line for step in chain.steps if step.workers > 1)
             # An error that the worker has met comes here, and needs no warning before it.
+            chain.costs.obstacle = ""
             yield from _here(one, islice(items, pool.failed))
+            chain.costs.obstacle = obstacle
             warnings.warn(
                 f"num_parallel_workers at {' and '.join(lines)} has no effect from here on, since "
-                f"{chain.costs.obstacle}. The rows are made in the calling thread.",
+                f"{obstacle}. The rows are made in the calling thread.",
                 stacklevel=1,
             )
     yield from _here(one, items)
@@ -167,17 +171,17 @@ class _Maker(Dataset[_Made]):
         self.state = snapshot(self.functions)
 
     def __getitem__(self, chunk: bytes) -> _Made:
-        drawn: set[int] = set()
+        one, began, states = self.one, time.perf_counter(), GlobalStates.now()
         try:
-            items, self.one.seconds = pickle.loads(chunk), 0.0
+            one.drawing, items = pickle.loads(chunk)
+            drawn: set[int] = set()
+            make = one.row if one.drawing is not None else partial(one.watched_row, drawn=drawn)
             # Each row is pickled at once, since a function may fill one buffer again and again.
-            rows = [
-                pickle.dumps(self.one.watched_row(number, item, drawn), -1)
-                for number, item in items
-            ]
-            if snapshot(self.functions) != self.state:
-                return _Made(obstacle=_KEEPS_STATE)
-            return _Made(rows, self.one.seconds, frozenset(drawn))
+            rows = [pickle.dumps(make(number, item), -1) for number, item in items]
+            made = _Made(rows, time.perf_counter() - began, frozenset(drawn))
+            if GlobalStates.now() != states:
+                return _Made(obstacle=_DRAWS_LATE)
+            return made if snapshot(self.functions) == self.state else _Made(obstacle=_KEEPS_STATE)
         except (Exception, SystemExit) as error:
             return _Made(obstacle=f"a worker has met {error!r:.200}")
 
@@ -189,7 +193,7 @@ def _end_with(parent: int | None) -> None:
     os._exit(1)
 
 
-def _unchanged(made: _Made) -> _Made:
+def _unchanged(made: object) -> object:
     return made
 
 
@@ -199,15 +203,16 @@ class _Pool:
         self.costs = Costs()
         self.sent: deque[list[tuple[int, Item]]] = deque()
         self.error: Exception | None = None  # from an earlier step, for after the rows before it
+        self.lead = 0  # the rows that have paid for their way, less those that have not
         self.failed = 0  # how many rows the chunk has that a worker could not make
 
     def _chunk_rows(self) -> int:
         costs = self.costs
         shares = _CHUNK_SECONDS / (costs.seconds + 1e-9), _CHUNK_BYTES / (costs.size + 1)
-        return max(1, min(_CHUNK_ROWS, int(costs.rows * min(shares))))
+        return max(1, min(_CHUNK_ROWS, costs.rows, int(costs.rows * min(shares))))
 
     def _chunks(self) -> Iterator[bytes]:
-        while not self.error and (self.costs.rows < _SAMPLE or _pays(self.costs)):
+        while not self.error and self.lead > -_SAMPLE:
             chunk: list[tuple[int, Item]] = []
             try:
                 for pair in islice(self.items, self._chunk_rows()):
@@ -218,7 +223,7 @@ class _Pool:
                 return
             self.sent.append(chunk)
             try:
-                yield pickle.dumps(chunk, -1)
+                yield pickle.dumps((self.one.drawing, chunk), -1)
             except (pickle.PicklingError, TypeError, AttributeError):
                 yield b""  # The worker reports it, in its turn.
 
@@ -245,8 +250,10 @@ class _Pool:
                     self.failed = len(self.sent[0])
                     return
                 chunk = self.sent.popleft()
-                costs.rows, costs.seconds = costs.rows + len(chunk), costs.seconds + made.seconds
-                costs.size += _size([made.rows, chunk])
+                own = Costs(len(chunk), made.seconds, _size([made.rows, chunk]))
+                costs.rows, costs.size = costs.rows + own.rows, costs.size + own.size
+                costs.seconds += own.seconds
+                self.lead += own.rows if _pays(own) else -own.rows
                 yield from map(pickle.loads, made.rows)
             costs.is_whole, self.chain.costs = True, costs
         finally:
@@ -258,7 +265,7 @@ class _Pool:
         if not obstacle and one.drawing is None:
             one.note_first(set(made.drawn))
         elif not obstacle and not made.drawn <= (one.drawing or set()):
-            obstacle = "a function draws random numbers for some rows, but not for the first"
+            obstacle = _DRAWS_LATE
         self.chain.costs.obstacle = obstacle
         return not obstacle
 

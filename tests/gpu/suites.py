@@ -4,11 +4,12 @@ import pytest
 
 MODULES = {
     "checkpoints": "checkpoint_sharing checkpoints resuming",
-    "comm": "collectives neighbors",
+    "comm": "collectives comm_functions neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
     "pytorch": "model_changes parallelize state_that_leaves transformers",
     "rules": "draws flash_attention special_values",
-    "surface": "amp callbacks cells dataset model numpy optimizer_subclasses optimizers wrappers",
+    "surface": "amp callbacks cells dataset mint model numpy optimizer_subclasses optimizers "
+    "workers wrappers",
 }
 _VERIFIES = "verify runs its simulated ranks on the CPU"
 _HAS_HOST_TENSORS = "it gives plain torch a tensor on the host"

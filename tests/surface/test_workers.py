@@ -13,9 +13,12 @@ from torch.utils.data import DataLoader
 
 import mstorch as ms
 import mstorch.dataset as ds
+from mstorch import nn
 from mstorch.dataset import _spread, vision
 from mstorch.mindrecord import FileWriter
-from support import normal
+from support import Fn, normal
+from surface.test_callbacks import saver
+from surface.test_model import on_step
 
 
 @pytest.fixture(autouse=True)
@@ -188,6 +191,23 @@ def test_files_are_read_in_workers_and_inside_a_loaders_worker(tmp_path):
     assert multiprocessing.active_children()
     assert got + [[x.tolist()] for (x,) in rows] == want
     assert [[x.tolist()] for (x,) in DataLoader(data(2), None, num_workers=1)] == want
+
+
+def test_a_model_resumes_with_another_number_of_workers(tmp_path):
+    def run(workers, load=None):
+        data = augmented(workers).batch(2)
+        net, losses = Fn(lambda self, x: (x * self.w).square().mean(), w=normal(3)), []
+        step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.1))
+        note = on_step(lambda _, args: losses.append([float(args.net_outputs), np.random.rand()]))
+        if load:
+            ms.load_checkpoint(load, step)
+        ms.Model(step).train(
+            2, data, [note, saver(tmp_path / str(workers), keep_checkpoint_max=10)]
+        )
+        return losses
+
+    want = run(1)
+    assert run(2, str(tmp_path / "1" / "net-1_3.ckpt")) == want[3:]
 
 
 def test_set_init_step_goes_on_within_an_epoch():

@@ -64,8 +64,8 @@ class RandomErasing:
         require(self, image.ndim == 3, f"an image with 3 axes, not shape {image.shape}")
         _, height, width = image.shape
         for _ in range(self.max_attempts if rng.random() < self.prob else 0):
-            area, ratio = height * width * rng.uniform(*self.scale), rng.uniform(*self.ratio)
-            wide = round(sqrt(area * ratio))
+            share, ratio = (rng.uniform(ends[0], ends[1]) for ends in (self.scale, self.ratio))
+            wide = round(sqrt(height * width * share * ratio))
             if (tall := round(wide / ratio)) < height and wide < width:
                 image = image if self.inplace else image.copy()
                 top, left = rng.integers((height - tall, width - wide), endpoint=True)

@@ -27,7 +27,7 @@ class _WithGroups(Optimizer):
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
         items = list(params)
         given = items if items and isinstance(items[0], dict) else [{"params": items}]
-        groups = [defaults | group for group in given]
+        groups: list[Group] = [defaults | group for group in given]
         for group in groups:
             weights = group.get("params", ())
             group["params"] = [weights] if isinstance(weights, Parameter) else list(weights)
@@ -125,7 +125,8 @@ class Adam(_WithGroups):
         fused_adam(
             weights,
             grads,
-            *state[:2],
+            state[0],
+            state[1],
             state[2] if group["amsgrad"] else [],
             steps * len(weights),
             lr=lr,

@@ -321,7 +321,8 @@ class Moments(Cell):
 
     def __init__(self, axis: Sizes | None = None, keep_dims: bool | None = None) -> None:
         super().__init__()
-        self.axis, self.keep_dims = None if axis == () else axis, bool(keep_dims)
+        self.axis = axis if isinstance(axis, int) else tuple(axis or ()) or None
+        self.keep_dims = bool(keep_dims)
 
     def construct(self, x: torch.Tensor) -> Any:
         return torch.var_mean(x, self.axis, correction=0, keepdim=self.keep_dims)[::-1]

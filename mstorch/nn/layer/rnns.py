@@ -128,7 +128,8 @@ class _OneStep(Cell):
             return Parameter(initializer(Uniform(hidden_size**-0.5), shape, dtype))
 
         self.weight_ih, self.weight_hh = drawn(input_size), drawn(hidden_size)
-        self.bias_ih, self.bias_hh = (drawn(), drawn()) if has_bias else (None, None)
+        self.bias_ih: Parameter | None = drawn() if has_bias else None
+        self.bias_hh: Parameter | None = drawn() if has_bias else None
 
     def construct(self, x: torch.Tensor, hx: Any) -> Any:
         """The next state."""
