@@ -33,6 +33,7 @@ from .._runtime.tensor import (
     layout_of,
     tag,
 )
+from ..common.parameter import thawed
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 
@@ -200,20 +201,23 @@ def differentiate(
     assert step is not None
     tracked = any(t.requires_grad and not isinstance(t, torch.nn.Parameter) for t in given)
     create_graph = not before_backward and _may_be_differentiated(step, tracked, bool(weights))
-    args = _variables(rank, args, positions, create_graph or bool(weights))
-    variables = tuple(args[i] for i in positions)
-    job = _Differentiation(step, [*tensors_in(variables), *weights], sens, has_aux, create_graph)
-    summands = None if create_graph or tracked else getattr(fn, "_summands", None)
-    if summands and (parts := summands(args, kwargs)):
-        value, found = job.accumulated(rank, parts)
-    else:
-        value = job.recorded(partial(fn, *args, **kwargs))
-        roots = job.roots(rank, value)
-        if before_backward:
-            before_backward()
-        found = job.backward(roots, store)
-    forget_gathered(rank)
-    result = _returned(rank, job, value, variables, found)
+    with thawed(weights):
+        args = _variables(rank, args, positions, create_graph or bool(weights))
+        variables = tuple(args[i] for i in positions)
+        job = _Differentiation(
+            step, [*tensors_in(variables), *weights], sens, has_aux, create_graph
+        )
+        summands = None if create_graph or tracked else getattr(fn, "_summands", None)
+        if summands and (parts := summands(args, kwargs)):
+            value, found = job.accumulated(rank, parts)
+        else:
+            value = job.recorded(partial(fn, *args, **kwargs))
+            roots = job.roots(rank, value)
+            if before_backward:
+                before_backward()
+            found = job.backward(roots, store)
+        forget_gathered(rank)
+        result = _returned(rank, job, value, variables, found)
     if listener := getattr(fn, "__dict__", {}).get("_on_gradients"):  # A wrapper keeps their sums.
         listener(weights, result.weights)
     return result
