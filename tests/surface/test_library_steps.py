@@ -168,6 +168,21 @@ def test_model_divides_accumulated_gradients(wrapper, scale, times):
     matches(run, [weight - times * RATE * weight.grad for weight in weights], 2)
 
 
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+def test_a_listed_weight_that_is_frozen_later_trains_in_graph_mode(mode):
+    def run():
+        ms.set_context(mode=mode)
+        net = Net(2)
+        step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), RATE))
+        net.w1.requires_grad = False
+        step(Tensor(X), Tensor(LABELS))
+        assert not net.w1.requires_grad
+        return net.w1
+
+    plain_loss(w1 := leaf(W1), leaf(W2)).backward()
+    matches(run, w1 - RATE * w1.grad * (mode == ms.GRAPH_MODE), 2)
+
+
 def test_boost_updates_with_the_mean_of_several_steps():
     def run():
         net = Net(1, 2)
