@@ -204,6 +204,7 @@ __all__ = [
     "load_param_into_net",
     "long",
     "manual_seed",
+    "merge_pipeline_strategys",
     "merge_sliced_parameter",
     "mindrecord",
     "mint",

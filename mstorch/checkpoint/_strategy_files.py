@@ -15,7 +15,7 @@ from .._runtime.base import StrategyError, listing, user_line
 from ._disk import FROM_BAD_DATA, Extent, FileReader
 from ._files import PathLike
 from ._placements import MOST_RANKS, Placement, Placements, placement
-from ._protobuf import fields_of, text_of
+from ._protobuf import field, fields_of, text_of, varint
 
 AnyStrategies = Strategies | Placements
 
@@ -140,10 +140,14 @@ def _joined(path: PathLike, found: list[tuple[int, str, Placement]]) -> Placemen
     return Placements(size, stages, entries)
 
 
+def _files_in(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.ckpt"), *folder.glob("*.json")])
+
+
 def _from_folder(folder: Path) -> Placements:
     """MindSpore's ranks each write the file of their own pipeline stage."""
     found, seen = [], set()
-    for path in sorted([*folder.glob("*.ckpt"), *folder.glob("*.json")]):
+    for path in _files_in(folder):
         source = FileReader(path)
         if (content := (source.size, source.crc(source.size))) not in seen:
             seen.add(content)
@@ -161,3 +165,52 @@ def read_strategies(path: PathLike) -> AnyStrategies:
         return _from_folder(Path(path))
     found = _mindspore_entries(FileReader(path)) if Path(path).is_file() else None
     return strategy_file.read(path) if found is None else _joined(path, found)
+
+
+def _staged_protobuf(sources: Mapping[int, FileReader]) -> bytes:
+    parts = [_FIRST_BYTE, varint(1)]
+    for stage, source in sources.items():
+        top = fields_of(source, Extent(0, source.size), {_CURRENT_STAGE, _OPERATOR, _PARAMETER})
+        parts += [field(_OPERATOR, bytes(source.read(operator))) for operator in top[_OPERATOR]]
+        for item in (fields_of(source, entry, {_NAME, _VALUE}) for entry in top[_PARAMETER]):
+            name = field(_NAME, f"{stage}-{text_of(source, item[_NAME][0])}".encode())
+            value = field(_VALUE, bytes(source.read(item[_VALUE][0])))
+            parts.append(field(_PARAMETER, name + value))
+    return b"".join(parts)
+
+
+def _staged_json(sources: Mapping[int, FileReader]) -> bytes:
+    operators, layouts = {}, {}
+    for stage, source in sources.items():
+        data = json.loads(source.read(Extent(0, source.size)))
+        operators.update(data.get("parallel_strategy_item") or {})
+        layouts.update({f"{stage}-{n}": v for n, v in data["parallel_layout_item"].items()})
+    merged = {"parallel_strategy_item": operators, "parallel_layout_item": layouts}
+    return json.dumps({"current_stage": 1, **merged}).encode()
+
+
+def merged_stages(folder: Path) -> bytes:
+    """One strategy file for a folder that has each rank's."""
+    sources = [FileReader(path) for path in _files_in(folder)]
+    entries = [_mindspore_entries(source) for source in sources]
+    if sources and not any(entries):  # mstorch's have no stages, so all say the same.
+        first, *others = (strategy_file.read(source.path).parameters for source in sources)
+        if any(other != first for other in others):
+            raise _refusal(folder, "is a folder of files that lay the parameters out differently")
+        return bytes(sources[0].read(Extent(0, sources[0].size)))
+    _from_folder(folder)  # It refuses files that do not belong together.
+    by_stage: dict[int, FileReader] = {}
+    for source, found in zip(sources, entries):
+        if found and not _is_merged(source):  # An earlier merge may have written to the folder.
+            by_stage.setdefault(found[0][0], source)
+    kinds = {source.read(Extent(0, 1)) == _FIRST_BYTE for source in by_stage.values()}
+    if len(kinds) != 1:
+        raise _refusal(folder, "must have each rank's own file, all in protobuf or all in JSON")
+    return (_staged_protobuf if kinds.pop() else _staged_json)(by_stage)
+
+
+def _is_merged(source: FileReader) -> bool:
+    is_protobuf = source.read(Extent(0, 1)) == _FIRST_BYTE
+    whole = Extent(0, source.size)
+    file = _from_protobuf(source) if is_protobuf else _from_json(json.loads(source.read(whole)))
+    return all(_STAGED.fullmatch(name) for name, _ in file.parameters)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from itertools import islice
 
 import torch
 
@@ -39,8 +40,12 @@ def guessed_prefix(cells: Mapping[str, torch.nn.Module]) -> str:
     A key that occurs twice in the name counts at its last place, unless the next cell's key stands
     at an earlier one. That guess can be wrong, but MindSpore's files have the names that it gives.
     """
-    firsts = ((key, next(cell.named_parameters(), ("", None))[1]) for key, cell in cells.items())
-    named = ((key, first.name.split(".")) for key, first in firsts if isinstance(first, Parameter))
+    named = (
+        (key, first.name.split("."))
+        for key, cell in cells.items()
+        for _, first in islice(cell.named_parameters(), 1)
+        if isinstance(first, Parameter)
+    )
     (key, words), (next_key, next_words) = next(named, ("", [])), next(named, ("", []))
     places = [i for i, word in enumerate(words) if word == key]
     shared = [i for i in places if next_words[i : i + 1] == [next_key]]

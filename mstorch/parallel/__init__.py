@@ -37,6 +37,7 @@ __all__ = [
     "load_checkpoint",
     "load_distributed_checkpoint",
     "load_param_into_net",
+    "merge_pipeline_strategys",
     "merge_sliced_parameter",
     "nn",
     "parallelize",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,7 @@ from ..checkpoint._slices import (
     shards_for,
 )
 from ..checkpoint._stored import CheckpointError, StoredTensor, stacked
-from ..checkpoint._strategy_files import AnyStrategies, read_strategies
+from ..checkpoint._strategy_files import AnyStrategies, merged_stages, read_strategies
 from ..checkpoint._unnoted import is_foreign, require_equal_copies, require_unequal_blocks
 from ..common.parameter import Parameter
 from ._file_arguments import check_format, check_types
@@ -69,6 +70,22 @@ def build_searched_strategy(strategy_filename: PathLike) -> Mapping[str, Layout 
     if isinstance(found, Placements):
         return {name: found.owner(name)[1] for name in found.entries}
     return found.parameters
+
+
+def merge_pipeline_strategys(src_strategy_dirs: PathLike, dst_strategy_file: PathLike) -> None:
+    """Write one strategy file for all pipeline stages, from a folder of the ranks' files."""
+    check_types(
+        "merge_pipeline_strategys",
+        src_strategy_dirs=(src_strategy_dirs, _PATH),
+        dst_strategy_file=(dst_strategy_file, _PATH),
+    )
+    if not os.path.isdir(src_strategy_dirs):
+        raise NotADirectoryError(f"{src_strategy_dirs}, given at {user_line()}, is no folder.")
+    content, target = merged_stages(Path(src_strategy_dirs)), Path(dst_strategy_file)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")  # Other ranks may be reading.
+    draft.write_bytes(content)
+    draft.replace(target)
 
 
 def restore_group_info_list(group_info_file_name: PathLike) -> list[int]:

@@ -24,6 +24,7 @@ from ._distributed_checkpoints import (
     convert_checkpoint_by_rank,
     convert_checkpoints,
     load_distributed_checkpoint,
+    merge_pipeline_strategys,
     merge_sliced_parameter,
     rank_list_for_convert,
     rank_list_for_transform,
@@ -42,6 +43,7 @@ __all__ = [
     "load_checkpoint",
     "load_distributed_checkpoint",
     "load_param_into_net",
+    "merge_pipeline_strategys",
     "merge_sliced_parameter",
     "rank_list_for_convert",
     "rank_list_for_transform",
@@ -215,7 +217,7 @@ def load_param_into_net(
 def _update_param(param: Parameter, new_param: Parameter, strict_load: bool = False) -> None:
     """Load one value. Real programs import this private name of MindSpore's, and the next."""
     holder = torch.nn.Module()
-    holder.register_parameter("value", param)
+    holder.value = param
     load_by_name(current(), holder, {"value": new_param}, strict_load)
 
 

@@ -258,7 +258,12 @@ def test_a_pipeline(tmp_path):
     for rank in range(4):
         write_strategy(folder / f"{rank}.ckpt", stages[rank // 2], rank // 2)
     named = {f"{i}-{n}": entry for i, stage in enumerate(stages) for n, entry in stage.items()}
-    for strategy in (folder, write_strategy(tmp_path / "all.ckpt", named)):
+    for stage, entries in enumerate(stages):
+        write_strategy(tmp_path / "json" / f"{stage}.json", entries, stage)
+    joined = [folder / "merged.ckpt", tmp_path / "merged.json"]
+    for source, target in [*zip((folder, tmp_path / "json"), joined)] * 2:
+        ms.merge_pipeline_strategys(source, target)
+    for strategy in (folder, *joined, write_strategy(tmp_path / "all.ckpt", named)):
         holds(merged(tmp_path, strategy), arrays)
         assert ms.rank_list_for_transform(3, strategy, strategy) == [3, 1]
         out, needed = tmp_path / "a.ckpt", {i: paths[i] for i in (1, 3)}

@@ -126,3 +126,14 @@ def test_the_releases_strategy_file_still_shards(released):
         assert step.network.backbone_network.layers[0].weight.to_local().shape == (2, 4)
 
     on_ranks(run, 2, strategy_ckpt_config={"load_file": str(released / "strategies.json")})
+
+
+def test_the_ranks_equal_strategy_files_merge_into_one(released, tmp_path):
+    content = (released / "strategies.json").read_text()
+    for rank in range(2):
+        (tmp_path / f"{rank}.ckpt").write_text(content)
+    ms.merge_pipeline_strategys(tmp_path, tmp_path / "all" / "merged.ckpt")
+    assert (tmp_path / "all" / "merged.ckpt").read_text() == content
+    (tmp_path / "1.ckpt").write_text(content.replace("layers.1", "layers.2"))
+    with pytest.raises(ms.StrategyError, match="lay the parameters out differently"):
+        ms.merge_pipeline_strategys(tmp_path, tmp_path / "all" / "merged.ckpt")

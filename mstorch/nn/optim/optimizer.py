@@ -151,8 +151,9 @@ class Optimizer(SubclassSupport):
         with no_dispatch():
             for item in filter(is_unplaced, module_tables(self)[0].values()):
                 weight = weights.get(item.name.partition(".")[2])
-                is_state = weight is not None and weights.get(item.name) is not item
-                if is_state and global_shape(item) == global_shape(weight):
+                if weight is None or weights.get(item.name) is item:
+                    continue
+                if global_shape(item) == global_shape(weight):
                     laid_out_like(rank, item, weight)
 
     def construct(self, gradients: Any) -> Any:

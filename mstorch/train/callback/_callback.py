@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partialmethod
 
@@ -28,7 +27,7 @@ class CallbackManager(Callback):
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._stack.__exit__(*error or [None] * 3)  # type: ignore[arg-type]
+        self._stack.__exit__(*error or [None] * 3)
 
     def _pass_on(self, event: str, run_context: RunContext) -> None:
         for callback in self._callbacks:
@@ -36,5 +35,5 @@ class CallbackManager(Callback):
 
 
 for _event, _method in vars(Callback).items():
-    if isinstance(_method, Callable) and not _event.startswith("_"):  # type: ignore[arg-type]
+    if callable(_method) and not _event.startswith("_"):
         setattr(CallbackManager, _event, partialmethod(CallbackManager._pass_on, _event))
