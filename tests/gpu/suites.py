@@ -8,8 +8,8 @@ MODULES = {
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
     "pytorch": "model_changes parallelize state_that_leaves transformers",
     "rules": "draws flash_attention special_values",
-    "surface": "amp callbacks cells dataset mint model numpy library_steps optimizer_subclasses optimizers "
-    "workers wrappers",
+    "surface": "amp callbacks cells dataset mint model numpy library_steps "
+    "optimizer_subclasses optimizers workers wrappers",
 }
 _VERIFIES = "verify runs its simulated ranks on the CPU"
 _HAS_HOST_TENSORS = "it gives plain torch a tensor on the host"
