@@ -42,10 +42,10 @@ def step(
     functions: tuple[object, ...] = (),
     depth: int = 0,
 ) -> Step:
-    """A program's own functions leave the calling thread only if it has asked for workers."""
+    """Unless a program asks for workers, only a source without its functions has any."""
     is_asked = workers is not None or config._has_set_workers()
     if workers is None:
-        workers = config.get_num_parallel_workers() if is_asked or not functions else 1
+        workers = config.get_num_parallel_workers() if is_asked or not (functions or depth) else 1
     workers = count(caller, "num_parallel_workers", workers)
     return Step(begin, workers, functions, depth, user_line(), is_asked and bool(functions))
 

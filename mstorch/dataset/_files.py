@@ -57,7 +57,11 @@ class _InMemoryImages(VisionBaseDataset):
         arrays = [np.concatenate(parts) for parts in zip(*map(self._read, paths))]
         order = sampler_for(self, num_samples, shuffle, sampler, num_shards, shard_id)
         super().__init__(
-            self._names, lambda i: tuple(a[i, ...] for a in arrays), len(arrays[0]), order
+            self._names,
+            lambda i: tuple(a[i, ...] for a in arrays),
+            len(arrays[0]),
+            order,
+            num_parallel_workers,
         )
 
     def _read(self, path: Path) -> Sequence[np.ndarray]:

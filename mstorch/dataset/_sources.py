@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,7 @@ class GeneratorDataset(Indexed):
 
             Dataset.__init__(self, columns, self._chained)
             fetching = step(self, lambda _: collated, num_parallel_workers, (source, collate))
-            self._chain = Chain(lambda _: map(list, batch_sampler), (fetching,))
+            self._chain = Chain(lambda _: _started(map(list, batch_sampler)), (fetching,))
             self.source, self._by_index, self._limit = batch_sampler, False, None
             return
         if self._by_index:
@@ -179,6 +179,11 @@ class GeneratorDataset(Indexed):
 
     def _part(self, positions: np.ndarray, key: Key) -> Dataset:
         return (Indexed if self._by_index else Dataset)._part(self, positions, key)
+
+
+def _started(batches: Iterator[list[int]]) -> Iterator[list[int]]:
+    """A sampler draws its order with its first batch, which need not keep workers from the rest."""
+    return chain([*islice(batches, 1)], batches)
 
 
 class _Replay:
@@ -226,7 +231,13 @@ class NumpySlicesDataset(Indexed):
         same = len(set(lengths)) == 1 and lengths[0]
         require(self, same, f"columns with the same positive number of rows, not {lengths}")
         order = sampler_for(self, num_samples, shuffle, sampler, num_shards, shard_id)
-        super().__init__(names, lambda i: tuple(a[i, ...] for a in arrays), lengths[0], order)
+        super().__init__(
+            names,
+            lambda i: tuple(a[i, ...] for a in arrays),
+            lengths[0],
+            order,
+            num_parallel_workers,
+        )
 
 
 class PaddedDataset(Indexed):

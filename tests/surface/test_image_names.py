@@ -9,7 +9,7 @@ import mstorch as ms
 import mstorch.dataset as ds
 from mstorch import nn
 from mstorch.dataset import vision
-from support import Fn, close, cut, normal, same_as_one_device, whole
+from support import Fn, close, cut, matches, normal, same_as_one_device, whole
 
 pytest.importorskip("PIL")
 
@@ -108,6 +108,21 @@ def test_a_recurrent_cell_is_torchs(name):
         return cell(tensor(normal(2, 3)), state if name == "LSTMCell" else state[0])
 
     close(step(ours, ms.Tensor), step(theirs, torch.tensor))
+
+
+@pytest.mark.parametrize("options", [{"batch_first": True}, {"kdim": 3, "add_bias_kv": True}])
+def test_attention_is_torchs_on_sharded_inputs_too(options):
+    theirs = torch.nn.MultiheadAttention(8, 2, **options)
+    inputs = normal(4, 4, 8), normal(4, 4, options.get("kdim", 8), seed=1), normal(4, 4, 8, seed=2)
+    mask = np.triu(np.ones((4, 4), bool), 1)
+
+    def run():
+        ours = nn.MultiheadAttention(8, 2, **options)
+        for weight in ours.get_parameters():
+            weight.set_data(ms.Tensor(whole(theirs.get_parameter(weight.name))))
+        return ours(*(cut(x, 2, 1, 1) for x in inputs), attn_mask=ms.Tensor(mask))
+
+    matches(run, theirs(*map(torch.tensor, inputs), attn_mask=torch.tensor(mask)), 2)
 
 
 def test_the_layers_take_sharded_inputs():

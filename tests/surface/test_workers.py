@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import mstorch as ms
 import mstorch.dataset as ds
@@ -70,6 +70,23 @@ def test_rows_are_made_in_workers(make):
 def test_a_function_stays_here_unless_workers_are_asked_for():
     data = ds.GeneratorDataset(Pids(), "x", num_parallel_workers=2).map(pid, None, None, 1)
     assert set(np.ravel(epoch(data) + epoch(numbers().map(pid)))) == {os.getpid()}
+
+
+def test_torchs_batch_sampler_is_read_by_workers():
+    sampler = BatchSampler(RandomSampler(range(8)), 2, False)
+    data = ds.GeneratorDataset(Pids(), "x", num_parallel_workers=2, batch_sampler=sampler)
+    assert len(set(np.ravel(epoch(data))) - {os.getpid()}) == 2
+
+
+def test_a_generator_that_draws_is_not_read_ahead():
+    def run(workers):
+        np.random.seed(0)
+        data = ds.GeneratorDataset(lambda: (np.random.rand() for _ in range(6)), "x")
+        data = data.map(lambda x: -x, num_parallel_workers=workers)
+        return [(float(x), np.random.rand()) for (x,) in data]
+
+    with pytest.warns(UserWarning, match="reading ahead"):
+        assert run(2) == run(1)
 
 
 class Noisy:

@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405
 
 from .activation import *
+from .attention import *
 from .basic import *
 from .combined import *
 from .container import *
@@ -77,6 +78,7 @@ __all__ = [
     "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
+    "Linear",
     "LogSigmoid",
     "LogSoftmax",
     "MatMul",
@@ -86,6 +88,7 @@ __all__ = [
     "Mish",
     "Moments",
     "MultiFieldEmbeddingLookup",
+    "MultiheadAttention",
     "Norm",
     "OneHot",
     "PReLU",

@@ -30,6 +30,7 @@ __all__ = [
     "Dropout3d",
     "Flatten",
     "Identity",
+    "Linear",
     "MatMul",
     "Moments",
     "Norm",
@@ -326,3 +327,20 @@ class Moments(Cell):
 
     def construct(self, x: torch.Tensor) -> Any:
         return torch.var_mean(x, self.axis, correction=0, keepdim=self.keep_dims)[::-1]
+
+
+class Linear(Dense):
+    """Dense, with torch's names for its arguments."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        inits = weight_init, bias_init
+        super().__init__(in_features, out_features, *inits, bias, dtype=dtype or torch.float32)
+        self.in_features, self.out_features = in_features, out_features
