@@ -13,7 +13,7 @@ import torch
 
 from .._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off, never_compile
-from .._runtime.data_parallel import read
+from .._runtime.data_parallel import check_writes, read
 from .._runtime.dispatch import (
     before_write,
     check_armed,
@@ -262,6 +262,7 @@ class GlobalTensor(ShardedTensor):
         with no_dispatch(), torch.no_grad():
             tensor: Any = resolved(rank, self)
             value = resolved(rank, dtensor.adopt(rank, value))
+            check_writes(rank, [tensor])
             before_write(rank, [])
             if rank.is_dry_run:
                 return

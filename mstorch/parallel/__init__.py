@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._missing import explain_missing
 from . import auto_parallel, nn
+from ._local_batches import data_shard
+from ._local_map import local_map
 from ._modules import parallelize
 from ._state import full_state_dict
 from .algo_parameter_config import (
@@ -30,6 +32,7 @@ __all__ = [
     "build_searched_strategy",
     "convert_checkpoint_by_rank",
     "convert_checkpoints",
+    "data_shard",
     "export",
     "full_state_dict",
     "get_algo_parameters",
@@ -37,6 +40,7 @@ __all__ = [
     "load_checkpoint",
     "load_distributed_checkpoint",
     "load_param_into_net",
+    "local_map",
     "merge_pipeline_strategys",
     "merge_sliced_parameter",
     "nn",

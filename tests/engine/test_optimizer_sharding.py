@@ -9,7 +9,7 @@ import torch
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
-from mstorch._runtime.data_parallel import unshard
+from mstorch._runtime.data_parallel import prefetch
 from mstorch.parallel.nn import GradAccumulation
 from support import PROGRAMS, Fn, close, launch, matches, normal, on_ranks
 
@@ -154,7 +154,7 @@ def test_the_next_bucket_starts_before_its_operator():
 def test_level_3_keeps_no_gathered_weight_for_backward(level, held, monkeypatch):
     gathered = []
 
-    def noting(*args, start=unshard.start_gathers):
+    def noting(*args, start=prefetch.start_gathers):
         def wait(results=start(*args)):  # noqa: B008
             wholes = results()
             if ms.communication.get_rank() == 0:
@@ -176,7 +176,7 @@ def test_level_3_keeps_no_gathered_weight_for_backward(level, held, monkeypatch)
         ms.grad(forward, None, step.weights)(x)
         return alive[0]
 
-    monkeypatch.setattr(unshard, "start_gathers", noting)
+    monkeypatch.setattr(prefetch, "start_gathers", noting)
     assert on_ranks(run, 2, **sharded(level))[0] == held
 
 

@@ -508,22 +508,8 @@ class Centre(torch.autograd.Function):
         return grad - grad.mean()
 
 
-def test_a_users_function_on_a_sharded_tensor_is_refused():
-    def run():
-        net = mlp(lambda self, x: Centre.apply(self.first(x, self.up)))
-        with torch.no_grad():
-            close(net(Tensor(X)), X @ UP)
-        with pytest.raises(ms.ParallelError, match=r"Centre at test_traps\.py.*Cell\.bprop"):
-            net(Tensor(X))
-        inner = mlp(block)
-        inner.register_full_backward_hook(lambda *_: None)
-        with pytest.raises(ms.ParallelError, match=r"Cell\.bprop"):
-            inner(Tensor(X))
-
-    on_ranks(run, 4)
-
-
-def test_bprop_and_tensor_hooks_get_global_gradients():
+@pytest.mark.parametrize("as_cell", [True, False])
+def test_bprop_functions_and_tensor_hooks_get_global_gradients(as_cell):
     class CentreCell(nn.Cell):
         def construct(self, x):
             return x
@@ -536,7 +522,8 @@ def test_bprop_and_tensor_hooks_get_global_gradients():
         return h
 
     def construct(self, x):
-        hidden = scaled(ops.tanh(CentreCell()(self.first(x, self.up))))
+        centre = CentreCell() if as_cell else Centre.apply
+        hidden = scaled(ops.tanh(centre(self.first(x, self.up))))
         return self.second(hidden, self.down).square().sum()
 
     want = torch_grads(

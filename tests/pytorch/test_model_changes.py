@@ -61,12 +61,11 @@ def test_hooks_from_before_see_global_values(plan, tp_size):
     around(program, 4, plan, tp_size, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook", "backward_hook"])
 @pytest.mark.parametrize("plan", [PLAN, {}])
-def test_module_backward_hooks_are_refused(kind, plan):
+def test_the_deprecated_backward_hook_is_refused(plan):
     def run():
         net = blocks()
-        getattr(net[0].up, f"register_{kind}")(lambda *_: None)
+        net[0].up.register_backward_hook(lambda *_: None)
         with pytest.raises(ms.ParallelError, match=r"test_\w+.py:\d+.*hook"):
             gradients(ms.parallelize(net, plan))
 

@@ -1,7 +1,7 @@
 """The user's autograd.Functions, whose backward gets local shards without the engine's knowledge.
 
-torch offers no hook on `Function.apply`, and since 2.14 it has no Python frame. A running Function
-shows in two ways: forward-mode gradients are off, and its `forward` is on the stack.
+Their arguments are gathered for them, but they may reach sharded tensors in other ways. A running
+Function shows in two ways: forward-mode gradients are off, and its `forward` is on the stack.
 """
 
 import inspect
@@ -67,6 +67,7 @@ def refuse_custom_functions(operands: object) -> None:
 def _refusal(name: str, line: str) -> ParallelError:
     return ParallelError(
         f"The autograd.Function {name} at {line} meets a sharded tensor and needs a gradient, but "
-        "its backward would see only this rank's shard. Write it as a Cell with a Cell.bprop "
-        "method, or use a tensor hook."
+        "its backward would see only this rank's shard. Pass that tensor to "
+        f"`{name}.apply(...)`, spelled so, which gathers it, or run the Function on shards with "
+        "mstorch.local_map."
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from functools import partial
@@ -60,6 +60,9 @@ shares_storage = _C._is_alias_of
 # Autograd numbers its nodes as it makes them, which tells whether a cast is older than a write.
 next_node_number = torch.autograd._get_sequence_nr
 
+# As a class's `__torch_function__`, it makes results plain tensors at no cost, as for Parameter.
+plain_torch_function = _C._disabled_torch_function_impl
+
 # Every call of a Module passes through this code, whatever its `forward` is.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 _CHECKPOINT_GLOBALS = vars(checkpoint)
@@ -84,9 +87,19 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends, as DDP and FSDP do."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensors_hooks() -> tuple[Function, Function] | None:
+    """The innermost pair, which a new pair would hide."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def in_checkpoint() -> bool:
     """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensors_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__name__
 
 
@@ -233,9 +246,52 @@ def composite_kernel(overload: Overload) -> Function | None:
     return partial(overload._op_dk, key) if is_composite else None
 
 
+_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+
+
 def quick_apply(function: type[torch.autograd.Function]) -> Function:
     """`Function.apply` without the wrapper for torch.func, which costs as much as the rest."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(_FUNCTION_BASE, function).apply
+
+
+def intercept_functions(handler: Function) -> None:
+    """Make every Function's `apply` call `handler(its class, torch's apply, args, kwargs)`.
+
+    Functions do not ask their tensors' class, and torch has no hook on them. Up to 2.13 their
+    `apply` is Python that calls the base class's, so even one that was looked up before gets here.
+    """
+
+    def apply(kind: type[torch.autograd.Function], /, *args: object, **kwargs: object) -> object:
+        return handler(kind, quick_apply(kind), args, kwargs)
+
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    owner: Any = _FUNCTION_BASE if is_python else torch.autograd.Function
+    owner.apply = classmethod(apply)
+
+
+def intercept_recomputation(wrap: Callable[[Function, Args], Function]) -> None:
+    """Make non-reentrant checkpoints recompute with `wrap(what they would call, their inputs)`.
+
+    How they save their inputs differs between releases, but all make this record beside `args`.
+    """
+    record: Any = checkpoint._CheckpointFrame
+    make = record.__init__
+
+    def __init__(self: object, recompute: Function, *args: object, **kwargs: object) -> None:
+        make(self, wrap(recompute, sys._getframe(1).f_locals.get("args", ())), *args, **kwargs)
+
+    record.__init__ = __init__
+
+
+def notes_of(node: Node) -> dict[str, object]:
+    """A dict that lives as long as the node. torch's stubs take it for a method."""
+    return node.metadata  # type: ignore[return-value]
+
+
+def is_collective_node(node: Node) -> bool:
+    """Whether it is a collective of mstorch or of torch, whose backward is its adjoint."""
+    home = getattr(getattr(node, "_forward_cls", None), "__module__", "")
+    return home.startswith(("mstorch._runtime", "torch.distributed")) or "c10d" in node.name()
 
 
 def will_run(node: Node | None) -> bool:
@@ -244,6 +300,14 @@ def will_run(node: Node | None) -> bool:
         return node is not None and _C._will_engine_execute_node(node)
     except RuntimeError:  # It refuses to answer for a leaf that autograd.grad was asked about.
         return True
+
+
+def will_accumulate(node: Node) -> bool | None:
+    """Whether this pass adds to a leaf's `.grad`; None if `autograd.grad` was asked about it."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
 
 
 def has_hooks(leaf: Tensor) -> bool:
@@ -300,6 +364,11 @@ def loopback_gloo(store: dist.Store, rank: int, world: int) -> dist.ProcessGroup
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """A module's parameters, buffers and children; the iterators hide repeats and None."""
     return module._parameters, module._buffers, module._modules
+
+
+def replace_tables(module: torch.nn.Module, parameters: object, buffers: object) -> None:
+    """A module looks its tensors up in these dicts, and offers no other hook on that."""
+    vars(module).update(_parameters=parameters, _buffers=buffers)
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

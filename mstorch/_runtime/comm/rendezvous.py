@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from ..._launchers import Seat, meeting_place
+from ..._launchers import Seat, keep_to_loopback, meeting_place
 from ..base import Kwargs, ParallelError, listing, user_line
 
 
@@ -33,6 +33,7 @@ def meeting(seat: Seat, limit: timedelta) -> Kwargs:
         return _fresh_store(limit)
     if meeting_place():
         return {}  # Rank 0 then opens a new store.
+    keep_to_loopback()
     folder = Path(tempfile.gettempdir(), f"mstorch-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid() or folder.lstat().st_mode & 0o077:

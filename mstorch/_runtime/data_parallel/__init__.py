@@ -1,9 +1,16 @@
 """Weights that several ranks use: summing their gradients, and sharding their storage."""
 
+from .averaging import Averager
+from .blocks import BlockWeights
 from .buckets import BucketStore
+from .dropping import SavedTensor, dropping_weights
 from .mirror import Accumulation, Mirror, SparseGrads, Use, Uses
+from .prefetch import BUCKET_BYTES
 from .reads import InputSum, mirrored_use, read
 from .reducer import ReplicaSums
-from .unshard import SavedTensor, dropping_weights, forget_gathered
+from .replicas import Block, Replicated, ReplicaWeights
+from .unshard import forget_gathered
+from .unsynced import Unsynced, no_sync
+from .working import check_writes, working_copy
 from .wrappers import refuse_wrapper
-from .zero import gather_updates, own_shards, stored_layout
+from .zero import gather_updates, nearest, own_shards, stored_layout

@@ -49,11 +49,11 @@ class Bucket:
     size: int = 0  # in bytes, the same on every rank
     gradients: list[Tensor] = field(default_factory=list)
     owners: list[Tensor] = field(default_factory=list)  # the parameters that they are for
+    numbers: list[int] = field(default_factory=list)  # theirs in the backward pass
     slots: list[Slot] = field(default_factory=list)
     # For sharded weights, of which each rank gets only its shard's sum: the steps to that.
     scatters: list[Sequence[LocalStep]] = field(default_factory=list)
     wait: Wait[list[Tensor]] | None = None
-    sums: list[Tensor] = field(default_factory=list)
 
     def start(
         self, transport: Transport, store: BucketStore | None, scale: float, channel: int
@@ -69,10 +69,10 @@ class Bucket:
         summed = transport.all_reduce(flat, slots[0][3], self.cause, *how)
         self.wait = lambda: views if (total := summed()) is flat else _views(total, slots)
 
-    def finish(self) -> list[Tensor]:
-        if self.wait is not None:
-            self.sums, self.wait = self.wait(), None
-        return self.sums
+    def finish(self) -> list[tuple[int, Tensor]]:
+        """The sums with their numbers. The bucket then holds nothing."""
+        wait, self.wait = self.wait, None
+        return list(zip(self.numbers, wait())) if wait else []
 
 
 def _fill(flat: Tensor, views: list[Tensor], gradients: list[Tensor], scale: float) -> None:

@@ -8,6 +8,7 @@ only finished gradients are ever added. Where that cannot be (a hook on the para
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import inf
 from typing import Any
 
@@ -18,17 +19,21 @@ from ..base import no_dispatch
 from ..base.torch_private import has_hooks, quick_apply
 from ..redistribute import Redistribution, SparseGrad, linear
 from ..state import Rank
+from ..tensor import raw_grad
 from .buckets import BucketStore
 from .reducer import WHY, GradientReducer
+from .working import original_of
 
-_CHEAP_NODES = {"ToCopyBackward0", "TBackward0", "TransposeBackward0", "PermuteBackward0"}
+_CASTS = {"ToCopyBackward0", "_WorkingCopyBackward"}
+_CHEAP_NODES = {*_CASTS, "TBackward0", "TransposeBackward0", "PermuteBackward0"}
 
 
 class Use:
     """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
 
-    def __init__(self, x: Tensor, leaf: Tensor, plan: Redistribution) -> None:
+    def __init__(self, x: Tensor, leaf: Tensor, plan: Redistribution, scale: float = 1.0) -> None:
         self.source, self.leaf, self.plan, self.readers = x, leaf, plan, 0
+        self.scale = scale  # of the sum
         self.step, self.origin = plan.rank.step, plan.rank.cause(WHY)
         self.group = plan.backward[0].group if plan.backward else ()
 
@@ -55,9 +60,11 @@ class Uses(dict[object, Use]):
 
 
 def count_reader(x: Tensor, leaf: Tensor, plan: Redistribution) -> Use:
-    step, key = plan.rank.step, (id(x), plan.gradient)
+    # A working copy is not to live until backward, so its gradient goes straight to the weight.
+    source = leaf if original_of(x) is leaf and not has_hooks(x) else x
+    step, key = plan.rank.step, (id(source), plan.gradient, x.dtype)
     uses = step.parts[Uses] if step else {}
-    use = uses[key] = uses.get(key) or Use(x, leaf, plan)
+    use = uses[key] = uses.get(key) or Use(source, leaf, plan)
     use.readers += 1
     return use
 
@@ -78,14 +85,16 @@ class Mirror:
         self.accumulation: Accumulation | None = None
         self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
         self.reducer: GradientReducer | None = None
-        self.sources: list[Tensor] = []
+        self.uses: list[Use] = []
+        self.sums: dict[int, Tensor] = {}  # by the number of the use
+        self.adds_to_grads = False  # whether a sum may go into a `.grad` that is there already
         self.asked: set[int] = set()  # the ids of the leaves; asking torch about them is slow
 
     def landing(self, use: Use, like: Tensor) -> Tensor | None:
         """The place in a bucket that the next gradient had last step, to compute it there."""
         if self.store is None or use.readers > 1:
             return None
-        return self.store.views.get((len(self.sources), like.shape, like.dtype, use.group))
+        return self.store.views.get((len(self.uses), like.shape, like.dtype, use.group))
 
     def add(self, use: Use, gradient: Tensor) -> None:
         if use.readers > 1:
@@ -97,21 +106,38 @@ class Mirror:
         self.put(use, gradient)
 
     def put(self, use: Use, gradient: Tensor) -> None:
-        if self.accumulation and self.accumulation.takes(use, gradient):
+        due = self.accumulation.passed_on(use, gradient) if self.accumulation else gradient
+        if due is None:
             return
         if self.reducer is None:
             config = (use.step or use.plan.rank).config
             self.reducer = GradientReducer(use.plan.rank, config, self.expected, self.store)
             self.reducer.place = use.plan.rank.place(use.step.place if use.step else 0)
-        self.sources.append(use.source)
+        self.uses.append(use)
         how = use.plan if use.plan.scatters else use.group
-        self.reducer.put(gradient, how, use.origin, use.leaf)
+        self.reducer.put(due, how, use.origin, use.leaf)
+        if self.reducer.arrived:
+            self._deliver(self.reducer.take_arrived())
+
+    def _deliver(self, sums: Iterable[tuple[int, Tensor]]) -> None:
+        """Take the sums home as they arrive, so that no second set of gradients piles up."""
+        for number, total in sums:
+            use = self.uses[number]
+            total = total if use.scale == 1 else total.mul_(use.scale)
+            if use.source is use.leaf:
+                total = total.to(use.leaf.device, use.leaf.dtype)
+                before = raw_grad.__get__(use.leaf) if self.adds_to_grads else None
+                if before is not None and not before.is_sparse:
+                    before.add_(total)
+                    continue
+            self.sums[number] = total
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
-        """Each use's source with its summed gradient."""
+        """Each use's source with its summed gradient, unless `.grad` has taken that."""
         for use, (gradient, _) in self.waiting.items():  # Some of its readers led nowhere.
             self.put(use, gradient)
-        return list(zip(self.sources, self.reducer.finish())) if self.reducer else []
+        self._deliver(self.reducer.finish() if self.reducer else ())
+        return [(self.uses[number].source, self.sums.pop(number)) for number in sorted(self.sums)]
 
 
 class Accumulation:
@@ -121,15 +147,19 @@ class Accumulation:
         self.keeps_unsharded = rank.config.zero_level == 1
         self.held: dict[object, tuple[Use, Tensor]] = {}
 
-    def takes(self, use: Use, gradient: Tensor) -> bool:
+    @staticmethod
+    def key_of(use: Use) -> object:
+        return id(use.leaf), use.plan.source, use.plan.gradient, use.source.stride()
+
+    def passed_on(self, use: Use, gradient: Tensor) -> Tensor | None:
+        """What is to be summed now."""
         if use.plan.scatters and not self.keeps_unsharded:
-            return False
-        key = id(use.leaf), use.plan.source, use.plan.gradient, use.source.stride()
-        if key in self.held:
+            return gradient
+        if (key := self.key_of(use)) in self.held:
             self.held[key][1].add_(gradient)
         else:
             self.held[key] = use, gradient.to(use.leaf.dtype, copy=True)
-        return True
+        return None
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
         """Each leaf with a summed gradient."""
@@ -149,18 +179,16 @@ def _untransposed(use: Use, gradient: Tensor) -> Tensor:
 
 
 class _ReadWeight(torch.autograd.Function):
-    """`x`, or its gathered value with a function that backward must call before it drops that."""
+    """`x`, or its gathered value."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, use: Use, gathered: tuple[Tensor, object] | None) -> Tensor:
-        ctx.use, ctx.release = use, gathered and gathered[1]
-        return torch.detach(gathered[0] if gathered else x)
+    def forward(ctx: Any, x: Tensor, use: Use, gathered: Tensor | None) -> Tensor:
+        ctx.use = use
+        return torch.detach(x if gathered is None else gathered)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         with no_dispatch():
-            if ctx.release:
-                ctx.release()
             return ctx.use.hand_over(grad, ctx.use.mirror()), None, None
 
 
@@ -173,5 +201,5 @@ def leaf_behind(x: Tensor, casts: float = inf) -> Tensor | None:
     if node is None:
         return x
     while node and (name := node.name()) in _CHEAP_NODES:
-        node, casts = node.next_functions[0][0], casts - (name == "ToCopyBackward0")
+        node, casts = node.next_functions[0][0], casts - (name in _CASTS)
     return getattr(node, "variable", None) if casts >= 0 else None

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..comm import MAIN, MIRROR, Wait
 from ..redistribute import Redistribution, backward_map
 from .mirror import Use, count_reader, leaf_behind, read_weight
-from .unshard import Unsharder
+from .unshard import unsharded
 
 
 class InputSum:
@@ -49,15 +49,15 @@ def mirrored_use(plan: Redistribution, x: Tensor) -> Use | None:
     return count_reader(x, leaf, plan)
 
 
-def read(plan: Redistribution, x: Tensor) -> Tensor:
+def read(plan: Redistribution, x: Tensor, may_drop: bool = True) -> Tensor:
     """The shard in the plan's target layout: `x` itself, with no new node, if that will do."""
     tracked = x.requires_grad and torch.is_grad_enabled()
     if not plan.forward and not (tracked and plan.backward):
         return x
     if tracked and (use := mirrored_use(plan, x)):
         return read_weight(x, use, None)
-    if plan.unshards and (step := plan.rank.step) and step.config.global_view and not step.backward:
-        gathered = step.parts[Unsharder].read(plan, x, step.first_node)
+    if plan.unshards and (step := plan.rank.step) and step.config.global_view:
+        gathered = unsharded(plan, x, step, may_drop)
         if gathered is not None:
             return gathered
     return _shared_copy(plan, x, tracked)

@@ -1,6 +1,6 @@
 """The gradient reducer: it fills buckets, and starts each one while backward goes on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from math import inf, prod
@@ -13,6 +13,7 @@ from ..base import no_dispatch
 from ..comm import MAIN, MIRROR, Cause, Group
 from ..redistribute import ALONE_BYTES, Gradient, Peers, Redistribution, SparseGrad, gather_rows
 from ..state import Config, Rank
+from ..tensor import bucket_bytes_of
 from .buckets import Bucket, BucketStore
 
 DEFAULT_BUCKET_BYTES = 12 * 2**20
@@ -38,26 +39,31 @@ class GradientReducer:
         self.place, self.wide = 0, config.wide_sums
         self.summed = 0  # how many gradients have gone to all-reduce buckets
         self.open: dict[object, Bucket] = {}
-        self.tickets: list[tuple[Bucket, int]] = []
+        self.count = 0  # of all the gradients that have been put
+        self.buckets: list[Bucket] = []  # in the order of their first gradients
         self.scattering: Bucket | None = None
+        self.arrived: list[tuple[int, Tensor]] = []  # sums, each with its gradient's number
 
     def put(
         self, gradient: Tensor, how: Group | Redistribution, origin: Cause | None, owner: Tensor
     ) -> None:
         """Sum a gradient over a group, or into the shard that a redistribution has gathered."""
-        limit, number, size, alone = self.limit, len(self.tickets), gradient.nbytes, False
+        limit, number, size, alone = self.limit, self.count, gradient.nbytes, False
         key: object = how, gradient.dtype
         if not isinstance(how, tuple):
             size = prod(how.target.local_shape(0)) * gradient.itemsize
-            alone = self.scatter_limit is None and size >= ALONE_BYTES
-            limit = DEFAULT_BUCKET_BYTES if self.scatter_limit is None else self.scatter_limit
+            usual = bucket_bytes_of(owner) or DEFAULT_BUCKET_BYTES
+            alone = self.scatter_limit is None and size >= min(usual, ALONE_BYTES)
+            limit = usual if self.scatter_limit is None else self.scatter_limit
             key = *(step.group for step in how.backward), gradient.dtype, alone
         bucket = self.open.get(key)
         if bucket is None:
             cause = self.rank.cause(WHY, origin, backward=True)
             bucket = self.open[key] = Bucket(cause, self.place, self.wide)
+            self.buckets.append(bucket)
+        self.count += 1
         bucket.owners.append(owner)
-        self.tickets.append((bucket, len(bucket.gradients)))
+        bucket.numbers.append(number)
         bucket.gradients.append(gradient)
         bucket.size += size
         if isinstance(how, tuple):
@@ -75,21 +81,26 @@ class GradientReducer:
             bucket.start(self.rank.transport, *self.settings)
             if bucket.scatters:  # Unsharded gradients live only until the next bucket starts.
                 before, self.scattering = self.scattering, bucket
-                if before:
-                    before.finish()
+                self.arrived += before.finish() if before else ()
 
-    def finish(self) -> list[Tensor]:
-        """The sums, in the order in which the gradients were put."""
+    def take_arrived(self) -> list[tuple[int, Tensor]]:
+        arrived, self.arrived = self.arrived, []
+        return arrived
+
+    def finish(self) -> Iterator[tuple[int, Tensor]]:
+        """The sums that have not been taken yet, each with its gradient's number."""
         self._start(*self.open)
-        tickets, self.tickets, self.scattering = self.tickets, [], None
-        return [bucket.finish()[index] for bucket, index in tickets]
+        yield from self.take_arrived()
+        for bucket in self.buckets:
+            yield from bucket.finish()
 
 
 class ReplicaSums:
     """Feeds the reducer in the local view, where each rank may use other parameters.
 
     Gradients are held back until all that come later in `parameters` have been put. `tables` are
-    the positions of the parameters whose gradient may be sparse on this rank.
+    the positions of the parameters whose gradient may be sparse on this rank. A group that is an
+    axis of the mesh `is_replicas`: its members name the same tables, and it has a mirror channel.
     """
 
     def __init__(
@@ -99,14 +110,15 @@ class ReplicaSums:
         tables: set[int],
         scale: float,
         store: BucketStore | None,
+        is_replicas: bool = False,
     ) -> None:
         self.peers, self.parameters, self.scale, rank = peers, parameters, scale, peers.rank
-        self.tables = sorted(set().union(*peers.all_gather_object(tables)))
+        self.tables = sorted(tables.union(*() if is_replicas else peers.all_gather_object(tables)))
         self.order = [i for i in reversed(range(len(parameters))) if i not in self.tables]
         self.missing = set(self.order)
         self.ready: dict[int, Tensor] = {}
         # The mesh has a channel of its own for gradients; a group of the user's has only one.
-        channel = MIRROR if peers.size == rank.world else MAIN
+        channel = MIRROR if is_replicas or peers.size == rank.world else MAIN
         rank.transport.prepare(peers.group, channel)
         self.reducer = GradientReducer(rank, rank.config, len(self.order), store, scale, channel)
 
@@ -116,7 +128,7 @@ class ReplicaSums:
         with no_dispatch():
             self.missing.remove(position)
             self.ready[position] = grad.to_dense()
-            for due in takewhile(self.ready.__contains__, self.order[len(self.reducer.tickets) :]):
+            for due in takewhile(self.ready.__contains__, self.order[self.reducer.count :]):
                 gradient, peers = self.ready.pop(due), self.peers
                 self.reducer.put(gradient, peers.group, peers.origin, self.parameters[due])
 
@@ -129,7 +141,7 @@ class ReplicaSums:
         """The sums, given all of this rank's gradients. None stands for zeros."""
         for i in sorted(self.missing, reverse=True):
             self.offer(i, self._dense(i, grads[i]))
-        sums: dict[int, Gradient] = dict(zip(self.order, self.reducer.finish()))
+        sums: dict[int, Gradient] = {self.order[n]: grad for n, grad in self.reducer.finish()}
         if self.tables:
             own = [isinstance(grads[i], Tensor) for i in self.tables]
             for i, *dense in zip(self.tables, *self.peers.all_gather_object(own)):

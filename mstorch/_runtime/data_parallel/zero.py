@@ -15,7 +15,7 @@ from ..comm import MIRROR
 from ..redistribute import redistribution
 from ..state import LOCAL_VIEW_MODES, Rank
 from ..tensor import held_layout, layout_of, tag
-from .unshard import Schedule, UnshardRequest, start_bucket
+from .prefetch import Schedule, UnshardRequest, start_bucket
 
 _WORTH_UNEVEN_SHARDS = 2**16  # bytes of a block
 
@@ -29,7 +29,7 @@ def stored_layout(rank: Rank, parameter: Tensor, used: Layout) -> Layout:
         return used
     if size < rank.config.zero_least_bytes:
         return used
-    axes = _nearest(used.copy_axes, rank.config.zero_group_size)
+    axes = nearest(used.copy_axes, rank.config.zero_group_size)
     block = [-(-length // count) for length, count in zip(used.shape, used.counts)]
     if block[0] % count_of(axes) == 0:
         return used.spread_over(axes)
@@ -38,7 +38,7 @@ def stored_layout(rank: Rank, parameter: Tensor, used: Layout) -> Layout:
     return used.spread_over(axes, max(range(len(block)), key=block.__getitem__))
 
 
-def _nearest(axes: Axes, count: int) -> Axes:
+def nearest(axes: Axes, count: int) -> Axes:
     """The axes that span `count` consecutive ones of the copies; all, if that does not divide."""
     if count < 1 or count_of(axes) % count:
         return axes

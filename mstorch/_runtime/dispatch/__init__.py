@@ -1,8 +1,9 @@
 """One operator call: from its rule to a plan, and from the plan to a result."""
 
+from . import functions
 from .access import require_own_memory
 from .bypass import armed, check_armed, follow_debug_switch, refuse_transform, tripwire
-from .entry import Intercept, dispatch, follow
+from .entry import Intercept, dispatch, follow, watch_for_own_tensors
 from .execute import Fallback, OpEvent
 from .inplace import (
     Replaced,

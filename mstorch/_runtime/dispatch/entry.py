@@ -21,6 +21,7 @@ from .op_info import Access, op_info, written
 from .op_plan import OpCall, OpPlan
 from .operate import Outcome, ResolveFirst, call_of, operate
 from .out import has_out, into
+from .own_tensors import OwnTensors, compare_own_tensors
 from .pending import resolve
 from .plan_cursor import PlanCursor
 from .rule import REWRITES, Strategy
@@ -42,6 +43,11 @@ class DispatchCache(BoundedCache[object, OpPlan | ResolveFirst]):
 
 def follow(rank: Rank, step: StepContext, cursor: PlanCursor) -> None:
     step.parts[PlanCursor], rank.caches[DispatchCache].has_cursor = cursor, True
+
+
+def watch_for_own_tensors(rank: Rank) -> None:
+    rank.caches[OwnTensors].may_differ = True
+    rank.caches[DispatchCache].clear()
 
 
 def dispatch(
@@ -110,6 +116,7 @@ def _has_global(value: object) -> bool:
 def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
     # Outside the global view, a key leaves out the shape of a tensor that has no layout.
     is_exact = rank.config.global_view or len(set(map(is_global, call.tensors))) == 1
+    is_exact &= not compare_own_tensors(rank, call)
     result, next_time = _by_kind(rank, call)
     if key and next_time and is_exact and call.tensors and not rank.is_dry_run:
         rank.caches[DispatchCache].put(key, next_time)

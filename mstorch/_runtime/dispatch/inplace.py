@@ -23,7 +23,7 @@ from ..base import (
     user_line,
     with_tensors,
 )
-from ..data_parallel import forget_gathered, read
+from ..data_parallel import check_writes, forget_gathered, read
 from ..redistribute import redistribution
 from ..state import Rank, current
 from ..tensor import (
@@ -256,6 +256,7 @@ def before_write(rank: Rank, targets: Sequence[Tensor]) -> None:
             "not reach the view's base. Pass the base, or a clone()."
         )
     if rank.step:
+        check_writes(rank, targets)
         resolve_all(rank, DeferredOp)
         forget_gathered(rank, targets)
         rank.step.copies.clear()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -52,7 +53,13 @@ class LocalContext:
 
     def read(self, input: int, x: Tensor) -> Tensor:
         """The shard of an input that the rule `reads_itself`."""
-        return read(self.redistributions[input], x)
+        return read(self.redistributions[input], x, self.fills_all_ranks)
+
+    @cached_property
+    def fills_all_ranks(self) -> bool:
+        """Whether no rank has an empty shard, on which its kernel may take another path."""
+        cuts = self.layouts.cuts.values()
+        return all(start < stop for cut in cuts for start, stop in pairwise(cut.bounds))
 
     def mirrored(self, input: int, x: Tensor) -> Use | None:
         """In place of `read`: where to hand a weight's partial gradient, if that is enough."""

@@ -15,6 +15,7 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement, Counts, Malformed
 from ..._sharding.layout import Layout, Shape
 from ..._sharding.named import Mapped
+from ..._sharding.redistribution import cost
 from ..._sharding.signature import Mismatch, Signature
 from ..base import (
     Args,
@@ -168,12 +169,31 @@ def _by_inputs(rule: Rule, request: RuleCall, call: OpCall) -> Arrangement:
     seen = held if call.is_inplace or rule.is_lookup or only_stored else in_use
     wanted = call.choice.layouts(signature, held) if call.choice else seen
     layouts = arrangement(rule, RuleCall(signature, wanted), call.is_inplace)
-    if seen != held or in_use == held or rule.is_lookup:
+    if seen != held or in_use == held:
         return layouts
-    # What is computed from such shards alone, such as a cast, is to be used as its inputs are.
-    pairs = zip(layouts.outputs, arrangement(rule, RuleCall(signature, in_use), False).outputs)
+    usual = arrangement(rule, RuleCall(signature, in_use), False)
+    if rule.is_lookup:
+        return layouts if call.choice else _cheaper_lookup(held, layouts, usual)
+    return _used_as(layouts, usual)
+
+
+def _used_as(layouts: Arrangement, usual: Arrangement) -> Arrangement:
+    """What is computed from stored shards alone, such as a cast, is used as its inputs are."""
+    pairs = zip(layouts.outputs, usual.outputs)
     outputs = (out if out.partial or used.partial else out.used_as(used) for out, used in pairs)
     return replace(layouts, outputs=tuple(outputs))
+
+
+def _cheaper_lookup(held: Sequence[Layout], stored: Arrangement, usual: Arrangement) -> Arrangement:
+    """Read a table where it is stored, or gather it. Either way the result has its usual layout."""
+    wanted = (usual.finals or usual.outputs)[0].summed
+    if (stored.finals or stored.outputs)[0] is wanted:
+        return stored
+
+    def price(option: Arrangement) -> int:
+        return sum(map(cost, (*held, option.outputs[0]), (*option.inputs, wanted)))
+
+    return min(usual, replace(stored, finals=(wanted,)), key=price)
 
 
 def _report_misfit(rank: Rank, call: OpCall, signature: Signature, held: Sequence[Layout]) -> None:
@@ -302,7 +322,8 @@ class OpPlan:
         own = self.rule.reads_itself if self.rule and self.context else None
         for i, plan in enumerate(self.inputs):
             if (plan.forward or plan.backward) and i != own:
-                reads.append((i, partial(read, plan)))
+                how = partial(self.context.read, i) if self.context else partial(read, plan)
+                reads.append((i, how))
         if self.context is None and self.held and not self.is_inplace:
             reads += _true_strides(call)
         if self.writes_back and op_info(self.func).reshapes:

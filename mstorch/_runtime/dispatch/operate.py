@@ -42,7 +42,7 @@ from .execute import announce_fallback, execute
 from .inplace import in_layout, like_the_write, run, store
 from .op_info import op_info
 from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for, reshape_refusal
-from .pending import DeferredOp, PartialSum, can_defer, detached_term, resolve
+from .pending import DeferredOp, PartialSum, can_defer, resolve
 from .placement import shard_in_place
 from .plan_cursor import PlanCursor
 from .rule import RULES, Strategy
@@ -156,7 +156,7 @@ def _resolve_inputs(rank: Rank, call: OpCall) -> ResolveFirst | None:
     places = call.strategy or (step and not call.is_inplace and len(set(map(id, tensors))) > 1)
     wanted = [want if places or is_global(t) else None for t, want in zip(tensors, plan.stored)]
     call.tensors = [resolve(rank, *pair) for pair in zip(tensors, wanted)]
-    is_special = plan.falls_back or call.is_inplace or call.func is Tensor.detach
+    is_special = plan.falls_back or call.is_inplace
     return None if is_special else _sums(plan, tensors)
 
 
@@ -219,8 +219,6 @@ def _compare(rank: Rank, call: OpCall, strategy: Strategy) -> None:
 def _defer(rank: Rank, call: OpCall) -> Tensor | None:
     """Put off a cast or transpose of a parameter until its consumer has placed the parameter."""
     rule = RULES.get(call.func)
-    if call.func is Tensor.detach and rank.step and rank.step.backward:
-        return detached_term(rank, call.tensors[0])
     if call.strategy or not (rank.step and rule and rule.defers and len(call.tensors) == 1):
         return None
     source, arguments = call.tensors[0], (call.args, call.kwargs)

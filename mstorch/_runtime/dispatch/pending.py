@@ -74,7 +74,6 @@ class PartialSum(_InStep):
         self.term, self.origin = layout, origin
         self.layout: Layout = layout  # of the sum, once that is chosen
         self.wait: Wait[Tensor] | None = None
-        self.data: Tensor | None = None  # the term, once the tensor shows the sum in its place
 
     def start(self, rank: Rank, tensor: Tensor) -> None:
         """Begin an all-reduce that `resolve` will finish."""
@@ -106,7 +105,7 @@ class PartialSum(_InStep):
             not (self.layout.axes or self.shows_value)
             and tensor.is_inference() == total.is_inference()
         ):
-            self.data, self.shows_value = torch.detach(tensor), True
+            self.shows_value = True
             raw_data.__set__(tensor, total)
 
 
@@ -114,15 +113,6 @@ def partial_result(rank: Rank, term: Tensor, layout: Layout) -> Tensor:
     """An operator's result that is still a partial sum. Outside a step it is summed at once."""
     handle = PartialSum(layout, rank.cause("")).attach(rank, term)
     return handle if rank.step else resolve(rank, handle)
-
-
-def detached_term(rank: Rank, tensor: Tensor) -> Tensor | None:
-    """A reentrant checkpoint detaches its inputs, and must return a term's gradient for a term."""
-    if not isinstance(pending := pending_of(tensor), PartialSum):
-        return None
-    again = PartialSum(pending.term, pending.origin)
-    again.layout = pending.layout
-    return again.attach(rank, torch.detach(tensor if pending.data is None else pending.data))
 
 
 class DeferredOp(_InStep):
@@ -160,5 +150,5 @@ def can_defer(tensor: Tensor) -> bool:
 def _refuse_gradient(_: Tensor) -> None:
     raise ParallelError(
         f"In the backward pass at {user_line()}, a cast or transposed parameter went into an "
-        "autograd.Function before its first use. Cast or transpose it inside, or use Cell.bprop."
+        "autograd.Function before its first use. Cast or transpose it inside."
     )

@@ -44,20 +44,22 @@ def place(rank: Rank, parameter: ShardedTensor, layout: Layout) -> None:
 
 
 def shard_in_place(rank: Rank, leaf: Tensor, layout: Layout) -> None:
-    """Keep only this rank's shard of a replicated leaf. An initializer draws no more than that."""
+    """Keep only this rank's shard of a leaf, which holds that. An initializer draws no more."""
     assert isinstance(leaf, ShardedTensor)
     leaf._lineage = leaf._lineage or lineage.named(getattr(leaf, "name", None) or "")
     device, box = home(rank, leaf), layout.box(rank.index)
     with torch.inference_mode(False), torch.no_grad():
         order = geometry.preserved(leaf) if leaf.ndim > 1 and not leaf.is_contiguous() else None
+        grad, before = raw_grad.__get__(leaf), held_layout(rank, leaf)
         if init := deferred_init_of(leaf):
             data = init.draw(leaf, box, device)
         elif layout.axes or device != leaf.device:
-            data = lasting_like(leaf, layout.local_shape(rank.index), device).copy_(leaf[box])
+            corner = (span.start for span in before.box(rank.index))
+            own = leaf[tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, corner))]
+            data = lasting_like(leaf, layout.local_shape(rank.index), device).copy_(own)
         else:
             leaf._layout = layout
             return
-        grad, before = raw_grad.__get__(leaf), held_layout(rank, leaf)
         raw_grad.__set__(leaf, None)
         replace_data(leaf, data, layout)
         leaf._geometry = order if layout.axes else None

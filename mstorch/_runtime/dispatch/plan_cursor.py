@@ -15,7 +15,7 @@ from functools import lru_cache
 
 from ..._sharding.layout import Axes, Cut, Layout, independent
 from ..._sharding.signature import Signature, layout_of
-from ..base import Args, Function, listing, user_line
+from ..base import Args, Function, listing, no_dispatch, user_line
 from ..base.torch_private import in_checkpoint, in_custom_function
 from ..state import Rank
 from ..tensor import ShardedTensor, meta
@@ -116,7 +116,8 @@ class PlanCursor:
         if not may_run_again():
             return key, cursor.choices.get(key)
         # Keys are not known in backward, so only a choice that a parameter carries holds.
-        twin = meta.twin(rank, parameter) if parameter is not None and in_checkpoint() else None
+        with no_dispatch():
+            twin = meta.twin(rank, parameter) if parameter is not None and in_checkpoint() else None
         if not isinstance(twin, ShardedTensor):
             return key, None
         first = cursor.choices.get((cursor.anchor, name, 0))

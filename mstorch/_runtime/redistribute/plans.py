@@ -45,7 +45,8 @@ class LocalStep:
     def __call__(self, x: Tensor, origin: Cause | None, descent: int = 0) -> Tensor:
         if self.kind == "slice":  # An empty box may lie anywhere, so a slice has any shape.
             empty = x.is_meta or 0 in self.shape
-            return x.new_empty(self.shape) if empty else x[self.pieces[0][0]].detach()
+            part = x.new_empty(self.shape) if empty else x[self.pieces[0][0]].detach()
+            return part.clone() if self.step.target.in_use else part  # A view would keep all of x.
         transport, cause = self.rank.transport, self.rank.cause(self.why, origin)
         if x.is_meta:
             report([self], x, cause)

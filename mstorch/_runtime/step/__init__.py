@@ -16,6 +16,7 @@ from .micro import added, micro_batches
 from .options import bring, options_of
 from .reachable import Reachable, reachable
 from .recomputation import recomputed
+from .replica import in_replica, mark_result, replica_of, world_of
 from .root_call import RootCall
 from .simulation import simulate
 from .tensor_gradients import shard_like, tagged_like, with_gradient

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..base import ShapeError, no_dispatch, strided_like, upload, user_line
 from ..base.torch_private import run_engine
-from ..data_parallel import Accumulation, BucketStore, Mirror, SparseGrads, Uses
+from ..data_parallel import Accumulation, BucketStore, Mirror, SparseGrads, Unsynced, Uses
 from ..dispatch import PartialSum, resolved, rewrite, stand_ins_of
 from ..redistribute import Gradient, SparseGrad, redistribution
 from ..state import Rank, StepContext, current
@@ -22,6 +22,7 @@ from ..tensor import (
     pending_of,
     raw_grad,
 )
+from .replica import in_replica, replica_behind
 from .root_call import scope
 from .tensor_gradients import leaf_for, shard_like, tagged_like
 
@@ -65,6 +66,9 @@ def _run(
     rank: Rank, outputs: Sequence[Tensor], seeds: Seeds, asked: _Pass
 ) -> tuple[Terms, Sequence[Tensor]]:
     """Returns the gradients that autograd has not accumulated, and the seeds as it got them."""
+    if replica := replica_behind(rank, outputs):
+        with in_replica(replica):
+            return _run(replica, outputs, seeds, asked)
     with no_dispatch():
         if consistency.is_first_call(rank):
             consistency.same_step(rank, "starts backward")
@@ -76,7 +80,8 @@ def _run(
     step, uses = StepContext(config, backward=True), rank.step.parts[Uses] if rank.step else ()
     step.place = lineage.of_all(roots) if config.global_view else 0
     mirror = step.parts[Mirror] = Mirror(len(uses), asked.store)
-    mirror.accumulation = asked.accumulation
+    mirror.adds_to_grads = asked.accumulate and not asked.create_graph
+    mirror.accumulation = rank.caches[Unsynced] if mirror.adds_to_grads else asked.accumulation
     mirror.asked, sparse = set(map(id, leaves)), step.parts[SparseGrads].found
     with scope(rank, step):
         found = run_engine(roots, starts, *asked[2:4], leaves, asked.accumulate)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
-from itertools import accumulate
 from math import prod
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from ..._sharding.blocks import assembled
 from ..._sharding.layout import (
     Axes,
     Axis,
@@ -23,7 +23,6 @@ from ..._sharding.layout import (
     block_of,
     count_of,
     matrix_axes,
-    members,
     merged,
 )
 from ..._sharding.named import Mapped, as_counts
@@ -91,14 +90,8 @@ def dataset_counts(config: Config, shapes: list[Shape], world: int) -> list[tupl
 
 @lru_cache(maxsize=256)
 def _assembled(shapes: tuple[Shape, ...], counts: tuple[int, ...]) -> Layout | None:
-    """The layout in which rank r's block has `shapes[r]`, if the blocks fit together."""
-    cuts = []
-    matrix = counts.on(len(shapes)) if isinstance(counts, Mapped) else matrix_axes(counts)
-    for dim, axes in enumerate(matrix):
-        lengths = (shapes[r][dim] for r in members(axes, 0))
-        cuts.append(Cut(axes, (0, *accumulate(lengths))))
-    layout = Layout(len(shapes), cuts)
-    return layout if all(layout.local_shape(r) == s for r, s in enumerate(shapes)) else None
+    spec = counts.on(len(shapes)) if isinstance(counts, Mapped) else matrix_axes(counts)
+    return assembled(shapes, spec)
 
 
 class Report(NamedTuple):
@@ -302,10 +295,16 @@ def global_inputs(rank: Rank, step: StepContext, inputs: Inputs) -> tuple[Inputs
     return map_tensors(lambda t: value_of.get(id(t), t), inputs), batch
 
 
-def shard_batch(rank: Rank, inputs: T, axes: Axes) -> T:
-    """Give the replicas along `axes` their rows of the inputs that are as long as the first."""
+def shard_batch(rank: Rank, inputs: T, axes: Axes, fill_all: bool = False) -> T:
+    """Give the replicas along `axes` their rows of the inputs that are as long as the first.
+
+    With `fill_all`, each gets a row even where `torch.chunk` would leave the last ones none.
+    """
     length = next((shape[0] for t in tensors_in(inputs) if (shape := global_shape(t))), 0)
     rows = Cut.even(length, axes if length >= count_of(axes) else ())
+    if fill_all and rows.axes and rows.bounds[-2] == length:
+        count = count_of(axes)
+        rows = Cut(axes, tuple(-(-length * i // count) for i in range(count + 1)))
 
     def shard(tensor: Tensor) -> Tensor:
         held = held_layout(rank, tensor)

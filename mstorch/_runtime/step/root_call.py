@@ -109,6 +109,7 @@ def run(call: RootCall, planner: Planner, options: Kwargs | None = None) -> obje
     alone = rank.config.mode == "stand_alone"
     if options is None:
         options = options_of(call.owner) if alone and not rank.config.is_trial else {}
+        options = {} if options.get("local_batches") else options
     elif _is_inner(rank, call.owner) or (alone and rank.config.is_trial):  # verify's one device
         return call.fn(*call.args, **call.kwargs)
     if alone and not options:
@@ -155,7 +156,9 @@ def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object
     with no_dispatch():
         step.has_strategy = _first_checks(rank, call.owner) if step.first else known[call.owner]
         inputs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
-    with scope(rank, step), dropping_weights(step.config), tripwire(rank, step.first):
+    step.drops_weights = step.config.zero_level == 3
+    dropping = dropping_weights() if step.drops_weights else nullcontext()
+    with scope(rank, step), dropping, tripwire(rank, step.first):
         with no_dispatch():
             (args, kwargs), batch = global_inputs(rank, step, inputs)
         result = call.fn(*args, **kwargs)
@@ -197,16 +200,21 @@ def _is_unchecked(tensor: Tensor) -> bool:
     return not (tensor.is_meta or hasattr(tensor, "placements"))  # A DTensor's shards differ.
 
 
+def without_values(found: Reachable) -> ParallelError:
+    empty = [name for name, tensor in found.tensors.items() if tensor.is_meta]
+    return ParallelError(
+        f"The call at {user_line()} needs the values of {listing(empty[:3])}, on the "
+        "meta device. Load them first, with mstorch.checkpoint.load or load_state_dict."
+    )
+
+
 def _first_checks(rank: Rank, owner: object) -> bool:
     """Returns whether the net has a strategy."""
     found = reachable(owner)
     if rank.is_dry_run:
         return found.has_strategy
-    if empty := [name for name, tensor in found.tensors.items() if tensor.is_meta]:
-        raise ParallelError(
-            f"The call at {user_line()} needs the values of {listing(empty[:3])}, on the "
-            "meta device. Load them first, with mstorch.checkpoint.load or load_state_dict."
-        )
+    if any(tensor.is_meta for tensor in found.tensors.values()):
+        raise without_values(found)
     check_values(rank, found)
     move_to_device(rank, found, may_shard=True)
     return any(agree(rank.transport, "starts a net's first call", found.has_strategy))

@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._sharding.layout import Layout
 from ..base import Function, ShapeError, no_dispatch, user_line
-from ..data_parallel import read
-from ..dispatch import PartialSum, resolve, resolved
+from ..data_parallel import Unsynced, read
+from ..dispatch import resolve, resolved
 from ..redistribute import redistribution
 from ..state import Rank, acting_as, current
 from ..tensor import (
@@ -64,8 +64,8 @@ def leaf_for(rank: Rank, tensor: Tensor) -> Tensor:
 def get_grad(tensor: ShardedTensor) -> Tensor | None:
     """`.grad`, tagged, so that a norm of it is the norm of the global gradient."""
     with no_dispatch():
-        is_term = isinstance(tensor._pending, PartialSum) and tensor.is_leaf
-        leaf = tensor if is_term else leaf_for(current(), tensor)
+        leaf = leaf_for(current(), tensor)
+        current().caches[Unsynced].settle(leaf)
         grad = raw_grad.__get__(leaf)
         return None if grad is None else _gradient_of(leaf, grad)
 
@@ -74,6 +74,7 @@ def set_grad(tensor: Tensor, value: Tensor | None) -> None:
     rank = current()
     with no_dispatch():
         tensor = leaf_for(rank, tensor)
+        rank.caches[Unsynced].discard(tensor)
         if value is not None:
             shard = shard_like(rank, value, held_layout(rank, tensor), "The value for .grad")
             if shard is not value:

@@ -15,6 +15,7 @@ from .sharded import (
     ShardedTensor,
     global_shape,
     home,
+    is_offloaded,
     is_unplaced,
     layout_of,
     pending_of,
@@ -73,9 +74,10 @@ def bring_home(rank: Rank, tensor: Tensor, may_shard: bool = False) -> None:
 
     If its first use `may_shard` it, its values wait on the host, so that only a shard will move.
     """
-    device, pending, grad = home(rank, tensor), pending_of(tensor), raw_grad.__get__(tensor)
+    device, pending = home(rank, tensor), pending_of(tensor)
     if tensor.device == device or (pending and not deferred_init_of(tensor)):
         return
+    grad = raw_grad.__get__(tensor) if tensor.is_leaf else None
     with torch.inference_mode(False), torch.no_grad():
         is_plain = tensor.layout is torch.strided and tensor.is_contiguous() and grad is None
         if may_shard and is_unplaced(tensor) and is_plain and not pending:
@@ -92,7 +94,8 @@ def bring_home(rank: Rank, tensor: Tensor, may_shard: bool = False) -> None:
 def allocate(rank: Rank, tensor: Tensor) -> None:
     """Give a meta tensor room for this rank's shard, not yet filled. It stays the same object."""
     with no_dispatch(), torch.inference_mode(False):
-        room = lasting_like(tensor, tensor.shape, rank.device).requires_grad_(tensor.requires_grad)
+        device = torch.device("cpu") if is_offloaded(tensor) else rank.device
+        room = lasting_like(tensor, tensor.shape, device).requires_grad_(tensor.requires_grad)
         room.__class__ = type(tensor)
         vars(room).update(vars(tensor))
         torch.utils.swap_tensors(tensor, room)

@@ -49,6 +49,7 @@ class Role(Enum):
     HOST_COUNTER = "optimizer state that stays on the CPU"
     LIKE_PARAMETER = "made like a parameter that had no layout yet, and it will follow that one"
     UNUSED_GRADIENT = "zeros that stand for the gradient of something that was not used"
+    OFFLOADED = "a weight that stays on the host, and is copied to the GPU for each use"
     EXPORTED = "an entry of a state_dict, which pickles as a plain tensor"
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[str]]:
@@ -63,6 +64,7 @@ class TensorState:
     agreed: bool = False  # whether the ranks have compared its value
     token: int | None = None  # what its initializer draws, or drew, from
     caches: ByClass = field(default_factory=ByClass)  # a copy starts without them
+    bucket_bytes: int | None = None  # of its gathers and sums, if the usual is much for its model
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return TensorState, (self.role, self.agreed, self.token)
@@ -105,6 +107,14 @@ def role_of(tensor: Tensor) -> Role:
 
 def is_optimizer_state(tensor: Tensor) -> bool:
     return role_of(tensor) in (Role.OPTIMIZER_STATE, Role.HOST_COUNTER)
+
+
+def is_offloaded(tensor: Tensor) -> bool:
+    return role_of(tensor) is Role.OFFLOADED
+
+
+def bucket_bytes_of(tensor: Tensor) -> int | None:
+    return vars(tensor).get("_state", TensorState).bucket_bytes
 
 
 def held_layout(rank: Rank, tensor: Tensor) -> Layout:
@@ -163,8 +173,9 @@ def alias(tensor: Tensor) -> Tensor:
 
 def home(rank: Rank, tensor: Tensor) -> torch.device:
     """Where a tensor belongs: on the rank's GPU if it has one, and otherwise where it is."""
-    stays = rank.device.type == "cpu" or tensor.is_meta or role_of(tensor) is Role.HOST_COUNTER
-    return tensor.device if stays else rank.device
+    if rank.device.type == "cpu" or tensor.is_meta or role_of(tensor) is Role.HOST_COUNTER:
+        return tensor.device
+    return torch.device("cpu") if is_offloaded(tensor) else rank.device
 
 
 def replace_data(tensor: Tensor, data: Tensor, layout: Layout | None) -> None:

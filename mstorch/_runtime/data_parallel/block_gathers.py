@@ -1,0 +1,109 @@
+"""Gathering blocks of weights for replicas, one block ahead of its use."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base import upload
+from ..comm import Wait
+from ..redistribute import Redistribution
+from ..state import Rank
+from ..tensor import bucket_bytes_of
+from .prefetch import BUCKET_BYTES, Schedule, UnshardRequest, start_bucket
+from .replicas import Block
+
+
+class Fetch(NamedTuple):
+    """How a weight gets from its storage to its use."""
+
+    weight: Tensor
+    plan: Redistribution
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def copies(self) -> bool:
+        return bool(self.plan.forward) or self[2:] != (self.weight.device, self.weight.dtype)
+
+
+Fetches = Callable[[Block], list[Fetch]]
+
+
+def start_block(fetches: Sequence[Fetch]) -> Wait[list[Tensor]]:
+    shards = {id(f.weight): upload(torch.detach(f.weight), f.device, f.dtype) for f in fetches}
+    schedule = Schedule(fetches[0].plan.rank.config)
+    for weight, plan, *_ in fetches:
+        if plan.forward:
+            schedule.add(UnshardRequest(weight, shards[id(weight)], plan))
+    flights = [(b, start_bucket(b, [shards[id(r.weight)] for r in b])) for b in schedule.buckets]
+
+    def wait() -> list[Tensor]:
+        for bucket, arrived in flights:
+            shards.update(zip((id(request.weight) for request in bucket), arrived()))
+        return list(shards.values())
+
+    return wait
+
+
+class InOrder:
+    """For a pass in which all replicas need the same blocks in the same order."""
+
+    def __init__(self, fetches: Fetches, expected: Sequence[Block]) -> None:
+        self.fetches, self.expected = fetches, deque(expected)
+        self.order: list[Block] = []  # as this pass finds it
+        self.flying: deque[tuple[Block, Wait[list[Tensor]]]] = deque()
+
+    def get(self, block: Block) -> list[Tensor]:
+        self.order.append(block)
+        while self.flying and self.flying[0][0] is not block:
+            self.flying.popleft()[1]()
+        if not self.flying:
+            while self.expected and self.expected.popleft() is not block:
+                pass
+            self.flying.append((block, start_block(self.fetches(block))))
+        _, wait = self.flying.popleft()
+        # A small block, such as a last norm, must not keep the next large one from starting.
+        while self.expected and all(_is_small(ahead) for ahead, _ in self.flying):
+            ahead = self.expected.popleft()
+            self.flying.append((ahead, start_block(self.fetches(ahead))))
+            if len(self.flying) == 2:
+                break
+        return wait()
+
+    def finish(self) -> None:
+        while self.flying:
+            self.flying.popleft()[1]()
+
+
+def _is_small(block: Block) -> bool:
+    limit = bucket_bytes_of(block.weights[0]) or BUCKET_BYTES
+    return 8 * sum(weight.nbytes for weight in block.weights) < limit
+
+
+class OnRequest:
+    """For replicas that go their own ways. Each says what it needs, and all gather all of that."""
+
+    def __init__(self, fetches: Fetches, world: Rank, blocks: Sequence[Block]) -> None:
+        self.fetches, self.blocks = fetches, blocks
+        self.ask = partial(world.transport.all_gather_object, why="generates with sharded weights")
+
+    def _round(self, own: int | None) -> tuple[bool, list[Tensor]]:
+        wanted, mine = sorted({n for n in self.ask(own) if n is not None}), list[Tensor]()
+        for number in wanted:
+            values = start_block(self.fetches(self.blocks[number]))()
+            mine = values if number == own else mine
+        return bool(wanted), mine
+
+    def get(self, block: Block) -> list[Tensor]:
+        return self._round(self.blocks.index(block))[1]
+
+    def finish(self) -> None:
+        """Go on lending this rank's shards until every replica is done."""
+        while self._round(None)[0]:
+            pass

@@ -1,0 +1,116 @@
+"""A root call that follows the user's plan."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._runtime.base import Function, no_dispatch
+from .._runtime.data_parallel import dropping_weights
+from .._runtime.dispatch import Strategy, place
+from .._runtime.state import Rank, current
+from .._runtime.step import shard_batch
+from .._runtime.tensor import Role, ShardedTensor, dtensor, global_shape, layout_of, meta
+from .._sharding.layout import Cut, Layout
+from . import _hooks
+from ._forward import Forward, Layouts
+from ._fully_sharded import WeightSharding, bucket_bytes
+from ._parameters import TorchParameter, make_ours, names_in
+from ._sizes import Storage
+from ._styles import Style, copy_axes, group_size, is_table, target_of, weight_specs
+
+Found = dict[int, tuple[Tensor, Layout]]  # by the tensor's id
+
+
+class Planned(Forward):
+    """The plan shards the weights, and each operator takes its strategy from its inputs."""
+
+    mode = "semi_auto_parallel"
+    reads_tables_in_place = True
+
+    def __init__(
+        self, module: Any, styles: dict[str, Style], tp_size: int | None, storage: Storage
+    ) -> None:
+        super().__init__(module, storage)
+        self.styles, self.tp_size = styles, tp_size
+        # The root call does not shard the batch of a net that has a strategy.
+        self._strategy = Strategy("parallelize", ())
+        # A plan with input strategies says itself how to shard the batch.
+        self.cuts_batch = tp_size is not None or not any(s.inputs for s in styles.values())
+        if tp_size is None and all(style == Style() for style in styles.values()):
+            self.tp_size = 1
+
+    def _planned(self, world: int) -> Found:
+        """The tensors that the plan shards. For a tied one, the first such module decides."""
+        found: Found = {}
+        for name, style in self.styles.items():
+            if (target := target_of(self.module, name)) is None:
+                continue
+            for parameter, spec in weight_specs(
+                name, target, style, group_size(self.tp_size, world)
+            ):
+                layout = Layout(world, map(Cut.even, global_shape(parameter), spec))
+                if layout.axes or world == 1:
+                    found.setdefault(id(parameter), (parameter, layout))
+        return found
+
+    def looks_after(self, weight: Tensor) -> bool:
+        """Whether a weight that the plan does not name needs a layout even if it stays whole."""
+        return bool(self.storage)
+
+    def layouts(self, world: int) -> Layouts:
+        found, replicas = self._planned(world), copy_axes(self.tp_size, world)
+        sharding = WeightSharding.wanted(self.storage.fsdp_size, current().config)
+        tables = (m for m in self.module.modules() if is_table(m) and self.reads_tables_in_place)
+        by_column = {id(weight) for table in tables for weight in table.parameters()}
+        for weight in self.module.parameters():
+            _, used = found.get(id(weight), (0, Layout.replicated(global_shape(weight), world)))
+            # A Cell's parameter otherwise waits for its first use, which may have a strategy.
+            is_free = isinstance(weight, TorchParameter) or not isinstance(weight, ShardedTensor)
+            stored = used
+            if sharding and (is_free or self.storage or id(weight) in found):
+                stored = sharding.stored(weight, used, replicas, id(weight) in by_column)
+            if stored is not used or self.looks_after(weight):
+                found[id(weight)] = weight, stored
+        return list(found.values())
+
+    def shard(self, rank: Rank) -> None:
+        """Shard the parameters that are not sharded yet; in a dry run, their meta tensors."""
+        names, size = names_in(self.module), bucket_bytes(self.module) if self.storage else None
+        for parameter, layout in self.layouts(rank.world):
+            if dtensor.is_dtensor(parameter):
+                continue
+            make_ours(parameter, names[id(parameter)])
+            if rank.is_dry_run:
+                parameter = meta.new_twin(rank, parameter)
+            parameter._state.bucket_bytes = size
+            if self.storage.cpu_offload and parameter._is_param:
+                parameter._state.role = Role.OFFLOADED
+            if layout and _may_become(layout_of(parameter), layout):
+                place(rank, parameter, layout)
+
+    def install(self) -> None:
+        _hooks.install(self.module, self.styles, self.tp_size)
+        super().install()
+
+    def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        rank, drops = current(), self.storage.fsdp_size != 1 or self.storage.cpu_offload
+        with no_dispatch():
+            if rank.step and rank.step.first and (rank.world > 1 or self.storage):
+                self.shard(rank)
+            if rank.world > 1 and self.cuts_batch:
+                replicas = copy_axes(self.tp_size, rank.world)
+                args, kwargs = shard_batch(rank, (args, kwargs), replicas, fill_all=drops)
+        if drops and rank.step:
+            rank.step.drops_weights = True
+        with dropping_weights() if drops else nullcontext():
+            return super().inside(module, forward, *args, **kwargs)
+
+
+def _may_become(held: Layout | None, layout: Layout) -> bool:
+    """A sharded weight stays as it is, unless it is to be divided among its copies."""
+    if held is None or not held.axes or held.world != layout.world:
+        return held is not layout
+    return held is layout.in_use
