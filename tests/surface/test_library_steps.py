@@ -10,6 +10,7 @@ import torch
 import mstorch as ms
 import mstorch.dataset as ds
 from mstorch import Parameter, ParameterTuple, Tensor, boost, nn, ops, train
+from mstorch._importers import IMPORTS_MINDSPORE
 from mstorch.common.initializer import initializer
 from mstorch.nn.wrap import loss_scale
 from mstorch.nn.wrap.cell_wrapper import _MicroBatch, _VirtualDatasetCell
@@ -270,4 +271,6 @@ def test_the_members_that_every_cell_has_give_way_to_its_own():
 def test_groups_with_rates_of_their_own_show_one_for_each_weight():
     net = Net()
     optimizer = nn.Adam([{"params": [net.w1], "lr": [0.5, 0.25]}, {"params": [net.w2]}], 0.125)
-    close([rate(Tensor(1)) for rate in optimizer.learning_rate], [0.25, 0.125])
+    rates = eval("optimizer.learning_rate", {IMPORTS_MINDSPORE: True, "optimizer": optimizer})
+    assert isinstance(rates, nn.CellList) and optimizer.learning_rate == 0.125
+    close([rate(Tensor([1])) for rate in rates], [np.float32([0.25]), np.float32([0.125])])

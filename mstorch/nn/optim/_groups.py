@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..._importers import IMPORTS_MINDSPORE
 from ..._runtime.base import no_dispatch, package_of, user_line
 from ..._runtime.comm import SoloTransport
 from ..._runtime.state import acting_as, new_rank
@@ -159,7 +160,19 @@ class Grouped(Cell):
             listed = (
                 CellList(shown, auto_prefix=False) if self.dynamic_lr else ParameterTuple(shown)
             )
-            vars(self)["learning_rate"] = listed
+            vars(self)["_group_rates"] = listed
+            vars(self).pop("learning_rate", None)  # A list would never reach `__getattr__`.
+
+    def __getattr__(self, name: str) -> Any:
+        """Where groups have rates, `learning_rate` is the default one, or in a module that has
+        imported `mindspore`, one for each weight.
+        """
+        if name != "learning_rate" or "_group_rates" not in vars(self):
+            return super().__getattr__(name)
+        if IMPORTS_MINDSPORE in sys._getframe(1).f_globals:
+            return self._group_rates
+        default = self._rates[0]
+        return default.given if default.held is None else default.held
 
     @property
     def _parameters(self) -> Any:
