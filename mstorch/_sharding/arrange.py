@@ -77,6 +77,10 @@ def for_tensors(counts: Counts, operands: Sequence[Shape | None]) -> Counts:
     filled = [entry for entry in counts if entry]
     if list(map(len, filled)) == [len(shape) for shape in shapes if shape]:
         return tuple(filled.pop(0) if shape else () for shape in shapes)
+    return _by_position(counts, operands, shapes)
+
+
+def _by_position(counts: Counts, operands: Sequence[Shape | None], shapes: list[Shape]) -> Counts:
     spare = len(counts) - len(shapes)
     numbers = [i for i, shape in enumerate(operands) if shape is None][:spare]
     entries = (entry for i, entry in enumerate(counts) if i not in numbers)
