@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._runtime.base import user_line
+from .. import config
 from .._chain import Work
 from .._checks import DataError, count, require
 from .._pipeline import Dataset
@@ -109,6 +110,8 @@ class MindDataset(_Chunked):
         even = not padded or length % order._shard[1] == 0
         rows = f"{self._set.rows} rows and {padded} padded ones"
         require(self, even, f"a multiple of its {order._shard[1]} shards, not {rows}")
+        if num_parallel_workers is None and not config._has_set_workers():
+            num_parallel_workers = 1  # Reading a row takes less work than passing it on.
         locate = partial(self._set.places, self._caller)
         super().__init__(self._set.names, locate, self._open, length, order, num_parallel_workers)
 
