@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._planning.auto_sharding import call_root
 from .._released import rename
 from .._runtime.base import Args, Function, Kwargs, map_distinct, map_tensors, no_dispatch
-from .._runtime.base.torch_private import module_tables, offer_list_kernels
+from .._runtime.base.torch_private import module_tables, never_compile, offer_list_kernels
 from .._runtime.data_parallel import no_sync, refuse_wrapper, working_copy
 from .._runtime.dispatch import resolved
 from .._runtime.state import Rank, current
@@ -149,6 +149,9 @@ class Forward:
                 for name, weight in plain.items():
                     make_ours(weight, name)
                     vars(weight)["_layout"] = held_layout(rank, weight)
+
+
+never_compile(Forward.__call__)
 
 
 def gathered(tensor: Any) -> Any:

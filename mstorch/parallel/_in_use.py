@@ -89,7 +89,7 @@ never_compile(Entry.__call__, InUse.__getitem__)
 
 def install_tables(owner: Forward) -> None:
     for module in owner.module.modules():
-        tables = [InUse(dict.items(table)) for table in module_tables(module)[:2]]
+        tables = [t if isinstance(t, InUse) else InUse(t) for t in module_tables(module)[:2]]
         for table, are_weights in zip(tables, (True, False)):
             table.owner, table.module, table.are_weights = owner, module, are_weights
         replace_tables(module, *tables)

@@ -21,6 +21,7 @@ from .._runtime.base import (
     upload,
     user_line,
 )
+from .._runtime.base.torch_private import module_tables
 from .._runtime.data_parallel import Averager, Block, BlockWeights, Replicated, ReplicaWeights
 from .._runtime.dispatch import watch_for_own_tensors
 from .._runtime.state import Rank, current, position, require_world
@@ -42,6 +43,11 @@ class _Shared(NamedTuple):
     weights: ReplicaWeights
     block_of: dict[int, Block]  # by a module's id: the block that has its parameters
     opens: dict[int, Block]  # by a module's id: the block that its call needs
+    places: list[tuple[dict[str, Tensor], str, Tensor]]  # where each parameter was found
+
+    def is_outdated(self) -> bool:
+        """`to_empty` and its kin replace parameters without telling any hook."""
+        return any(table.get(name) is not weight for table, name, weight in self.places)
 
 
 class LocalBatches(Planned):
@@ -79,7 +85,8 @@ class LocalBatches(Planned):
         require_world(world)
         shared = self.shared
         is_current = shared is not None and shared.weights.world is world
-        if self.notice_changes(world) or not is_current or self._context_has_changed(world):
+        has_changed = self.notice_changes(world) or not shared or shared.is_outdated()
+        if has_changed or not is_current or self._context_has_changed(world):
             with no_dispatch():
                 known = {*map(id, shared.weights.model.weights)} if shared else ()
                 new = {n: w for n, w in self.module.named_parameters() if id(w) not in known}
@@ -109,7 +116,9 @@ class LocalBatches(Planned):
             if layouts and replica.world < world.world:
                 watch_for_own_tensors(world)
             weights = (BlockWeights if is_stored else Averager)(world, replica, model)
-        self.shared = _Shared(weights, block_of, opens)
+            tables = (module_tables(module)[0] for module in self.module.modules())
+            places = [(table, name, table[name]) for table in tables for name in table]
+        self.shared = _Shared(weights, block_of, opens, places)
         return self.shared
 
     def _replicated(self, in_blocks: list[Block]) -> Replicated:
@@ -117,11 +126,12 @@ class LocalBatches(Planned):
         dtypes = {id(w): self.dtype_in(m) for m in modules for w in m.parameters(recurse=False)}
         sparse = (m for m in modules if getattr(m, "sparse", False) is True)
         saved = set(map(id, self.module.state_dict(keep_vars=True).values()))
+        buffers = (module_tables(module)[1] for module in modules)
         return Replicated(
             weights,
             [dtypes[id(weight)] for weight in weights],
             {id(weight) for table in sparse for weight in table.parameters()},
-            [buffer for buffer in self.module.buffers() if id(buffer) in saved],
+            [(own, name) for own in buffers for name in own if id(own[name]) in saved],
             in_blocks,
             any(hasattr(module, "construct") for module in modules),
         )
@@ -136,8 +146,9 @@ class LocalBatches(Planned):
             )
         weights = self._up_to_date(world).weights
         replica, inside = weights.replica, partial(Forward.inside, self, module, forward)
-        if any(weight.is_meta for weight in weights.model.weights):
-            raise root_call.without_values(reachable(module))
+        with no_dispatch():
+            if any(weight.is_meta for weight in weights.model.weights):
+                raise root_call.without_values(reachable(self.module))
         with in_replica(replica), weights.call():
             if replica.world == 1:
                 args, kwargs = map_distinct(partial(_on_device, replica), (args, kwargs))

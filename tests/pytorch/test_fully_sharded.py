@@ -14,7 +14,7 @@ from torch import nn
 import mstorch as ms
 from mstorch._runtime.data_parallel import prefetch
 from mstorch.communication import get_rank
-from support import close, whole
+from support import close, normal, whole
 
 from .small_net import PLAN, batch, held_bytes, loss_of, net, on_ranks, trained
 
@@ -271,3 +271,35 @@ def test_sizes_that_do_not_fit(plan, options, words):
         return get_rank()
 
     assert ms.simulate(run, 4) == [0, 1, 2, 3]
+
+
+def test_gradients_that_land_in_buckets_stay_the_users_own():
+    def program(model):
+        kept = []
+        for seed in range(3):
+            model.zero_grad()
+            model(torch.tensor(normal(4, 512, seed=seed))).square().mean().backward()
+            kept += [p.grad for p in model.parameters()]
+        return kept
+
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    close(on_ranks(program, model, 2), [program(model)] * 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize("size", [1, 2])
+def test_offloaded_weights_gradients_and_state_stay_on_the_host(gpu_ranks, size, local):
+    def program(model):
+        seen, optimizer = [], torch.optim.AdamW(model.parameters())
+        up = model.layers[0].up
+        up.register_forward_hook(lambda m, *_: seen.append(m.weight.is_cuda))
+        for _ in range(2):
+            loss = loss_of(model, batch(4))
+            loss.backward()
+            optimizer.step()
+        state = [t for each in optimizer.state.values() for t in each.values()]
+        assert loss.is_cuda and all(seen)
+        assert all(t.is_cpu for t in (*model.parameters(), *state, up.weight.grad))
+
+    on_ranks(program, net(), 2, fsdp_size=size, cpu_offload=True, local_batches=local)

@@ -9,7 +9,7 @@ from torch import nn
 
 import mstorch as ms
 from mstorch.parallel import data_shard
-from support import close, whole
+from support import PROGRAMS, close, launch, whole
 
 from . import tiny_models
 from .small_net import PLAN, batch, loss_of, net, on_ranks, trained
@@ -153,7 +153,7 @@ def test_replicas_that_call_other_blocks_raise():
     def program(model):
         model.layers[data_shard(model)[0]](torch.randn(2, 8))
 
-    with pytest.raises(ms.ParallelError, match=r"test_local_batches.py"):
+    with pytest.raises(ms.ParallelError, match="out of step"):
         on_ranks(program, net(), 2, fsdp_size=2, local_batches=True)
 
 
@@ -187,3 +187,23 @@ def test_data_shard_of_other_models():
     assert on_ranks(data_shard, net(), 2) == [[0, 1], [0, 1]]
     with pytest.raises(TypeError, match="needs a model that parallelize has returned"):
         data_shard(net())
+
+
+@pytest.mark.slow
+def test_in_real_processes():
+    assert launch(4, PROGRAMS / "modules_in_processes.py").stdout.count("passed") == 4
+
+
+def test_parameters_that_to_empty_has_replaced_are_averaged_too():
+    def run():
+        with torch.device("meta"):
+            model = type(plain)()
+        ms.parallelize(model, {}, local_batches=True).to_empty(device=ms.Tensor(0).device)
+        model.load_state_dict(plain.state_dict())
+        ragged(model, data_shard(model)[0], 0).backward()
+        return whole(model.table.weight.grad)
+
+    plain = net()
+    got = ms.simulate(run, 2)
+    ((ragged(plain, 0, 0) + ragged(plain, 1, 0)) / 2).backward()
+    close(got, [plain.table.weight.grad] * 2)

@@ -2,7 +2,7 @@
 
 from .averaging import Averager
 from .blocks import BlockWeights
-from .buckets import BucketStore
+from .buckets import BucketStore, FreshBuckets, RecentBuckets
 from .dropping import SavedTensor, dropping_weights
 from .mirror import Accumulation, Mirror, SparseGrads, Use, Uses
 from .prefetch import BUCKET_BYTES

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..base import lasting, packing
 from ..comm import Cause, Group, Transport, Wait
 from ..redistribute import LocalStep, start_sums
+from ..state import BoundedCache
 from ..tensor import lineage
 
 # A gradient's number in its backward pass, its shape and type, and the group that sums it.
@@ -30,6 +31,10 @@ class BucketStore:
             self.flats[slots] = flat, _views(flat, slots)
         return self.flats[slots]
 
+    def landing(self, slot: Slot, like: Tensor) -> Tensor | None:
+        """The place that this gradient had last step."""
+        return self.views.get(slot)
+
     def end_step(self) -> None:
         """Keep only what this step used."""
         self.flats, self.used = {slots: self.flats[slots] for slots in self.used}, set()
@@ -37,6 +42,29 @@ class BucketStore:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return BucketStore, ()
+
+
+class RecentBuckets(BoundedCache[Slot, tuple[Slot, ...]]):
+    """A rank's: the bucket in which each gradient came last time."""
+
+
+class FreshBuckets(BucketStore):
+    """For a backward pass whose gradients the user keeps: new buffers, divided as last time."""
+
+    def __init__(self, recent: RecentBuckets) -> None:
+        super().__init__()
+        self.recent = recent
+
+    def buffer(self, slots: tuple[Slot, ...], like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        for slot in slots:
+            self.recent.put(slot, slots)
+        made = super().buffer(slots, like)
+        del self.flats[slots]  # The bucket holds it from now on.
+        return made
+
+    def landing(self, slot: Slot, like: Tensor) -> Tensor | None:
+        slots = self.recent.get(slot)
+        return super().buffer(slots, like)[1][slots.index(slot)] if slots else None
 
 
 @dataclass

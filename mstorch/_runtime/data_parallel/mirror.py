@@ -92,9 +92,9 @@ class Mirror:
 
     def landing(self, use: Use, like: Tensor) -> Tensor | None:
         """The place in a bucket that the next gradient had last step, to compute it there."""
-        if self.store is None or use.readers > 1:
+        if self.store is None or use.readers > 1 or use.plan.scatters:
             return None
-        return self.store.views.get((len(self.uses), like.shape, like.dtype, use.group))
+        return self.store.landing((len(self.uses), like.shape, like.dtype, use.group), like)
 
     def add(self, use: Use, gradient: Tensor) -> None:
         if use.readers > 1:

@@ -22,7 +22,7 @@ from ..base.torch_private import after_backward, in_backward, plain_torch_functi
 from ..comm import MIRROR
 from ..redistribute import Peers
 from ..state import Rank
-from ..tensor import alias, bare, held_layout, layout_of, lineage, raw_data, tag
+from ..tensor import alias, held_layout, layout_of, lineage, raw_data, tag
 from .unsynced import Unsynced
 from .working import forbid_writes, lost_write
 
@@ -40,7 +40,7 @@ class Replicated(NamedTuple):
     weights: list[Tensor]
     dtypes: list[torch.dtype | None]  # in which each is used
     tables: set[int]  # the ids of those whose gradients are sparse
-    buffers: list[Tensor]
+    buffers: list[tuple[dict[str, Tensor], str]]  # A module may assign new ones at any time.
     blocks: list[Block]
     is_tagged: bool  # whether its code needs our tensors even on one rank
 
@@ -162,8 +162,8 @@ class ReplicaWeights(ABC):
 
     def _share_buffers(self) -> None:
         """As under DDP, all go on with the first replica's running statistics."""
-        buffers = sorted((bare(raw_data.__get__(b)) for b in self.model.buffers), key=_kind)
-        for _, group in groupby(buffers, _kind):
+        buffers = [raw_data.__get__(table[name]) for table, name in self.model.buffers]
+        for _, group in groupby(sorted(buffers, key=_kind), _kind):
             alike, cause = list(group), self.world.cause("shares the first replica's buffers")
             flat = packing.packed(alike)
             first = self.world.transport.broadcast(flat, self.group[0], self.group, cause)

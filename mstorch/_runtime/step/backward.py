@@ -8,7 +8,16 @@ from torch import Tensor
 
 from ..base import ShapeError, no_dispatch, strided_like, upload, user_line
 from ..base.torch_private import run_engine
-from ..data_parallel import Accumulation, BucketStore, Mirror, SparseGrads, Unsynced, Uses
+from ..data_parallel import (
+    Accumulation,
+    BucketStore,
+    FreshBuckets,
+    Mirror,
+    RecentBuckets,
+    SparseGrads,
+    Unsynced,
+    Uses,
+)
 from ..dispatch import PartialSum, resolved, rewrite, stand_ins_of
 from ..redistribute import Gradient, SparseGrad, redistribution
 from ..state import Rank, StepContext, current
@@ -79,7 +88,8 @@ def _run(
         config = config.with_options(parallel_mode="semi_auto_parallel")
     step, uses = StepContext(config, backward=True), rank.step.parts[Uses] if rank.step else ()
     step.place = lineage.of_all(roots) if config.global_view else 0
-    mirror = step.parts[Mirror] = Mirror(len(uses), asked.store)
+    store = asked.store or FreshBuckets(rank.caches[RecentBuckets])
+    mirror = step.parts[Mirror] = Mirror(len(uses), store)
     mirror.adds_to_grads = asked.accumulate and not asked.create_graph
     mirror.accumulation = rank.caches[Unsynced] if mirror.adds_to_grads else asked.accumulation
     mirror.asked, sparse = set(map(id, leaves)), step.parts[SparseGrads].found
