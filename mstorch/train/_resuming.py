@@ -11,6 +11,7 @@ from .._runtime.base import user_line
 from ..checkpoint._resume import RunningLoop, take_resume
 from ..checkpoint._state import generator_states, set_generator_states, set_loss_scales
 from ._batches import PassPlace, Reader
+from ._sink import step_in
 from ._team import Point
 from .callback import RunContext
 
@@ -49,7 +50,7 @@ class Tracker:
     @contextmanager
     def ending_epoch(self) -> Iterator[None]:
         """Around the validation. An unbroken run would have none within an epoch, nor its draws."""
-        place, rank, net = self.place, self.run._team.rank, self.args.train_network
+        place, rank, net = self.place, self.run._team.rank, step_in(self.args.train_network)
         is_within = self.run.get_stop_requested() and place and place.step != place.batch_num
         states = generator_states(rank, net) if is_within else {}
         yield
@@ -74,7 +75,7 @@ class Tracker:
 
     def restore(self) -> bool:
         """Take the generators and the loss scale that came with a load, if this run goes on."""
-        team, net, optimizer = self.run._team, self.args.train_network, self.args.optimizer
+        team, net, optimizer = self.run._team, step_in(self.args.train_network), self.args.optimizer
         resume = take_resume(team.rank, net)
         place = Place(**resume.place) if resume and resume.place else None
         if not self._goes_on_from(place):

@@ -21,6 +21,7 @@ from ._evaluation import by_name, evaluators, joined, unsharded, update
 from ._in_step import in_step
 from ._plans import context_of, first_batch, only_plans, place, plan
 from ._resuming import Tracker
+from ._sink import shown_in_sink_mode
 from ._team import Point, Team
 from .callback._base import (
     Callback,
@@ -152,14 +153,14 @@ class Model:
             if only_plans(rank, "trains nothing"):
                 self.build(train_dataset, valid_dataset)
                 return
-            team = Team(rank)
+            team, step = Team(rank), self._train_network
             reader = Reader(train_dataset, team)
             size = reader.size()
             run = self._run_context(
                 team,
                 hooks,
                 mode="train",
-                train_network=self._train_network,
+                train_network=shown_in_sink_mode(rank, step) if dataset_sink_mode else step,
                 train_dataset=train_dataset,
                 epoch_num=epoch - initial_epoch,
                 cur_epoch_num=initial_epoch,

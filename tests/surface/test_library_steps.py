@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -206,6 +207,22 @@ def test_model_starts_at_the_data_sets_init_step(sink_size):
     note = on_step(lambda _, args: seen.append(args.train_dataset_element[0]))
     ms.Model(Net()).train(2, data, note, sink_size > 0, sink_size)
     close(seen, [X[2 * i : 2 * i + 2] for i in (2, 3, 0, 1, 2, 3)])
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+def test_in_sink_mode_a_programs_callbacks_find_the_step_one_level_down(
+    monkeypatch, tmp_path, sinks
+):
+    monkeypatch.setitem(sys.modules, "mindspore", ms)
+    net, seen = Net(), []
+    step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), RATE))
+    note, saver = (
+        on_step(lambda _, args: seen.append(args.train_network)),
+        train.ModelCheckpoint("a", tmp_path),
+    )
+    ms.Model(step).train(1, batches(), [note, saver], sinks)
+    assert seen[0].network is (step if sinks else net) and seen[0].optimizer is step.optimizer
+    assert ms.load_param_into_net(seen[0], ms.load_checkpoint(saver.latest_ckpt_file_name))[0] == []
 
 
 def test_a_helper_with_a_sink_size_reads_on():

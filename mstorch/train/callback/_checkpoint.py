@@ -27,6 +27,7 @@ from ...checkpoint._participants import Participants
 from ...checkpoint._preemption import deferring_sigterm, has_had_sigterm
 from ...checkpoint._resume import Resume, note_of, resume_now
 from .._file_arguments import check_async_save
+from .._sink import step_in
 from .._team import Point
 from ._base import Callback, RunContext, require_count
 from ._subclassing import CheckpointManager
@@ -280,7 +281,7 @@ class ModelCheckpoint(Callback):
 
     def _network(self, run: RunContext) -> Any:
         chosen = self._config.saved_network
-        return run.original_args()["train_network"] if chosen is None else chosen
+        return step_in(run.original_args()["train_network"]) if chosen is None else chosen
 
     def _save_together(self, run: RunContext, ending: str, note: str) -> None:
         config, rank, path = self._config, current(), self._path(run, ending)
