@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -47,6 +48,17 @@ class Forward:
         self.storage, self.running = Storage(), _in_use.Running()
         vars(self).update(state)
         self.announce()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        """A copy of one layer, as PEFT makes, must not take all of the model along."""
+        if id(self.module) not in memo:
+            return self
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def announce(self) -> None:
         bring(self.module, rename(self.options))

@@ -90,6 +90,7 @@ class LocalBatches(Planned):
             with no_dispatch():
                 known = {*map(id, shared.weights.model.weights)} if shared else ()
                 new = {n: w for n, w in self.module.named_parameters() if id(w) not in known}
+                new = {name: weight for name, weight in new.items() if not layout_of(weight)}
                 if is_current and new:
                     consistency.same_values(world, new)
                 self.shard(world)
@@ -180,6 +181,11 @@ class LocalBatches(Planned):
         with no_dispatch():
             if is_weight and (block := self.shared.block_of.get(id(module))):
                 return self.shared.weights.in_use(tensor, block)
+            if is_weight and layout_of(tensor):
+                raise ParallelError(
+                    f"The {type(module).__name__} at {user_line()} is a copy of a part of a model "
+                    "that has local_batches=True. Add it to that model, or copy all of the model."
+                )
             return self.shared.weights.shared(tensor)
 
     @contextmanager

@@ -237,6 +237,17 @@ def test_parts_copies_checkpoints_and_other_ways_to_gradients(local, tmp_path):
     close(ms.simulate(loading, 4), [plain(batch(4))] * 4)
 
 
+@pytest.mark.parametrize("local", [False, True])
+def test_a_copy_of_a_layer_joins_the_model_and_copies_nothing_else(local):
+    def program(model):
+        copied = {}
+        model.layers.append(copy.deepcopy(model.layers[0], copied))
+        assert id(model.table.weight) not in copied
+        return training(model)
+
+    close(on_ranks(program, net(), 2, fsdp_size=2, local_batches=local), [program(net())] * 2)
+
+
 def test_the_users_hooks_on_saved_tensors_still_get_the_activations():
     def program(model):
         shapes = []
