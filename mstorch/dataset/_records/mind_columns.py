@@ -113,7 +113,7 @@ class Decoder:
             if column.shape is None:
                 values.append(blob[start:stop])
             elif column.is_packed:
-                array = unpack_integers(blob, start, stop).astype(column.type, copy=False)
+                array = unpack_integers(blob, start, stop, column.type)
                 values.append(array.reshape(column.shape))
             else:
                 array = np.frombuffer(memoryview(blob)[start:stop], column.type)
