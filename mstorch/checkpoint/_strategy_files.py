@@ -180,7 +180,7 @@ def _staged_protobuf(sources: Mapping[int, FileReader]) -> bytes:
 
 
 def _staged_json(sources: Mapping[int, FileReader]) -> bytes:
-    operators, layouts = {}, {}
+    operators, layouts = dict[str, object](), dict[str, object]()
     for stage, source in sources.items():
         data = json.loads(source.read(Extent(0, source.size)))
         operators.update(data.get("parallel_strategy_item") or {})
