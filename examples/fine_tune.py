@@ -1,55 +1,45 @@
-"""Fine-tune an unmodified Hugging Face language model on a text, with its weights sharded.
+"""Fine-tune a Hugging Face language model with `Trainer`. No rank ever holds all of its weights.
 
-    pip install transformers
-    mstorch run -n 2 examples/fine_tune.py [--model NAME] [--text FILE] [--tp-size N] [--save DIR]
+    pip install 'mstorch[hf]'
+    mstorch run -n 4 examples/fine_tune.py --tp-size 2 --fsdp-size 2 [--lora] [--text FILE]
 
-With --check, every rank also trains the whole model, and compares.
+The same command goes on from the last checkpoint of a job that was killed. Run with plain `python`
+and without sizes, it prints the same losses on one device.
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    TrainingArguments,
+    default_data_collator,
+    set_seed,
+)
 
-import mstorch as ms
-from mstorch.communication import get_rank, init
+from mstorch import hf
+from mstorch.communication import get_group_size, get_rank
 
-TEXT = "A strategy says where the work runs, and never changes the result. " * 40
-GPT2_PLAN = {  # GPT-2 brings no plan of its own.
-    "*.c_attn": "colwise",
-    "*.c_fc": "colwise",
-    "*.c_proj": "rowwise",
-    "lm_head": "colwise",
-}
-BATCH, LENGTH = 2, 32
+TEXT = " ".join(f"The square of {n} is {n * n}, and its cube is {n**3}." for n in range(200))
 
 
-def fine_tune(model: Any, tokens: torch.Tensor, steps: int) -> dict[str, Any]:
-    """Plain PyTorch. The model stays in eval mode: torch would draw other dropout masks."""
-    prompt = tokens[None, :8]
-    greedy = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 12, "do_sample": False}
-
-    @torch.no_grad()
-    def probe() -> dict[str, torch.Tensor]:
-        return {"logits": model(prompt).logits, "tokens": model.generate(prompt, **greedy)[0]}
-
-    before = probe()
-    batches = tokens[: len(tokens) // (BATCH * LENGTH) * BATCH * LENGTH].view(-1, BATCH, LENGTH)
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 5e-5), []
-    for step in range(steps):
-        ids = batches[step % len(batches)]
-        optimizer.zero_grad()
-        loss = model(ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        losses.append(loss.item())
-    return {"before": before, "losses": losses, "after": probe()}
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--text", type=Path, help="a UTF-8 text; by default one about squares")
+    parser.add_argument("--save", default="fine_tuned", help="for checkpoints and the result")
+    parser.add_argument("--lora", action="store_true", help="train adapters, and merge them")
+    parser.add_argument("--tp-size", type=int, help="ranks that share a batch; by default the rest")
+    parser.add_argument("--fsdp-size", type=int, default=1, help="replicas that share the weights")
+    parser.add_argument("--batch", type=int, default=4, help="rows of a step, over all replicas")
+    parser.add_argument("--length", type=int, default=32, help="tokens in a row")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--save-steps", type=int, default=3)
+    return parser.parse_args(arguments)
 
 
 def say(text: str) -> None:
@@ -58,40 +48,43 @@ def say(text: str) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, help="a UTF-8 text; by default one repeated sentence")
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--tp-size", type=int, help="ranks that share one copy; by default all")
-    parser.add_argument("--save", type=Path, help="a folder for save_pretrained")
-    parser.add_argument("--check", action="store_true", help="compare with one device")
-    options = parser.parse_args(arguments)
-    init()
+    options = parse(arguments)
+    set_seed(0)
+    sizes = {"tp_size": options.tp_size, "fsdp_size": options.fsdp_size}
+    model = hf.from_pretrained(AutoModelForCausalLM, options.model, dtype=torch.float32, **sizes)
+    held = sum(p.untyped_storage().nbytes() for p in model.parameters())
+    say(f"A rank holds {held / sum(p.nbytes for p in model.parameters()):.1%} of the weights.")
+    if options.lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     text = options.text.read_text(encoding="utf-8") if options.text else TEXT
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
-    if len(tokens) < BATCH * LENGTH:
-        parser.error(f"the text has {len(tokens)} tokens, and a batch needs {BATCH * LENGTH}")
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    alone = copy.deepcopy(model) if options.check else None
+    rows = [row for row in tokens.split(options.length) if len(row) == options.length]
+    replicas = get_group_size() // options.tp_size if options.tp_size else options.fsdp_size
+    if not rows or replicas < 1 or options.batch % replicas:
+        raise SystemExit("The text must fill a row, and the number of replicas divide --batch.")
+    args = TrainingArguments(
+        options.save,
+        per_device_train_batch_size=options.batch // replicas,
+        learning_rate=1e-3 if options.lora else 5e-5,
+        max_steps=options.steps,
+        logging_steps=1,
+        save_steps=options.save_steps,
+        save_total_limit=2,
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    trainer = hf.Trainer(model, args, default_data_collator, data, processing_class=tokenizer)
+    has_checkpoint = any(Path(options.save).glob("checkpoint-*/trainer_state.json"))
+    trainer.train(resume_from_checkpoint=has_checkpoint)
+    losses = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+    say(f"losses: {' '.join(f'{loss:.4f}' for loss in losses)}")
 
-    ms.parallelize(model, model.tp_plan or GPT2_PLAN, options.tp_size)
-
-    held = sum(p.untyped_storage().nbytes() for p in model.parameters())
-    say(f"A rank holds {held / sum(p.nbytes for p in model.parameters()):.1%} of the weights.")
-    got = fine_tune(model, tokens.to(model.device), options.steps)
-    say(f"before: {tokenizer.decode(got['before']['tokens'])!r}")
-    say(f"losses: {' '.join(f'{loss:.4f}' for loss in got['losses'])}")
-    say(f"after:  {tokenizer.decode(got['after']['tokens'])!r}")
-    if alone is not None:
-        want = fine_tune(alone, tokens, options.steps)
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=5e-4, check_device=False)
-        error = float(
-            (got["after"]["logits"] - want["after"]["logits"].to(model.device)).abs().max()
-        )
-        say(f"Tokens and losses are those of one device, and the last logits within {error:.0e}.")
-    if options.save and (state := ms.parallel.full_state_dict(model, rank=0)):
-        model.save_pretrained(options.save, state_dict=state)
+    (model.merge_and_unload() if options.lora else model).save_pretrained(options.save)
+    if get_rank() == 0:
         tokenizer.save_pretrained(options.save)
 
 

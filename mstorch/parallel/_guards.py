@@ -5,6 +5,7 @@ A guard is an attribute of one module, in front of its class's method, so torch 
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,12 +14,17 @@ import torch
 from torch.nn.modules import module as registration
 
 from .._runtime.base import ParallelError, user_line
+from .._runtime.base.frames import frames, receiver
 from .._runtime.base.torch_private import OLD_BACKWARD_HOOK_CHECK, is_wrapped
 from .._runtime.data_parallel import refuse_wrapper
 from .._runtime.state import current
-from .._runtime.tensor import dtensor, is_sharded
 
 _CHANGES = "_mstorch_changes"
+_TOOLS: dict[tuple[object, str], str] = {  # by the module and the function that takes a model
+    ("transformers.trainer", "__init__"): "Trainer",
+    ("accelerate.accelerator", "prepare"): "Accelerator",
+    ("accelerate.accelerator", "prepare_model"): "Accelerator",
+}
 
 
 @dataclass
@@ -34,8 +40,9 @@ def refuse_wrapped(root: torch.nn.Module) -> None:
 
 
 def install(root: torch.nn.Module, changes: Changes) -> None:
-    # Walking any module that contains the root passes through the root's `named_modules`.
-    vars(root)["named_modules"] = _UnlessWrapping(root, "named_modules")
+    # Walking any module that contains the root passes through one of these.
+    for name in ("named_modules", "named_children"):
+        vars(root)[name] = _UnlessWrapping(root, name)
     for module in root.modules():
         own = vars(module)
         own[_CHANGES], own[OLD_BACKWARD_HOOK_CHECK] = changes, _refuse_old_backward_hook
@@ -43,6 +50,13 @@ def install(root: torch.nn.Module, changes: Changes) -> None:
             own["named_parameters"] = _UnlessWrapping(module, "named_parameters")
         if hasattr(type(module), "save_pretrained") and hasattr(type(module), "_init_weights"):
             own["save_pretrained"] = partial(_save_pretrained, module)
+            own["resize_token_embeddings"] = partial(_resize_token_embeddings, module)
+        elif _is_peft_model(module):
+            own["save_pretrained"] = partial(_save_pretrained, module)
+
+
+def _is_peft_model(module: torch.nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
 @cache
@@ -55,6 +69,9 @@ def _note_change(module: torch.nn.Module, name: str, value: object) -> None:
     changes = vars(module).get(_CHANGES)
     if changes and getattr(module, name, None) is not value:
         changes.seen = True
+    parts = value.modules() if isinstance(value, torch.nn.Module) and _is_peft_model(module) else ()
+    if any(_CHANGES in vars(part) for part in parts):
+        vars(module)["save_pretrained"] = partial(_save_pretrained, module)
 
 
 class _UnlessWrapping:
@@ -69,8 +86,22 @@ class _UnlessWrapping:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current().world > 1:
+            _refuse_stock_tools()
             refuse_wrapper()
         return self.__func__(self.module, *args, **kwargs)
+
+
+def _refuse_stock_tools() -> None:
+    """They would give each rank its own batch, use DDP, and save one rank's shards."""
+    for frame in frames() if "accelerate" in sys.modules else ():
+        tool = _TOOLS.get((frame.f_globals.get("__name__"), frame.f_code.co_name))
+        if tool and not hasattr(receiver(frame), "takes_parallelized_models"):
+            raise ParallelError(
+                f"{type(receiver(frame)).__name__} at {user_line()} cannot wrap a model that "
+                "mstorch runs in parallel: it would mix the ranks' batches and shards. Use "
+                f"mstorch.hf.{tool}, which takes the same arguments and follows the model's "
+                "tp_size and fsdp_size."
+            )
 
 
 def _refuse_old_backward_hook(*_: object) -> None:
@@ -81,14 +112,13 @@ def _refuse_old_backward_hook(*_: object) -> None:
         )
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Gathering here would hang the usual script, in which rank 0 alone saves."""
-    state = args[2] if args[2:] else kwargs.get("state_dict")
-    values = (model.state_dict(keep_vars=True) if state is None else state).values()
-    only_adapters = getattr(model, "_hf_peft_config_loaded", False)
-    if not only_adapters and any(is_sharded(v) or dtensor.is_dtensor(v) for v in values):
-        raise ParallelError(
-            f"save_pretrained at {user_line()} would write only this rank's shards. Call "
-            "mstorch.parallel.full_state_dict(model) on every rank, and pass it as state_dict."
-        )
-    return type(model).save_pretrained(model, *args, **kwargs)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    from ._pretrained import save_pretrained  # Few programs need the checkpoint code.
+
+    save_pretrained(model, *args, **kwargs)
+
+
+def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers gives the old table new data, which registers nothing."""
+    vars(model)[_CHANGES].seen = True
+    return type(model).resize_token_embeddings(model, *args, **kwargs)

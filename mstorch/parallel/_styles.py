@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from math import prod
 from re import sub
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._runtime.base import StrategyError, user_line
+from .._runtime.base.torch_private import module_tables
+from .._runtime.state import current, position
 from .._sharding.arrange import Counts, Malformed, check_counts
 from .._sharding.layout import Axes, Axis, matrix_axes, merged
 
 Spec = tuple[Axes, ...]  # the axes that shard each dimension of a tensor
+_TRANSPARENT = "_checkpoint_wrapped_module", "_orig_mod"
 
 
 @dataclass(frozen=True)
@@ -90,43 +94,120 @@ def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
     modules = {name: base_of(m) for name, m in root.named_modules(remove_duplicate=False)}
     parameters = dict(root.named_parameters(remove_duplicate=False))
     # A Hugging Face model's own plan also covers its variants, and may be about its base model.
-    own, base = getattr(root, "tp_plan", None) or {}, getattr(root, "base_model_prefix", "")
+    own, base = getattr(root, "tp_plan", None), getattr(root, "base_model_prefix", "")
     # PEFT's wrapper passes that plan on, but keeps the model under a longer name.
     inner = next((name for name, m in modules.items() if hasattr(type(m), "tp_plan")), "")
     prefixes = dict.fromkeys(("", base, inner, f"{inner}.{base}".strip(".")))
     found: dict[str, Style] = {}
+    missed: dict[str, str] = {}  # modules that a pattern seems to mean, but does not shard
     for pattern, value in plan.items():
         if not isinstance(pattern, str):
             raise _refusal(pattern, "The keys of a plan are patterns of submodule names.")
         spellings = [f"{prefix}.{pattern}" if prefix else pattern for prefix in prefixes]
-        tries = (
-            {name: item for name, item in table.items() if fnmatchcase(name, spelling)}
-            for spelling in spellings
-            for table in (modules, parameters)
-        )
+        tries = (_matching(t, spelling) for spelling in spellings for t in (modules, parameters))
         matched: dict[str, Any] = next(filter(None, tries), {})
-        if not matched and not any(spelling in own for spelling in spellings):
+        is_own = any(spelling in (own or ()) for spelling in spellings)
+        if not matched and not is_own:
             names = (sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in modules if name)
             near = _near(pattern, dict.fromkeys(names))
             raise _refusal(pattern, f"It matches no submodule. The nearest names are {near}.")
-        styles = {name: _style(pattern, value, item) for name, item in matched.items()}
-        usable = {
-            name: style
-            for name, style in styles.items()
-            if not (style.side or style.weight) or weights_of(matched[name])
-        }
-        if matched and not usable:
-            name = next(iter(matched))
-            kind = type(matched[name]).__name__
-            raise _refusal(pattern, f"{name!r}, a {kind}, has no weight of its own to shard.")
-        found |= usable
+        found |= (usable := _usable(pattern, value, matched))
+        missed |= dict.fromkeys(matched.keys() - usable.keys(), pattern)
+        if is_own and _STYLES.get(str(value), Style()).side:  # A layer may be in a new container.
+            loose = [*map(_loosened, spellings)]
+            missed |= {n: pattern for spelling in loose for n in _matching(modules, spelling)}
+    found |= _trained_copies(root, found)
+    _report_shortfall(root, plan, found, {n: (p, modules.get(n)) for n, p in missed.items()})
     return found
 
 
+def _unwrapped(name: str) -> str:
+    """A name without the parts that activation checkpointing and `torch.compile` add to it."""
+    return ".".join(part for part in name.split(".") if part not in _TRANSPARENT)
+
+
+def _matching(table: Mapping[str, Any], pattern: str) -> dict[str, Any]:
+    return {
+        name: item
+        for name, item in table.items()
+        if fnmatchcase(name, pattern)
+        or (not name.endswith(_TRANSPARENT) and fnmatchcase(_unwrapped(name), pattern))
+    }
+
+
+def _loosened(pattern: str) -> str:
+    """It also matches names that have more parts before the last."""
+    head, _, last = pattern.rpartition(".")
+    return f"{head}.*.{last}"
+
+
+def _usable(pattern: str, value: Any, matched: Mapping[str, Any]) -> dict[str, Style]:
+    styles = {name: _style(pattern, value, item) for name, item in matched.items()}
+    usable = {
+        name: style
+        for name, style in styles.items()
+        if not (style.side or style.weight) or weights_of(matched[name])
+    }
+    if matched and not usable:
+        name = next(iter(matched))
+        kind = type(matched[name]).__name__
+        raise _refusal(pattern, f"{name!r}, a {kind}, has no weight of its own to shard.")
+    return usable
+
+
+def _trained_copies(root: torch.nn.Module, found: Mapping[str, Style]) -> dict[str, Style]:
+    """PEFT trains copies of the layers in its `modules_to_save`, which are sharded alike."""
+    return {
+        f"{name}.modules_to_save.{adapter}": replace(found[name], gathers=False)
+        for name, module in root.named_modules()
+        if name in found and isinstance(getattr(module, "modules_to_save", 0), torch.nn.ModuleDict)
+        for adapter in cast(torch.nn.ModuleDict, module.modules_to_save)
+    }
+
+
+def _report_shortfall(
+    root: torch.nn.Module,
+    plan: Mapping[str, Any],
+    found: Mapping[str, Style],
+    missed: Mapping[str, tuple[str, Any]],
+) -> None:
+    where, kind = f"parallelize at {user_line()}", type(root).__name__
+    if plan and not found:
+        raise StrategyError(
+            f"{where} would shard nothing: no pattern of the model's tp_plan, such as "
+            f"{next(iter(plan))!r}, matches a submodule of this {kind}. Write a plan for its names."
+        )
+    if not plan and plan is getattr(root, "tp_plan", None) and position(current())[1] > 1:
+        warnings.warn(
+            f"{where}: {kind} has no tp_plan of its own, so no weight is sharded by it. Write a "
+            "plan or give an fsdp_size; for data parallelism, pass {}.",
+            stacklevel=1,
+        )
+    planned = {id(w) for name in found for w in weights_of(target_of(root, name))}
+    left = {
+        name: pattern
+        for name, (pattern, module) in missed.items()
+        if (
+            matrices := [
+                id(w) for w in (module.parameters() if module is not None else ()) if w.ndim > 1
+            ]
+        )
+        and planned.isdisjoint(matrices)
+    }
+    for name, pattern in sorted(left.items())[:1]:
+        more = f", or {len(left) - 1} more like it" * (len(left) > 1)
+        warnings.warn(
+            f"{where}: {pattern!r} does not shard {name!r}{more}, which is wrapped or has no "
+            "weight of its own. Name the layers that hold the weights in the plan.",
+            stacklevel=1,
+        )
+
+
 def base_of(module: Any) -> Any:
-    """The layer whose weights a style means: a PEFT adapter keeps it as its `base_layer`."""
-    while isinstance(getattr(module, "base_layer", None), torch.nn.Module):
-        module = module.base_layer
+    """The layer whose weights a style means, inside PEFT's wrappers and torch's."""
+    for name in (*_TRANSPARENT, "base_layer", "original_module"):
+        if isinstance(module, torch.nn.Module) and name in module_tables(module)[2]:
+            return base_of(getattr(module, name))
     return module
 
 

@@ -6,18 +6,29 @@ import sys
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from transformers import AutoModelForCausalLM
 
 import mstorch as ms
 from pytorch.test_parallelize import PLAN, X, Y, blocks
-from support import ROOT, close, whole
-
-sys.path.insert(0, str(ROOT / "examples"))
-import fine_tune
+from pytorch.tiny_models import IDS
+from support import close, whole
 
 
-def the_example(folder):
-    """It compares logits, greedy tokens and five steps with one device's."""
-    fine_tune.main(["--model", folder, "--check", "--save", f"{folder}/tuned"])
+def a_hugging_face_model(folder):
+    """Its logits, greedy tokens and steps are one device's, and all ranks save it."""
+
+    def program(model):
+        optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(IDS, labels=IDS).loss.backward()
+            optimizer.step()
+        return whole([model(IDS).logits, model.generate(IDS, max_new_tokens=4, do_sample=False)])
+
+    model = ms.hf.from_pretrained(AutoModelForCausalLM, folder)
+    close(program(model), program(AutoModelForCausalLM.from_pretrained(folder)), atol=5e-4)
+    model.save_pretrained(f"{folder}/tuned")
+    print("The results are those of one device.")
 
 
 def dtensors_in_and_out():
@@ -61,6 +72,6 @@ def compiled():
 
 
 torch.manual_seed(0)
-the_example(sys.argv[1])
+a_hugging_face_model(sys.argv[1])
 dtensors_in_and_out()
 compiled()

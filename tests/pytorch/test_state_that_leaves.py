@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import mstorch as ms
 from mstorch.communication import get_rank
 from pytorch.test_parallelize import PLAN, X, blocks, compare, steps
-from pytorch.tiny_models import llama
 from support import PROGRAMS, close, cut, launch, normal, on_ranks, whole
 
 
@@ -162,19 +161,6 @@ def test_loaded_state_of_one_device_is_sharded_and_the_caller_s_is_kept():
         close(optimizer.state_dict()["state"][2]["exp_avg"], state["state"][2]["exp_avg"])
 
     ms.simulate(run, 2)
-
-
-def test_save_pretrained_refuses_shards_before_it_writes(tmp_path):
-    model = llama(layers=1)
-
-    def run():
-        net = ms.parallelize(copy.deepcopy(model), model.tp_plan)
-        for part, options in ((net, {}), (net.model, {}), (net, {"state_dict": net.state_dict()})):
-            with pytest.raises(ms.ParallelError, match=r"leaves.py:\d+.*full_state_dict"):
-                part.save_pretrained(tmp_path, **options)
-
-    ms.simulate(run, 2)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -12,7 +12,7 @@ def refuse_wrapper(name: str | None = None) -> None:
     if name := name or torch_private.running_wrapper():
         raise ParallelError(
             f"{name} at {user_line()} cannot wrap a model that mstorch runs in parallel: it would "
-            "mix the ranks' shards and gradients. Leave the wrapper out, and keep the model out of "
-            "Accelerator.prepare. For data parallelism, give parallelize an empty plan or a "
-            "tp_size smaller than the world."
+            "mix the ranks' shards and gradients. Leave the wrapper out. For data parallelism, "
+            "give parallelize an empty plan, an fsdp_size, or a tp_size smaller than the world. "
+            "mstorch.hf has a Trainer and an Accelerator for such a model."
         )

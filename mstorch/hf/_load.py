@@ -1,0 +1,256 @@
+"""`from_pretrained`: transformers decides where each stored tensor goes, and we read the shards.
+
+Its own loading code runs unchanged, but on tensors that have not been read. That leaves a model on
+the meta device in which each weight knows where its values are, and new heads have theirs.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
+
+from .._runtime.base import ParallelError, no_dispatch, user_line
+from .._runtime.state import Rank
+from ..checkpoint._files import read_file
+from ..checkpoint._live import assign
+from ..checkpoint._named import some
+from ..checkpoint._participants import Participants
+from ..checkpoint._state import connected
+from ..checkpoint._stored import CheckpointError, StoredTensor
+from ..checkpoint._unread import Unread, in_memory, unread
+from ..parallel import parallelize
+
+_SOURCE = "_mstorch_source"  # the attribute of a meta weight that says where its values are
+_is_ours = ContextVar("_is_ours", default=False)
+_REFUSED = {
+    "device_map": "Each rank keeps its shards on its own device; see cpu_offload.",
+    "distributed_config": "Give tp_size and fsdp_size.",
+    "tp_plan": "Give it as `plan`.",
+    "device_mesh": "Give tp_size and fsdp_size.",
+    "quantization_config": "Quantized weights cannot be sharded.",
+    "gguf_file": "Convert it to safetensors first.",
+    "use_kernels": "Call custom kernels through mstorch.local_map.",
+}
+
+
+def from_pretrained(
+    cls: Any,
+    name_or_folder: str | os.PathLike[str],
+    plan: Mapping[str, Any] | str | None = None,
+    **sizes: Any,
+) -> Any:
+    """Load a model already parallelized, reading only this rank's shards. Every rank calls this.
+
+    Args:
+        cls: A class of transformers, such as `AutoModelForCausalLM`.
+        plan: As for `parallelize`; by default the model's own `tp_plan`.
+        sizes: `parallelize`'s keywords, such as `tp_size` and `fsdp_size`. All others, such as
+            `dtype` and `num_labels`, go to `cls.from_pretrained`.
+    """
+    if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
+        raise TypeError(
+            f"from_pretrained at {user_line()} takes a class such as AutoModelForCausalLM first, "
+            f"and then the name or folder, not {cls!r:.80}."
+        )
+    for name in (name for name in _REFUSED if sizes.get(name)):
+        raise ParallelError(f"from_pretrained at {user_line()} takes no {name}. {_REFUSED[name]}")
+    known = inspect.signature(parallelize).parameters
+    ours = {name: sizes.pop(name) for name in list(sizes) if name in known}
+    ranks = Participants(connected(), "Loading", name_or_folder)
+    with _drawing_alike(ranks):
+        result = ranks.together(partial(_on_meta, cls, name_or_folder, sizes))
+    model = result[0] if sizes.get("output_loading_info") else result
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"from_pretrained at {user_line()} needs a model's class, not {cls}.")
+    state = model.state_dict(keep_vars=True)
+    sources = [(t, vars(t).pop(_SOURCE)) for t in state.values() if _SOURCE in vars(t)]
+    filled = {id(tensor) for tensor, _ in sources}
+    if lost := [name for name, t in state.items() if t.is_meta and id(t) not in filled]:
+        raise CheckpointError(
+            f"from_pretrained at {user_line()} cannot read {some(lost)} shard by shard. Load the "
+            "model with transformers, and give it to mstorch.parallelize."
+        )
+    if plan == "auto":  # The first call shards the weights, and needs their values.
+        ranks.together(partial(_fill, ranks.rank, sources))
+    parallelize(model, _own_plan(model, ours) if plan is None else plan, **ours)
+    if plan != "auto":
+        ranks.together(partial(_fill, ranks.rank, sources))
+    return result
+
+
+def _own_plan(model: Any, sizes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`parallelize` warns of an empty `tp_plan`, which is no news if data parallelism is wanted."""
+    tp_size = sizes.get("tp_size")
+    is_wanted = tp_size == 1 or (not tp_size and sizes.get("fsdp_size", 1) != 1)
+    return {} if is_wanted and not model.tp_plan else model.tp_plan
+
+
+def _fill(rank: Rank, sources: list[tuple[Tensor, StoredTensor]]) -> None:
+    """It empties the list, since a source may hold on to the result of a conversion."""
+    sources.reverse()
+    with no_dispatch():
+        while sources:
+            assign(rank, *sources.pop(), False)
+
+
+@contextmanager
+def _drawing_alike(ranks: Participants) -> Iterator[None]:
+    """New weights are drawn from rank 0's generator. A rank with another seed keeps its own."""
+    own = torch.get_rng_state()
+    first = torch.from_numpy(ranks.gather(own.numpy())[0])
+    torch.set_rng_state(first.clone())
+    try:
+        yield
+    finally:
+        if not torch.equal(own, first):
+            torch.set_rng_state(own)
+
+
+def _on_meta(cls: Any, name_or_folder: Any, options: Mapping[str, Any]) -> Any:
+    _intercept_loading()
+    token = _is_ours.set(True)
+    try:
+        return cls.from_pretrained(name_or_folder, **{**options, "use_kernels": False})
+    finally:
+        _is_ours.reset(token)
+
+
+@cache
+def _intercept_loading() -> None:
+    """An auto class finds the model's class itself, so we cannot hand it a subclass."""
+    stock = PreTrainedModel._load_pretrained_model
+
+    def load(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **more: Any
+    ) -> Any:
+        if not _is_ours.get():
+            return stock(model, state_dict, checkpoint_files, load_config, **more)
+        if load_config.hf_quantizer is not None:
+            raise ParallelError(
+                f"from_pretrained at {user_line()} finds a quantized model, whose weights cannot "
+                "be sharded. Load one with floating-point weights."
+            )
+        state = _opened(checkpoint_files) if state_dict is None else state_dict
+        info, offloaded = stock(model, state, checkpoint_files, load_config, **more)
+        _note_sources(model)
+        _compare_tied(model, info.missing_keys)
+        return info, offloaded
+
+    PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[assignment]
+
+
+class _Entry:
+    """An entry of a checkpoint, which transformers opens with `[...]`."""
+
+    def __init__(self, name: str, stored: StoredTensor) -> None:
+        self.name, self.stored = name, stored
+
+    def __getitem__(self, _: object) -> Tensor:
+        return self.stored.read() if self.name.endswith("_extra_state") else unread(self.stored)
+
+
+def _opened(files: Sequence[str | Path]) -> dict[str, Any]:
+    """Safetensors are read without mmap, whose pages would count as this rank's memory."""
+    found: dict[str, Any] = {}
+    for file in map(str, files):
+        if file.endswith(".safetensors"):
+            found |= read_file(file)
+        else:
+            found |= {name: in_memory(value) for name, value in load_state_dict(file).items()}
+    return {name: _Entry(name, s) for name, s in found.items() if isinstance(s, StoredTensor)}
+
+
+def _note_sources(model: nn.Module) -> None:
+    """Make the unread tensors ordinary ones: weights stay on meta, and buffers are read."""
+    for module in model.modules():
+        for name, old in (*module.named_parameters("", False), *module.named_buffers("", False)):
+            if not isinstance(old, Unread):
+                continue
+            if isinstance(old, nn.Parameter):
+                room = torch.empty(old.stored.shape, dtype=old.stored.dtype, device="meta")
+                new: Tensor = nn.Parameter(room, old.requires_grad)
+                vars(new)[_SOURCE] = old.stored
+            else:
+                new = old.stored.copied().read()
+            vars(new)["_is_hf_initialized"] = True
+            setattr(module, name, new)
+
+
+def _compare_tied(model: Any, missing: set[str]) -> None:
+    """A file may hold both of two tied weights. transformers ties them only if they are equal."""
+    for target, source in list(model.all_tied_weights_keys.items()):
+        a, b = (vars(model.get_parameter_or_buffer(k)).get(_SOURCE) for k in (target, source))
+        if a is None or b is None or a is b:
+            continue
+        if a.shape == b.shape and all(torch.equal(rows, b.read(box)) for box, rows in a.pieces()):
+            missing.add(target)
+        else:
+            del model.all_tied_weights_keys[target]
+            warnings.warn(
+                f"The config ties {target} to {source}, but the checkpoint has different values "
+                "for them, so they stay apart.",
+                stacklevel=1,
+            )
+
+
+def _skeleton(model: Any, state: Mapping[str, Tensor]) -> Any:
+    """A stand-in that transformers may load into: the model's names and shapes, and no data."""
+    root: Any = nn.Module()
+    root.config, root.base_model_prefix = model.config, model.base_model_prefix
+    for name, tensor in state.items():
+        *path, leaf = name.split(".")
+        module = root
+        for part in path:
+            if not hasattr(module, part):
+                module.add_module(part, nn.Module())
+            module = getattr(module, part)
+        twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        module.register_parameter(leaf, nn.Parameter(twin, False))
+    return root
+
+
+def load_weights(model: nn.Module, folder: str) -> None:
+    """Fill a parallelized model's shards from what its `save_pretrained` wrote."""
+    ranks, state = Participants(connected(), "Loading", folder), model.state_dict(keep_vars=True)
+
+    def find() -> list[tuple[Tensor, StoredTensor]]:
+        found = {k: v for k, v in read_file(folder).items() if isinstance(v, StoredTensor)}
+        if isinstance(model, PreTrainedModel):
+            found = _converted(model, state, found)
+        fitting = [k for k in state if k in found and found[k].shape == tuple(state[k].shape)]
+        sources = {id(state[name]): (state[name], found[name]) for name in fitting}
+        spared = getattr(model, "_keys_to_ignore_on_save", None) or ()
+        if lost := [k for k in state if id(state[k]) not in sources and k not in spared]:
+            raise CheckpointError(
+                f"{folder}, read at {user_line()}, lacks {some(lost)}, or has other shapes."
+            )
+        return list(sources.values())
+
+    ranks.together(partial(_fill, ranks.rank, ranks.together(find)))
+
+
+def _converted(
+    model: Any, state: Mapping[str, Tensor], found: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """A checkpoint's tensors under the model's names. It was saved as the model had been loaded."""
+    skeleton, used = _skeleton(model, state), getattr(model, "_weight_conversions", None)
+    mapping: Any = copy.deepcopy(used) or get_model_conversion_mapping(model)
+    entries = {name: _Entry(name, stored) for name, stored in found.items()}
+    options = LoadStateDictConfig(weight_mapping=mapping)
+    convert_and_load_state_dict_in_model(skeleton, entries, options)
+    return {name: t.stored for name, t in skeleton.named_parameters() if isinstance(t, Unread)}
