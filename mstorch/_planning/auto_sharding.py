@@ -25,6 +25,7 @@ from .._runtime.base import (
     tensors_in,
     user_line,
 )
+from .._runtime.base.torch_private import in_backward
 from .._runtime.dispatch import Choice, OpKey, PlanCursor, may_run_again
 from .._runtime.state import BoundedCache, Rank, current, require_world
 from .._runtime.step import RootCall, is_data, reachable, root_call
@@ -35,7 +36,7 @@ from .dry_run import DryRun
 from .graph import Graph, GraphObserver, NodeRole
 from .observer import PlanWriter
 from .saving import note_parameters, save_group, save_plan, save_strategies
-from .search import search
+from .search import given_limit, require_fit, search
 from .strategy_file import Strategies, path_for
 
 
@@ -105,12 +106,15 @@ def planner(rank: Rank, call: RootCall) -> AbstractContextManager[PlanCursor | N
     if rank.step:
         return nullcontext()
     files = path_for(config.options, "load"), path_for(config.options, "save")
-    searches = config.mode == "auto_parallel" and rank.world > 1
+    limit = given_limit(rank.context.settings) if config.mode == "auto_parallel" else None
+    searches = config.mode == "auto_parallel" and (rank.world > 1 or bool(limit))
+    if limit and may_run_again() and not in_backward():
+        require_fit(None, rank, "no search runs inside a checkpoint or an autograd.Function.")
     following: AbstractContextManager[PlanCursor | None] = nullcontext()
     if config.global_view and (searches or any(files)) and not may_run_again():
         name, training = getattr(call.fn, "__name__", ""), getattr(call.owner, "training", True)
         following = _following(
-            rank, call, (name, training, torch.is_grad_enabled(), searches, files)
+            rank, call, (name, training, torch.is_grad_enabled(), searches, files, limit)
         )
     saves_group = not config.is_trial and group_file.path_for(config.options)
     return _saving_group(rank, call.owner, following) if saves_group else following
@@ -198,10 +202,12 @@ def _remembered(rank: Rank, call: RootCall, variant: object) -> Found:
 def _find(rank: Rank, call: RootCall) -> Found:
     path = path_for(rank.config.options, "load")
     loaded = _load(rank, call.owner, path) if path else Found({}, {})
-    if rank.config.mode != "auto_parallel" or rank.world == 1:
+    limit = given_limit(rank.context.settings)
+    if rank.config.mode != "auto_parallel" or (rank.world == 1 and not limit):
         return loaded
 
-    def without_search(why: str) -> Found:
+    def without_search(graph: Graph | None, why: str) -> Found:
+        require_fit(graph, rank, why)
         return loaded._replace(
             warning=f"The call at {user_line()} runs without a search for strategies, as in "
             f"semi_auto_parallel mode: {why}"
@@ -210,13 +216,16 @@ def _find(rank: Rank, call: RootCall) -> Found:
     try:
         graph = _trace(rank, call, loaded)
     except Exception as error:  # If the program is at fault, the call itself will say so.
-        return without_search(f"it cannot be traced on shapes alone. {error}")
+        return without_search(None, f"it cannot be traced on shapes alone. {error}")
     if graph.obstacle:
-        return without_search(graph.obstacle)
-    if not _decides(rank) or not any(node.role is NodeRole.FREE for node in graph.nodes):
+        return without_search(graph, graph.obstacle)
+    if not _decides(rank):
+        return loaded
+    if rank.world == 1 or not any(node.role is NodeRole.FREE for node in graph.nodes):
+        require_fit(graph, rank, "nothing is left for the search to shard.")
         return loaded
     if find_spec("scipy") is None:
-        return without_search("the search needs SciPy. Install mstorch[search].")
+        return without_search(graph, "the search needs SciPy. Install mstorch[search].")
     choices, stored = search(graph, rank)
     return Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
 

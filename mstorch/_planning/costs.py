@@ -151,7 +151,7 @@ class Prices:
             seconds = (seconds + copying) * (1 + again) + copying * tracked
             kept = graph.backward and (tracked or saved) and not graph.regathers
         elif is_parameter:
-            kept = not stays or (saved and width != origin.widths[0])
+            kept = not stays or (saved and width != origin.parameter.element_size())
         else:
             kept = saved and graph.backward and not (stays and any(origin.saved))
         if need.gradient and origin.sparse:  # Only rows travel, and they are few.
@@ -167,7 +167,7 @@ class Prices:
         machine, made = self.machine, zip(layouts.outputs, node.widths)
         sizes = [elements(layout) * width for layout, width in made]
         if node.parameter is not None:
-            return self._upkeep(node, sizes[0])
+            return self._upkeep(node, elements(layouts.outputs[0]) * node.parameter.element_size())
         rule, tracked = node.rule, sum(r.tracked for r in node.reads) * self.graph.backward
         if not node.reads or node.free:
             return Cost()

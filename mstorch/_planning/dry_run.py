@@ -51,7 +51,8 @@ class DryRun(Generic[W]):
         rank.mesh.groups, self.observer = dict(parent.mesh.groups), kind(rank)
         with acting_as(rank), left_as_it_was(self.found):
             with no_dispatch():
-                args, kwargs = map_tensors(partial(meta.new_twin, rank), (call.args, call.kwargs))
+                inputs = call.args, call.kwargs
+                args, kwargs = map_tensors(partial(meta.input_twin, rank), inputs)
             with self.observer.observing() as plan, KernelsSeeShards():
                 call = root_call.RootCall(call.owner, call.fn, args, dict(kwargs))
                 self.result = root_call.run(call, planner)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._runtime.base import Function, map_tensors, no_dispatch, tensors_in, user_line
-from .._runtime.base.torch_private import in_checkpoint
-from .._runtime.data_parallel import SavedTensor, SparseGrads
-from .._runtime.dispatch import Constrained, OpEvent, OpKey, OpPlan, PlanCursor, Rule, may_run_again
+from .._runtime.base.torch_private import in_custom_function, in_reentrant_checkpoint
+from .._runtime.data_parallel import SavedTensor, SparseGrads, original_of
+from .._runtime.dispatch import Constrained, OpEvent, OpKey, OpPlan, PlanCursor, Rule
 from .._runtime.manual import ManualCollective
 from .._runtime.state import Rank
 from .._runtime.step import Batch, Reachable
@@ -64,7 +64,7 @@ class Node:
     free: bool = False  # a view or a bare redistribution computes nothing
     flops: int = 0  # of the global product, if it is one
     saved: tuple[bool, ...] = ()  # which outputs it keeps for backward
-    parameter: Any = None
+    parameter: Any = None  # its `widths` are those of its use, which may be in another type
     trained: bool = False
     sparse: bool = False  # a parameter whose gradient is rows
 
@@ -106,12 +106,13 @@ def _memory(tensor: Any) -> Any:
 class GraphObserver(PlanWriter):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self.graph = Graph(rank.world, regathers=rank.config.zero_level == 3)
+        self.graph = Graph(rank.world)
         self.values: dict[Any, tuple[Node, int]] = {}  # by id, and by memory and shape for aliases
         self.alive: list[Any] = []  # so that no id is used twice
         self.sums: list[Any] = []  # partial sums that are not yet taken
         self.saved: list[Any] = []  # by the running operator
         self.unread: set[Node] = set()  # parameters that no operator has placed yet
+        self.hidden: list[Node] = []  # the operators of the latest autograd.Function
 
     def handle(self, event: object) -> None:
         if isinstance(event, SavedTensor):
@@ -129,6 +130,16 @@ class GraphObserver(PlanWriter):
     def saves(self, tensor: Any) -> None:
         if not self.saw_backward:  # Later micro-batches take the room of the first.
             self.saved.append(tensor)
+            if self.hidden:
+                self._saved_by_function(tensor)
+
+    def _saved_by_function(self, tensor: Any) -> None:
+        """An autograd.Function saves its tensors once its own operators have run."""
+        with no_dispatch():
+            found = self._find(tensor)
+        for node in self.hidden:
+            node.reads = tuple(r._replace(saved=r.saved or r[:2] == found) for r in node.reads)
+            node.saved = tuple(kept or (node, i) == found for i, kept in enumerate(node.saved))
 
     @contextmanager
     def observing(self) -> Iterator[Plan]:
@@ -160,6 +171,10 @@ class GraphObserver(PlanWriter):
         for term in [term for term in self.sums if term._pending.result is not None]:
             self._note(term._pending.result, *self.values[id(term)])
         self.sums = [term for term in self.sums if term._pending.result is None]
+        if (weight := original_of(tensor)) is not None:
+            node, _ = self.values.get(id(weight)) or self._source(weight)
+            node.widths = (tensor.element_size(),)
+            return node, 0
         if id(tensor) in self.values or isinstance(tensor, torch.nn.Parameter) or tensor.is_sparse:
             return self.values.get(id(tensor))
         return self.values.get((id(_memory(tensor)), global_shape(tensor)))
@@ -205,8 +220,14 @@ class GraphObserver(PlanWriter):
 
     def computed(self, event: OpEvent) -> Op | None:
         op, plan = super().computed(event), event.plan
-        if may_run_again() and not in_checkpoint():
-            self.graph.obstacle = f"an autograd.Function hides its backward at {user_line()}."
+        self.graph.regathers |= bool(self.rank.step and self.rank.step.drops_weights)
+        if not (is_hidden := in_custom_function()):
+            self.hidden.clear()
+        elif in_reentrant_checkpoint():
+            self.graph.obstacle = (
+                f"a checkpoint hides its backward in an autograd.Function at {user_line()}. "
+                "Give it use_reentrant=False."
+            )
         kept = [_memory(tensor) for tensor in self.saved]
         self.saved.clear()
         if op is None or plan is None or not plan.held:
@@ -220,8 +241,15 @@ class GraphObserver(PlanWriter):
         node.saved = tuple(map(is_kept, tensors_in(event.local_result)))
         if plan.rule and plan.rule.flops and plan.context:
             node.flops = _global_flops(plan.rule.flops, inputs, event.local_args, outputs[0])
-        # A product keeps both sides, also one that its local code redistributes.
-        saved = [is_kept(t) or bool(node.flops and kept) for t in tensors_in(event.local_args)]
+        # A product keeps a side for the other's gradient, also if its local code redistributes it.
+        shards = tensors_in(event.local_args)
+        saved = [
+            is_kept(t) or bool(node.flops and kept and _serves_gradient(i, shards))
+            for i, t in enumerate(shards)
+        ]
+        if is_hidden:  # A Function gets gathered inputs, and no plan reaches into it.
+            node.role = NodeRole.FIXED
+            self.hidden.append(node)
         if plan.is_inplace or plan.has_strategy or {*map(id, outputs)}.isdisjoint(map(id, inputs)):
             self._add(node, inputs, outputs[: len(node.widths)], saved)
         return op
@@ -256,8 +284,23 @@ class GraphObserver(PlanWriter):
                 free = is_unplaced(originals.get(id(twin), twin)) and twin.name not in planned
                 if node in self.unread or not free:
                     node.role = NodeRole.FREE if free else NodeRole.FIXED
+            self._add_unused(tensors)
             graph.states = _states(tensors)
         return graph
+
+    def _add_unused(self, tensors: Sequence[Any]) -> None:
+        """A parameter that the call does not read still takes its room."""
+        for tensor in tensors:
+            if isinstance(tensor, torch.nn.Parameter) and not is_optimizer_state(tensor):
+                twin = meta.twin(self.rank, tensor)
+                if id(twin) not in self.values:
+                    self._source(twin)[0].trained = False
+
+
+def _serves_gradient(index: int, operands: Sequence[Any]) -> bool:
+    """Whether another factor of a product needs a gradient. A bias has fewer dimensions."""
+    others = (t for i, t in enumerate(operands) if i != index)
+    return any(t.requires_grad and (t.ndim > 1 or len(operands) == 2) for t in others)
 
 
 def _global_flops(flops: Function, inputs: Sequence[Any], args: Sequence[Any], out: Any) -> int:

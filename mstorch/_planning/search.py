@@ -26,6 +26,12 @@ _EFFORT = {3: 60_000, 2: 1_000_000}
 _UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 
 
+def given_limit(settings: Mapping[str, Any]) -> object:
+    """The limit as the user has written it."""
+    capacity = settings.get("cost_model", {}).get("device_memory_capacity")
+    return capacity or settings.get("max_device_memory")
+
+
 def memory_limit(settings: Mapping[str, Any]) -> float | None:
     """Bytes for each rank, if the user has said."""
     if capacity := settings.get("cost_model", {}).get("device_memory_capacity"):
@@ -95,6 +101,22 @@ def _smallest(programs: list[Program]) -> dict[Kind, Option] | None:
         ) from None
 
 
+def require_fit(graph: Graph | None, rank: Rank, why: str) -> None:
+    """With no search, a call must meet the limit as it was traced. `why` is a sentence."""
+    if not (limit := memory_limit(rank.context.settings)):
+        return
+    problem = "cannot be held to"
+    if graph:
+        prices = Prices(graph, machine_of(rank.context.settings))
+        if (needed := prices.total({node: node.traced for node in graph.nodes}).memory) <= limit:
+            return
+        problem = f"needs {amount(needed)} ({needed:.0f} bytes), and cannot be brought within"
+    raise StrategyError(
+        f"The call at {user_line()} {problem} the limit of {amount(limit)} on each rank: {why} "
+        "Set no limit, or shard it by hand: in semi_auto_parallel mode, or by parallelize's plan."
+    )
+
+
 def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Layout]]:
     """A choice for each free operator, and a layout for each free parameter.
 
@@ -110,6 +132,7 @@ def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Lay
     fitting = _quickest(programs, limit or _device_memory(rank.device))
     plan = fitting or _smallest(programs)
     if plan is None:
+        require_fit(graph, rank, "the search has found no plan.")
         return {}, {}
     best = {node: plan[kind] for node, kind in candidates.kind_of.items()}
     needed = prices.total({node: option.layouts for node, option in best.items()}).memory

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
+from .._runtime.base import ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off, never_compile
 from .._runtime.data_parallel import check_writes, read
 from .._runtime.dispatch import (
@@ -19,6 +19,7 @@ from .._runtime.dispatch import (
     check_armed,
     dispatch,
     inherit,
+    refuse_flex_attention,
     refuse_transform,
     require_own_memory,
     resolved,
@@ -40,6 +41,7 @@ from .._runtime.tensor import (
     is_copy,
     is_sharded,
     layout_of,
+    meta,
     raw_data,
     raw_grad,
     replace_data,
@@ -99,6 +101,12 @@ class GlobalTensor(ShardedTensor):
         size = _Size(self.numel())
         size.shape = torch.Size(self.shape)
         return size
+
+    @property
+    def is_nested(self) -> bool:  # type: ignore[override]
+        """Never. It is the first thing that `flex_attention` asks, before it goes to a compiler."""
+        refuse_flex_attention(self, sys._getframe(1))
+        return False
 
     def numel(self) -> int:
         """The global number of elements."""
@@ -172,10 +180,7 @@ class GlobalTensor(ShardedTensor):
         with no_dispatch(), torch.no_grad():
             whole = self.full_tensor().detach()
             if whole.is_meta:
-                raise ParallelError(
-                    f"The line {user_line()} needs a tensor's values, and a dry run has only "
-                    "shapes. Run the net under mstorch.simulate instead."
-                )
+                whole = meta.global_value(current(), self)
             whole = whole.to_dense().cpu().resolve_conj().resolve_neg()
             return whole.float() if whole.dtype == torch.bfloat16 else whole
 

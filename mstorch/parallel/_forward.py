@@ -14,7 +14,16 @@ from torch import Tensor, nn
 
 from .._planning.auto_sharding import call_root
 from .._released import rename
-from .._runtime.base import Args, Function, Kwargs, map_distinct, map_tensors, no_dispatch
+from .._runtime.base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    map_distinct,
+    map_tensors,
+    no_dispatch,
+    user_line,
+)
 from .._runtime.base.torch_private import module_tables, never_compile, offer_list_kernels
 from .._runtime.data_parallel import no_sync, refuse_wrapper, working_copy
 from .._runtime.dispatch import resolved
@@ -139,6 +148,13 @@ class Forward:
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     def generating(self) -> AbstractContextManager[object]:
+        rank = current()
+        if rank.world > 1 and rank.config.options.get("dataset_strategy") == "data_parallel":
+            raise ParallelError(
+                f"generate at {user_line()} would get the logits of all ranks' prompts, since "
+                "dataset_strategy is 'data_parallel'. For each rank's own prompts, give "
+                "parallelize local_batches=True instead."
+            )
         return nullcontext()
 
     def own_tokens(self, result: Any) -> Any:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mstorch as ms
+from mstorch._runtime.state import current
 from pytorch.test_parallelize import X, compare, gradients, traffic
 from pytorch.tiny_models import GPT2_PLAN, IDS, MASK, fine_tuned, gpt2, llama
 from support import PROGRAMS, close, cut, kinds, launch, normal, on_ranks, whole
@@ -134,7 +135,8 @@ def test_explain_a_meta_model_and_verify_a_real_one():
     planned = ms.explain(ms.parallelize(model, model.tp_plan, 2), IDS)
     assert Counter(c.kind for c in planned.collectives) == {"all_reduce": 5, "all_gather": 1}
     model = llama(layers=1)
-    assert ms.verify(ms.parallelize(model, model.tp_plan, 2), IDS).ok
+    batch = {"input_ids": IDS, "attention_mask": MASK, "labels": IDS}
+    assert ms.verify(ms.parallelize(model, model.tp_plan, 2), **batch).ok
 
 
 @pytest.mark.parametrize("kind", ["causal", "bool", "float"])
@@ -204,3 +206,98 @@ def test_in_real_processes(tmp_path):
     assert "those of one device" in printed
     tuned = type(model).from_pretrained(tmp_path / "tuned")
     assert 0 < (tuned.lm_head.weight - model.lm_head.weight).abs().max() < 1e-3
+
+
+def sent(plan):
+    return [(c.kind, c.bytes, c.source) for c in plan.collectives]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [{"attention_mask": MASK}, {"attention_mask": torch.ones(4, 6)}, {"use_cache": False}],
+)
+def test_explain_shows_the_real_call_of_an_ordinary_batch(batch):
+    model = llama(layers=1)
+
+    def run():
+        net = ms.parallelize(copy.deepcopy(model), model.tp_plan, 2)
+        planned = ms.explain(net, input_ids=IDS, labels=IDS, **batch) if current().index < 1 else 0
+        with ms.record() as real:
+            net(input_ids=IDS, labels=IDS, **batch)
+        return planned, real
+
+    planned, real = ms.simulate(run, 4)[0]
+    attention = [[op.inputs for op in p.ops if "attention" in op.name] for p in (planned, real)]
+    assert sent(planned) == sent(real) and attention[0] == attention[1] != []
+
+
+@pytest.mark.filterwarnings("error:.*without a search")
+def test_auto_meets_a_limit_on_a_padded_batch():
+    model = llama(layers=1)
+    weights = sum(p.nbytes for p in model.parameters())
+
+    def run():
+        ms.parallel.set_cost_model_context(device_memory_capacity=3 * weights)
+        net = ms.parallelize(copy.deepcopy(model), "auto")
+        loss = net(IDS[:1], attention_mask=MASK[:1], labels=IDS[:1]).loss
+        return loss.item(), sum(p.to_local().nbytes for p in net.parameters())
+
+    want = model(IDS[:1], attention_mask=MASK[:1], labels=IDS[:1]).loss.item()
+    for loss, held in ms.simulate(run, 2):
+        assert loss == pytest.approx(want, rel=1e-5) and held < 0.75 * weights
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_static_cache_is_sharded_by_head(mode):
+    model, how = llama(layers=1).eval(), {"max_new_tokens": 3, "return_dict_in_generate": True}
+
+    def run():
+        net = ms.parallelize(copy.deepcopy(model), model.tp_plan, 2)
+        with mode(), ms.record() as plan:
+            out = net.generate(IDS, attention_mask=MASK, cache_implementation="static", **how)
+        layer = out.past_key_values.layers[0]
+        assert layer.keys.sharding.counts == layer.values.sharding.counts == (2, 2, 1, 1)
+        assert not [c for c in plan.collectives if c.source.startswith("cache_utils")]
+        return out.sequences.tolist()
+
+    want = model.generate(IDS, attention_mask=MASK, **how).sequences.tolist()
+    assert ms.simulate(run, 4) == [want] * 4
+
+
+def test_a_new_tensor_with_a_view_is_not_sharded_by_a_write():
+    class Net(nn.Linear):
+        def forward(self, x):
+            lone, viewed = torch.zeros(4, 7, 6), torch.zeros(4, 7, 6)
+            view = viewed[1:]
+            lone[:, 2:] = viewed[:, 2:] = super().forward(x).detach()
+            return lone, view
+
+    def program(net):
+        lone, view = net(X)
+        assert not hasattr(lone, "sharding") or lone.sharding.counts == (1, 1, 2)
+        return [lone, view]
+
+    compare(program, Net(6, 6), {"": "colwise"}, 2, None)
+
+
+def test_vmap_may_read_a_sharded_mask():
+    class Net(nn.Linear):
+        def forward(self, x, ids):
+            rows = torch.arange(len(ids), device=x.device)
+            return super().forward(x).sum() * torch.vmap(lambda row: ids * row)(rows)
+
+    compare(lambda net: [net(X, IDS)], Net(6, 6), {}, 2, None)
+    ms.set_auto_parallel_context(device_num=2)
+    assert ms.explain(ms.parallelize(Net(6, 6), {}), X, IDS).collectives
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_refused_by_name():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def run():
+        q = cut(torch.tensor(normal(2, 2, 8, 16)), 1, 2, 1, 1)
+        with pytest.raises(ms.ParallelError, match=r"flex_attention at test_transformers.*sdpa"):
+            flex_attention(q, q, q)
+
+    on_ranks(run, 2)

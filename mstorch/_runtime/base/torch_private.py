@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from itertools import product
@@ -101,6 +101,26 @@ def in_checkpoint() -> bool:
     """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
     hooks = saved_tensors_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__name__
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether the other kind is running its function for the first time."""
+    return any(frame.f_code is checkpoint.CheckpointFunction.forward.__code__ for frame in frames())
+
+
+def is_only_user_of_memory(tensor: Tensor) -> bool:
+    """No view, alias or array shares it. The storage's Python object counts as a user too."""
+    if tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    return storage.resizable() and _C._storage_Use_Count(storage._cdata) == 2
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """Code inside runs as if no transform of torch.func were running."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
 
 
 def is_checkpoint_code(frame: FrameType) -> bool:

@@ -17,7 +17,8 @@ LOST = "lost a connection"
 OUT_OF_STEP = "found the ranks out of step"
 SAME_STEPS = (
     "Every rank must make the same calls and reads in the same order, take the same branches, and "
-    "pass the same full batch; no rank may skip a batch or save alone."
+    "pass the same full batch; no rank may skip a batch or save alone. For a Module whose ranks "
+    "each have their own batch, give parallelize local_batches=True."
 )
 
 _MOST_CALLERS = 4

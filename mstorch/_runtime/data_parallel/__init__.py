@@ -11,6 +11,6 @@ from .reducer import ReplicaSums
 from .replicas import Block, Replicated, ReplicaWeights
 from .unshard import forget_gathered
 from .unsynced import Unsynced, no_sync
-from .working import check_writes, working_copy
+from .working import check_writes, original_of, working_copy
 from .wrappers import refuse_wrapper
 from .zero import gather_updates, nearest, own_shards, stored_layout

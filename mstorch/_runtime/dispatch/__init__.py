@@ -36,3 +36,4 @@ from .rule import (
     spellings,
     takes,
 )
+from .transforms import refuse_flex_attention

@@ -1,6 +1,7 @@
 """Where every operator call arrives: from a primitive, a tensor's method or a root call's mode."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..state import BoundedCache, Rank, StepContext, local
 from ..tensor import ShardedTensor, is_global, meta, rng, tag
 from .access import access
 from .argument_forms import usual_form
+from .blanks import note_blank
 from .bypass import refuse_within_transform
 from .cache_key import argument_key, tensor_key
 from .execute import execute
@@ -25,6 +27,7 @@ from .own_tensors import OwnTensors, compare_own_tensors
 from .pending import resolve
 from .plan_cursor import PlanCursor
 from .rule import REWRITES, Strategy
+from .transforms import with_whole_indices
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -100,7 +103,9 @@ def dispatch(
             return into(rank, dispatch, func, args, kwargs)
         rewrite = None
     if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
-        result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise next time.
+        # A mode is off while it handles a call, and a dry run must see the steps on plain tensors.
+        with Intercept() if rank.is_dry_run else nullcontext():
+            result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise later.
         if result is not NotImplemented:
             return result
     with no_dispatch():
@@ -125,9 +130,12 @@ def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
 
 def _by_kind(rank: Rank, call: OpCall) -> Outcome:
     info = op_info(call.func)
+    if with_whole_indices(rank, call):
+        return Outcome(_by_kind(rank, call).result)
     refuse_within_transform(call.tensors)
     if info.is_factory:
-        return Outcome(_make(rank, call))
+        note_blank(rank, call.func, made := _make(rank, call))
+        return Outcome(made)
     if not info.is_random:
         return operate(rank, call)
     lockstep = bool(call.strategy) or _in_global_step(rank) or _has_global(call.tensors)
@@ -183,6 +191,7 @@ def _on_plain(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
     if targets:
         with no_dispatch():
             after_write(rank, targets)
+    note_blank(rank, func, result)
     return result
 
 
@@ -193,4 +202,5 @@ def _on_plain_in_dry_run(rank: Rank, func: Function, args: Args, kwargs: Kwargs)
     for out in tensors_in(result):
         if not any(out is tensor for tensor in given):
             out.__class__ = Tensor  # as in a real call, so that both dispatch the same operators
+    note_blank(rank, func, result)
     return result

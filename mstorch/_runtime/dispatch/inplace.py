@@ -37,6 +37,7 @@ from ..tensor import (
     is_copy,
     layout_of,
     lineage,
+    meta,
     raw_data,
     tag,
 )
@@ -126,6 +127,10 @@ class _Copies(WeakKeyDictionary[UntypedStorage, list["ref[ShardedTensor]"]]):
     """For the memory of a base, the views of it that are copies."""
 
 
+def has_copies(rank: Rank, base: Tensor) -> bool:
+    return base.layout is torch.strided and base.untyped_storage() in rank.caches[_Copies]
+
+
 def _register(rank: Rank, view: ShardedTensor, source: ViewSource, where: Geometry) -> None:
     view._geometry, vars(view)["_source"] = where, source
     known = rank.caches[_Copies].setdefault(source.memory, [])
@@ -153,6 +158,7 @@ def inherit(rank: Rank, view: ShardedTensor, base: Tensor, func: Function | None
     view._lineage = lineage.of(base)
     if where and where.is_copy:
         link(rank, view, base, where, (func, (base,), {}, 0))
+    meta.same_value(rank, view, base)
 
 
 def in_layout(rank: Rank, tensor: Tensor, layout: Layout) -> ShardedTensor:
@@ -216,9 +222,11 @@ def reshape_in_place(tensor: ShardedTensor, view_of: Callable[[Tensor], Tensor])
         before._lineage, before._geometry = target._lineage, target._geometry
         if target._geometry and target._geometry.is_copy:
             _register(rank, before, vars(target)["_source"], target._geometry)
+        meta.same_value(rank, before, tensor)
     after = view_of(before)
     with no_dispatch():
         for changed in {id(t): t for t in (target, tensor)}.values():
+            meta.same_value(rank, changed, after)
             vars(changed)["_reshapes"] = _reshapes(changed) + 1
         after = _become(rank, target, resolve(rank, after))
         if tensor is not target:

@@ -21,6 +21,7 @@ from ..base import (
     user_line,
     with_tensors,
 )
+from ..base.torch_private import in_transform
 from ..state import Rank, require_world
 from ..tensor import (
     Role,
@@ -38,9 +39,10 @@ from ..tensor import (
     role_of,
     tag,
 )
+from .blanks import shard_blank
 from .execute import announce_fallback, execute
 from .inplace import in_layout, like_the_write, run, store
-from .op_info import op_info
+from .op_info import op_info, written
 from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for, reshape_refusal
 from .pending import DeferredOp, PartialSum, can_defer, resolve
 from .placement import shard_in_place
@@ -87,11 +89,22 @@ def call_of(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> OpCall:
 
 def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
     """Run an operator, with dispatch off. It is `plain` if no tensor of ours is involved."""
+    if not rank.is_dry_run:
+        return _operate(rank, call, plain)
+    form = call.func, call.args, call.kwargs
+    if not call.tensors:
+        return Outcome(map_tensors(lambda t: tag(t, None), meta.create(*form)))
+    if in_transform():  # Its tensors have no storage, and are the same on all ranks.
+        twins = meta.operands(rank, call.tensors, call.is_inplace, placed=False)
+        args, kwargs = with_tensors(form[1:], twins)
+        return Outcome(meta.compute(call.func, *args, **kwargs))
+    targets = call.tensors[: call.is_inplace] + written(*form)
+    return Outcome(meta.taped(rank, form, targets, lambda: _operate(rank, call, plain).result))
+
+
+def _operate(rank: Rank, call: OpCall, plain: bool) -> Outcome:
     given, rule = call.tensors, RULES.get(call.func)
     if rank.is_dry_run:
-        if not given:
-            made = meta.create(call.func, call.args, call.kwargs)
-            return Outcome(map_tensors(lambda t: tag(t, None), made))
         call.tensors = meta.operands(rank, given, call.is_inplace, call.strategy is not None)
     if call.is_inplace and is_copy(resolve(rank, call.tensors[0])):
         return Outcome(_write_through(rank, call, given[0]))
@@ -129,7 +142,7 @@ def _run(rank: Rank, call: OpCall, given: list[Tensor], in_global_view: bool) ->
     rule, args, kwargs = RULES.get(call.func), call.args, call.kwargs
     if call.is_inplace or rule is None or rule.follows_input:
         call.choice = None
-    reusable = not (call.is_inplace and _prepare_target(rank, call))
+    reusable = not (call.is_inplace and _prepare_target(rank, call, given[0]))
     sums = _resolve_inputs(rank, call) if in_global_view else None
     used = call.tensors = [resolve(rank, tensor) for tensor in call.tensors]
     plan, unchanged = plan_for(rank, call, in_global_view), all(map(is_, given, used))
@@ -190,7 +203,7 @@ def _prove(rank: Rank, plan: OpPlan, result: object) -> None:
     plan.is_proven = True
 
 
-def _prepare_target(rank: Rank, call: OpCall) -> bool:
+def _prepare_target(rank: Rank, call: OpCall, given: Tensor) -> bool:
     """Returns whether a call with such layouts may have a target that must first be sharded."""
     target, *others = call.tensors = [resolve(rank, call.tensors[0]), *call.tensors[1:]]
     layouts = [] if layout_of(target) else [t for t in map(layout_of, others) if t and t.axes]
@@ -198,7 +211,7 @@ def _prepare_target(rank: Rank, call: OpCall) -> bool:
     # Optimizer state that was made before its parameter was sharded.
     if alike and role_of(target) is Role.LIKE_PARAMETER:
         shard_in_place(rank, target, alike[0])
-    return bool(alike)
+    return shard_blank(rank, call, given) or bool(alike)
 
 
 def _compare(rank: Rank, call: OpCall, strategy: Strategy) -> None:

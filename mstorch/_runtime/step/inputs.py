@@ -153,7 +153,8 @@ def _misfit(reports: Sequence[object], are_slices: bool) -> ParallelError:
     rule = "Slices may differ only in length." if are_slices else "Full batches must be equal."
     return ParallelError(
         f"The call at {user_line()} gets {reports[0]} on rank 0 and {reports[peer]} on rank "
-        f"{peer}. {rule}"
+        f"{peer}. {rule} For a Module whose ranks each have their own batch, padded to its own "
+        "length, give parallelize local_batches=True."
     )
 
 

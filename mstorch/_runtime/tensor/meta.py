@@ -1,20 +1,29 @@
 """A dry run computes on meta tensors that stand for the user's, which stay untouched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
+from functools import partial
 from math import prod
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..base import Args, Function, Kwargs, ParallelError, tensors_in, user_line
-from ..state import Rank
+from ..base import Args, Function, Kwargs, ParallelError, map_tensors, tensors_in, user_line
+from ..state import Rank, current
 from .deferred_init import deferred_init_of
-from .sharded import Role, ShardedTensor, global_shape, is_sharded, layout_of, role_of
+from .known import Tape, Value, host_copy, with_values
+from .sharded import Role, ShardedTensor, global_shape, is_sharded, layout_of, pending_of, role_of
+from .sketches import SKETCHES
 
-SMALL = 4096  # a constant of at most this many elements keeps its values
+T = TypeVar("T")
+
+SMALL = 4096  # a constant of at most this many elements stays a real tensor
 
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+_READS |= {"equal", "allclose", "is_nonzero", "__contains__"}
+_TAKE_FORM_OF_OTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
 class Twins(dict[int, tuple[Tensor, Tensor]]):
@@ -41,8 +50,89 @@ def new_twin(rank: Rank, tensor: Tensor) -> Tensor:
     """A meta tensor of its own for `tensor`, even if that is a constant or is on meta itself."""
     known = known_twin(rank, tensor)
     if known is tensor or not known.is_meta:
-        rank.caches[Twins][id(tensor)] = tensor, _like(rank, known)
+        like, tape = _like(rank, known), rank.caches[Tape]
+        if type(known) is torch.nn.Parameter:
+            like.__class__ = torch.nn.Parameter
+        rank.caches[Twins][id(tensor)] = tensor, like
+        if _has_values(known):
+            tape.note(like, tape.source(partial(host_copy, known)))
     return known_twin(rank, tensor)
+
+
+def input_twin(rank: Rank, tensor: Tensor) -> Tensor:
+    """Masks and ids keep their values. Other floats are data, on which no plan should depend."""
+    like, tape = new_twin(rank, tensor), rank.caches[Tape]
+    if (value := tape.find(like)) and _is_mask_or_ids(tensor):
+        tape.note_input(like, value)
+    else:
+        tape.note(like, None)
+    return like
+
+
+def _is_mask_or_ids(tensor: Tensor) -> bool:
+    if tensor.numel() > 1 and not any(tensor.stride()):  # It only stands for a shape.
+        return False
+    if not tensor.is_floating_point():
+        return not tensor.is_complex()
+    lowest = torch.finfo(tensor.dtype).min
+    parts = tensor.flatten()[:64], tensor  # Data fails in the first.
+    return tensor.itemsize > 1 and all(((t == 0) | (t == 1) | (t <= lowest)).all() for t in parts)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """Whether it is a constant, of any size, that this rank holds all of."""
+    is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+    is_partial = is_sharded(tensor) or pending_of(tensor) or hasattr(tensor, "_local_tensor")
+    return not (is_weight or is_partial or tensor.is_meta) and tensor.layout is torch.strided
+
+
+def global_value(rank: Rank, tensor: Tensor) -> Tensor:
+    """A copy of what a meta tensor of a dry run would hold."""
+    tape = rank.caches[Tape]
+    if not (value := tape.find(known_twin(rank, tensor))):
+        raise without_values("The line")
+    return tape.computed(value).clone()
+
+
+def same_value(rank: Rank, tensor: Tensor, other: Tensor) -> None:
+    """`tensor` is all of `other` under another name."""
+    if rank.is_dry_run:
+        rank.caches[Tape].note(tensor, rank.caches[Tape].find(known_twin(rank, other)))
+
+
+def _operand_values(rank: Rank, func: Function, tensors: Sequence[Tensor]) -> list[Value | None]:
+    tape, name = rank.caches[Tape], getattr(func, "__name__", "")
+    values: list[Value | None] = []
+    for i, tensor in enumerate(twin(rank, tensor) for tensor in tensors):
+        if name in _TAKE_FORM_OF_OTHER if i else name.endswith("_like"):
+            values.append(tape.stand_in(tensor))
+        elif tensor.is_meta:
+            values.append(tape.find(tensor))
+        else:  # A small constant, which may yet be written.
+            values.append(Value(tensor=host_copy(tensor)) if _has_values(tensor) else None)
+    return values
+
+
+def taped(
+    rank: Rank, call: tuple[Function, Args, Kwargs], written: Sequence[Tensor], run: Callable[[], T]
+) -> T:
+    """Run an operator of a dry run, and note how to compute what it gives and writes."""
+    tape, given = rank.caches[Tape], tensors_in(call[1:])
+    if tape.running is not None:  # It is a part of another operator.
+        return run()
+    values = tape.running = _operand_values(rank, call[0], given)
+    were_real = [not twin(rank, tensor).is_meta for tensor in given]
+    try:
+        result = run()
+    finally:
+        tape.running = None
+    for i, tensor in enumerate(given):
+        if were_real[i] and (now := known_twin(rank, tensor)).is_meta:  # It has been written.
+            tape.note(now, values[i])
+    results = tensors_in(result)
+    made = [None if not t.is_meta or any(t is old for old in given) else t for t in results]
+    tape.record(call, values, made, [known_twin(rank, tensor) for tensor in written])
+    return result
 
 
 def twin(rank: Rank, tensor: Tensor) -> Tensor:
@@ -73,17 +163,50 @@ def compute(func: Function, /, *args: object, **kwargs: object) -> object:
         return func(*args, **kwargs)
     if name in ("cpu", "cuda", "to"):
         dtypes = [v for v in (*args[1:], *kwargs.values()) if isinstance(v, torch.dtype)]
-        return tensors[0].to(dtypes[0]) if dtypes else tensors[0]
-    try:
-        if name not in _READS:
-            return func(*args, **kwargs)
-    except RuntimeError as error:
-        if not isinstance(error, NotImplementedError) and "meta" not in str(error).lower():
-            raise
-    raise ParallelError(
-        f"{name.strip('_')} at {user_line()} needs a tensor's values, and a dry run has only "
-        "shapes. Run the net under mstorch.simulate instead."
+        dtype = dtypes[0] if dtypes else tensors[-1].dtype
+        return tensors[0].to(dtype, copy=bool(kwargs.get("copy")))
+    if name not in _READS:
+        with suppress(_NoValues):
+            return _attempt(SKETCHES.get(name, func), args, kwargs)
+    with suppress(_NoValues):
+        return _from_values(func, args, kwargs)
+    raise without_values(f"{name.strip('_')} at")
+
+
+class _NoValues(Exception):
+    """A kernel cannot run on meta tensors."""
+
+
+def without_values(what: str) -> ParallelError:
+    return ParallelError(
+        f"{what} {user_line()} needs a tensor's values. A dry run has only shapes, but for masks, "
+        "integer inputs and what follows from them and constants alone. Run the net under "
+        "mstorch.simulate instead."
     )
+
+
+def _attempt(func: Function, args: Args, kwargs: Kwargs) -> object:
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
+            raise _NoValues from error
+        raise
+
+
+def _from_values(func: Function, args: Args, kwargs: Kwargs) -> object:
+    """Run a kernel with the values that are known. They may be no more than its sizes."""
+    tape, tensors = current().caches[Tape], tensors_in((args, kwargs))
+    if len(tape.running or ()) != len(tensors):
+        raise _NoValues
+    known = (tape.computed(value) if value else None for value in tape.running or ())
+    # Copies, since the tape does the writing.
+    given = [t if v is None or v.shape != t.shape else v.clone() for t, v in zip(tensors, known)]
+    if getattr(func, "__name__", "") in _READS and any(tensor.is_meta for tensor in given):
+        raise _NoValues
+    result = _attempt(func, *with_values(args, kwargs, given))
+    originals = dict(zip(map(id, given), tensors))
+    return map_tensors(lambda t: originals[id(t)] if id(t) in originals else t.to("meta"), result)
 
 
 def create(func: Function, args: Args, kwargs: Kwargs) -> object:
@@ -93,7 +216,10 @@ def create(func: Function, args: Args, kwargs: Kwargs) -> object:
     except (TypeError, RuntimeError):  # It is no factory.
         return func(*args, **kwargs)
     large = isinstance(sketch, Tensor) and (sketch.numel() > SMALL or sketch.requires_grad)
-    return sketch if large else func(*args, **kwargs)
+    made, tape = sketch if large else func(*args, **kwargs), current().caches[Tape]
+    if isinstance(made, Tensor) and made.is_meta and not made.requires_grad:
+        tape.record((func, args, kwargs), [], [made], [])
+    return made
 
 
 def _is_constant(tensor: Tensor) -> bool:
