@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import io
 import warnings
@@ -280,13 +279,7 @@ def _trace(rank: Rank, call: RootCall, loaded: Found) -> Graph:
     )
     options["dataset_strategy"] = rank.config.dataset_strategy
     cursor = PlanCursor(loaded.choices, loaded.stored, shards_inputs=True)
-    # The net may change what it is passed, such as a cache of keys and values.
-    inputs = call.args, call.kwargs
-    reached = reachable((call.owner, inputs))
-    shared = [*tensors_in(inputs), *reached.tensors.values(), *reached.modules]
-    args, kwargs = copy.deepcopy(inputs, {id(item): item for item in shared})
     with redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        call = call._replace(args=args, kwargs=kwargs)
         run = DryRun(call, options, GraphObserver, lambda *_: nullcontext(cursor))
     return run.observer.finished(run.result, run.found, loaded.stored)

@@ -13,7 +13,7 @@ from .._runtime.step import reachable, root_call
 from .._runtime.tensor import meta
 from .observer import PlanWriter
 from .saving import note_parameters
-from .untouched import left_as_it_was
+from .untouched import left_as_it_was, own_copy
 
 W = TypeVar("W", bound=PlanWriter)
 
@@ -51,7 +51,7 @@ class DryRun(Generic[W]):
         rank.mesh.groups, self.observer = dict(parent.mesh.groups), kind(rank)
         with acting_as(rank), left_as_it_was(self.found):
             with no_dispatch():
-                inputs = call.args, call.kwargs
+                inputs = own_copy(call.args, call.kwargs, self.found)
                 args, kwargs = map_tensors(partial(meta.input_twin, rank), inputs)
             with self.observer.observing() as plan, KernelsSeeShards():
                 call = root_call.RootCall(call.owner, call.fn, args, dict(kwargs))

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from .._runtime.base import clock, tensors_in
 from .._runtime.base.torch_private import node_number
 from .._runtime.comm import CollectiveEvent
+from .._runtime.data_parallel import original_of
 from .._runtime.dispatch import OpEvent
 from .._runtime.state import Rank, current
 from .observer import PlanWriter
@@ -40,7 +41,8 @@ class _Timer(PlanWriter):
 
     def computed(self, event: OpEvent) -> Op | None:
         seconds, op = self._own_seconds(event.began), super().computed(event)
-        self.parameters |= {id(t): t for t in event.inputs if isinstance(t, torch.nn.Parameter)}
+        read = [t if (weight := original_of(t)) is None else weight for t in event.inputs]
+        self.parameters |= {id(t): t for t in read if isinstance(t, torch.nn.Parameter)}
         if op:
             op.seconds = seconds
             for node in _nodes_made(event):

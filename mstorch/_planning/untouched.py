@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +12,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._runtime.base import Args, Kwargs
 from .._runtime.step import Reachable
+
+
+def own_copy(args: Args, kwargs: Kwargs, found: Reachable) -> tuple[Args, Kwargs]:
+    """The net may change what it is passed, such as a cache. Tensors and modules are shared."""
+    memo = {id(item): item for item in (*found.modules, *_shared_in([args, kwargs]))}
+
+    def own(value: object) -> object:
+        try:
+            return copy.deepcopy(value, memo)
+        except (TypeError, RuntimeError):  # It holds something like a lock or a file.
+            return value
+
+    return tuple(map(own, args)), {name: own(value) for name, value in kwargs.items()}
+
+
+def _shared_in(queue: list[object]) -> Iterator[object]:
+    seen = set()
+    for item in queue:
+        if id(item) in seen or inspect.isclass(item) or inspect.ismodule(item):
+            continue
+        seen.add(id(item))
+        if isinstance(item, (torch.Tensor, torch.nn.Module)):
+            yield item
+            continue
+        if isinstance(item, (tuple, list, dict)):
+            queue += item.values() if isinstance(item, dict) else item
+        queue += getattr(item, "__dict__", {}).values()
 
 
 @contextmanager

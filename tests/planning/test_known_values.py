@@ -201,6 +201,7 @@ def test_memory_and_bytes_of_sharded_cast_and_frozen_weights(options, frozen, me
         step(x)
         with ms.record() as real:
             step(x)
+        assert real.parameter_bytes_per_rank == planned.parameter_bytes_per_rank
         return planned.bytes_per_rank, real.bytes_per_rank, forward.memory_per_rank
 
     planned, real, found = ms.simulate(run, 4)[0]

@@ -231,6 +231,18 @@ def test_explain_shows_the_real_call_of_an_ordinary_batch(batch):
     assert sent(planned) == sent(real) and attention[0] == attention[1] != []
 
 
+def test_explain_leaves_a_cache_as_it_was():
+    model = llama(layers=1)
+
+    def run():
+        net = ms.parallelize(copy.deepcopy(model), model.tp_plan)
+        cache = net(IDS[:, :5]).past_key_values
+        ms.explain(net, IDS[:, 5:], past_key_values=cache)
+        return whole(net(IDS[:, 5:], past_key_values=cache).logits)
+
+    close(ms.simulate(run, 2)[0], model(IDS).logits[:, 5:])
+
+
 @pytest.mark.filterwarnings("error:.*without a search")
 def test_auto_meets_a_limit_on_a_padded_batch():
     model = llama(layers=1)
@@ -284,7 +296,7 @@ def test_vmap_may_read_a_sharded_mask():
     class Net(nn.Linear):
         def forward(self, x, ids):
             rows = torch.arange(len(ids), device=x.device)
-            return super().forward(x).sum() * torch.vmap(lambda row: ids * row)(rows)
+            return super().forward(x).sum() * torch.vmap(lambda row: (ids * row).add_(1))(rows)
 
     compare(lambda net: [net(X, IDS)], Net(6, 6), {}, 2, None)
     ms.set_auto_parallel_context(device_num=2)

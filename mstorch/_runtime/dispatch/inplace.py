@@ -23,6 +23,7 @@ from ..base import (
     user_line,
     with_tensors,
 )
+from ..base.torch_private import in_transform
 from ..data_parallel import check_writes, forget_gathered, read
 from ..redistribute import redistribution
 from ..state import Rank, current
@@ -256,6 +257,11 @@ def store(rank: Rank, view: Tensor, value: Tensor) -> None:
         _become(rank, view, value)
 
 
+def _unwrapped(targets: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The wrappers of `torch.func` have no storage."""
+    return [*map(torch.func.debug_unwrap, targets)]
+
+
 def before_write(rank: Rank, targets: Sequence[Tensor]) -> None:
     """Call this before changing tensors' shards in place."""
     if any(map(is_copy, targets)):
@@ -264,6 +270,7 @@ def before_write(rank: Rank, targets: Sequence[Tensor]) -> None:
             "not reach the view's base. Pass the base, or a clone()."
         )
     if rank.step:
+        targets = _unwrapped(targets) if in_transform() else targets
         check_writes(rank, targets)
         resolve_all(rank, DeferredOp)
         forget_gathered(rank, targets)
@@ -280,6 +287,7 @@ def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
             rank.mesh.updates += 1
             break
     copies = rank.caches[_Copies]
+    targets = _unwrapped(targets) if copies and in_transform() else targets
     for target in targets if copies else ():
         memory = target.untyped_storage() if target.layout is torch.strided else None
         for entry in copies.pop(memory, ()) if memory is not None else ():
