@@ -52,6 +52,15 @@ def filled(net, h, ids):
     return [small.tolist(), large.sum().item(), (ids > 2).type_as(h).mean(0)[:3].tolist()]
 
 
+def views_of_a_constant(net, h, ids):
+    base = torch.zeros(3, 6, dtype=torch.long)
+    column = base[:, 1]
+    base[0].fill_(2)
+    base[2].copy_(ids[:, 0])
+    base += 1
+    return [base.tolist(), column.tolist()]
+
+
 READS = {
     "a branch": lambda net, h, ids: [bool((ids >= 0).all()), bool((ids > 0).all())],
     "a sum": lambda net, h, ids: int((ids > 3).cumsum(-1)[:, -1].sum()),
@@ -65,6 +74,7 @@ READS = {
     "equality": lambda net, h, ids: [torch.equal(ids, ids.clone()), torch.equal(ids, ids * 2)],
     "writes": written_through_a_view,
     "fills": filled,
+    "a constant's views": views_of_a_constant,
 }
 
 

@@ -69,6 +69,12 @@ class Tape:
         self.waiting.append(_Entry(lambda _: make(), (), [value], ()))
         return value
 
+    def view(self, whole: Value, like: Tensor) -> Value:
+        """The part of a whole storage that `like` takes of its own."""
+        value, where = Value(whole.memory), (like.shape, like.stride(), like.storage_offset())
+        self.waiting.append(_Entry(lambda ts: ts[0].as_strided(*where), [whole], [value], ()))
+        return value
+
     def stand_in(self, tensor: Tensor) -> Value:
         """For an operand of which only the shape and type count."""
         shape, dtype = global_shape(tensor), tensor.dtype

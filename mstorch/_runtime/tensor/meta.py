@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base import Args, Function, Kwargs, ParallelError, map_tensors, tensors_in, user_line
+from ..base.torch_private import is_only_user_of_memory
 from ..state import Rank, current
 from .deferred_init import deferred_init_of
 from .known import Tape, Value, host_copy, with_values
@@ -28,6 +29,10 @@ _TAKE_FORM_OF_OTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 class Twins(dict[int, tuple[Tensor, Tensor]]):
     """By id: a tensor of the user's, which is held to keep that id, and the one in its place."""
+
+
+class _Rewritten(dict[object, tuple[Value, torch.dtype]]):
+    """By storage: all the elements of a small constant that has views and has been written."""
 
 
 def known_twin(rank: Rank, tensor: Tensor) -> Tensor:
@@ -54,8 +59,12 @@ def new_twin(rank: Rank, tensor: Tensor) -> Tensor:
         if type(known) is torch.nn.Parameter:
             like.__class__ = torch.nn.Parameter
         rank.caches[Twins][id(tensor)] = tensor, like
-        if _has_values(known):
+        if not _has_values(known):
+            return like
+        if (shared := rank.caches[_Rewritten].get(known.untyped_storage())) is None:
             tape.note(like, tape.source(partial(host_copy, known)))
+        elif shared[1] == known.dtype:
+            tape.note(like, tape.view(shared[0], known))
     return known_twin(rank, tensor)
 
 
@@ -120,6 +129,8 @@ def taped(
     tape, given = rank.caches[Tape], tensors_in(call[1:])
     if tape.running is not None:  # It is a part of another operator.
         return run()
+    for tensor in written:
+        _keep_views_in_step(rank, twin(rank, tensor))
     values = tape.running = _operand_values(rank, call[0], given)
     were_real = [not twin(rank, tensor).is_meta for tensor in given]
     try:
@@ -140,7 +151,23 @@ def twin(rank: Rank, tensor: Tensor) -> Tensor:
     if not rank.is_dry_run:
         return tensor
     known = known_twin(rank, tensor)
-    return known if known.is_meta or _is_constant(known) else new_twin(rank, tensor)
+    stays = known.is_meta or (_is_constant(known) and not _is_rewritten(rank, known))
+    return known if stays else new_twin(rank, tensor)
+
+
+def _is_rewritten(rank: Rank, tensor: Tensor) -> bool:
+    rewritten = rank.caches[_Rewritten]
+    return bool(rewritten) and _has_values(tensor) and tensor.untyped_storage() in rewritten
+
+
+def _keep_views_in_step(rank: Rank, target: Tensor) -> None:
+    """A write must reach a constant's base and views too, so from now on the tape has them all."""
+    if not _has_values(target) or role_of(target) is Role.HOST_COUNTER:
+        return
+    count = target.untyped_storage().nbytes() // target.itemsize
+    if count <= SMALL and not is_only_user_of_memory(target):
+        whole = Value(tensor=host_copy(target.as_strided((count,), (1,), 0)))
+        rank.caches[_Rewritten][target.untyped_storage()] = whole, target.dtype
 
 
 def operands(rank: Rank, tensors: Sequence[Tensor], inplace: bool, placed: bool) -> list[Tensor]:
