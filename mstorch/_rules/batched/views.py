@@ -13,3 +13,4 @@ _view("linalg.diagonal", "input: ~, offset, dim1=-2, dim2=-1 -> ~ _", Sample("a 
 _view("Tensor.unfold", "input: ~, dimension -> ~ _", _X, 1, 2, 1)
 _view("real imag resolve_conj resolve_neg", "input: ... -> ...", _COMPLEX)
 _view("view_as_real", "input: ... -> ... _", _COMPLEX)
+_view("view_as_complex", "input: ... _ -> ...", Sample("a b 2"))
