@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from importlib.util import find_spec
+from math import inf, prod, sqrt
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -44,6 +45,7 @@ class Found(NamedTuple):
     stored: Mapping[str, Layout]
     warning: str = ""
     from_file: frozenset[OpKey] = frozenset()
+    most_elements: float = inf  # of inputs with which it is sure to meet the memory limit
 
 
 class _Plans(WeakKeyDictionary[object, dict[object, Found]]):
@@ -151,7 +153,7 @@ def _following(rank: Rank, call: RootCall, variant: object) -> Iterator[PlanCurs
         known = rank.caches[_Plans].setdefault(call.owner, {})
     except TypeError:  # A built-in function has no weak references.
         known = {}
-    first = variant not in known
+    first = variant not in known or _has_outgrown(rank, call, known[variant])
     found = _agreed(rank, call, variant) if first else known[variant]
     saves = first and not rank.config.is_trial and path_for(rank.config.options, "save")
     with PlanWriter(rank).observing() if saves else nullcontext() as plan:
@@ -163,6 +165,27 @@ def _following(rank: Rank, call: RootCall, variant: object) -> Iterator[PlanCurs
             save_strategies(rank, rank, reachable(call.owner).tensors, plan)
         if found.warning:
             warnings.warn(found.warning, stacklevel=2)
+
+
+def _elements(call: RootCall) -> int:
+    with no_dispatch():
+        return sum(prod(global_shape(t)) for t in tensors_in((call.args, call.kwargs)))
+
+
+def _has_outgrown(rank: Rank, call: RootCall, found: Found) -> bool:
+    """Whether a call's inputs are so large that the plan may no longer meet the limit."""
+    if found.most_elements == inf:
+        return False
+    is_larger = _elements(call) > found.most_elements
+    if rank.config.dataset_strategy == "full_batch":
+        return is_larger
+    return rank.transport.all_gather_object(is_larger, why="compares its batch with the plan's")[0]
+
+
+def _taking(share: float, graph: Graph | None, call: RootCall, found: Found) -> Found:
+    """Only what backward keeps grows with the inputs: for attention, with their square."""
+    grows = share and graph and graph.backward
+    return found._replace(most_elements=_elements(call) / sqrt(min(share, 1))) if grows else found
 
 
 def _decides(rank: Rank) -> bool:
@@ -195,7 +218,10 @@ def _remembered(rank: Rank, call: RootCall, variant: object) -> Found:
     codes = tuple(function.__code__ for function in reached.functions)
     key = codes, tuple(map(id, reached.tensors.values())), len(tensors_in(inputs)), variant
     recent = rank.caches[_RecentPlans]
-    return recent.get(key) or recent.put(key, _find(rank, call))
+    found = recent.get(key)
+    if found is None or _elements(call) > found.most_elements:
+        found = recent.put(key, _find(rank, call))
+    return found
 
 
 def _find(rank: Rank, call: RootCall) -> Found:
@@ -206,8 +232,7 @@ def _find(rank: Rank, call: RootCall) -> Found:
         return loaded
 
     def without_search(graph: Graph | None, why: str) -> Found:
-        require_fit(graph, rank, why)
-        return loaded._replace(
+        return _taking(require_fit(graph, rank, why), graph, call, loaded)._replace(
             warning=f"The call at {user_line()} runs without a search for strategies, as in "
             f"semi_auto_parallel mode: {why}"
         )
@@ -221,12 +246,13 @@ def _find(rank: Rank, call: RootCall) -> Found:
     if not _decides(rank):
         return loaded
     if rank.world == 1 or not any(node.role is NodeRole.FREE for node in graph.nodes):
-        require_fit(graph, rank, "nothing is left for the search to shard.")
-        return loaded
+        share = require_fit(graph, rank, "nothing is left for the search to shard.")
+        return _taking(share, graph, call, loaded)
     if find_spec("scipy") is None:
         return without_search(graph, "the search needs SciPy. Install mstorch[search].")
-    choices, stored = search(graph, rank)
-    return Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
+    choices, stored, share = search(graph, rank)
+    found = Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
+    return _taking(share, graph, call, found)
 
 
 def _load(rank: Rank, owner: object, path: str) -> Found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -101,15 +101,18 @@ def _smallest(programs: list[Program]) -> dict[Kind, Option] | None:
         ) from None
 
 
-def require_fit(graph: Graph | None, rank: Rank, why: str) -> None:
-    """With no search, a call must meet the limit as it was traced. `why` is a sentence."""
+def require_fit(graph: Graph | None, rank: Rank, why: str) -> float:
+    """With no search, a call must meet the limit as it was traced. Returns the share that it takes.
+
+    `why` is a sentence.
+    """
     if not (limit := memory_limit(rank.context.settings)):
-        return
+        return 0.0
     problem = "cannot be held to"
     if graph:
         prices = Prices(graph, machine_of(rank.context.settings))
         if (needed := prices.total({node: node.traced for node in graph.nodes}).memory) <= limit:
-            return
+            return needed / limit
         problem = f"needs {amount(needed)} ({needed:.0f} bytes), and cannot be brought within"
     raise StrategyError(
         f"The call at {user_line()} {problem} the limit of {amount(limit)} on each rank: {why} "
@@ -117,11 +120,14 @@ def require_fit(graph: Graph | None, rank: Rank, why: str) -> None:
     )
 
 
-def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Layout]]:
-    """A choice for each free operator, and a layout for each free parameter.
+class Searched(NamedTuple):
+    choices: dict[OpKey, Choice]  # for each free operator
+    stored: dict[str, Layout]  # for each free parameter
+    share: float  # of the user's limit that the plan takes, or 0 if there is none
 
-    If the user has set no limit, the plan fits in the GPU or else is as small as can be.
-    """
+
+def search(graph: Graph, rank: Rank) -> Searched:
+    """If the user has set no limit, the plan fits in the GPU or else is as small as can be."""
     prices, limit = (
         Prices(graph, machine_of(rank.context.settings)),
         memory_limit(rank.context.settings),
@@ -132,8 +138,7 @@ def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Lay
     fitting = _quickest(programs, limit or _device_memory(rank.device))
     plan = fitting or _smallest(programs)
     if plan is None:
-        require_fit(graph, rank, "the search has found no plan.")
-        return {}, {}
+        return Searched({}, {}, require_fit(graph, rank, "the search has found no plan."))
     best = {node: plan[kind] for node, kind in candidates.kind_of.items()}
     needed = prices.total({node: option.layouts for node, option in best.items()}).memory
     if limit and needed > limit and not fitting:
@@ -144,4 +149,4 @@ def search(graph: Graph, rank: Rank) -> tuple[dict[OpKey, Choice], dict[str, Lay
             "more devices or a smaller batch, or recompute."
         )
     choices = {node.key: o.choice for node, o in best.items() if node.key and o.choice}
-    return choices, _stored(graph, best)
+    return Searched(choices, _stored(graph, best), needed / limit if limit else 0.0)

@@ -180,6 +180,22 @@ def test_a_limit_that_comes_after_the_first_call_counts(world):
     ms.simulate(run, world)
 
 
+@pytest.mark.parametrize("batches", ["full_batch", "data_parallel"])
+def test_a_later_batch_that_is_larger_must_meet_the_limit_too(batches):
+    model = Net(lambda net, x: net.fc(x).tanh().mean(), 64)
+
+    def run():
+        ms.set_auto_parallel_context(dataset_strategy=batches)
+        set_cost_model_context(device_memory_capacity=2**17)
+        net, seed = ms.parallelize(copy.deepcopy(model), "auto"), batches != "full_batch"
+        for rows in (4, 64, 2):
+            net(torch.tensor(normal(rows, 64, seed=seed * current().index))).backward()
+        with pytest.raises(ms.StrategyError, match=r"fits in 128\.0 KiB"):
+            net(torch.tensor(normal(2048, 64)))
+
+    ms.simulate(run, 2)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(64, 256, bias=False), nn.Linear(256, 64, bias=False))
 
