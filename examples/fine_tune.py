@@ -75,6 +75,7 @@ def main(arguments: list[str] | None = None) -> None:
         save_steps=options.save_steps,
         save_total_limit=2,
         disable_tqdm=True,
+        use_cpu=not torch.cuda.is_available(),
     )
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = hf.Trainer(model, args, default_data_collator, data, processing_class=tokenizer)

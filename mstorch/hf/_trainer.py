@@ -116,8 +116,8 @@ class Trainer(transformers.Trainer):
             super()._move_model_to_device(model, device)
 
     def get_tp_size(self) -> int:
-        """How many ranks share a batch, which is what the base class means by it."""
-        return self._batches.sharing
+        """All ranks, so that the base class does not multiply the loss by the replicas."""
+        return self.accelerator.num_processes
 
     def get_total_train_batch_size(self, args: Any) -> int:
         replicas = 1 if self.accelerator.split_batches else self._batches.replicas
@@ -143,12 +143,19 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(*args, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: Any, device: torch.device) -> Any:
-        """The base class divides by the ranks that share a batch, but `gather` counts it once."""
+        """The mean number of labels in the different batches, whose gradients are averaged.
+
+        The base class passes their total and multiplies the loss instead. That is too much for the
+        many models that accept the number and ignore it, such as classifiers and T5.
+        """
         count = super()._get_num_items_in_batch(batch_samples, device)
-        return (count * self.get_tp_size()).round() if isinstance(count, Tensor) else count
+        if not isinstance(count, Tensor):
+            return count
+        batches = self._batches.count if self.args.average_tokens_across_devices else 1
+        return (count * self.get_tp_size()).round() / batches
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        return super().floating_point_ops(inputs) / self.get_tp_size()
+        return super().floating_point_ops(inputs) / self._batches.sharing
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         return plain(super().training_step(*args, **kwargs))

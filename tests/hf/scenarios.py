@@ -147,30 +147,28 @@ def training(setup, lora=False, then=None):
     return [logged(made), *found]
 
 
-def classifying(setup):
-    """A new head, a last batch that is short, grouped lengths and activation checkpointing."""
-    data = [{**row, "label": i % 3} for i, row in enumerate(rows(11))]
+def classifying(setup, count, **options):
+    """A new head, whose loss ignores the number of labels that the trainer passes."""
+    data = [{**row, "label": i % 3} for i, row in enumerate(rows(count))]
 
     def collate(items):
         return padded(items) | {"labels": torch.tensor([item["label"] for item in items])}
 
-    args = setup.arguments(
-        num_train_epochs=1,
-        train_sampling_strategy="group_by_length",
-        activation_checkpointing=True,
-        include_num_input_tokens_seen="non_padding",
-        label_smoothing_factor=0.1,
-        optim="adafactor",
-    )
     trainer = setup.tool("Trainer")(
-        args=args,
+        args=setup.arguments(
+            num_train_epochs=1,
+            logging_steps=2,
+            include_num_input_tokens_seen="non_padding",
+            **options,
+        ),
         data_collator=collate,
         train_dataset=data,
         model_init=lambda: setup.model(T.AutoModelForSequenceClassification, num_labels=3),
     )
     result = trainer.train()
-    trainer.evaluate(data[:7])
-    return [logged(trainer), result.training_loss, trainer.state.total_flos / 1e6]
+    trainer.evaluate(data[4:])
+    trainer.save_model(setup.folder / "result")
+    return [logged(trainer), result.training_loss]
 
 
 def loop(setup):
@@ -208,13 +206,20 @@ GLOBAL = {"tp_size": 2, "fsdp_size": 2}, 2
 LOCAL = {"tp_size": 2, "fsdp_size": 2, "local_batches": True}, 2
 LIKE_DDP = {"tp_size": 1, "local_batches": True}, 4
 ONLY_TP = {}, 1
+UNUSUAL = {
+    "train_sampling_strategy": "group_by_length",
+    "activation_checkpointing": True,
+    "label_smoothing_factor": 0.1,
+    "optim": "adafactor",
+}
 # A name, the program, its options, its sizes, and those that it is resumed on.
 CASES = [
     ("full", training, {}, GLOBAL, LIKE_DDP),
     ("full_local", training, {}, LOCAL, ONLY_TP),
     ("lora", training, {"lora": True}, GLOBAL, GLOBAL),
     ("lora_local", training, {"lora": True}, LOCAL, LOCAL),
-    ("classes", classifying, {}, GLOBAL, None),
+    ("classes", classifying, {"count": 11, **UNUSUAL}, GLOBAL, None),  # The last batch is short.
+    ("classes_local", classifying, {"count": 12}, LOCAL, None),
     ("loop", loop, {}, ({"tp_size": 2}, 2), None),
     ("loop_local", loop, {}, LOCAL, None),
 ]

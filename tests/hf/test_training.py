@@ -66,8 +66,7 @@ def test_in_real_processes(root, capsys):
         want = program(scenarios.Setup(root, name), **options)
         for got in ranks:
             close(got[name], want, rtol=1e-3, atol=1e-4)
-        if name != "classes":
-            same_files(root / f"{name}_many/result", root / f"{name}_one/result")
+        same_files(root / f"{name}_many/result", root / f"{name}_one/result")
     setup = scenarios.Setup(root, "bfloat16")
     trainer = T.Trainer(
         setup.model(), setup.arguments(max_steps=1), scenarios.padded, scenarios.rows(4)

@@ -43,9 +43,8 @@ def in_bfloat16(setup):
 
 root, results = Path(sys.argv[1]), {}
 for name, program, options, sizes, later in CASES:
-    if name in sys.argv[2:] or not sys.argv[2:]:
-        more = {"then": Setup(root, name, *later)} if later else {}
-        results[name] = program(Setup(root, name, *sizes), **options, **more)
+    more = {"then": Setup(root, name, *later)} if later else {}
+    results[name] = program(Setup(root, name, *sizes), **options, **more)
 refusals(Setup(root, "refused", *GLOBAL))
 results["bfloat16"] = in_bfloat16(Setup(root, "bfloat16", *GLOBAL))
 (root / f"rank{get_rank()}.json").write_text(json.dumps(results))
