@@ -1,6 +1,6 @@
 """Fine-tune a Hugging Face language model with `Trainer`. No rank ever holds all of its weights.
 
-    pip install 'mstorch[hf]'
+    pip install ".[hf]"
     mstorch run -n 4 examples/fine_tune.py --tp-size 2 --fsdp-size 2 [--lora] [--text FILE]
 
 The same command goes on from the last checkpoint of a job that was killed. Run with plain `python`

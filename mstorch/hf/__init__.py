@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if _absent := [name for name in ("transformers", "accelerate") if find_spec(name) is None]:
-    raise ImportError(f"mstorch.hf needs {' and '.join(_absent)}: pip install 'mstorch[hf]'.")
+    raise ImportError(f"mstorch.hf needs {' and '.join(_absent)}: pip install {' '.join(_absent)}")
 
 from ._accelerator import Accelerator
 from ._load import from_pretrained

@@ -6,7 +6,6 @@ the meta device in which each weight knows where its values are, and new heads h
 
 from __future__ import annotations
 
-import copy
 import inspect
 import os
 import warnings
@@ -20,9 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
+from transformers.modeling_utils import load_state_dict
 
 from .._runtime.base import ParallelError, no_dispatch, user_line
 from .._runtime.state import Rank
@@ -30,9 +27,10 @@ from ..checkpoint._files import read_file
 from ..checkpoint._live import assign
 from ..checkpoint._named import some
 from ..checkpoint._participants import Participants
+from ..checkpoint._pretrained_keys import entries, with_model_keys
 from ..checkpoint._state import connected
 from ..checkpoint._stored import CheckpointError, StoredTensor
-from ..checkpoint._unread import Unread, in_memory, unread
+from ..checkpoint._unread import Unread, in_memory
 from ..parallel import parallelize
 
 _SOURCE = "_mstorch_source"  # the attribute of a meta weight that says where its values are
@@ -154,16 +152,6 @@ def _intercept_loading() -> None:
     PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[assignment]
 
 
-class _Entry:
-    """An entry of a checkpoint, which transformers opens with `[...]`."""
-
-    def __init__(self, name: str, stored: StoredTensor) -> None:
-        self.name, self.stored = name, stored
-
-    def __getitem__(self, _: object) -> Tensor:
-        return self.stored.read() if self.name.endswith("_extra_state") else unread(self.stored)
-
-
 def _opened(files: Sequence[str | Path]) -> dict[str, Any]:
     """Safetensors are read without mmap, whose pages would count as this rank's memory."""
     found: dict[str, Any] = {}
@@ -172,7 +160,7 @@ def _opened(files: Sequence[str | Path]) -> dict[str, Any]:
             found |= read_file(file)
         else:
             found |= {name: in_memory(value) for name, value in load_state_dict(file).items()}
-    return {name: _Entry(name, s) for name, s in found.items() if isinstance(s, StoredTensor)}
+    return entries(found)
 
 
 def _note_sources(model: nn.Module) -> None:
@@ -208,30 +196,12 @@ def _compare_tied(model: Any, missing: set[str]) -> None:
             )
 
 
-def _skeleton(model: Any, state: Mapping[str, Tensor]) -> Any:
-    """A stand-in that transformers may load into: the model's names and shapes, and no data."""
-    root: Any = nn.Module()
-    root.config, root.base_model_prefix = model.config, model.base_model_prefix
-    for name, tensor in state.items():
-        *path, leaf = name.split(".")
-        module = root
-        for part in path:
-            if not hasattr(module, part):
-                module.add_module(part, nn.Module())
-            module = getattr(module, part)
-        twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        module.register_parameter(leaf, nn.Parameter(twin, False))
-    return root
-
-
 def load_weights(model: nn.Module, folder: str) -> None:
     """Fill a parallelized model's shards from what its `save_pretrained` wrote."""
     ranks, state = Participants(connected(), "Loading", folder), model.state_dict(keep_vars=True)
 
     def find() -> list[tuple[Tensor, StoredTensor]]:
-        found = {k: v for k, v in read_file(folder).items() if isinstance(v, StoredTensor)}
-        if isinstance(model, PreTrainedModel):
-            found = _converted(model, state, found)
+        found = with_model_keys(model, read_file(folder))
         fitting = [k for k in state if k in found and found[k].shape == tuple(state[k].shape)]
         sources = {id(state[name]): (state[name], found[name]) for name in fitting}
         spared = getattr(model, "_keys_to_ignore_on_save", None) or ()
@@ -242,15 +212,3 @@ def load_weights(model: nn.Module, folder: str) -> None:
         return list(sources.values())
 
     ranks.together(partial(_fill, ranks.rank, ranks.together(find)))
-
-
-def _converted(
-    model: Any, state: Mapping[str, Tensor], found: Mapping[str, StoredTensor]
-) -> dict[str, StoredTensor]:
-    """A checkpoint's tensors under the model's names. It was saved as the model had been loaded."""
-    skeleton, used = _skeleton(model, state), getattr(model, "_weight_conversions", None)
-    mapping: Any = copy.deepcopy(used) or get_model_conversion_mapping(model)
-    entries = {name: _Entry(name, stored) for name, stored in found.items()}
-    options = LoadStateDictConfig(weight_mapping=mapping)
-    convert_and_load_state_dict_in_model(skeleton, entries, options)
-    return {name: t.stored for name, t in skeleton.named_parameters() if isinstance(t, Unread)}

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as registration
 
-from .._runtime.base import ParallelError, user_line
-from .._runtime.base.frames import frames, receiver
+from .._runtime.base import ParallelError, frames, receiver, user_line
 from .._runtime.base.torch_private import OLD_BACKWARD_HOOK_CHECK, is_wrapped
 from .._runtime.data_parallel import refuse_wrapper
 from .._runtime.state import current
@@ -97,9 +96,9 @@ def _refuse_stock_tools() -> None:
         tool = _TOOLS.get((frame.f_globals.get("__name__"), frame.f_code.co_name))
         if tool and not hasattr(receiver(frame), "takes_parallelized_models"):
             raise ParallelError(
-                f"{type(receiver(frame)).__name__} at {user_line()} cannot wrap a model that "
-                "mstorch runs in parallel: it would mix the ranks' batches and shards. Use "
-                f"mstorch.hf.{tool}, which takes the same arguments and follows the model's "
+                f"{type(receiver(frame)).__name__} at {user_line(frame.f_back)} cannot wrap a "
+                "model that mstorch runs in parallel: it would mix the ranks' batches and shards. "
+                f"Use mstorch.hf.{tool}, which takes the same arguments and follows the model's "
                 "tp_size and fsdp_size."
             )
 

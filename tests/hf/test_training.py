@@ -48,7 +48,7 @@ def test_one_process_resumes_to_the_stock_trainer_s_results(root):
 )
 def test_arguments_that_cannot_be_honoured_are_refused_by_name(option, root):
     setup = scenarios.Setup(root, "refused", {})
-    with pytest.raises(ms.ParallelError, match=rf"cannot honour {next(iter(option))}"):
+    with pytest.raises(ms.ParallelError, match=rf"training.py:\d+ cannot honour {next(iter(option))}"):
         hf.Trainer(setup.model(), setup.arguments(**option))
 
 
@@ -79,3 +79,12 @@ def test_in_real_processes(root, capsys):
     got, want = ([*map(float, re.search("losses: (.*)", text)[1].split())] for text in texts)
     close(got, want, atol=2e-4)
     same_files(root / "example_many", root / "example_one")
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif("torch.cuda.device_count() < 2")
+def test_on_gpus(root):
+    printed = launch(2, PROGRAMS / "hugging_face_on_gpus.py", root).stdout
+    want = scenarios.training(scenarios.Setup(root, "full"))
+    close(json.loads(re.search("results: (.*)", printed)[1]), want, rtol=1e-3, atol=1e-4)
+    same_files(root / "full_many/result", root / "full_one/result")
