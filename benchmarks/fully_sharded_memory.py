@@ -2,9 +2,9 @@
 
     python benchmarks/fully_sharded_memory.py [--ranks 4] [--width 768] [--layers 8] [--frozen]
 
-Each contender is a job of its own. FSDP2 is built on the meta device, and loads and saves its shards
-with torch.distributed.checkpoint, which is the least memory that it can do with. The figure is the
-largest growth of any rank's resident memory after its imports.
+Each contender is a job of its own. FSDP2 is built on the meta device, and loads and saves only its
+shards, with torch.distributed.checkpoint. The figure is the largest growth of any rank's resident
+memory after its imports.
 """
 
 from __future__ import annotations
@@ -104,7 +104,8 @@ def main() -> None:
         dcp.save(model.state_dict(), checkpoint_id=Path(folder, "shards"), no_dist=True)
         run = [sys.executable, "-m", "mstorch", "run", "-n", str(options.ranks), *sys.argv]
         for name in CONTENDERS:
-            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+            # Otherwise glibc keeps freed tensors, and the peak measures its fragmentation.
+            environment = {**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
             subprocess.run([*run, "--job", name, folder], check=True, env=environment)
 
 

@@ -1,6 +1,11 @@
 """Tensors, parameters, data types and initializers."""
 
-from . import api, dtype, initializer
+from . import (
+    _torch_parameter,  # noqa: F401  It tells the engine how to adopt parameters.
+    api,
+    dtype,
+    initializer,
+)
 from ._decorators import JitConfig, jit, jit_class, lazy_inline, mutable, recompute
 from .parameter import Parameter, ParameterTuple
 from .seed import get_seed, manual_seed, set_seed

@@ -24,16 +24,15 @@ from .._runtime.base import (
     no_dispatch,
     user_line,
 )
-from .._runtime.base.torch_private import module_tables, never_compile, offer_list_kernels
+from .._runtime.base.torch_private import module_tables, never_compile
 from .._runtime.data_parallel import no_sync, refuse_wrapper, working_copy
 from .._runtime.dispatch import resolved
 from .._runtime.state import Rank, current
 from .._runtime.step import bring, root_call, world_of
 from .._runtime.tensor import ShardedTensor, consistency, held_layout, is_sharded, layout_of, tag
 from .._sharding.layout import Layout
-from ..common import _optimizer_state
+from ..common._torch_parameter import expect_torch_optimizers, make_ours
 from . import _guards, _in_use, _state
-from ._parameters import TorchParameter, make_ours
 from ._sizes import Storage
 
 Layouts = list[tuple[Any, Layout | None]]  # parameters, each with its layout if that is known
@@ -71,8 +70,7 @@ class Forward:
 
     def announce(self) -> None:
         bring(self.module, rename(self.options))
-        offer_list_kernels(TorchParameter, ShardedTensor.result_class)
-        _optimizer_state.watch_all_optimizers()
+        expect_torch_optimizers()
         _guards.watch_registrations()
 
     def layouts(self, world: int) -> Layouts:

@@ -12,10 +12,10 @@ from .._runtime.base.torch_private import has_multi_grad_hook
 from .._runtime.state import Rank, current, position, require_world
 from .._runtime.step import reachable, root_call
 from .._runtime.tensor import ShardedTensor, consistency, is_sharded
+from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _guards, _state
 from ._forward import Forward, Generate, Layouts
 from ._local_batches import LocalBatches
-from ._parameters import TorchParameter, make_ours, names_in
 from ._planned import Planned
 from ._sizes import Storage, check_flag, checked_tp_size
 from ._styles import Style, resolve

@@ -14,10 +14,10 @@ from .._runtime.state import Rank, current
 from .._runtime.step import shard_batch
 from .._runtime.tensor import Role, ShardedTensor, dtensor, global_shape, layout_of, meta
 from .._sharding.layout import Cut, Layout
+from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _hooks
 from ._forward import Forward, Layouts
 from ._fully_sharded import WeightSharding, bucket_bytes
-from ._parameters import TorchParameter, make_ours, names_in
 from ._sizes import Storage
 from ._styles import Style, copy_axes, group_size, is_table, target_of, weight_specs
 

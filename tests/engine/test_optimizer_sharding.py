@@ -100,6 +100,23 @@ def test_small_frozen_and_exempt_parameters_stay_and_odd_ones_are_sharded():
     matches(run, [[4, 1], [1, 1], [1, 1], [1, 1]], 4, enable_parallel_optimizer=True)
 
 
+def test_a_plain_modules_weights_are_sharded_too():
+    def run():
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(8, 12).to(Tensor(0).device)
+        net = Fn(lambda s, x: s.layer(x).square().mean(), layer=layer)
+        optimizer = torch.optim.Adam(net.parameters(), 0.1)
+        for seed in range(2):
+            net(Tensor(normal(8, 8, seed=seed))).backward()
+            optimizer.step()
+        moment = optimizer.state[layer.weight]["exp_avg"]
+        assert ms.communication.get_group_size() == 1 or moment.to_local().shape == (3, 8)
+        return layer.weight, layer.bias
+
+    (want,) = on_ranks(run, 1, "stand_alone")
+    matches(run, want, 4, **sharded())
+
+
 def deep_step(micro=0):
     net = nn.SequentialCell([nn.Dense(8, 8, activation="tanh") for _ in range(12)])
     loss = nn.WithLossCell(net, nn.MSELoss())

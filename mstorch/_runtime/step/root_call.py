@@ -208,14 +208,24 @@ def without_values(found: Reachable) -> ParallelError:
     )
 
 
+def _adopt_large_parameters(rank: Rank, found: Reachable) -> None:
+    """Optimizer sharding is for a torch Module's own too. Their first use then divides them."""
+    for name, tensor in found.tensors.items() if rank.config.shards_optimizer else ():
+        is_torchs = type(tensor) is torch.nn.Parameter and tensor.requires_grad
+        if is_torchs and rank.world > 1 and tensor.nbytes >= rank.config.zero_least_bytes:
+            ShardedTensor.adopt_parameter(tensor, name)
+
+
 def _first_checks(rank: Rank, owner: object) -> bool:
     """Returns whether the net has a strategy."""
     found = reachable(owner)
     if rank.is_dry_run:
+        _adopt_large_parameters(rank, found)
         return found.has_strategy
     if any(tensor.is_meta for tensor in found.tensors.values()):
         raise without_values(found)
     check_values(rank, found)
+    _adopt_large_parameters(rank, found)
     move_to_device(rank, found, may_shard=True)
     return any(agree(rank.transport, "starts a net's first call", found.has_strategy))
 

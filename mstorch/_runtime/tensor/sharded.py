@@ -6,6 +6,7 @@ Everything in the engine runs with dispatch off, where a tensor is just its shar
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -75,6 +76,7 @@ class ShardedTensor(Tensor):
 
     classes: ClassVar[set[type]] = set()
     result_class: ClassVar[type[ShardedTensor]]  # the subclass that has `result=True`
+    adopt_parameter: ClassVar[Callable[[Tensor, str], None]]  # makes torch's own one of ours
 
     name: str | None  # a parameter's
     _layout: Layout | None = None
