@@ -22,21 +22,21 @@ from .._runtime.state import Rank, current
 from ..checkpoint._state import connected
 from ..parallel import full_state_dict
 from ..parallel._forward import forward_of
-from ._batches import Batches, Counted, adapted, batches_of, program_line
+from ._batches import Batches, Counted, adapted, batches_of, call_site
 
 _PLUGINS = "fsdp_plugin deepspeed_plugin deepspeed_plugins megatron_lm_plugin parallelism_config"
 _STATE = "mstorch"  # the subfolder of `save_state` that has the models and the optimizers
 
 
 def refusal(tool: str, option: str, advice: str) -> ParallelError:
-    return ParallelError(f"mstorch.hf.{tool} at {program_line()} cannot honour {option}. {advice}")
+    return ParallelError(f"mstorch.hf.{tool} at {call_site()} cannot honour {option}. {advice}")
 
 
 def in_processes(tool: str) -> Rank:
     rank = connected()
     if rank.world > 1 and not rank.mesh.is_process:
         raise ParallelError(
-            f"mstorch.hf.{tool} at {program_line()} cannot run in simulated ranks, since accelerate "
+            f"mstorch.hf.{tool} at {call_site()} cannot run in simulated ranks, since accelerate "
             "has one state for each process. Start the program with `mstorch run -n N`."
         )
     return rank
@@ -86,7 +86,7 @@ class Accelerator(accelerate.Accelerator):
             raise refusal("Accelerator", f"a launch with {kind}", "Use `mstorch run` or torchrun.")
         if self.num_processes != world:
             raise ParallelError(
-                f"At {program_line()}, accelerate counts {self.num_processes} processes and mstorch "
+                f"At {call_site()}, accelerate counts {self.num_processes} processes and mstorch "
                 f"{world}. On CPUs, give cpu=True to whatever uses accelerate first."
             )
         if self.dispatch_batches and world > 1:
@@ -97,7 +97,7 @@ class Accelerator(accelerate.Accelerator):
         if (batches := batches_of(model)) is None:
             if self.num_processes > 1 and any(p.requires_grad for p in model.parameters()):
                 raise ParallelError(
-                    f"The {type(model).__name__} at {program_line()} has not been parallelized. Load "
+                    f"The {type(model).__name__} at {call_site()} has not been parallelized. Load "
                     "it with mstorch.hf.from_pretrained, or give it to mstorch.parallelize, with "
                     "an empty plan for data parallelism."
                 )
@@ -105,7 +105,7 @@ class Accelerator(accelerate.Accelerator):
             self._batches = batches
         elif batches.sharing != self._batches.sharing:
             raise ParallelError(
-                f"The models prepared at {program_line()} need different batches on one rank. Give "
+                f"The models prepared at {call_site()} need different batches on one rank. Give "
                 "them the same local_batches and tp_size."
             )
 
@@ -113,7 +113,7 @@ class Accelerator(accelerate.Accelerator):
     def _division(self) -> Batches:
         if self._batches is None and self.num_processes > 1:
             raise ParallelError(
-                f"The call at {program_line()} depends on which ranks share a batch, which only the "
+                f"The call at {call_site()} depends on which ranks share a batch, which only the "
                 "model knows. Give the parallelized model to `prepare` first, or in the same call."
             )
         return self._batches or Batches()

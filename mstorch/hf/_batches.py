@@ -20,7 +20,7 @@ from ..parallel._planned import Planned
 from ..parallel._styles import group_size
 
 
-def program_line() -> str:
+def call_site() -> str:
     """Like `user_line`, but outside transformers' trainer too."""
     outside = (
         f for f in frames() if package_of(f) not in ("mstorch", "accelerate", "transformers")
@@ -53,7 +53,7 @@ def batches_of(model: nn.Module) -> Batches | None:
     options = rank.config.options
     if options.get("dataset_strategy", "full_batch") != "full_batch" and rank.world > 1:
         raise ParallelError(
-            f"The context at {program_line()} has a dataset_strategy, but mstorch.hf divides the data "
+            f"The context at {call_site()} has a dataset_strategy, but mstorch.hf divides the data "
             "itself. Leave it out. For a batch per replica, give parallelize local_batches=True."
         )
     return Batches(0, 1, rank.world // size, rank.world)
@@ -105,7 +105,7 @@ def adapted(loader: DataLoader[Any], batches: Batches, is_split: bool) -> DataLo
     own, sampler = vars(loader), loader.batch_sampler  # A loader refuses to have these set.
     if batches.sharing > 1 and loader.num_workers and not getattr(loader, "in_order", True):
         raise ParallelError(
-            f"The loader at {program_line()} has in_order=False, but ranks that share a batch must "
+            f"The loader at {call_site()} has in_order=False, but ranks that share a batch must "
             "get their batches in one order."
         )
     if isinstance(seed := loader.worker_init_fn, partial) and "rank" in seed.keywords:
@@ -121,7 +121,7 @@ def adapted(loader: DataLoader[Any], batches: Batches, is_split: bool) -> DataLo
         own["batch_sampler"] = _Joined(sampler, joined)
     else:
         raise ParallelError(
-            f"The loader at {program_line()} has batch_size=None, so the {joined} replicas' batches "
+            f"The loader at {call_site()} has batch_size=None, so the {joined} replicas' batches "
             "cannot be joined. Set split_batches=True if each is for all replicas, or give "
             "parallelize local_batches=True."
         )

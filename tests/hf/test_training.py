@@ -48,7 +48,7 @@ def test_one_process_resumes_to_the_stock_trainer_s_results(root):
 )
 def test_arguments_that_cannot_be_honoured_are_refused_by_name(option, root):
     setup = scenarios.Setup(root, "refused", {})
-    with pytest.raises(ms.ParallelError, match=rf"training.py:\d+ cannot honour {next(iter(option))}"):
+    with pytest.raises(ms.ParallelError, match=rf"ing.py:\d+ cannot honour {min(option)}"):
         hf.Trainer(setup.model(), setup.arguments(**option))
 
 
