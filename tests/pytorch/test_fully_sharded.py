@@ -149,6 +149,25 @@ def test_compute_dtype(plan, options, local):
         close(got, want, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_under_autocast_a_product_gathers_the_narrow_type_and_keeps_no_weight(frozen):
+    def program(model):
+        shapes, x = [], torch.tensor(normal(4, 8)).to(model.weight.device).requires_grad_()
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda t: shapes.append(t.numel()) or t, lambda t: t
+        )
+        with torch.autocast(x.device.type, torch.bfloat16), hooks, ms.record() as plan:
+            out = model(x)
+        out.float().square().sum().backward()
+        if plan.collectives:
+            assert plan.bytes_per_rank == 12 * 8 // 2 * 2 and 12 * 8 not in shapes
+        return [t.grad for t in (x, model.weight) if t.requires_grad]
+
+    model = nn.Linear(8, 12, bias=False).requires_grad_(not frozen)
+    got = on_ranks(program, model, 2, fsdp_size=2)
+    close(got, [program(model)] * 2, rtol=0.02, atol=0.03)
+
+
 def test_compute_dtype_casts_inputs_and_leaves_batch_norm_its_type():
     model = nn.Sequential(nn.Conv1d(3, 4, 2), nn.BatchNorm1d(4), nn.Conv1d(4, 2, 1))
     x = torch.randn(6, 3, 5)

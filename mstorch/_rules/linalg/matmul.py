@@ -142,7 +142,7 @@ def _local(
             facts = transpose_b, back if isinstance(back, InputSum) else None, use
             return _product(input, other if use else ctx.read(1, other), facts)
     if second.forward or second.backward:
-        other = ctx.read(1, other)
+        other = ctx.read(1, ctx.autocast(1, other))
     return matmul(input, other, transpose_a, transpose_b)
 
 

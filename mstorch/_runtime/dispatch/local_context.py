@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Axes, Box, Layout, Shape, merged, unordered
 from ..._sharding.signature import Signature
 from ..base import IndexRangeError, user_line
-from ..base.torch_private import assert_async, in_backward
-from ..data_parallel import Use, mirrored_use, read
+from ..base.torch_private import assert_async, autocast_enabled, in_backward
+from ..data_parallel import Use, mirrored_use, original_of, read, working_copy
 from ..redistribute import Peers, Redistribution, linear, unchanged
 from ..state import Rank
-from ..tensor import consistency
+from ..tensor import ShardedTensor, consistency
 
 Factors = Iterable[str] | None  # None stands for the signature's custom ones
 
@@ -54,6 +55,21 @@ class LocalContext:
     def read(self, input: int, x: Tensor) -> Tensor:
         """The shard of an input that the rule `reads_itself`."""
         return read(self.redistributions[input], x, self.fills_all_ranks)
+
+    def autocast(self, input: int, x: Tensor) -> Tensor:
+        """For an operator that autocast narrows: a weight is cast before it is gathered.
+
+        That halves the bytes, and autograd would keep a cast of the gathered weight to the end.
+        """
+        if not (self.redistributions[input].unshards and autocast_enabled()):
+            return x
+        kind = self.rank.device.type if x.is_meta else x.device.type
+        is_weight = getattr(x, "_is_param", False) or original_of(x) is not None
+        if not (is_weight and x.dtype == torch.float32 and torch.is_autocast_enabled(kind)):
+            return x
+        weight = x if (original := original_of(x)) is None else original
+        assert isinstance(weight, ShardedTensor)
+        return working_copy(self.rank, weight, torch.get_autocast_dtype(kind))
 
     @cached_property
     def fills_all_ranks(self) -> bool:
