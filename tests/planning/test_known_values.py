@@ -68,6 +68,7 @@ READS = {
     "a buffer": lambda net, h, ids: net.table[ids * 500].sum(1).tolist(),
     "a size": lambda net, h, ids: [h[ids > 4].shape, h[:, : ids.max()].shape, ids.unique().shape],
     "a new size": lambda net, h, ids: torch.arange(ids.max(), device=h.device).sum().item(),
+    "an index": lambda net, h, ids: [ids[:, ids.max()].tolist(), h[:, h.argmax() % 9].shape],
     "repeats": lambda net, h, ids: h.repeat_interleave(ids[:, 0], 0).shape,
     "an array": lambda net, h, ids: np.asarray(ids.cpu()[:, :3]).tolist(),
     "only a shape": lambda net, h, ids: torch.ones_like(h).sum().item(),

@@ -262,11 +262,12 @@ def test_auto_meets_a_limit_on_a_padded_batch():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_static_cache_is_sharded_by_head(mode):
     model, how = llama(layers=1).eval(), {"max_new_tokens": 3, "return_dict_in_generate": True}
+    static = {"cache_implementation": "static", "disable_compile": True}
 
     def run():
         net = ms.parallelize(copy.deepcopy(model), model.tp_plan, 2)
         with mode(), ms.record() as plan:
-            out = net.generate(IDS, attention_mask=MASK, cache_implementation="static", **how)
+            out = net.generate(IDS, attention_mask=MASK, **static, **how)
         layer = out.past_key_values.layers[0]
         assert layer.keys.sharding.counts == layer.values.sharding.counts == (2, 2, 1, 1)
         assert not [c for c in plan.collectives if c.source.startswith("cache_utils")]
@@ -279,7 +280,7 @@ def test_the_static_cache_is_sharded_by_head(mode):
 def test_a_new_tensor_with_a_view_is_not_sharded_by_a_write():
     class Net(nn.Linear):
         def forward(self, x):
-            lone, viewed = torch.zeros(4, 7, 6), torch.zeros(4, 7, 6)
+            lone, viewed = x.new_zeros(4, 7, 6), torch.zeros(4, 7, 6, device=x.device)
             view = viewed[1:]
             lone[:, 2:] = viewed[:, 2:] = super().forward(x).detach()
             return lone, view

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from types import EllipsisType, FrameType, NoneType
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._runtime.base import IndexRangeError, constant, frames, tensors_in, user_line
+from ..._runtime.base import IndexRangeError, ParallelError, constant, frames, tensors_in, user_line
 from ..._runtime.dispatch import dispatch, rewrite
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
@@ -40,8 +41,17 @@ def _item(item: Any, device: torch.device) -> Any:
     if not isinstance(item, Tensor):
         return NotImplemented
     if item.dtype in _INTEGERS:
-        return item if item.ndim or item.is_meta else int(item)
+        return item if item.ndim else _number(item)
     return item if item.dtype == torch.bool and item.ndim else NotImplemented
+
+
+def _number(item: Tensor) -> int | Tensor:
+    """A meta tensor has a value only in a dry run, and there only if no weight has a part in it."""
+    if not item.is_meta:
+        return int(item)
+    with suppress(ParallelError):
+        return int(item) if current().is_dry_run else item
+    return item
 
 
 def _is_mask(item: Any) -> bool:

@@ -49,5 +49,5 @@ def refuse_flex_attention(tensor: Tensor, caller: FrameType) -> None:
             f"flex_attention at {user_line()} cannot run on a parallelized model's tensors: its "
             "compiled kernel would number heads and rows within each rank's shard. Use "
             "scaled_dot_product_attention, which is attn_implementation='sdpa' in transformers, or "
-            "call it on each rank's own heads through local_map."
+            "give parallelize an empty plan and local_batches=True."
         )

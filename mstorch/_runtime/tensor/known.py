@@ -52,8 +52,9 @@ def _storage(tensor: Tensor) -> object:
 
 
 def _on_host(value: object) -> object:
-    """A program passes on the device of its tensors, which here is meta."""
-    return "cpu" if isinstance(value, (str, torch.device)) and str(value) == "meta" else value
+    """A program passes on the device of its tensors, which here is meta, or names a GPU."""
+    names_device = isinstance(value, str) and value.partition(":")[0] in ("meta", "cuda")
+    return "cpu" if names_device or isinstance(value, torch.device) else value
 
 
 class Tape:
@@ -154,7 +155,7 @@ class Tape:
                 results = tensors_in(entry.run([_tensor(operand) for operand in entry.inputs]))
             for out, result in zip(entry.outputs, results):
                 if out:
-                    out.tensor = result
+                    out.tensor = result.cpu()
         return _tensor(value)
 
 
