@@ -62,6 +62,9 @@ class InUse(dict[str, "Tensor | None"]):
             return tensor
         return self.owner.in_use(tensor, self.module, self.are_weights)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def items(self) -> Any:
         """Models ask their first parameter for their type and device."""
         if self.owner and self.owner.running.computes():

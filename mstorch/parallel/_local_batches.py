@@ -24,9 +24,18 @@ from .._runtime.base import (
 from .._runtime.base.torch_private import module_tables
 from .._runtime.data_parallel import Averager, Block, BlockWeights, Replicated, ReplicaWeights
 from .._runtime.dispatch import watch_for_own_tensors
+from .._runtime.redistribute import redistribution
 from .._runtime.state import Rank, current, position, require_world
 from .._runtime.step import in_replica, mark_result, reachable, replica_of, root_call, world_of
-from .._runtime.tensor import ShardedTensor, consistency, is_offloaded, layout_of, tag
+from .._runtime.tensor import (
+    ShardedTensor,
+    consistency,
+    held_layout,
+    is_offloaded,
+    layout_of,
+    replace_data,
+    tag,
+)
 from . import _in_use
 from ._forward import Forward, forward_of, gathered
 from ._fully_sharded import blocks
@@ -63,6 +72,15 @@ class LocalBatches(Planned):
     def looks_after(self, weight: Tensor) -> bool:
         is_stored = self.storage.fsdp_size != 1 or self.storage.cpu_offload
         return is_stored or isinstance(weight, ShardedTensor)
+
+    def shard(self, rank: Rank) -> None:
+        """A weight made from sharded ones may have any layout, which no replica could use."""
+        super().shard(rank)
+        for weight, layout in () if rank.config.is_trial else self.layouts(rank.world):
+            held = held_layout(rank, weight)
+            if layout and (held.in_use or held) is not (layout.in_use or layout):
+                shard = redistribution(rank, held, layout)(weight.detach())
+                replace_data(weight, shard.clone(), layout)
 
     def announce(self) -> None:
         self.options["local_batches"] = True

@@ -168,6 +168,17 @@ def test_under_autocast_a_product_gathers_the_narrow_type_and_keeps_no_weight(fr
     close(got, [program(model)] * 2, rtol=0.02, atol=0.03)
 
 
+def test_compute_dtype_reaches_a_cells_weights():
+    def program(cell):
+        out = cell(torch.tensor(normal(4, 3)))
+        assert out.dtype == torch.float64
+        return out
+
+    cell = ms.nn.Dense(3, 2, weight_init=ms.Tensor(normal(2, 3)), has_bias=False)
+    got = on_ranks(program, cell, 2, compute_dtype=torch.float64)
+    close(got, [normal(4, 3) @ normal(2, 3).T] * 2)
+
+
 def test_compute_dtype_casts_inputs_and_leaves_batch_norm_its_type():
     model = nn.Sequential(nn.Conv1d(3, 4, 2), nn.BatchNorm1d(4), nn.Conv1d(4, 2, 1))
     x = torch.randn(6, 3, 5)
@@ -265,6 +276,48 @@ def test_a_copy_of_a_layer_joins_the_model_and_copies_nothing_else(local):
         return training(model)
 
     close(on_ranks(program, net(), 2, fsdp_size=2, local_batches=local), [program(net())] * 2)
+
+
+def in_inference_mode(model):
+    with torch.inference_mode():
+        first = model(batch(4))
+    return first, training(model)
+
+
+def pickled(model):
+    return training(pickle.loads(pickle.dumps(model)))
+
+
+def reparametrized(model):
+    for layer in (model.layers[0].up, model.layers[1].down):
+        nn.utils.parametrizations.weight_norm(layer)
+    return training(model)
+
+
+def cast_later(model):
+    training(model)
+    return training(model.double())
+
+
+def with_other_optimizers(model):
+    matrices = [p for p in model.layers.parameters() if p.ndim == 2]
+    others = [p for p in model.layers.parameters() if p.ndim < 2]
+    loss_of(model, batch(4)).backward()
+    torch.optim.Adafactor(matrices).step()
+    torch.optim.AdamW(others, eps=1e-3, fused=True).step()
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize(
+    "program", [in_inference_mode, pickled, reparametrized, cast_later, with_other_optimizers]
+)
+def test_the_rest_of_pytorch(program, local):
+    options = {"fsdp_size": 2, "local_batches": local}
+    if program is not cast_later:
+        options["compute_dtype"] = torch.float64
+    got = on_ranks(program, net(layers=2), 4, PLAN, **options)
+    close(got, [program(net(layers=2))] * 4, atol=1e-4)
 
 
 def test_the_users_hooks_on_saved_tensors_still_get_the_activations():

@@ -183,6 +183,14 @@ def test_explain_and_verify_take_the_batches_together():
     assert ms.verify(model, batch(4)).ok
 
 
+@pytest.mark.parametrize("options", [{}, {"fsdp_size": 2}])
+def test_a_cell(options):
+    ms.set_seed(1)
+    cell = ms.nn.SequentialCell(ms.nn.Dense(3, 8, activation="tanh"), ms.nn.Dense(8, 2))
+    x = ms.Tensor(torch.randn(5, 3))
+    compare(lambda model, index, step: model(x[index:]).square().mean(), cell, 2, **options)
+
+
 def test_data_shard_of_other_models():
     assert on_ranks(data_shard, net(), 2) == [[0, 1], [0, 1]]
     with pytest.raises(TypeError, match="needs a model that parallelize has returned"):
