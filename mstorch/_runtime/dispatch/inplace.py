@@ -286,9 +286,12 @@ def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
         if layout and layout.axes and getattr(target, "_is_param", False):
             rank.mesh.updates += 1
             break
-    copies = rank.caches[_Copies]
-    targets = _unwrapped(targets) if copies and in_transform() else targets
-    for target in targets if copies else ():
+    if copies := rank.caches[_Copies]:
+        _make_stale(copies, _unwrapped(targets) if in_transform() else targets)
+
+
+def _make_stale(copies: _Copies, targets: Sequence[Tensor]) -> None:
+    for target in targets:
         memory = target.untyped_storage() if target.layout is torch.strided else None
         for entry in copies.pop(memory, ()) if memory is not None else ():
             view = entry()
