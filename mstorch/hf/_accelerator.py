@@ -6,6 +6,8 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import accelerate
@@ -16,12 +18,15 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from .. import checkpoint
-from .._runtime.base import ParallelError
+from .._runtime.base import ParallelError, no_dispatch
 from .._runtime.comm import agree
+from .._runtime.redistribute import redistribution
 from .._runtime.state import Rank, current
+from .._sharding.layout import Axis, Cut, Layout
 from ..checkpoint._state import connected
 from ..parallel import full_state_dict
 from ..parallel._forward import forward_of
+from ..parallel._local_batches import LocalBatches
 from ._batches import Batches, Counted, adapted, batches_of, call_site
 
 _PLUGINS = "fsdp_plugin deepspeed_plugin deepspeed_plugins megatron_lm_plugin parallelism_config"
@@ -45,6 +50,20 @@ def in_processes(tool: str) -> Rank:
 def plain(data: Any) -> Any:
     """Results of a parallelized model as ordinary tensors, which hold their global values."""
     return recursively_apply(lambda t: t.full_tensor() if hasattr(t, "full_tensor") else t, data)
+
+
+def _joined(batches: Batches, own: Tensor) -> Tensor:
+    """One copy of each batch's tensor. They may have different numbers of rows."""
+    rank, own = current(), torch.atleast_1d(own)
+    if batches.count == 1:
+        return own
+    claim = f"gathers {own.dtype} rows of shape {tuple(own.shape[1:])}"
+    lengths = agree(rank.transport, claim, len(own))[:: batches.sharing]
+    rows = Cut((Axis(batches.sharing, batches.count),), (0, *accumulate(lengths)))
+    layout = Layout(rank.world, [rows, *map(Cut.even, own.shape[1:])])
+    with no_dispatch():
+        gathering = redistribution(rank, layout, Layout.replicated(layout.shape, rank.world))
+        return gathering(own.detach().to(rank.device).contiguous()).to(own.device)
 
 
 class _Scheduler(AcceleratedScheduler):
@@ -75,7 +94,7 @@ class Accelerator(accelerate.Accelerator):
         rank = in_processes("Accelerator")
         for name in (name for name in _PLUGINS.split() if kwargs.get(name) is not None):
             raise refusal("Accelerator", name, "Give parallelize a tp_size or an fsdp_size.")
-        if rank.world > 1 and rank.device.type == "cpu":
+        if rank.device.type == "cpu":
             kwargs["cpu"] = True  # Otherwise each process would take itself for the only one.
         super().__init__(*args, **kwargs)
         self._check_state()
@@ -119,6 +138,7 @@ class Accelerator(accelerate.Accelerator):
         return self._batches or Batches()
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """The models come first, since they decide how the loaders are divided."""
         for model in (item for item in args if isinstance(item, nn.Module)):
             self._follow(model)
         return super().prepare(*args, device_placement=device_placement)
@@ -130,7 +150,8 @@ class Accelerator(accelerate.Accelerator):
         self._follow(model)
         if forward := forward_of(model):
             storage, device_placement = forward.storage, False
-            if self.native_amp and storage.fsdp_size != 1 and not storage.compute_dtype:
+            keeps_casts = isinstance(forward, LocalBatches) and not storage.compute_dtype
+            if self.native_amp and storage.fsdp_size != 1 and keeps_casts:
                 warnings.warn(
                     f"Under {self.mixed_precision} autocast, autograd keeps a cast copy of every "
                     "gathered weight until backward, despite fsdp_size. Give parallelize a "
@@ -140,9 +161,11 @@ class Accelerator(accelerate.Accelerator):
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        """Its state stays where its weights are."""
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
+        """It steps once for each replica, unless batches are split."""
         prepared = super().prepare_scheduler(scheduler)
         if type(prepared) is AcceleratedScheduler:
             prepared.__class__, prepared.split_batches = _Scheduler, True
@@ -155,7 +178,8 @@ class Accelerator(accelerate.Accelerator):
         device_placement: bool | None = None,
         slice_fn_for_dispatch: Any = None,
     ) -> Any:
-        if self.num_processes == 1 or getattr(data_loader, "_is_accelerate_prepared", False):
+        """Ranks that share a batch get the same rows."""
+        if getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
         batches = self._division
         prepared = prepare_data_loader(
@@ -186,22 +210,17 @@ class Accelerator(accelerate.Accelerator):
             yield
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """Refused, since it needs DDP."""
         raise refusal("Accelerator", "join_uneven_inputs", "Leave even_batches=True.")
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        """Clip by the norm of the global gradients, and return it as a plain tensor."""
         return plain(super().clip_grad_norm_(parameters, max_norm, norm_type))
 
     def gather(self, tensor: Any) -> Any:
         """The replicas' tensors, joined along their first dimension."""
-        batches = self._division
-        if batches.count == 1:
-            return recursively_apply(torch.atleast_1d, plain(tensor), error_on_other_type=True)
-
-        def one_of_each(joined: Tensor) -> Tensor:
-            shape = batches.count, batches.sharing, len(joined) // self.num_processes
-            return joined.unflatten(0, shape)[:, 0].flatten(0, 1)
-
-        return recursively_apply(one_of_each, super().gather(plain(tensor)))
+        join = partial(_joined, self._division)
+        return recursively_apply(join, plain(tensor), error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Like `gather`, but without the rows that have filled up the last batch."""
@@ -254,9 +273,19 @@ class Accelerator(accelerate.Accelerator):
     def pad_across_processes(
         self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
     ) -> Any:
+        """Pad to the longest of the replicas' tensors."""
         if self._division.count == 1:
             return plain(tensor)
-        return super().pad_across_processes(plain(tensor), dim, pad_index, pad_first)
+
+        def padded(own: Tensor) -> Tensor:
+            if not -own.ndim <= dim < own.ndim:
+                return own
+            shape = list(own.shape)
+            shape[dim] = max(agree(current().transport, "pads a tensor", shape[dim])) - shape[dim]
+            filling = own.new_full(shape, pad_index)
+            return torch.cat([filling, own] if pad_first else [own, filling], dim)
+
+        return recursively_apply(padded, plain(tensor), error_on_other_type=True)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Full tensors on the host. Every rank must call this."""
@@ -283,6 +312,7 @@ class Accelerator(accelerate.Accelerator):
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """Read this rank's shards of what `save_state` wrote."""
         with self._taking_over() as (net, optimizers):
 
             def load(models: list[nn.Module], folder: str) -> None:

@@ -81,13 +81,18 @@ class Trainer(transformers.Trainer):
     model: Any
 
     def create_accelerator_and_postprocess(self) -> None:
+        """Check the arguments, and make the accelerator one of ours."""
         rank, args = in_processes("Trainer"), self.args
         _check(args)
-        if rank.device.type == "cpu" and args.world_size < rank.world:
+        if args.use_cpu and rank.device.type != "cpu":
+            advice = "The ranks are on GPUs; first call mstorch.set_context(device_target='CPU')."
+            raise refusal("Trainer", "use_cpu", advice)
+        if rank.device.type == "cpu" and (args.device.type, args.world_size) != ("cpu", rank.world):
             # Without use_cpu, accelerate takes each process on a CPU for the only one.
             args.use_cpu, args.dataloader_pin_memory = True, False
             del args._setup_devices
             args._setup_devices  # noqa: B018  (reading it sets accelerate up again)
+        args._n_gpu = min(args.n_gpu, 1)  # With more, it would wrap the model in DataParallel.
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator._check_state()
@@ -97,6 +102,7 @@ class Trainer(transformers.Trainer):
             self._follow(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
+        """`model_init` must return a parallelized model."""
         self._follow(model := super().call_model_init(trial))
         return model
 
@@ -120,6 +126,7 @@ class Trainer(transformers.Trainer):
         return self.accelerator.num_processes
 
     def get_total_train_batch_size(self, args: Any) -> int:
+        """The rows of one optimizer step, over all replicas."""
         replicas = 1 if self.accelerator.split_batches else self._batches.replicas
         return self._train_batch_size * args.gradient_accumulation_steps * replicas
 
@@ -139,6 +146,7 @@ class Trainer(transformers.Trainer):
             return super()._get_train_sampler(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Each batch's loss counts by the rows of all the replicas that share it."""
         with self._counting_joined("per_device_eval_batch_size"):
             return super().evaluation_loop(*args, **kwargs)
 
@@ -155,12 +163,15 @@ class Trainer(transformers.Trainer):
         return (count * self.get_tp_size()).round() / batches
 
     def floating_point_ops(self, inputs: Any) -> Any:
+        """This rank's part of the batch's, since the base class sums over the ranks."""
         return super().floating_point_ops(inputs) / self._batches.sharing
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The loss comes back as a plain tensor."""
         return plain(super().training_step(*args, **kwargs))
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """The results come back as plain tensors, with sharded logits gathered."""
         return plain(super().prediction_step(*args, **kwargs))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

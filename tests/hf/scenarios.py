@@ -52,6 +52,7 @@ class Setup:
             "save_strategy": "no",
             "disable_tqdm": True,
             "dataloader_pin_memory": False,
+            "use_cpu": self.sizes is None,  # Ours must find the ranks' device itself.
         }
         return T.TrainingArguments(self.folder, **usual | options)
 

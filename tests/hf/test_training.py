@@ -84,7 +84,7 @@ def test_in_real_processes(root, capsys):
 @pytest.mark.cuda
 @pytest.mark.skipif("torch.cuda.device_count() < 2")
 def test_on_gpus(root):
-    printed = launch(2, PROGRAMS / "hugging_face_on_gpus.py", root).stdout
-    want = scenarios.training(scenarios.Setup(root, "full"))
-    close(json.loads(re.search("results: (.*)", printed)[1]), want, rtol=1e-3, atol=1e-4)
-    same_files(root / "full_many/result", root / "full_one/result")
+    texts = (launch(ranks, PROGRAMS / "hugging_face_on_gpus.py", root).stdout for ranks in (2, 1))
+    got, want = (json.loads(re.search("results: (.*)", text)[1]) for text in texts)
+    close(got, want, rtol=1e-3, atol=1e-4)
+    same_files(root / "full_many/result", root / "alone_many/result")

@@ -11,7 +11,7 @@ import transformers as T
 from torch.utils.data import DataLoader
 
 import mstorch as ms
-from hf.scenarios import CASES, GLOBAL, Setup, padded, rows
+from hf.scenarios import CASES, GLOBAL, LOCAL, Setup, padded, rows
 from mstorch import hf
 from mstorch.communication import get_rank
 from support import ROOT
@@ -46,7 +46,7 @@ for name, program, options, sizes, later in CASES:
     more = {"then": Setup(root, name, *later)} if later else {}
     results[name] = program(Setup(root, name, *sizes), **options, **more)
 refusals(Setup(root, "refused", *GLOBAL))
-results["bfloat16"] = in_bfloat16(Setup(root, "bfloat16", *GLOBAL))
+results["bfloat16"] = in_bfloat16(Setup(root, "bfloat16", *LOCAL))
 (root / f"rank{get_rank()}.json").write_text(json.dumps(results))
 sizes = ["--tp-size", "2", "--fsdp-size", "2", "--steps", "3", "--lora"]
 fine_tune.main(["--model", f"{root}/base", "--save", f"{root}/example_many", *sizes])
