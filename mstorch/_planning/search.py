@@ -23,18 +23,19 @@ from .solver import GaveUpError, Program, best_of
 
 # Pairs of layouts, over all meshes, up to which meshes of three axes, or of two, are searched.
 _EFFORT = {3: 60_000, 2: 1_000_000}
+_CAPACITY = "device_memory_capacity"
 _UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 
 
 def given_limit(settings: Mapping[str, Any]) -> object:
     """The limit as the user has written it."""
-    capacity = settings.get("cost_model", {}).get("device_memory_capacity")
+    capacity = settings.get("cost_model", {}).get(_CAPACITY)
     return capacity or settings.get("max_device_memory")
 
 
 def memory_limit(settings: Mapping[str, Any]) -> float | None:
     """Bytes for each rank, if the user has said."""
-    if capacity := settings.get("cost_model", {}).get("device_memory_capacity"):
+    if capacity := settings.get("cost_model", {}).get(_CAPACITY):
         return capacity
     text = settings.get("max_device_memory")
     if text is None:
@@ -107,6 +108,14 @@ def require_fit(graph: Graph | None, rank: Rank, why: str) -> float:
     `why` is a sentence.
     """
     if not (limit := memory_limit(rank.context.settings)):
+        return 0.0
+    if graph is None and not rank.context.settings.get("cost_model", {}).get(_CAPACITY):
+        # MindSpore programs set it for the allocator, and many of them cannot be traced.
+        warnings.warn(
+            f"The call at {user_line()} is not checked against max_device_memory: {why} With "
+            f"{_CAPACITY} in the cost model's context, that would be an error.",
+            stacklevel=1,
+        )
         return 0.0
     problem = "cannot be held to"
     if graph:

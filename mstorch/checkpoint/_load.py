@@ -29,6 +29,7 @@ from ._folder import Saved, is_committed, open_saved
 from ._live import assign, new_tensor
 from ._named import load_by_name, names_by_path, same_kind, some
 from ._participants import Participants
+from ._pretrained_keys import with_model_keys
 from ._resume import Resume, keep_resume
 from ._state import (
     Optimizers,
@@ -266,7 +267,8 @@ def load(
     if os.path.isfile(folder) or (is_model_folder(folder) and not is_committed(folder)):
         if optimizers(net, optimizer):
             raise CheckpointError(f"{folder}, read at {user_line()}, has only a net's weights.")
-        load_by_name(rank, net, ranks.together(partial(read_file, folder)), False, strict)
+        values = ranks.together(lambda: with_model_keys(net, read_file(folder)))
+        load_by_name(rank, net, values, False, strict)
         return Progress(None, None)
 
     def verify() -> tuple[dict[str, Any], list[Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from math import prod
 from operator import mul
@@ -22,9 +22,9 @@ from .._runtime.base import (
     user_line,
     with_tensors,
 )
-from .._runtime.base.torch_private import is_collective_node, version_of
+from .._runtime.base.torch_private import is_collective_node, version_of, without_function_modes
 from .._runtime.data_parallel import read
-from .._runtime.dispatch import Constrained, resolve
+from .._runtime.dispatch import Constrained, Intercept, resolve, without_tripwire
 from .._runtime.redistribute import linear, redistribution, unchanged
 from .._runtime.state import BoundedCache, Rank, StepContext, current
 from .._runtime.step import root_call
@@ -222,9 +222,10 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 
 @contextmanager
 def _local_view(rank: Rank) -> Iterator[None]:
-    """There each tensor is the rank's own, so the program may call collectives."""
+    """There each tensor is the rank's own. The program may call collectives, or torch.compile."""
     config = rank.config.with_options(parallel_mode="hybrid_parallel", decomposes=False)
-    with root_call.scope(rank, StepContext(config)):
+    unwatched = nullcontext() if rank.is_dry_run else without_function_modes(Intercept)
+    with unwatched, without_tripwire(), root_call.scope(rank, StepContext(config)):
         yield
 
 

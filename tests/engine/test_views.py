@@ -120,7 +120,7 @@ def test_snippets_leave_what_they_leave_on_one_device(text, inside):
         ("r = rows[0]; rows.t_(); r.zero_()", "another shape"),
         ("torch.sum(plain, 0, out=rows)", "would resize"),
         ("rows.data_ptr()", "hand out this rank's shard"),
-        ("rows.untyped_storage()", "hand out this rank's shard"),
+        ("rows.untyped_storage().data_ptr()", "hand out this rank's shard"),
         ("torch.from_dlpack(rows[0])", "cannot reach its base"),
         ("rows.as_subclass(torch.Tensor)", "hand out this rank's shard"),
         ("torch.vmap(lambda row: row + rows)(plain)", "would take this rank's part"),

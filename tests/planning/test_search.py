@@ -362,6 +362,16 @@ def test_without_a_search_the_net_runs_and_warns_once(monkeypatch, why):
     assert [why in str(w.message) for w in caught if "search" in str(w.message)] == [True] * 2
 
 
+def test_a_net_that_cannot_be_traced_runs_under_max_device_memory_and_is_told():
+    def run():
+        ms.set_context(max_device_memory="1GB")
+        return model(lambda self, x: block(self, x) if x.sum().item() else x)(ms.Tensor(ids_of(8)))
+
+    with pytest.warns(UserWarning) as caught:
+        searched_like_one_device(run, 2)
+    assert any("not checked against max_device_memory" in str(w.message) for w in caught)
+
+
 def test_in_processes(tmp_path):
     assert (
         launch(2, PROGRAMS / "search.py", tmp_path / "plan.json").stdout.count("as on one device")

@@ -156,6 +156,18 @@ def test_local_map_in_a_model_moves_nothing_and_is_explained():
     assert plans[0].bytes_per_rank == plans[1].bytes_per_rank > 0
 
 
+def test_local_map_runs_a_compiled_kernel_from_the_first_call_on():
+    def run():
+        net = blocks()
+        kernel = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
+        mapped = local_map(kernel, ((1, 1, 2),), ((1, 1, 2),))
+        net[0].up.register_forward_hook(lambda m, _, out: mapped(out))
+        return whole(ms.parallelize(net, PLAN)(X))
+
+    got, (want,) = ms.simulate(run, 2), ms.simulate(run, 1)
+    close(got, [want] * 2)
+
+
 def test_local_map_takes_results_whose_lengths_depend_on_the_values():
     def run():
         positive = local_map(lambda x: x[x > 0], ((3,),), ((3,),))

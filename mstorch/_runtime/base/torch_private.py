@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from itertools import product
@@ -235,6 +235,19 @@ class QuietMode(TorchDispatchMode):
     def is_innermost(cls) -> bool:
         depth = _C._len_torch_dispatch_stack()
         return depth > 0 and type(_C._get_dispatch_stack_at(depth - 1)) is cls
+
+
+@contextmanager
+def without_function_modes(kind: type) -> Iterator[None]:
+    """Take the innermost function modes off for a while, as far as they are of this class."""
+    taken = []
+    while (n := _C._len_torch_function_stack()) and type(_C._get_function_stack_at(n - 1)) is kind:
+        taken.append(_C._pop_torch_function_stack())
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _C._push_on_torch_function_stack(mode)
 
 
 class KernelsSeeShards(TorchDispatchMode):

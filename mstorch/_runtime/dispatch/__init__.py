@@ -2,7 +2,14 @@
 
 from . import functions
 from .access import require_own_memory
-from .bypass import armed, check_armed, follow_debug_switch, refuse_transform, tripwire
+from .bypass import (
+    armed,
+    check_armed,
+    follow_debug_switch,
+    refuse_transform,
+    tripwire,
+    without_tripwire,
+)
 from .entry import Intercept, dispatch, follow, watch_for_own_tensors
 from .execute import Fallback, OpEvent
 from .inplace import (

@@ -36,15 +36,15 @@ def access(rank: Rank, how: Access, func: Function, args: Args, kwargs: Kwargs) 
 
 
 class _ShardMemory:
-    """A sharded weight's storage. It tells how much memory this rank holds, and nothing else."""
+    """A sharded tensor's storage. It tells how much memory this rank holds, and nothing else."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight, self.device = weight, weight.device
-        self.nbytes = self.size = weight.untyped_storage().nbytes
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.device = tensor, tensor.device
+        self.nbytes = self.size = tensor.untyped_storage().nbytes
 
     def __getattr__(self, name: str) -> None:
         if not name.startswith("__"):
-            require_own_memory(self._weight, f"A storage's {name}")
+            require_own_memory(self._tensor, f"A storage's {name}")
         raise AttributeError(name)
 
 
@@ -55,7 +55,7 @@ def _hand_out(func: Function, args: Args, kwargs: Kwargs) -> object:
     if name == "data_ptr" and is_sharded(args[0]) and _asked_by("peft"):
         # It only compares pointers, to find tied weights. This one is no address, and never 0.
         return -id(args[0].untyped_storage())
-    if name == "untyped_storage" and is_sharded(args[0]) and getattr(args[0], "_is_param", False):
+    if name == "untyped_storage" and is_sharded(args[0]):
         return _ShardMemory(args[0])
     for tensor in tensors_in(args):
         require_own_memory(tensor, name.strip("_"))

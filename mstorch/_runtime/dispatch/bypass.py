@@ -6,8 +6,8 @@ Python call. So it watches a net's first call, `verify`, and all of a job that c
 After any call, a net's sharded results that need no gradient keep watch themselves.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import NoReturn
 
@@ -112,6 +112,19 @@ class Tripwire(QuietMode):
 def tripwire(rank: Rank, wanted: bool = False) -> AbstractContextManager[object]:
     is_due = rank.world > 1 and (wanted or isinstance(rank.transport, DebugTransport))
     return Tripwire() if is_due and not Tripwire.is_innermost() else nullcontext()
+
+
+@contextmanager
+def without_tripwire() -> Iterator[None]:
+    """For code that has only plain tensors. torch.compile refuses to run under a dispatch mode."""
+    was_on = Tripwire.is_innermost()
+    if was_on:
+        Tripwire().__exit__()
+    try:
+        yield
+    finally:
+        if was_on:
+            Tripwire().__enter__()
 
 
 def follow_debug_switch(rank: Rank) -> None:
