@@ -184,7 +184,8 @@ class _Mapping:
             return alias(out)
         nodes = _graph([out], shards)
         differing = _nodes_of([x for x, t in zip(shards, inputs) if repeated_along(layout, [t])])
-        is_hidden = not (nodes.isdisjoint(differing) or any(map(is_collective_node, nodes)))
+        has_collective = any(map(is_collective_node, nodes - _nodes_of(shards)))
+        is_hidden = not (has_collective or nodes.isdisjoint(differing))
         back = partial(_refuse_gradient, self.where) if is_hidden else lambda grad: grad / copies
         return linear(out, unchanged, back)
 
@@ -213,7 +214,7 @@ def _shard(rank: Rank, tensor: Tensor, layout: Layout, inputs: list[Layout]) -> 
     plan = redistribution(rank, held_layout(rank, tensor), layout, gradient)
     shard = read(plan, tensor, may_drop=False)  # Ranks may differ in whether `fn` saves it.
     rank.notify(Constrained(tensor, tag(alias(shard), layout)))
-    return alias(shard)
+    return linear(shard, unchanged, unchanged)  # No view: compilers look at a view's base.
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
