@@ -76,6 +76,19 @@ def test_renamed_and_fused_keys_come_in_and_go_out(name, tmp_path):
     same(auto.from_pretrained(tmp_path / "out").state_dict(), want)
 
 
+@pytest.mark.parametrize("name", ["mixtral", "gpt_neox"])
+def test_checkpoint_load_follows_the_conversions_too(name, tmp_path):
+    (model := T.AutoModelForCausalLM.from_config(CONFIGS[name]())).save_pretrained(tmp_path)
+
+    def run():
+        with torch.device("meta"):
+            net = type(model)(model.config)
+        ms.checkpoint.load(tmp_path, ms.parallelize(net, net.tp_plan))
+        same(ms.parallel.full_state_dict(net), model.state_dict())
+
+    ms.simulate(run, 2)
+
+
 def test_a_rank_reads_only_its_experts(tmp_path, monkeypatch):
     config = T.MixtralConfig(**TEXT | {"intermediate_size": 400}, num_local_experts=4)
     T.MixtralForCausalLM(config).save_pretrained(tmp_path)
