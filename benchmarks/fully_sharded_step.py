@@ -8,7 +8,6 @@ steps. Times are medians of the ratios in interleaved rounds.
 
 from __future__ import annotations
 
-import argparse
 import copy
 import statistics
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import mstorch as ms
-from llama_step import VOCABULARY, Llama, seconds
+from llama_step import VOCABULARY, Llama, parse, seconds, stepper
 from mstorch.communication import get_group_size, get_rank, init
 
 PAIRS = {
@@ -37,16 +36,7 @@ def fsdp2(model: Llama) -> nn.Module:
 
 
 def trainer(model: nn.Module, batch: Tensor) -> Callable[[], float]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-
-    def step() -> float:
-        optimizer.zero_grad()
-        loss = model(*batch)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return step
+    return stepper(model, torch.optim.AdamW(model.parameters(), 1e-4), batch)
 
 
 def contenders(plain: Llama, batch: Tensor) -> dict[str, Callable[[], float]]:
@@ -65,12 +55,7 @@ def contenders(plain: Llama, batch: Tensor) -> dict[str, Callable[[], float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--tokens", type=int, nargs=2, default=(4, 128), help="batch and length")
-    parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
+    options = parse(__doc__)
     init()
     torch.manual_seed(0)
     device = ms.Tensor(0).device

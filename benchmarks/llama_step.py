@@ -85,7 +85,12 @@ def trainer(model: nn.Module, batch: Tensor) -> Callable[[], float]:
     # torch's list kernels cannot mix DTensors with plain tensors, so each kind is a group.
     kinds = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (1, 2))
     optimizer = torch.optim.AdamW([{"params": group} for group in kinds], 1e-4)
+    return stepper(model, optimizer, batch)
 
+
+def stepper(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor
+) -> Callable[[], float]:
     def step() -> float:
         optimizer.zero_grad()
         loss = model(*batch)
@@ -103,13 +108,17 @@ def seconds(step: Callable[[], float]) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def parse(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, nargs=2, default=(4, 128), help="batch and length")
     parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse(__doc__)
     init()
     torch.manual_seed(0)
     plain = Llama(options.width, options.layers)

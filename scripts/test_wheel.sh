@@ -23,6 +23,8 @@ python -m pytest --quiet --numprocesses 2 \
   tests/engine/test_{errors,escapes,gradients,one_executor,optimizer_sharding}.py \
   tests/engine/test_{random,submeshes,tables,training,traps,views}.py \
   tests/checkpoints/test_{checkpoints,released_pickles}.py \
-  tests/planning/test_plans.py tests/pytorch/test_parallelize.py \
+  tests/planning/test_plans.py tests/pytorch/test_{custom_functions,parallelize}.py \
+  tests/pytorch/test_fully_sharded.py::test_frozen_weights_checkpoints_and_short_batches \
+  tests/pytorch/test_local_batches.py::test_frozen_weights_checkpoints_and_two_calls \
   tests/rules/test_rules.py::test_rule_runs_on_meta_and_predicts_its_bytes \
   tests/surface/test_{cells,optimizers,tensor_methods}.py

@@ -53,4 +53,4 @@ def _adopt(parameter: torch.Tensor, name: str) -> None:
     make_ours(parameter, name)
 
 
-ShardedTensor.adopt_parameter = staticmethod(_adopt)
+ShardedTensor._adopt_parameter = staticmethod(_adopt)

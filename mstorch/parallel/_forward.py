@@ -24,7 +24,7 @@ from .._runtime.base import (
     no_dispatch,
     user_line,
 )
-from .._runtime.base.torch_private import module_tables, never_compile
+from .._runtime.base.torch_private import module_tables
 from .._runtime.data_parallel import no_sync, refuse_wrapper, working_copy
 from .._runtime.dispatch import resolved
 from .._runtime.state import Rank, current
@@ -175,9 +175,6 @@ class Forward:
                 for name, weight in plain.items():
                     make_ours(weight, name)
                     vars(weight)["_layout"] = held_layout(rank, weight)
-
-
-never_compile(Forward.__call__)
 
 
 def gathered(tensor: Any) -> Any:

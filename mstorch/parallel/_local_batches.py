@@ -21,7 +21,7 @@ from .._runtime.base import (
     upload,
     user_line,
 )
-from .._runtime.base.torch_private import module_tables
+from .._runtime.base.torch_private import module_tables, never_compile
 from .._runtime.data_parallel import Averager, Block, BlockWeights, Replicated, ReplicaWeights
 from .._runtime.dispatch import watch_for_own_tensors
 from .._runtime.redistribute import redistribution
@@ -217,6 +217,9 @@ class LocalBatches(Planned):
 
     def own_tokens(self, result: Any) -> Any:
         return result if current().config.is_trial else map_distinct(_own, result)
+
+
+never_compile(LocalBatches.enter)
 
 
 def _blocks_of(model: nn.Module) -> tuple[dict[int, Block], dict[int, Block]]:

@@ -17,6 +17,7 @@ from .._runtime.base import (
     Kwargs,
     ParallelError,
     StrategyError,
+    map_distinct,
     no_dispatch,
     tensors_in,
     user_line,
@@ -24,11 +25,12 @@ from .._runtime.base import (
 )
 from .._runtime.base.torch_private import is_collective_node, version_of, without_function_modes
 from .._runtime.data_parallel import read
-from .._runtime.dispatch import Constrained, Intercept, resolve, without_tripwire
+from .._runtime.dispatch import Constrained, Intercept, resolve, resolved, without_tripwire
 from .._runtime.redistribute import linear, redistribution, unchanged
 from .._runtime.state import BoundedCache, Rank, StepContext, current
 from .._runtime.step import root_call
 from .._runtime.tensor import (
+    ShardedTensor,
     alias,
     consistency,
     dtensor,
@@ -56,7 +58,7 @@ def local_map(
     """A function of global values that calls `fn` on this rank's shards, as plain tensors.
 
     It is the way in for custom kernels, `autograd.Function`s and hand-written collectives. On one
-    device it only calls `fn`. The gradient of an input that several ranks share is summed.
+    device `fn` gets whole tensors. The gradient of an input that several ranks share is summed.
 
     Args:
         fn: It must get every tensor that is sharded or trained as an argument, and change none.
@@ -73,13 +75,30 @@ def local_map(
         rank = current()
         is_spread = rank.config.global_view or any(map(is_global, tensors_in((args, kwargs))))
         if rank.world == 1 or not is_spread:
-            return fn(*args, **kwargs)
+            return _on_whole_tensors(rank, fn, args, kwargs)
         try:
             return mapping.call(rank, args, kwargs)
         except Malformed as why:
             raise StrategyError(f"{mapping.where} cannot use its strategies. {why}") from None
 
     return mapped
+
+
+def _on_whole_tensors(rank: Rank, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+    """Nothing is sharded, but `fn` may still need plain tensors."""
+    if not any(isinstance(tensor, ShardedTensor) for tensor in tensors_in((args, kwargs))):
+        return fn(*args, **kwargs)
+    with no_dispatch():
+        args, kwargs = map_distinct(lambda t: _plain(resolved(rank, t)), (args, kwargs))
+    with _local_view(rank):
+        result = fn(*args, **kwargs)
+    with no_dispatch():
+        return map_distinct(lambda t: t if is_global(t) else tag(alias(t), None), result)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """The same memory and gradient. It is no view, since compilers look at a view's base."""
+    return linear(tensor, unchanged, unchanged)
 
 
 def _entries(side: str, strategy: object) -> tuple[tuple[int, ...] | None, ...]:
@@ -214,7 +233,7 @@ def _shard(rank: Rank, tensor: Tensor, layout: Layout, inputs: list[Layout]) -> 
     plan = redistribution(rank, held_layout(rank, tensor), layout, gradient)
     shard = read(plan, tensor, may_drop=False)  # Ranks may differ in whether `fn` saves it.
     rank.notify(Constrained(tensor, tag(alias(shard), layout)))
-    return linear(shard, unchanged, unchanged)  # No view: compilers look at a view's base.
+    return _plain(shard)
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:

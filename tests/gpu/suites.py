@@ -38,7 +38,8 @@ def _is_listed(path):
 
 def has_tests(path):
     """The other modules may need packages that a GPU's machine lacks."""
-    return _is_listed(path) or path.parent.name == "gpu" or path.name == "test_examples.py"
+    is_for_gpus = path.parent.name == "gpu" or path.parts[-2:] == ("hf", "test_training.py")
+    return _is_listed(path) or is_for_gpus or path.name == "test_examples.py"
 
 
 def select(item):

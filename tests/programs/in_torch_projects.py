@@ -65,7 +65,7 @@ def compiled():
 
     plain, plan = blocks(), {"*.up": "colwise", "*.down": "colwise"}
     net = ms.parallelize(copy.deepcopy(plain), plan)
-    with pytest.raises(RuntimeError, match="fullgraph"):
+    with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(net, backend="eager", fullgraph=True)(X)
     got = program(net, lambda fn: torch.compile(fn, backend="eager"))
     close(got, program(plain, lambda fn: fn), atol=1e-3)

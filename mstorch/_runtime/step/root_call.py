@@ -213,7 +213,7 @@ def _adopt_large_parameters(rank: Rank, found: Reachable) -> None:
     for name, tensor in found.tensors.items() if rank.config.shards_optimizer else ():
         is_torchs = type(tensor) is torch.nn.Parameter and tensor.requires_grad
         if is_torchs and rank.world > 1 and tensor.nbytes >= rank.config.zero_least_bytes:
-            ShardedTensor.adopt_parameter(tensor, name)
+            ShardedTensor._adopt_parameter(tensor, name)
 
 
 def _first_checks(rank: Rank, owner: object) -> bool:

@@ -76,7 +76,7 @@ class ShardedTensor(Tensor):
 
     classes: ClassVar[set[type]] = set()
     result_class: ClassVar[type[ShardedTensor]]  # the subclass that has `result=True`
-    adopt_parameter: ClassVar[Callable[[Tensor, str], None]]  # makes torch's own one of ours
+    _adopt_parameter: ClassVar[Callable[[Tensor, str], None]]  # makes torch's own one of ours
 
     name: str | None  # a parameter's
     _layout: Layout | None = None
