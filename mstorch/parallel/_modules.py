@@ -17,7 +17,7 @@ from . import _guards, _state
 from ._forward import Forward, Generate, Layouts
 from ._local_batches import LocalBatches
 from ._planned import Planned
-from ._sizes import Storage, check_flag, checked_tp_size
+from ._sizes import Sizes, Storage, check_flag, checked_sizes
 from ._styles import Style, resolve
 
 __all__ = ["Forward", "Generate", "Planned", "TorchParameter"]  # Released pickles name them here.
@@ -35,6 +35,8 @@ def parallelize(
     compute_dtype: torch.dtype | None = None,
     cpu_offload: bool = False,
     local_batches: bool = False,
+    cp_size: int = 1,
+    ep_size: int = 1,
 ) -> M:
     """Shard `module`'s weights in place as `plan` says, and return it. Every rank must call this.
 
@@ -45,7 +47,7 @@ def parallelize(
         plan: Maps `fnmatch` patterns of submodule names to "colwise", "rowwise", another spelling
             of Hugging Face's `tp_plan`, or a strategy. `{}` is data parallel; "auto" searches.
         tp_size: How many neighbouring ranks form one replica of the model; by default those that
-            `fsdp_size` leaves. The replicas share the batch.
+            the other sizes leave. The replicas share the batch.
         strict: Whether an operator that would gather its inputs and run replicated raises instead.
         fsdp_size: Among how many replicas each weight is divided between its uses, with its
             gradient and optimizer state. -1 is all the ranks that would hold copies of it.
@@ -54,6 +56,8 @@ def parallelize(
         cpu_offload: Whether weights, gradients and optimizer state stay on the host between uses.
         local_batches: Whether each replica passes its own batch and gets its own results, as under
             DDP. Gradients are then averaged over the replicas.
+        cp_size: Among how many ranks each sequence is divided, through the whole model.
+        ep_size: Over how many ranks a layer's experts are spread. They stay, and tokens travel.
     """
     if not isinstance(module, torch.nn.Module) or not (isinstance(plan, Mapping) or plan == "auto"):
         raise TypeError(
@@ -65,7 +69,9 @@ def parallelize(
     world = rank.config.options.get("device_num", position(rank)[1])
     if world > 1:
         _guards.refuse_wrapped(module)
-    forward = _forward(module, plan, world, tp_size, storage, local_batches)
+    forward = _forward(
+        module, plan, world, Sizes(tp_size, cp_size, ep_size), storage, local_batches
+    )
     if strict:
         forward.options["strict"] = True
     # With another device_num the module is only to be explained or verified, which shards copies.
@@ -91,17 +97,19 @@ def _forward(
     module: torch.nn.Module,
     plan: Mapping[str, Any] | str,
     world: int,
-    tp_size: int | None,
+    sizes: Sizes,
     storage: Storage,
     local_batches: bool,
 ) -> Forward:
     styles = {} if isinstance(plan, str) else resolve(module, plan)
     shards = any(style != Style() for style in styles.values())
-    size = checked_tp_size(world, tp_size, storage.fsdp_size, shards)
+    checked = checked_sizes(world, sizes, storage.fsdp_size, shards)
     if not isinstance(plan, str):
-        return (LocalBatches if local_batches else Planned)(module, styles, size, storage)
+        return (LocalBatches if local_batches else Planned)(module, styles, checked, storage)
     given = {
-        "tp_size": tp_size not in (None, world),
+        "tp_size": sizes.tp not in (None, world),
+        "cp_size": sizes.cp != 1,
+        "ep_size": sizes.ep != 1,
         "fsdp_size": storage.fsdp_size != 1,
         "cpu_offload": storage.cpu_offload,
         "local_batches": local_batches,

@@ -18,7 +18,7 @@ from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _hooks
 from ._forward import Forward, Layouts
 from ._fully_sharded import WeightSharding, bucket_bytes
-from ._sizes import Storage
+from ._sizes import Sizes, Storage
 from ._styles import Style, copy_axes, group_size, is_table, target_of, weight_specs
 
 Found = dict[int, tuple[Tensor, Layout]]  # by the tensor's id
@@ -29,17 +29,18 @@ class Planned(Forward):
 
     mode = "semi_auto_parallel"
     reads_tables_in_place = True
+    cp_size = ep_size = 1  # in older pickles
 
     def __init__(
-        self, module: Any, styles: dict[str, Style], tp_size: int | None, storage: Storage
+        self, module: Any, styles: dict[str, Style], sizes: Sizes, storage: Storage
     ) -> None:
         super().__init__(module, storage)
-        self.styles, self.tp_size = styles, tp_size
+        self.styles, self.tp_size, self.cp_size, self.ep_size = styles, sizes.tp, sizes.cp, sizes.ep
         # The root call does not shard the batch of a net that has a strategy.
         self._strategy = Strategy("parallelize", ())
         # A plan with input strategies says itself how to shard the batch.
-        self.cuts_batch = tp_size is not None or not any(s.inputs for s in styles.values())
-        if tp_size is None and all(style == Style() for style in styles.values()):
+        self.cuts_batch = sizes.tp is not None or not any(s.inputs for s in styles.values())
+        if sizes.tp is None and all(style == Style() for style in styles.values()):
             self.tp_size = 1
 
     def _planned(self, world: int) -> Found:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import lcm
 
 import torch
 
@@ -46,21 +47,42 @@ def _divides(size: object, world: int) -> bool:
     return type(size) is int and size >= 1 and world % size == 0
 
 
-def checked_tp_size(world: int, tp_size: int | None, fsdp_size: int, shards: bool) -> int | None:
-    """`tp_size`, or the ranks that `fsdp_size` leaves to a plan that `shards`; None for all."""
-    if tp_size is not None and not _divides(tp_size, world):
-        raise _misfit(f"a tp_size that divides the {world} ranks, not {tp_size!r}", world)
-    if fsdp_size == -1 and type(fsdp_size) is int:
-        return tp_size
-    replicas = world // (tp_size or 1)
-    if not _divides(fsdp_size, replicas):
-        ranks = f"{replicas} replicas of {tp_size} ranks" if tp_size else f"{world} ranks"
-        raise _misfit(f"an fsdp_size that is -1 or divides the {ranks}, not {fsdp_size!r}", world)
-    return world // fsdp_size if tp_size is None and shards and fsdp_size > 1 else tp_size
+@dataclass(frozen=True)
+class Sizes:
+    """The world is `pp` by data parallel by `cp` by `tp`. Experts share any ranks of a stage."""
+
+    tp: int | None = None  # None for all that `cp` leaves of a stage
+    cp: int = 1
+    ep: int = 1
+    pp: int = 1
 
 
-def _misfit(wanted: str, world: int) -> ParallelError:
-    sizes = [size for size in range(1, min(world, 8) + 1) if world % size == 0]
-    fitting = ", or ".join(f"tp_size={size} with fsdp_size={world // size}" for size in sizes)
-    alone = " Start the program with `mstorch run -n N` for more ranks." * (world == 1)
+def checked_sizes(world: int, given: Sizes, fsdp_size: int, shards: bool) -> Sizes:
+    """With no `tp`, a plan that `shards` gets the ranks that the other sizes leave."""
+    if not _divides(given.pp, world):
+        raise _misfit(f"a pp_size that divides the {world} ranks, not {given.pp!r}", "pp", world)
+    stage, tp, cp = world // given.pp, given.tp, given.cp
+    ranks = f"the {stage} ranks{' of a stage' * (given.pp > 1)}"
+    for kind, size in (("cp", cp), ("ep", given.ep)):
+        if not _divides(size, stage):
+            raise _misfit(
+                f"{kind}_size to be a number that divides {ranks}, not {size!r}", kind, stage
+            )
+    if tp is not None and not _divides(tp, stage // cp):
+        ranks = f"the {stage // cp} ranks that cp_size leaves" if cp > 1 else ranks
+        raise _misfit(f"a tp_size that divides {ranks}, not {tp!r}", "tp", stage // cp)
+    is_all = fsdp_size == -1 and type(fsdp_size) is int
+    if not (is_all or _divides(fsdp_size, stage // (tp or 1))):
+        ranks = f"the {stage // tp} replicas of {tp} ranks" if tp else ranks
+        raise _misfit(f"an fsdp_size that is -1 or divides {ranks}, not {fsdp_size!r}", "tp", stage)
+    copies = cp if is_all else cp * fsdp_size
+    copies = copies if stage % copies == 0 else lcm(cp, fsdp_size)
+    return replace(given, tp=stage // copies) if tp is None and shards and copies > 1 else given
+
+
+def _misfit(wanted: str, kind: str, ranks: int) -> ParallelError:
+    sizes = [size for size in range(1, min(ranks, 8) + 1) if ranks % size == 0]
+    rest = " with fsdp_size={}" * (kind == "tp")
+    fitting = ", or ".join(f"{kind}_size={size}{rest.format(ranks // size)}" for size in sizes)
+    alone = " Start the program with `mstorch run -n N` for more ranks." * (ranks == 1)
     return ParallelError(f"parallelize at {user_line()} needs {wanted}. Try {fitting}.{alone}")
