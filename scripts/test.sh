@@ -4,4 +4,4 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 use_venv dev
 cd "$root"
-exec python -m pytest --quiet --numprocesses 2 "$@"
+exec python -m pytest --quiet --numprocesses 2 --dist loadgroup "$@"

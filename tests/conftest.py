@@ -7,6 +7,7 @@ import torch
 import mstorch as ms
 from gpu import suites
 from gpu.fixtures import gpu, gpu_ranks  # noqa: F401
+from mstorch._runtime.state import current
 from support import is_emulated
 
 
@@ -54,6 +55,8 @@ def fresh_context():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     np.random.seed(0)
+    settings = dict(current().context.settings)
     yield
+    current().context.settings.clear()
+    current().context.settings.update(settings)
     ms.reset_auto_parallel_context()
-    ms.set_context(save_graphs=False)

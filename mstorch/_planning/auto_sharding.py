@@ -36,7 +36,6 @@ from .dry_run import DryRun
 from .graph import Graph, GraphObserver, NodeRole
 from .observer import PlanWriter
 from .saving import note_parameters, save_group, save_plan, save_strategies
-from .search import given_limit, require_fit, search
 from .strategy_file import Strategies, path_for
 
 
@@ -102,15 +101,22 @@ def _gets_whole_inputs(rank: Rank, call: RootCall) -> bool:
     return known[call.owner]
 
 
+def _memory_limit(rank: Rank) -> object:
+    from .search import given_limit, require_fit  # Most programs never need the search.
+
+    limit = given_limit(rank.context.settings)
+    if limit and may_run_again() and not in_backward():
+        require_fit(None, rank, "no search runs inside a checkpoint or an autograd.Function.")
+    return limit
+
+
 def planner(rank: Rank, call: RootCall) -> AbstractContextManager[PlanCursor | None]:
     config = rank.config
     if rank.step:
         return nullcontext()
     files = path_for(config.options, "load"), path_for(config.options, "save")
-    limit = given_limit(rank.context.settings) if config.mode == "auto_parallel" else None
+    limit = _memory_limit(rank) if config.mode == "auto_parallel" else None
     searches = config.mode == "auto_parallel" and (rank.world > 1 or bool(limit))
-    if limit and may_run_again() and not in_backward():
-        require_fit(None, rank, "no search runs inside a checkpoint or an autograd.Function.")
     following: AbstractContextManager[PlanCursor | None] = nullcontext()
     if config.global_view and (searches or any(files)) and not may_run_again():
         name, training = getattr(call.fn, "__name__", ""), getattr(call.owner, "training", True)
@@ -225,6 +231,8 @@ def _remembered(rank: Rank, call: RootCall, variant: object) -> Found:
 
 
 def _find(rank: Rank, call: RootCall) -> Found:
+    from .search import given_limit, require_fit, search
+
     path = path_for(rank.config.options, "load")
     loaded = _load(rank, call.owner, path) if path else Found({}, {})
     limit = given_limit(rank.context.settings)
@@ -249,7 +257,7 @@ def _find(rank: Rank, call: RootCall) -> Found:
         share = require_fit(graph, rank, "nothing is left for the search to shard.")
         return _taking(share, graph, call, loaded)
     if find_spec("scipy") is None:
-        return without_search(graph, "the search needs SciPy. Install mstorch[search].")
+        return without_search(graph, "the search needs SciPy. Install scipy.")
     choices, stored, share = search(graph, rank)
     found = Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
     return _taking(share, graph, call, found)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,6 +112,8 @@ class Plan:
 
     def _repr_html_(self) -> str:
         """For notebooks, in a frame that keeps the page's styles to itself."""
+        from html import escape
+
         style = "width: 100%; height: 36em; border: 0"
         return f'<iframe sandbox style="{style}" srcdoc="{escape(self.to_html())}"></iframe>'
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -204,7 +203,7 @@ class Layout:
         return tuple(span.stop - span.start for span in self.box(rank))
 
     @cached_property
-    def corners(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def corners(self) -> tuple[np.ndarray, np.ndarray]:
         """All ranks' boxes, as starts and stops of shape (world, dimensions)."""
         result = np.empty((2, self.world, len(self.cuts)), np.int64)
         for dim, cut in enumerate(self.cuts):

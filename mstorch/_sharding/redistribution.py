@@ -8,7 +8,6 @@ from itertools import pairwise, product
 from math import prod
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .layout import (
     Axes,
@@ -27,7 +26,7 @@ from .layout import (
 # The price of starting a collective, in elements sent.
 LATENCY = 16_384
 
-_Corners = tuple[NDArray[np.int64], NDArray[np.int64]]
+_Corners = tuple[np.ndarray, np.ndarray]
 
 
 def all_reduce_sent(numel: int, size: int, position: int) -> int:
@@ -87,7 +86,7 @@ class Step:
 Steps = tuple[Step, ...]
 
 
-def _boxes(corners: _Corners, origin: NDArray[np.int64]) -> list[Box]:
+def _boxes(corners: _Corners, origin: np.ndarray) -> list[Box]:
     starts, stops = ((corner - origin).tolist() for corner in corners)
     return [tuple(map(slice, start, stop)) for start, stop in zip(starts, stops)]
 

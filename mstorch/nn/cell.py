@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from .._planning.auto_sharding import call_root, saving_plan
-from .._planning.explanation import compile_net
 from .._runtime.base import map_tensors, package_of, tensors_in, user_line, with_tensors
 from .._runtime.base.torch_private import has_forward_hooks, module_tables, running_wrapper
 from .._runtime.data_parallel import refuse_wrapper
@@ -309,6 +308,8 @@ class Cell(torch.nn.Module):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Plan for these inputs without computing, and fill `parameter_layout_dict`."""
+        from .._planning.explanation import compile_net
+
         compile_net(self, args, kwargs)
 
     def compile_and_run(self, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ DRIFTS = """skips_a_batch-gloo swaps_reads-shm sums_other_buckets-gloo
 OTHERS += f" skips_a_batch-nccl saves_alone-nccl {DRIFTS}"
 ENVIRONMENT = {**program_environment(), "GLOO_SOCKET_IFNAME": "lo"}
 
+pytestmark = pytest.mark.xdist_group("failures")  # One worker runs the jobs that they share.
 both = pytest.mark.parametrize("transport", ["gloo", "shm"])
 
 

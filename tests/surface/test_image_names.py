@@ -57,6 +57,7 @@ def test_erasing_fills_one_box():
     "mix", [vision.MixUpBatch(), vision.CutMixBatch(vision.ImageBatchFormat.NCHW)]
 )
 def test_a_mixed_label_has_the_shares_of_its_image(mix):
+    ds.config.set_seed(3)
     levels, labels = normal(6), np.eye(6, dtype=np.int32)
     images = np.broadcast_to(levels[:, None, None, None], (6, 3, 8, 9))
     data = ds.NumpySlicesDataset((images, labels), ["x", "y"]).batch(6).map(mix, ["x", "y"])

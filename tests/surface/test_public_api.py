@@ -165,6 +165,10 @@ TYPES = {
 TYPOS = ["nn.Dnese", "ops.MatMull", "ms.Modle", "ms.parallel.reshrad", "ms.Tensor([1.0]).asnumyp"]
 
 
+def uses_mypy(test):
+    return pytest.mark.slow(pytest.mark.xdist_group("mypy")(test))
+
+
 @pytest.fixture(scope="module")
 def mypy_says(tmp_path_factory):
     """mypy's notes and errors on a user's script, as (line of the script, kind, message)."""
@@ -189,17 +193,20 @@ def mypy_says(tmp_path_factory):
     return [(lines[int(number) - 1], kind, message) for number, kind, message in found]
 
 
+@uses_mypy
 @pytest.mark.parametrize("expression", TYPES)
 def test_mypy_sees_the_type(mypy_says, expression):
     (message,) = [text for line, _, text in mypy_says if line == f"reveal_type({expression})"]
     assert re.fullmatch(f'Revealed type is "{TYPES[expression]}"', message)
 
 
+@uses_mypy
 @pytest.mark.parametrize("typo", TYPOS)
 def test_mypy_flags_a_typo(mypy_says, typo):
     assert any(line == typo and "has no attribute" in text for line, _, text in mypy_says)
 
 
+@uses_mypy
 def test_mypy_accepts_the_readme_example_and_every_top_level_name(mypy_says):
     errors = [(line, text) for line, kind, text in mypy_says if kind == "error"]
     assert [(line, text) for line, text in errors if line not in TYPOS] == []

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,11 @@ import torch
 from ..base.torch_private import module_tables
 from ..dispatch import Strategy
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
+def _generator_types() -> tuple[type, ...]:
+    """NumPy imports its `random` on demand, which takes a tenth as long as all of mstorch."""
+    of_numpy = (np.random.Generator, np.random.RandomState) if "numpy.random" in sys.modules else ()
+    return random.Random, torch.Generator, *of_numpy
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Reachable:
             self.modules.append(item)
         elif isinstance(item, (list, dict)):
             self.containers.append(item)
-        elif isinstance(item, _GENERATORS):
+        elif isinstance(item, _generator_types()):
             self.generators.append(item)
         elif isinstance(item, torch.optim.Optimizer):
             self.containers += [item.state, *item.state.values(), *item.param_groups]
