@@ -311,7 +311,7 @@ def _trace(rank: Rank, call: RootCall, loaded: Found) -> Graph:
     options.update(
         parallel_mode="semi_auto_parallel", device_num=rank.world, global_rank=0, strict=False
     )
-    options["dataset_strategy"] = rank.config.dataset_strategy
+    options.update(dataset_strategy=rank.config.dataset_strategy, is_search_trace=True)
     cursor = PlanCursor(loaded.choices, loaded.stored, shards_inputs=True)
     with redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")

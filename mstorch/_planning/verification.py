@@ -404,6 +404,11 @@ def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
             f"verify at {user_line()} cannot check a {mode} program: each rank has its own "
             "tensors, so it has no meaning on one device. Use semi_auto_parallel."
         )
+    if reachable(net).adasum_weights:
+        raise NotImplementedError(
+            f"verify at {user_line()} cannot check a step with AdaSum: its result depends on which "
+            "host has which rows, so it has no meaning on one device. Verify the step without it."
+        )
     hosts = _Hosts(parent)
     trial = _Trial(_template(net), _full_batch(parent, map_tensors(_gathered, inputs), hosts.world))
     try:

@@ -21,7 +21,7 @@ from .._runtime.base import (
 )
 from .._runtime.data_parallel import Accumulation, BucketStore, Uses, forget_gathered
 from .._runtime.dispatch import resolved, stand_in
-from .._runtime.redistribute import SparseGrad
+from .._runtime.redistribute import HostRouter, SparseGrad
 from .._runtime.state import Rank, StepContext, current
 from .._runtime.step import Batch, added, gradients, tagged_like, total_of
 from .._runtime.tensor import (
@@ -36,8 +36,7 @@ from .._runtime.tensor import (
 from ..common.parameter import thawed
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
-
-Found = list[tuple[Any, Any]]  # gradients, each paired with a tensor that has its layout
+from ._host_gradients import Found, by_host, host_parts, join_stand_ins
 
 
 class Differentiated(NamedTuple):
@@ -115,6 +114,7 @@ class _Differentiation(NamedTuple):
     sens: Any
     has_aux: bool
     create_graph: bool
+    router: HostRouter | None = None
 
     def recorded(self, forward: Callable[[], Any]) -> Any:
         self.step.gradient_depth += 1
@@ -139,6 +139,9 @@ class _Differentiation(NamedTuple):
     ) -> Found:
         outputs, seeds = [output for output, _ in roots], [seed for _, seed in roots]
         keep = self.create_graph
+        if self.router:
+            self.router.forget_graph()
+            join_stand_ins(self.router.rank, self.leaves)
         found = gradients(outputs, seeds, self.leaves, keep, keep, store, accumulation)
         self.step.copies.clear()  # Backward has freed their graphs.
         self.step.parts[Uses].clear()
@@ -201,11 +204,12 @@ def differentiate(
     assert step is not None
     tracked = any(t.requires_grad and not isinstance(t, torch.nn.Parameter) for t in given)
     create_graph = not before_backward and _may_be_differentiated(step, tracked, bool(weights))
-    with thawed(weights):
+    is_outermost = not (create_graph or step.gradient_depth)
+    with thawed(weights), by_host(rank, weights, is_outermost) as router:
         args = _variables(rank, args, positions, create_graph or bool(weights))
         variables = tuple(args[i] for i in positions)
         job = _Differentiation(
-            step, [*tensors_in(variables), *weights], sens, has_aux, create_graph
+            step, [*tensors_in(variables), *weights], sens, has_aux, create_graph, router
         )
         summands = None if create_graph or tracked else getattr(fn, "_summands", None)
         if summands and (parts := summands(args, kwargs)):
@@ -217,6 +221,7 @@ def differentiate(
                 before_backward()
             found = job.backward(roots, store)
         forget_gathered(rank)
+        found = host_parts(router, job.leaves, found) if router else found
         result = _returned(rank, job, value, variables, found)
     if listener := getattr(fn, "__dict__", {}).get("_on_gradients"):  # A wrapper keeps their sums.
         listener(weights, result.weights)

@@ -9,7 +9,7 @@ MODULES = {
     "pytorch": """custom_functions fully_sharded local_batches model_changes parallelize
         state_that_leaves transformers""",
     "rules": "draws flash_attention special_values",
-    "surface": "amp callbacks cells dataset mint model numpy library_steps "
+    "surface": "adasum amp callbacks cells dataset mint model numpy library_steps "
     "optimizer_subclasses optimizers workers wrappers",
 }
 _VERIFIES = "verify runs its simulated ranks on the CPU"
@@ -25,6 +25,7 @@ ONLY_ON_HOST = {
     "test_modes_copies_casts_and_hooks": _HAS_HOST_TENSORS,
     "test_writes_to_inputs_and_to_parts_of_weights": "an input on the host is copied",
     "test_reparametrized_weights": "a GPU draws other numbers",
+    "test_a_searched_plan_of_adasum": "by a GPU's costs, its batch is too small to be sharded",
     "test_bprop_with_weights_and_numbers": "a user's bprop may open a group in backward",
     "test_a_compressed_sparse_matrix_is_an_input_like_any_other": "the emulator has no CSR",
     "test_other_ways_to_generate": "torch.compile needs more than the emulator has",

@@ -279,7 +279,7 @@ def test_lists_and_cells_agree(is_stair):
         (lambda p: nn.SGD([{"params": p, "momentum": 1}]), ValueError, "keys among"),
         (lambda p: nn.WarmUpLR(0.1, 0), ValueError, "warmup_steps > 0"),
         (lambda p: ops.ApplyAdagrad()(p[0], p[1], 0.1, torch.ones(3, 16)), ValueError, "shape"),
-        (lambda p: nn.AdaSumByGradWrapCell, NotImplementedError, "not implemented in mstorch"),
+        (lambda p: nn.thor(p), NotImplementedError, "not implemented in mstorch"),
     ],
 )
 def test_bad_arguments(make, error, words):

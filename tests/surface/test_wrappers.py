@@ -297,8 +297,8 @@ def test_hyper_map_chooses_a_body_by_type():
 
 
 def test_a_name_that_is_lacking_says_so():
-    with pytest.raises(ImportError, match=r"nn\.AdaSumByGradWrapCell is not implemented.*docs/"):
-        from mstorch.nn import AdaSumByGradWrapCell  # noqa: F401
+    with pytest.raises(ImportError, match=r"nn\.GraphCell is not implemented.*docs/"):
+        from mstorch.nn import GraphCell  # noqa: F401
     with pytest.raises(AttributeError, match=r"docs/mindspore\.md.* Did you mean BatchMatMul"):
         ops.BatchMatmul()
     assert not hasattr(nn, "transformer")

@@ -19,6 +19,7 @@ from ..._runtime.redistribute import (
     Redistribution,
     SparseGrad,
     distinct,
+    host_router,
     linear,
     takes_rows,
 )
@@ -53,7 +54,10 @@ class Table:
         if self.sparse and self.axis == 0 and tracked and takes_rows(table):
             if step:
                 step.parts[SparseGrads].tables.add(id(table))
-            return _TakeRows.apply(table, self.rank, ctx and ctx.redistributions[0], index, counts)
+            plan = ctx and ctx.redistributions[0]
+            rows = _TakeRows.apply(table, self.rank, plan, index, counts)
+            router = host_router(self.rank)
+            return router.looked_up(plan, table, rows) if router and plan else rows
         shard = bare(ctx.read(0, table) if ctx else table)
         return (shard.movedim(self.axis, 0) if self.axis else shard).index_select(0, index)
 

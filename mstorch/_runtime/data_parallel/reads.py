@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..comm import MAIN, MIRROR, Wait
-from ..redistribute import Redistribution, backward_map
+from ..redistribute import Redistribution, backward_map, host_router
 from .mirror import Use, count_reader, leaf_behind, read_weight
 from .unshard import unsharded
 
@@ -43,6 +43,10 @@ class InputSum:
 
 def mirrored_use(plan: Redistribution, x: Tensor) -> Use | None:
     """Count one more reader of `x`, if it is a weight and all that the plan needs is a mirror."""
+    return None if host_router(plan.rank) else _mirrored_use(plan, x)  # The router needs a `read`.
+
+
+def _mirrored_use(plan: Redistribution, x: Tensor) -> Use | None:
     if not plan.mirrors or (leaf := leaf_behind(x)) is None:
         return None
     plan.prepare(True, MIRROR)
@@ -54,7 +58,13 @@ def read(plan: Redistribution, x: Tensor, may_drop: bool = True) -> Tensor:
     tracked = x.requires_grad and torch.is_grad_enabled()
     if not plan.forward and not (tracked and plan.backward):
         return x
-    if tracked and (use := mirrored_use(plan, x)):
+    if tracked and (router := host_router(plan.rank)):
+        return router.route(plan, x, lambda within: _read(within, x, True, may_drop))
+    return _read(plan, x, tracked, may_drop)
+
+
+def _read(plan: Redistribution, x: Tensor, tracked: bool, may_drop: bool) -> Tensor:
+    if tracked and (use := _mirrored_use(plan, x)):
         return read_weight(x, use, None)
     if plan.unshards and (step := plan.rank.step) and step.config.global_view:
         gathered = unsharded(plan, x, step, may_drop)

@@ -2,6 +2,7 @@
 
 from .autograd import Map, backward_map, linear, unchanged
 from .between_meshes import receive, send
+from .by_host import ByHost, HostRouter, host_router, sparse_refusal
 from .coalesced import ALONE_BYTES, start_gathers, start_sums
 from .peers import Peers
 from .plans import LocalStep, Redistribution, redistribution

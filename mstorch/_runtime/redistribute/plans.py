@@ -14,6 +14,7 @@ from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait, travels_as
 from ..state import BoundedCache, Rank
 from ..tensor import consistency, lineage
 from .autograd import Map, linear
+from .by_host import host_router
 from .sparse import SparseGrad, last_order, prepare_rows, redistribute_rows
 
 
@@ -109,6 +110,9 @@ class Redistribution:
             for step, each in product(self.forward + self.backward * tracked, (MAIN, channel)):
                 self.rank.transport.prepare(step.group, each)
 
+    def toward(self, target: Layout, gradient: Layout) -> "Redistribution":
+        return redistribution(self.rank, self.source, target, gradient)
+
     def there(self, x: Tensor, origin: Cause | None = None) -> Tensor:
         if not (x.is_sparse and self.forward):
             return _run(self.forward, x, origin, lineage.of(x))
@@ -146,6 +150,15 @@ class Redistribution:
         back: Map | None = None,
     ) -> Tensor:
         """The shard in the target layout. If the collective has `started`, that gives it."""
+        if not (x.requires_grad and (router := host_router(self.rank)) and torch.is_grad_enabled()):
+            return self._node(x, origin, started, back)
+        if started or back:
+            return router.mark(self, x, self._node(x, origin, started, back))
+        return router.route(self, x, lambda plan: plan._node(x, origin, None, None))
+
+    def _node(
+        self, x: Tensor, origin: Cause | None, started: Wait[Tensor] | None, back: Map | None
+    ) -> Tensor:
         if self.communicates and consistency.is_first_call(self.rank):
             step = f"redistributes {x.dtype} {self.source} to {self.target}"
             consistency.same_step(self.rank, step)

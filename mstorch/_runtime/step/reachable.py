@@ -32,6 +32,12 @@ class Reachable:
     generators: list[object] = field(default_factory=list)  # of random numbers
     has_strategy: bool = False
 
+    @property
+    def adasum_weights(self) -> frozenset[int]:
+        """The ids of the weights that an AdaSum wrapper updates."""
+        wrappers = (module for module in self.modules if hasattr(type(module), "_is_adasum"))
+        return frozenset(id(weight) for wrapper in wrappers for weight in wrapper.parameters())
+
     def add(self, item: object) -> None:
         if isinstance(item, torch.nn.Module):
             self.modules.append(item)

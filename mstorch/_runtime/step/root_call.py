@@ -37,6 +37,7 @@ from ..dispatch import (
     resolve_all,
     tripwire,
 )
+from ..redistribute import ByHost
 from ..state import Rank, StepContext, local, require_world
 from ..tensor import (
     ShardedTensor,
@@ -75,6 +76,10 @@ class KnownRoots(WeakKeyDictionary[object, bool]):
     def note(self, owner: object, has_strategy: bool) -> None:
         with suppress(TypeError):  # A built-in has no weak references: each call is its first.
             self[owner] = has_strategy
+
+
+class _AdaSumRoots(WeakKeyDictionary[object, frozenset[int]]):
+    """The owners that hold an AdaSum wrapper, with the ids of its weights."""
 
 
 @contextmanager
@@ -156,6 +161,8 @@ def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object
     with no_dispatch():
         step.has_strategy = _first_checks(rank, call.owner) if step.first else known[call.owner]
         inputs = map_distinct(partial(_entering, rank), (call.args, call.kwargs))
+    if (roots := rank.caches[_AdaSumRoots]) and call.owner in roots:
+        step.parts[ByHost].weights = roots[call.owner]
     step.drops_weights = step.config.zero_level == 3
     dropping = dropping_weights() if step.drops_weights else nullcontext()
     with scope(rank, step), dropping, tripwire(rank, step.first):
@@ -219,6 +226,8 @@ def _adopt_large_parameters(rank: Rank, found: Reachable) -> None:
 def _first_checks(rank: Rank, owner: object) -> bool:
     """Returns whether the net has a strategy."""
     found = reachable(owner)
+    if weights := found.adasum_weights:
+        rank.caches[_AdaSumRoots][owner] = weights
     if rank.is_dry_run:
         _adopt_large_parameters(rank, found)
         return found.has_strategy

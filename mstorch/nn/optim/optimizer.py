@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.base import ParallelError, no_dispatch, user_line
 from ..._runtime.base.torch_private import foreach_op, module_tables
 from ..._runtime.data_parallel import gather_updates, own_shards
 from ..._runtime.dispatch import after_write, before_write, laid_out_like, resolved
-from ..._runtime.redistribute import SparseGrad, put_rows
+from ..._runtime.redistribute import ByHost, SparseGrad, put_rows
 from ..._runtime.state import Rank, current
 from ..._runtime.tensor import Role, global_shape, is_unplaced, layout_of, replace_data, tag
 from ...common.parameter import Parameter, ParameterTuple, like
@@ -71,6 +71,7 @@ class Optimizer(SubclassSupport):
     _communicates = False  # then it also runs on empty shards, and in a dry run
     _slot_names: tuple[str, ...] = ()  # for a subclass that skips `__init__` and makes the state
     _is_state_given = False  # whether a subclass has assigned state, which then keeps its type
+    _has_state_by_host = False  # then only its AdaSum wrapper may call it
 
     def __init__(
         self,
@@ -130,7 +131,25 @@ class Optimizer(SubclassSupport):
     def _stepped(self, step: int) -> None:
         """Bring any counters up to date."""
 
+    def _refuse_state_by_host(self) -> None:
+        if self._has_state_by_host:
+            raise ParallelError(
+                f"The {type(self).__name__} at {user_line()} is in an AdaSumByDeltaWeightWrapCell, "
+                "which keeps its state for each host. Use that wrapper, or a new optimizer."
+            )
+
+    def _refuse_gradients_by_host(self, rank: Rank) -> None:
+        part = rank.step.parts.get(ByHost) if rank.step else None
+        if isinstance(part, ByHost) and not part.taken.isdisjoint(map(id, self._weights)):
+            raise ParallelError(
+                f"The {type(self).__name__} at {user_line()} would move the hosts' weights apart: "
+                "this step holds an AdaSum wrapper for them, so each host has its own gradients. "
+                "Call the wrapper, or use a step that does not hold it."
+            )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_state_by_host()
+        self._refuse_gradients_by_host(current())
         # Not a root call: gradients must not be sharded like a batch.
         if type(self).construct is Optimizer.construct or current().is_dry_run:
             return torch.nn.Module.__call__(self, *args, **kwargs)

@@ -22,7 +22,7 @@ from ..optim import Optimizer
 from ._accumulators import PREFIX, Accumulators
 from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell, accumulated_parts
 from ._micro import _MicroBatch as _MicroBatch
-from .grad_reducer import StepReducer
+from .grad_reducer import StepReducer, step_reducer
 
 __all__ = [
     "ForwardValueAndGrad",
@@ -159,7 +159,7 @@ class TrainOneStepCell(Cell):
         self.sens, self.return_grad = 1.0 if sens is None else sens, return_grad
         self.grad = GradOperation(get_by_list=True, sens_param=True)
         self.grad_no_sens, self.sense_flag = GradOperation(get_by_list=True), sens is not None
-        self.grad_reducer: Any = StepReducer(optimizer.parameters)
+        self.grad_reducer: Any = step_reducer(optimizer)
         self._store = BucketStore()
         # Subclasses read these, and call `grad_reducer` if `reducer_flag` is set.
         self.parallel_mode = current().config.mode

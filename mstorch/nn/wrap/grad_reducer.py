@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from ..._runtime.base import no_dispatch, user_line
 from ..._runtime.data_parallel import BucketStore, ReplicaSums
 from ..._runtime.dispatch import resolved
 from ..._runtime.manual import collectives
+from ..._runtime.redistribute import Peers
 from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current, require_world
 from ..._runtime.tensor import Role, consistency, role_of
+from ..._sharding.hosts import HOST_SIZE, axes_of
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from ...ops._gradients import public
 from ..cell import Cell
+from ..optim.adasum import AdaSum, SummedAcrossHosts
 
 __all__ = ["DistributedGradReducer"]
 
@@ -63,8 +67,13 @@ class DistributedGradReducer(Cell):
                 consistency.same_values(rank, named, strict=False)
             self._compared = not rank.config.is_trial
 
+    def _peers(self, rank: Rank) -> Peers:
+        return collectives.enter(rank, "DistributedGradReducer", self.group, False)
+
     def _begin(self, rank: Rank, tables: set[int], store: BucketStore | None = None) -> ReplicaSums:
-        peers = collectives.enter(rank, "DistributedGradReducer", self.group, False)
+        peers = self._peers(rank)
+        if min(peers.group) // HOST_SIZE < max(peers.group) // HOST_SIZE:
+            rank.caches[SummedAcrossHosts][self] = self._shared.values()
         mean = rank.config.options.get("gradients_mean", False) if self.mean is None else self.mean
         scale = 1 / (self.degree or peers.size) if mean else 1.0
         with no_dispatch():
@@ -108,3 +117,15 @@ class StepReducer(DistributedGradReducer):
 
     def _active(self, rank: Rank) -> bool:
         return rank.config.mode in LOCAL_VIEW_MODES and super()._active(rank)
+
+
+class HostReducer(StepReducer):
+    """Sums only within each host, and leaves the rest to an AdaSum wrapper."""
+
+    def _peers(self, rank: Rank) -> Peers:
+        host = rank.mesh.group(axes_of(gcd(HOST_SIZE, rank.world) - 1))
+        return Peers(rank, host, "sums the gradients of a host")
+
+
+def step_reducer(optimizer: Any) -> StepReducer:
+    return (HostReducer if isinstance(optimizer, AdaSum) else StepReducer)(optimizer.parameters)

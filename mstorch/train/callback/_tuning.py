@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..._runtime.base import user_line
+from ...nn.optim.adasum import AdaSum
 from .._team import Point
 from ._base import Callback, RunContext, loss_in, require_count, show
 
@@ -23,6 +24,7 @@ _LOWER_IS_BETTER = (
 def _rates(callback: Callback, run_context: RunContext) -> list[Any]:
     """The optimizer's learning rate, and those of its groups."""
     optimizer = run_context.original_args().get("optimizer")
+    optimizer = optimizer.optimizer if isinstance(optimizer, AdaSum) else optimizer
     held = optimizer.get_parameters(False) if optimizer is not None else ()
     rates = [p for p in held if p.name.startswith("learning_rate") and p.numel() == 1]
     if not rates:
