@@ -58,6 +58,18 @@ def independent(axes: Iterable[Axis]) -> bool:
     return all(b.stride % (a.stride * a.size) == 0 for a, b in pairwise(sorted(axes)))
 
 
+def without(axes: Axes, gone: Axis) -> Axes:
+    """What is left of nested axes once `gone` shards something else."""
+    left, top = list[Axis](), gone.stride * gone.size
+    for axis in axes:
+        end = axis.stride * axis.size
+        if independent([axis, gone]):
+            left.append(axis)
+        elif gone.stride % axis.stride == 0 == end % top:
+            left += Axis(top, end // top), Axis(axis.stride, gone.stride // axis.stride)
+    return merged(left)
+
+
 def count_of(axes: Axes) -> int:
     return prod(axis.size for axis in axes)
 

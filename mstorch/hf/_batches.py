@@ -47,7 +47,7 @@ def batches_of(model: nn.Module) -> Batches | None:
     rank, forward = current(), forward_of(model)
     if forward is None:
         return None
-    size = group_size(forward.tp_size, rank.world) if isinstance(forward, Planned) else rank.world
+    size = group_size(forward.replica_size if isinstance(forward, Planned) else None, rank.world)
     if isinstance(forward, LocalBatches):
         return Batches(rank.index // size, rank.world // size, 1, size)
     options = rank.config.options

@@ -131,7 +131,7 @@ class LocalBatches(Planned):
             is_stored = any(each.in_use for each in layouts) or any(
                 map(is_offloaded, model.weights)
             )
-            replica = replica_of(world, group_size(self.tp_size, world.world))
+            replica = replica_of(world, group_size(self.replica_size, world.world))
             if layouts and replica.world < world.world:
                 watch_for_own_tensors(world)
             weights = (BlockWeights if is_stored else Averager)(world, replica, model)
@@ -258,7 +258,7 @@ def data_shard(model: nn.Module) -> tuple[int, int]:
     rank = world_of(current())
     index, world = position(rank)
     if isinstance(forward, LocalBatches):
-        size = group_size(forward.tp_size, world)
+        size = group_size(forward.replica_size, world)
         return index // size, world // size
     takes_rows = rank.config.options.get("dataset_strategy") == "data_parallel"
     return (index, world) if takes_rows else (0, 1)

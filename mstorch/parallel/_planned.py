@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.base import Function, no_dispatch
+from .._runtime.base import Args, Function, Kwargs, no_dispatch
 from .._runtime.data_parallel import dropping_weights
 from .._runtime.dispatch import Strategy, place
 from .._runtime.state import Rank, current
@@ -15,7 +15,7 @@ from .._runtime.step import shard_batch
 from .._runtime.tensor import Role, ShardedTensor, dtensor, global_shape, layout_of, meta
 from .._sharding.layout import Cut, Layout
 from ..common._torch_parameter import TorchParameter, make_ours, names_in
-from . import _hooks
+from . import _hooks, _sequences
 from ._forward import Forward, Layouts
 from ._fully_sharded import WeightSharding, bucket_bytes
 from ._sizes import Sizes, Storage
@@ -42,6 +42,11 @@ class Planned(Forward):
         self.cuts_batch = sizes.tp is not None or not any(s.inputs for s in styles.values())
         if sizes.tp is None and all(style == Style() for style in styles.values()):
             self.tp_size = 1
+
+    @property
+    def replica_size(self) -> int | None:
+        """How many neighbouring ranks share a part of the batch; None for all."""
+        return self.tp_size and self.tp_size * self.cp_size
 
     def _planned(self, world: int) -> Found:
         """The tensors that the plan shards. For a tied one, the first such module decides."""
@@ -96,13 +101,26 @@ class Planned(Forward):
         _hooks.install(self.module, self.styles, self.tp_size)
         super().install()
 
+    def guard(self) -> None:
+        super().guard()
+        if self.tp_size and self.cp_size > 1:
+            _sequences.install(self.module, self.tp_size, self.cp_size)
+
+    def compute(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self.cp_size == 1 or module is not self.module:
+            return super().compute(module, forward, args, kwargs)
+        result = super().compute(module, forward, *_sequences.root_inputs(module, args, kwargs))
+        if not self.gathers:  # A short prompt is no mistake.
+            _sequences.report_if_unsharded(current(), module, self.cp_size)
+        return result
+
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         rank, drops = current(), self.storage.fsdp_size != 1 or self.storage.cpu_offload
         with no_dispatch():
             if rank.step and rank.step.first and (rank.world > 1 or self.storage):
                 self.shard(rank)
             if rank.world > 1 and self.cuts_batch:
-                replicas = copy_axes(self.tp_size, rank.world)
+                replicas = copy_axes(self.replica_size, rank.world)
                 args, kwargs = shard_batch(rank, (args, kwargs), replicas, fill_all=drops)
         if drops and rank.step:
             rank.step.drops_weights = True

@@ -40,7 +40,7 @@ def attention(
     )
 
 
-def _signature(
+def attention_signature(
     q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, scale: Any, grouped: bool = False
 ) -> Signature | None:
     """Query heads that share a key head stay on its rank."""
@@ -135,7 +135,7 @@ _HEADS, _QUERIES, _KEYS = Sample("b h 3 4"), Sample("b 6 3 4"), Sample("b 3 5 4"
 declare(
     [attention],
     Rule(
-        _signature,
+        attention_signature,
         [
             example(attention, _HEADS, _HEADS, _HEADS, None, True, None),
             example(attention, _HEADS, _HEADS, _HEADS, Sample("b 1 3 3"), False, 0.3),
@@ -152,7 +152,7 @@ declare(
 declare(
     [dropout_attention],
     Rule(
-        lambda *arguments: _signature(*arguments[:-1]),
+        lambda *arguments: attention_signature(*arguments[:-1]),
         [
             example(dropout_attention, _HEADS, _HEADS, _HEADS, None, True, None, False, 0.7),
             example(

@@ -36,7 +36,7 @@ def masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class Blocks:
     causal: bool
     scale: float
     repeats: int  # query heads for each key head
@@ -44,15 +44,19 @@ class _Blocks:
     token: int
     box: Box  # of this rank's batches and heads
     shape: Shape  # of the global scores
+    first: int = 0  # the global position of the first query
 
     def of(self, query: Tensor) -> Iterator[tuple[slice, slice]]:
         """Each block's queries, and the keys that they may see."""
-        *_, length, keys = self.shape
+        length, keys = query.shape[-2], self.shape[-1]
         row = max(1, prod(span.stop - span.start for span in self.box) * keys)
         height = max(_LEAST_ROWS, _SCORES.get(query.device.type, row * length) // row)
         for top in range(0, length or 1, height):
             bottom = min(top + height, length)
-            yield slice(top, bottom), slice(0, min(bottom, keys) if self.causal else keys)
+            yield (
+                slice(top, bottom),
+                slice(0, min(self.first + bottom, keys) if self.causal else keys),
+            )
 
     def attend(
         self, rows: slice, seen: slice, q: Tensor, k: Tensor, v: Tensor, mask: Any
@@ -60,12 +64,17 @@ class _Blocks:
         if self.repeats > 1:
             k, v = (t.repeat_interleave(self.repeats, -3) for t in (k, v))
         scores = (q * self.scale) @ k.mT
+        rows = slice(self.first + rows.start, self.first + rows.stop)
         if self.causal:
             later = q.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(rows.start + 1)
             scores = scores.masked_fill(later, -torch.inf)
         weights, box = masked_softmax(scores, mask), (*self.box, rows, seen)
         factors, kept = weights.new_empty(weights.shape), 1 / self.keep if self.keep else 0.0
         return (weights * fill_mask(factors, box, self.shape, self.token, self.keep, kept)) @ v
+
+    def apply(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        with without_autocast(query):
+            return _Recomputed.apply(self, query, key, value, mask)
 
 
 def _parts(operands: Operands, rows: slice, seen: slice) -> list[Any]:
@@ -79,7 +88,7 @@ def _parts(operands: Operands, rows: slice, seen: slice) -> list[Any]:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, blocks: _Blocks, query: Tensor, *others: Tensor | None) -> Tensor:
+    def forward(ctx: Any, blocks: Blocks, query: Tensor, *others: Tensor | None) -> Tensor:
         ctx.blocks, operands = blocks, [query, *others]
         ctx.save_for_backward(*operands)
         results = [blocks.attend(*at, *_parts(operands, *at)) for at in blocks.of(query)]
@@ -92,7 +101,7 @@ class _Recomputed(torch.autograd.Function):
             ctx.needs_input_grad[1:],
             torch.is_grad_enabled(),
         )
-        with no_dispatch(), torch.autocast(_kind(grad), enabled=False):
+        with no_dispatch(), without_autocast(grad):
             totals = [
                 torch.zeros_like(t, dtype=accumulator(t.dtype)) if is_needed else None
                 for t, is_needed in zip(operands, needs)
@@ -114,6 +123,18 @@ class _Recomputed(torch.autograd.Function):
 def _kind(x: Tensor) -> str:
     """For autocast, which knows no meta device."""
     return "cpu" if x.is_meta else x.device.type
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(_kind(x), enabled=False)
+
+
+def narrowed(*tensors: Tensor) -> list[Tensor]:
+    """As autocast would hand them to a product."""
+    if not torch.is_autocast_enabled(kind := _kind(tensors[0])):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(kind)
+    return [t.to(dtype) if t.is_floating_point() and t.itemsize < 8 else t for t in tensors]
 
 
 def on_shards(
@@ -140,11 +161,9 @@ def on_shards(
         box = tuple(slice(0, n) for n in batch)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     shape = (*batch, query.shape[-2], key.shape[-2])
-    blocks = _Blocks(causal, scale, max(repeats, 1), keep, new_token(), box, shape)
-    if torch.is_autocast_enabled(kind := _kind(query)) and query.dtype != torch.float64:
-        query, key, value = (t.to(torch.get_autocast_dtype(kind)) for t in (query, key, value))
-    with torch.autocast(kind, enabled=False):
-        return _Recomputed.apply(blocks, query, key, value, mask)
+    blocks = Blocks(causal, scale, max(repeats, 1), keep, new_token(), box, shape)
+    query, key, value = narrowed(query, key, value)
+    return blocks.apply(query, key, value, mask)
 
 
 def dropout_attention(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:

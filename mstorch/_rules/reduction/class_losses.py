@@ -137,6 +137,9 @@ def _plain_row_losses(ctx: LocalContext, z: Tensor, target: Tensor, kept: Tensor
 def _class_loss(
     ctx: LocalContext, input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> Tensor:
+    shape = target.shape
+    if input.ndim > 2 and input.stride(1) == 1:  # The kernels for rows then need no copy.
+        input, target = input.movedim(1, -1).flatten(0, -2), target.flatten()
     reduction, kept = options.get("reduction", "mean"), target != options.get("ignore_index", -100)
     dtype = torch.float32 if autocast_enabled() else input.dtype
     wide = accumulator(dtype)
@@ -147,7 +150,7 @@ def _class_loss(
         else:
             losses, scales = _row_losses(ctx, z, target, weight, kept, smoothing, True)
         if reduction == "none":
-            return losses.to(dtype)
+            return losses.to(dtype).reshape(shape) if len(shape) > 1 else losses.to(dtype)
         total = losses.sum()
     else:
         weight = None if weight is None else weight.to(wide)

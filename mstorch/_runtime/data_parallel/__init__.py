@@ -3,7 +3,7 @@
 from .averaging import Averager
 from .blocks import BlockWeights
 from .buckets import BucketStore, FreshBuckets, RecentBuckets
-from .dropping import SavedTensor, dropping_weights
+from .dropping import SavedTensor, drop_after_use, dropping_weights
 from .mirror import Accumulation, Mirror, SparseGrads, Use, Uses
 from .prefetch import BUCKET_BYTES
 from .reads import InputSum, mirrored_use, read

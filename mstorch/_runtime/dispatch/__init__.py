@@ -10,7 +10,7 @@ from .bypass import (
     tripwire,
     without_tripwire,
 )
-from .entry import Intercept, dispatch, follow, watch_for_own_tensors
+from .entry import Intercept, dispatch, follow, watch_for_own_tensors, watch_for_sequences
 from .execute import Fallback, OpEvent
 from .inplace import (
     Replaced,
@@ -20,6 +20,7 @@ from .inplace import (
     link,
     replace_with,
     reshape_in_place,
+    run,
 )
 from .local_context import LocalContext, require
 from .op_info import op_info
@@ -43,4 +44,5 @@ from .rule import (
     spellings,
     takes,
 )
+from .sequences import is_sequence, sequence_rewrite
 from .transforms import refuse_flex_attention

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._sharding.layout import Axes
 from ..base import SCALARS, Args, Function, Kwargs, no_dispatch, tensors_in
 from ..state import BoundedCache, Rank, StepContext, local
 from ..tensor import ShardedTensor, is_global, meta, rng, tag
@@ -27,6 +28,7 @@ from .own_tensors import OwnTensors, compare_own_tensors
 from .pending import resolve
 from .plan_cursor import PlanCursor
 from .rule import REWRITES, Strategy
+from .sequences import SequenceAxes, along_sequences
 from .transforms import with_whole_indices
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -51,6 +53,12 @@ def follow(rank: Rank, step: StepContext, cursor: PlanCursor) -> None:
 def watch_for_own_tensors(rank: Rank) -> None:
     rank.caches[OwnTensors].may_differ = True
     rank.caches[DispatchCache].clear()
+
+
+def watch_for_sequences(rank: Rank, axes: Axes) -> None:
+    if axes not in rank.caches[SequenceAxes]:
+        rank.caches[SequenceAxes].add(axes)
+        rank.caches[DispatchCache].clear()
 
 
 def dispatch(
@@ -98,6 +106,10 @@ def dispatch(
     rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
     if usual := usual_form(func, args, kwargs):
         return dispatch(func, *usual, strategy, name)
+    if rank.caches[SequenceAxes] and not strategy:
+        with Intercept() if rank.is_dry_run else nullcontext():
+            if (result := along_sequences(rank, func, args, kwargs)) is not NotImplemented:
+                return result
     if has_out(func, kwargs):
         if rank.config.global_view or _has_global((args, kwargs)):
             return into(rank, dispatch, func, args, kwargs)

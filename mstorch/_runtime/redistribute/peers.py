@@ -60,6 +60,10 @@ class Peers:
         self._run("all_gather", [torch.detach(x)] * self.size, result.split(list(sizes), dim))
         return result
 
+    def trade(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
+        """An all-to-all of any views, one for each member, with no gradient."""
+        self._run("all_to_all", sends, receives)
+
     def exchange_sizes(self, sends: Sizes) -> list[int]:
         """How much each member will send to this one."""
         return [sizes[self.index] for sizes in self.all_gather_object(list(sends))]

@@ -25,6 +25,7 @@ from ..tensor import (
     is_unplaced,
     layout_of,
     meta,
+    pending_of,
     raw_grad,
     tag,
 )
@@ -58,6 +59,8 @@ def _gradient_of(tensor: Tensor, grad: Tensor) -> ShardedTensor:
 def leaf_for(rank: Rank, tensor: Tensor) -> Tensor:
     """What autograd is asked about. A parameter that nothing has read is not initialised for it."""
     tensor = meta.twin(rank, tensor) if rank.is_dry_run and isinstance(tensor, Tensor) else tensor
+    if pending := pending_of(tensor):
+        pending.require_gradient()
     return tensor if is_unplaced(tensor) else resolve(rank, tensor)
 
 

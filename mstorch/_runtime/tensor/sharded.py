@@ -35,6 +35,9 @@ class Pending(ABC):
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
         """The finished tensor. `wanted` is None for a use that does not place a parameter."""
 
+    def require_gradient(self) -> None:  # noqa: B027
+        """Raise if the finished tensor's gradient would miss some uses of this one."""
+
 
 class Geometry(NamedTuple):
     """Where a tensor's elements would lie in the memory of one device."""
