@@ -70,6 +70,25 @@ def without(axes: Axes, gone: Axis) -> Axes:
     return merged(left)
 
 
+def _ends(axes: Iterable[Axis]) -> list[int]:
+    return sorted({end for axis in axes for end in (axis.stride, axis.stride * axis.size)})
+
+
+def compatible(axes: Iterable[Axis]) -> bool:
+    """Whether one device matrix has parts for them all. They may overlap."""
+    return all(outer % inner == 0 for inner, outer in pairwise(_ends(axes)))
+
+
+def split_off(axes: Axes, others: Axes) -> Axes:
+    """What is left of `axes` without the parts that the compatible `others` have too."""
+
+    def has(of: Axes, stride: int) -> bool:
+        return any(axis.stride <= stride < axis.stride * axis.size for axis in of)
+
+    parts = (Axis(inner, outer // inner) for inner, outer in pairwise(_ends(axes + others)))
+    return unordered(p for p in parts if has(axes, p.stride) and not has(others, p.stride))
+
+
 def count_of(axes: Axes) -> int:
     return prod(axis.size for axis in axes)
 

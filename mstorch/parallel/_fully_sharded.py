@@ -11,7 +11,7 @@ from torch import nn
 
 from .._runtime.data_parallel import BUCKET_BYTES, nearest
 from .._runtime.state import Config
-from .._sharding.layout import Axes, Layout, count_of
+from .._sharding.layout import Axes, Layout, count_of, independent, split_off
 
 _LEAST_BUCKET_BYTES = 2**18
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
@@ -36,6 +36,8 @@ class WeightSharding(NamedTuple):
             return used
         if not getattr(weight, "parallel_optimizer", True):
             return used
+        if not independent(replicas + used.axes):  # Some replicas have other experts.
+            replicas = split_off(replicas, used.axes)
         is_among_replicas = self.size > 0 and count_of(replicas) % self.size == 0
         axes = nearest(replicas if is_among_replicas else used.copy_axes, self.size)
         block = [-(-length // count) for length, count in zip(used.shape, used.counts)]

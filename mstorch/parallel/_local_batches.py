@@ -37,6 +37,7 @@ from .._runtime.tensor import (
     tag,
 )
 from . import _in_use
+from ._experts import Lender, lenders
 from ._forward import Forward, forward_of, gathered
 from ._fully_sharded import blocks
 from ._planned import Planned
@@ -53,6 +54,7 @@ class _Shared(NamedTuple):
     block_of: dict[int, Block]  # by a module's id: the block that has its parameters
     opens: dict[int, Block]  # by a module's id: the block that its call needs
     places: list[tuple[dict[str, Tensor], str, Tensor]]  # where each parameter was found
+    lent: set[int]  # the ids of the experts' weights that serve several replicas
 
     def is_outdated(self) -> bool:
         """`to_empty` and its kin replace parameters without telling any hook."""
@@ -63,6 +65,7 @@ class LocalBatches(Planned):
     """`explain` and `verify` take all replicas' batches together, and so see a `Planned` model."""
 
     reads_tables_in_place = False
+    has_own_batches = True
     shared: _Shared | None = None
     context_sharded = False  # whether the context's optimizer sharding has been applied
 
@@ -93,6 +96,8 @@ class LocalBatches(Planned):
 
     def install(self) -> None:
         super().install()
+        if self.experts:
+            self.experts.report_if_gathered(self.replica_size or self.ep_size)
         if (rank := current()).config.device_num in (None, rank.world):
             self._share(rank)  # It opens groups, and later one replica may call the model alone.
 
@@ -125,23 +130,31 @@ class LocalBatches(Planned):
             self.shared.weights.close()
         self.context_sharded = world.config.shards_optimizer
         with no_dispatch():
-            block_of, opens = _blocks_of(self.module)
-            model = self._replicated(list(opens.values()))
+            replica = replica_of(world, group_size(self.replica_size, world.world))
+            calls = self.experts.install() if self.experts else []
+            lending = lenders(world, replica.world, calls, self.storage.compute_dtype)
+            lent = {id(weight) for lender in lending for weight in lender.weights}
+            block_of, opens = _blocks_of(self.module, lent)
+            model = self._replicated(list(opens.values()), lending, lent)
             layouts = [layout for layout in map(layout_of, model.weights) if layout]
             is_stored = any(each.in_use for each in layouts) or any(
                 map(is_offloaded, model.weights)
             )
-            replica = replica_of(world, group_size(self.replica_size, world.world))
-            if layouts and replica.world < world.world:
+            if (layouts or lent) and replica.world < world.world:
                 watch_for_own_tensors(world)
             weights = (BlockWeights if is_stored else Averager)(world, replica, model)
+            for lender in lending:
+                lender.replicas = weights
             tables = (module_tables(module)[0] for module in self.module.modules())
             places = [(table, name, table[name]) for table in tables for name in table]
-        self.shared = _Shared(weights, block_of, opens, places)
+        self.shared = _Shared(weights, block_of, opens, places, lent)
         return self.shared
 
-    def _replicated(self, in_blocks: list[Block]) -> Replicated:
-        modules, weights = list(self.module.modules()), list(self.module.parameters())
+    def _replicated(
+        self, in_blocks: list[Block], lending: list[Lender], lent: set[int]
+    ) -> Replicated:
+        modules = list(self.module.modules())
+        weights = [weight for weight in self.module.parameters() if id(weight) not in lent]
         dtypes = {id(w): self.dtype_in(m) for m in modules for w in m.parameters(recurse=False)}
         sparse = (m for m in modules if getattr(m, "sparse", False) is True)
         saved = set(map(id, self.module.state_dict(keep_vars=True).values()))
@@ -153,6 +166,7 @@ class LocalBatches(Planned):
             [(own, name) for own in buffers for name in own if id(own[name]) in saved],
             in_blocks,
             any(hasattr(module, "construct") for module in modules),
+            [lender.serve for lender in lending],
         )
 
     def enter(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -196,6 +210,8 @@ class LocalBatches(Planned):
     def in_use(self, tensor: Tensor, module: nn.Module, is_weight: bool) -> Tensor:
         if self.shared is None or current().config.is_trial:
             return super().in_use(tensor, module, is_weight)
+        if id(tensor) in self.shared.lent:
+            return tensor
         with no_dispatch():
             if is_weight and (block := self.shared.block_of.get(id(module))):
                 return self.shared.weights.in_use(tensor, block)
@@ -222,11 +238,12 @@ class LocalBatches(Planned):
 never_compile(LocalBatches.enter)
 
 
-def _blocks_of(model: nn.Module) -> tuple[dict[int, Block], dict[int, Block]]:
+def _blocks_of(model: nn.Module, lent: set[int]) -> tuple[dict[int, Block], dict[int, Block]]:
     block_of, opens = dict[int, Block](), dict[int, Block]()
     for module, with_children in blocks(model):
-        if id(module) not in opens and (weights := list(module.parameters(with_children))):
-            block = opens[id(module)] = Block([*weights])
+        weights = [weight for weight in module.parameters(with_children) if id(weight) not in lent]
+        if id(module) not in opens and weights:
+            block = opens[id(module)] = Block(weights)
             for member in module.modules() if with_children else [module]:
                 block_of.setdefault(id(member), block)
     return block_of, opens

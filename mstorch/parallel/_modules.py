@@ -101,7 +101,7 @@ def _forward(
     storage: Storage,
     local_batches: bool,
 ) -> Forward:
-    styles = {} if isinstance(plan, str) else resolve(module, plan)
+    styles = {} if isinstance(plan, str) else resolve(module, plan, sizes.ep)
     shards = any(style != Style() for style in styles.values())
     checked = checked_sizes(world, sizes, storage.fsdp_size, shards)
     if not isinstance(plan, str):

@@ -16,6 +16,7 @@ from .._runtime.tensor import Role, ShardedTensor, dtensor, global_shape, layout
 from .._sharding.layout import Cut, Layout
 from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _hooks, _sequences
+from ._experts import Placement
 from ._forward import Forward, Layouts
 from ._fully_sharded import WeightSharding, bucket_bytes
 from ._sizes import Sizes, Storage
@@ -30,6 +31,8 @@ class Planned(Forward):
     mode = "semi_auto_parallel"
     reads_tables_in_place = True
     cp_size = ep_size = 1  # in older pickles
+    experts: Placement | None = None
+    has_own_batches = False
 
     def __init__(
         self, module: Any, styles: dict[str, Style], sizes: Sizes, storage: Storage
@@ -42,6 +45,7 @@ class Planned(Forward):
         self.cuts_batch = sizes.tp is not None or not any(s.inputs for s in styles.values())
         if sizes.tp is None and all(style == Style() for style in styles.values()):
             self.tp_size = 1
+        self.experts = Placement(module, styles, sizes)
 
     @property
     def replica_size(self) -> int | None:
@@ -60,6 +64,9 @@ class Planned(Forward):
                 layout = Layout(world, map(Cut.even, global_shape(parameter), spec))
                 if layout.axes or world == 1:
                     found.setdefault(id(parameter), (parameter, layout))
+        if self.experts:
+            size = group_size(self.tp_size, world)
+            found |= self.experts.layouts(world, size, found, self.has_own_batches)
         return found
 
     def looks_after(self, weight: Tensor) -> bool:
@@ -76,7 +83,7 @@ class Planned(Forward):
             # A Cell's parameter otherwise waits for its first use, which may have a strategy.
             is_free = isinstance(weight, TorchParameter) or not isinstance(weight, ShardedTensor)
             stored = used
-            if sharding and (is_free or self.storage or id(weight) in found):
+            if sharding and not used.in_use and (is_free or self.storage or id(weight) in found):
                 stored = sharding.stored(weight, used, replicas, id(weight) in by_column)
             if stored is not used or self.looks_after(weight):
                 found[id(weight)] = weight, stored
@@ -99,6 +106,10 @@ class Planned(Forward):
 
     def install(self) -> None:
         _hooks.install(self.module, self.styles, self.tp_size)
+        if self.experts:
+            self.experts.hook_lists(self.tp_size)
+            if any(call.module is self.module for call in self.experts.install()):
+                self.__wrapped__ = self.module.forward
         super().install()
 
     def guard(self) -> None:
@@ -114,6 +125,12 @@ class Planned(Forward):
             _sequences.report_if_unsharded(current(), module, self.cp_size)
         return result
 
+    def notice_changes(self, rank: Rank) -> bool:
+        has_changed = super().notice_changes(rank)
+        if has_changed and self.experts:
+            self.experts.install()
+        return has_changed
+
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         rank, drops = current(), self.storage.fsdp_size != 1 or self.storage.cpu_offload
         with no_dispatch():
@@ -124,7 +141,8 @@ class Planned(Forward):
                 args, kwargs = shard_batch(rank, (args, kwargs), replicas, fill_all=drops)
         if drops and rank.step:
             rank.step.drops_weights = True
-        with dropping_weights() if drops else nullcontext():
+        watching = self.experts.watching(rank) if self.experts else nullcontext()
+        with dropping_weights() if drops else nullcontext(), watching:
             return super().inside(module, forward, *args, **kwargs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -34,6 +34,8 @@ class Style:
     sequence: bool = False  # whether the module runs on a shard of the sequence
     inputs: Counts = ()  # of a strategy
     weight: tuple[int, ...] | None = None
+    # "stack" for experts' weights, "layer" for the module that gets their tokens and gates
+    experts: str | None = field(default=None, compare=False)
 
 
 _STYLES = {
@@ -43,11 +45,12 @@ _STYLES = {
         "colwise_rep colwise_gather_output embedding_colwise": Style("out", gathers=True),
         "rowwise rowwise_rep rowwise_split_input local_rowwise unit_rowwise": Style("in"),
         "packed_rowwise local_packed_rowwise embedding_rowwise": Style("in"),
-        "grouped_gemm": Style("first"),
+        "grouped_gemm": Style("first", experts="stack"),
+        "ep_dispatch_experts moe_tp_experts": Style(experts="layer"),
         "sequence_parallel": Style(gathers=True, sequence=True),
         # These mark where hand-written code must sum or unwrap. The engine knows that anyway.
         "replicate replicated_with_grad_allreduce local local_params gather all_reduce": Style(),
-        "mla_kv_a_proj moe_tp_experts moe_identity_expert ep_router ep_dispatch_experts": Style(),
+        "mla_kv_a_proj moe_identity_expert ep_router": Style(),
     }.items()
     for name in names.split()
 }
@@ -89,36 +92,57 @@ def _style(pattern: str, value: Any, target: Any) -> Style:
     return Style(inputs=counts[:1], weight=counts[1])
 
 
-def resolve(root: torch.nn.Module, plan: Mapping[str, Any]) -> dict[str, Style]:
-    """The style of each module, or lone parameter, by name. A later pattern overrides."""
+def resolve(root: torch.nn.Module, plan: Mapping[str, Any], ep_size: int = 1) -> dict[str, Style]:
+    """The style of each module, or lone parameter, by name. A later pattern overrides.
+
+    With an `ep_size`, that says where the experts go, and their styles only mark them.
+    """
+    found, missed = _resolved(root, plan, ep_size != 1)
+    _report_shortfall(root, plan, found, missed)
+    tp_plan, ep_plan = (getattr(root, name, None) or {} for name in ("tp_plan", "ep_plan"))
+    if ep_size != 1:
+        for name, mark in _resolved(root, ep_plan, True)[0].items():
+            if mark.experts:
+                found[name] = replace(found.get(name, mark), experts=mark.experts)
+    elif tp_plan and all(pattern in plan for pattern in tp_plan):
+        # transformers leaves the experts, which are most of a model, to its other plan.
+        marks = _resolved(root, ep_plan, False)[0]
+        found |= marks if found.keys().isdisjoint(marks) else {}
+    return found
+
+
+def _resolved(
+    root: torch.nn.Module, plan: Mapping[str, Any], only_marks: bool
+) -> tuple[dict[str, Style], dict[str, tuple[str, Any]]]:
+    """The styles, and the modules that a pattern seems to mean but does not shard."""
     modules = {name: base_of(m) for name, m in root.named_modules(remove_duplicate=False)}
     parameters = dict(root.named_parameters(remove_duplicate=False))
     # A Hugging Face model's own plan also covers its variants, and may be about its base model.
-    own, base = getattr(root, "tp_plan", None), getattr(root, "base_model_prefix", "")
+    own = {pattern for kind in ("tp_plan", "ep_plan") for pattern in getattr(root, kind, 0) or ()}
+    base = getattr(root, "base_model_prefix", "")
     # PEFT's wrapper passes that plan on, but keeps the model under a longer name.
     inner = next((name for name, m in modules.items() if hasattr(type(m), "tp_plan")), "")
     prefixes = dict.fromkeys(("", base, inner, f"{inner}.{base}".strip(".")))
     found: dict[str, Style] = {}
-    missed: dict[str, str] = {}  # modules that a pattern seems to mean, but does not shard
+    missed: dict[str, str] = {}
     for pattern, value in plan.items():
         if not isinstance(pattern, str):
             raise _refusal(pattern, "The keys of a plan are patterns of submodule names.")
         spellings = [f"{prefix}.{pattern}" if prefix else pattern for prefix in prefixes]
         tries = (_matching(t, spelling) for spelling in spellings for t in (modules, parameters))
         matched: dict[str, Any] = next(filter(None, tries), {})
-        is_own = any(spelling in (own or ()) for spelling in spellings)
+        is_own = any(spelling in own for spelling in spellings)
         if not matched and not is_own:
             names = (sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in modules if name)
             near = _near(pattern, dict.fromkeys(names))
             raise _refusal(pattern, f"It matches no submodule. The nearest names are {near}.")
-        found |= (usable := _usable(pattern, value, matched))
+        found |= (usable := _usable(pattern, value, matched, only_marks))
         missed |= dict.fromkeys(matched.keys() - usable.keys(), pattern)
         if is_own and _STYLES.get(str(value), Style()).side:  # A layer may be in a new container.
             loose = [*map(_loosened, spellings)]
             missed |= {n: pattern for spelling in loose for n in _matching(modules, spelling)}
     found |= _trained_copies(root, found)
-    _report_shortfall(root, plan, found, {n: (p, modules.get(n)) for n, p in missed.items()})
-    return found
+    return found, {name: (pattern, modules.get(name)) for name, pattern in missed.items()}
 
 
 def _unwrapped(name: str) -> str:
@@ -141,8 +165,11 @@ def _loosened(pattern: str) -> str:
     return f"{head}.*.{last}"
 
 
-def _usable(pattern: str, value: Any, matched: Mapping[str, Any]) -> dict[str, Style]:
+def _usable(
+    pattern: str, value: Any, matched: Mapping[str, Any], only_marks: bool
+) -> dict[str, Style]:
     styles = {name: _style(pattern, value, item) for name, item in matched.items()}
+    styles |= {n: Style(experts=s.experts) for n, s in styles.items() if only_marks and s.experts}
     usable = {
         name: style
         for name, style in styles.items()

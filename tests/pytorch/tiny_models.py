@@ -36,6 +36,14 @@ def llama(heads=4, groups=2, layers=2, dropout=0.0, **options):
     return LlamaForCausalLM(config)
 
 
+def mixtral(experts=4, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": experts}
+    config = transformers.MixtralConfig(**{**sizes, **heads, **_COMMON, **options})
+    return transformers.MixtralForCausalLM(config)
+
+
 def gpt2(dropout=0.0, **options):
     pytest.importorskip("transformers")
     from transformers import GPT2Config, GPT2LMHeadModel

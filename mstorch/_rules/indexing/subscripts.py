@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import EllipsisType, FrameType, NoneType
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..._runtime.dispatch import dispatch, rewrite
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
 from ..._runtime.tensor.semantics import MINDSPORE, meant_by
+from ..experts.stacks import is_spread_stack, one_of
 from ..shape.slices import assign_, subscript
 from .entries import Address, pick, put_
 from .lookup import Form, lookup
@@ -112,9 +113,17 @@ class Selection:
     def takes_all(self) -> bool:
         return not self.backwards and all(item is ... for item in self.items)
 
+    @cached_property
+    def takes_one(self) -> bool:
+        """Whether it is one entry of the first dimension."""
+        first, *rest = self.items or [None]
+        return type(first) is int and not self.backwards and all(item is ... for item in rest)
+
     def read(self, x: Tensor, run: Callable[..., Any] | None = None) -> Any:
         """What the slices and ints select. `run` applies them under a primitive's strategy."""
         items = tuple(self.items)
+        if self.takes_one and not run and is_spread_stack(x):
+            return dispatch(one_of, (x, items[0]), name="getitem")
         part = run(subscript, x, items) if run else dispatch(subscript, (x, items), name="getitem")
         return dispatch(torch.flip, (part, tuple(self.backwards))) if self.backwards else part
 

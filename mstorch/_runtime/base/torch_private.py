@@ -36,6 +36,9 @@ dispatch_is_off = torch._C._is_torch_function_all_disabled
 # Forward-mode gradients are off only inside an autograd.Function, and in inference mode.
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 
+# `F.grouped_mm` only passes its arguments on, so this is what a tensor's class is asked about.
+grouped_mm = getattr(torch, "_grouped_mm", None)
+
 # The public optimizers wrap these in a per-parameter loop, and have torch's formulas.
 fused_sgd, fused_adam = torch._fused_sgd_, torch._fused_adam_
 
@@ -402,6 +405,11 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 def replace_tables(module: torch.nn.Module, parameters: object, buffers: object) -> None:
     """A module looks its tensors up in these dicts, and offers no other hook on that."""
     vars(module).update(_parameters=parameters, _buffers=buffers)
+
+
+def replace_children(module: torch.nn.Module, children: dict[str, Any]) -> None:
+    """A shallow copy of a module shares this dict, so assigning a child would change both."""
+    vars(module).update(_modules=children)
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -15,6 +15,7 @@ from ..base import no_dispatch, strided_like
 from ..redistribute import Gradient, SparseGrad
 from ..state import Rank
 from ..tensor import raw_grad
+from .block_gathers import OnRequest
 from .reducer import WHY, ReplicaSums
 from .replicas import Block, Copies, Replicated, ReplicaWeights
 from .working import form_in_use
@@ -55,6 +56,17 @@ class Averager(ReplicaWeights):
             self.copies.check()
         finally:
             self.casts, self.copies = None, Copies()
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        if self.requests or not self.model.errands:
+            yield
+            return
+        requests = OnRequest(lambda _: [], self.world, (), self.model.errands)
+        with self._asking(requests):
+            yield
+            with no_dispatch():
+                requests.finish()
 
     def _hook_trained(self) -> None:
         for weight in self.model.weights:

@@ -16,7 +16,7 @@ from ..redistribute import Redistribution
 from ..state import Rank
 from ..tensor import bucket_bytes_of
 from .prefetch import BUCKET_BYTES, Schedule, UnshardRequest, start_bucket
-from .replicas import Block
+from .replicas import Block, Errand
 
 
 class Fetch(NamedTuple):
@@ -87,23 +87,44 @@ def _is_small(block: Block) -> bool:
 
 
 class OnRequest:
-    """For replicas that go their own ways. Each says what it needs, and all gather all of that."""
+    """For replicas that go their own ways. Each says what it needs, and all gather all of that.
 
-    def __init__(self, fetches: Fetches, world: Rank, blocks: Sequence[Block]) -> None:
-        self.fetches, self.blocks = fetches, blocks
+    They also run each other's errands, such as lending their experts.
+    """
+
+    def __init__(
+        self, fetches: Fetches, world: Rank, blocks: Sequence[Block], errands: Sequence[Errand]
+    ) -> None:
+        self.fetches, self.blocks, self.errands = fetches, blocks, errands
         self.ask = partial(world.transport.all_gather_object, why="generates with sharded weights")
 
-    def _round(self, own: int | None) -> tuple[bool, list[Tensor]]:
-        wanted, mine = sorted({n for n in self.ask(own) if n is not None}), list[Tensor]()
-        for number in wanted:
-            values = start_block(self.fetches(self.blocks[number]))()
-            mine = values if number == own else mine
-        return bool(wanted), mine
+    def _round(
+        self, own: dict[int, object], work: Callable[[], list[Tensor]]
+    ) -> list[Tensor] | None:
+        """The result of this rank's own request, or None if nobody has asked for anything."""
+        wanted = {number: facts for asked in self.ask(own) for number, facts in asked.items()}
+        mine: list[Tensor] = []
+        for number in sorted(wanted):
+            if number in own:
+                mine = work()
+            elif number < 0:
+                self.errands[~number](wanted[number])
+            else:
+                self._gather(self.blocks[number])
+        return mine if wanted else None
+
+    def _gather(self, block: Block) -> list[Tensor]:
+        return start_block(self.fetches(block))()
 
     def get(self, block: Block) -> list[Tensor]:
-        return self._round(self.blocks.index(block))[1]
+        return self._round({self.blocks.index(block): None}, partial(self._gather, block)) or []
+
+    def with_help(self, errand: Errand, facts: object, work: Callable[[], Tensor]) -> Tensor:
+        """Do `work` while the replicas that have none of their own run `errand(facts)`."""
+        (result,) = self._round({~self.errands.index(errand): facts}, lambda: [work()]) or ()
+        return result
 
     def finish(self) -> None:
         """Go on lending this rank's shards until every replica is done."""
-        while self._round(None)[0]:
+        while self._round({}, list) is not None:
             pass

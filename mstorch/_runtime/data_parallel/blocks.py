@@ -139,7 +139,8 @@ class BlockWeights(ReplicaWeights):
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        with self._forward(OnRequest(self._fetches, self.world, self.model.blocks)):
+        requests = OnRequest(self._fetches, self.world, self.model.blocks, self.model.errands)
+        with self._asking(requests), self._forward(requests):
             yield
 
     @contextmanager

@@ -1,6 +1,6 @@
 """Keeping gathered weights out of what autograd saves: it saves how to get them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -33,6 +33,34 @@ def drop_after_use(value: Tensor, source: Tensor, again: Callable[[], Tensor]) -
     if torch.is_grad_enabled():
         version = 0 if source.is_inference() else torch_private.version_of(source)
         vars(value.untyped_storage())["_dropped"] = _Dropped(source, version, again)
+
+
+class Refetch:
+    """A dropped weight that backward gets once, however often this rank has saved it."""
+
+    def __init__(self, again: Callable[[], Tensor]) -> None:
+        self.again, self.value = again, list[Tensor]()
+
+    def hold(self) -> None:
+        with no_dispatch():
+            self.value = [self.again()]
+
+    def release(self) -> None:
+        self.value = []
+
+    def __call__(self) -> Tensor:
+        return self.value[0] if self.value else self.again()
+
+
+def refetches(values: Sequence[Tensor]) -> list[Refetch]:
+    """For code in which the ranks save these weights unequally often, and yet gather together."""
+    hooks, found = torch_private.saved_tensors_hooks(), []
+    for value in values if hooks and hooks[1] is _unpack else ():
+        notes = vars(value.untyped_storage())
+        if dropped := notes.get("_dropped"):
+            found.append(Refetch(dropped.again))
+            notes["_dropped"] = dropped._replace(again=found[-1])
+    return found
 
 
 def _check_version(tensor: Tensor, version: int) -> None:

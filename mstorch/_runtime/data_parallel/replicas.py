@@ -7,11 +7,11 @@ computes on a sub-mesh, or on plain tensors, and is handed each weight in that f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,12 @@ from ..state import Rank
 from ..tensor import alias, held_layout, layout_of, lineage, raw_data, tag
 from .unsynced import Unsynced
 from .working import forbid_writes, lost_write
+
+if TYPE_CHECKING:
+    from .block_gathers import OnRequest
+
+
+Errand = Callable[[object], None]  # a rank's part in a collective that only other replicas need
 
 
 @dataclass(eq=False)
@@ -43,6 +49,7 @@ class Replicated(NamedTuple):
     buffers: list[tuple[dict[str, Tensor], str]]  # A module may assign new ones at any time.
     blocks: list[Block]
     is_tagged: bool  # whether its code needs our tensors even on one rank
+    errands: Sequence[Errand] = ()
 
 
 class _Copy(Tensor):
@@ -87,6 +94,7 @@ class ReplicaWeights(ABC):
         self.dtypes = dict(zip(map(id, model.weights), model.dtypes))
         self.is_tagged = model.is_tagged or replica.world > 1
         self.is_in_backward = False
+        self.requests: OnRequest | None = None  # while the replicas generate
 
     @abstractmethod
     def in_use(self, weight: Tensor, block: Block) -> Tensor:
@@ -100,9 +108,17 @@ class ReplicaWeights(ABC):
         """Around the call of a block's module."""
         return nullcontext()
 
+    @abstractmethod
     def generating(self) -> AbstractContextManager[object]:
         """Around calls whose number differs between the replicas."""
-        return nullcontext()
+
+    @contextmanager
+    def _asking(self, requests: OnRequest) -> Iterator[None]:
+        before, self.requests = self.requests, self.requests or requests
+        try:
+            yield
+        finally:
+            self.requests = before
 
     def close(self) -> None:  # noqa: B027
         """The model has changed, and another object takes over."""
