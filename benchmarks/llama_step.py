@@ -108,12 +108,13 @@ def seconds(step: Callable[[], float]) -> float:
     return time.perf_counter() - start
 
 
-def parse(description: str) -> argparse.Namespace:
+def parse(description: str, **defaults: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, nargs=2, default=(4, 128), help="batch and length")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.set_defaults(**defaults)
     return parser.parse_args()
 
 

@@ -12,6 +12,9 @@ from types import SimpleNamespace
 import torch
 
 GPUS = int(os.environ.get("EMULATED_GPUS", 8))
+_PROPERTIES = SimpleNamespace(
+    total_memory=2**36, major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120
+)
 
 
 def _built():
@@ -43,6 +46,16 @@ library.install(
     # CUDA has a kernel for each of these, where the CPU composes others.
     b" copy_ convolution convolution_backward split_with_sizes_copy record_stream ",
 )
+
+
+def _histc(x, *args):
+    """CUDA's also takes integers."""
+    values = x if x.is_floating_point() else x.double()
+    return torch.histc(values, *args, out=values.new_empty(0)).to(x.dtype)
+
+
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("histc", _histc, "CUDA")
 os.dup2(_stderr, 2)
 
 
@@ -80,7 +93,7 @@ for _name, _value in {
     "is_current_stream_capturing": lambda: False,
     "manual_seed_all": lambda seed: _generator.manual_seed(seed ^ 1),
     "get_device_capability": lambda device=None: (9, 0),
-    "get_device_properties": lambda device=None: SimpleNamespace(total_memory=2**36, major=9),
+    "get_device_properties": lambda device=None: _PROPERTIES,
     "get_device_name": lambda device=None: "the CUDA emulator",
     "memory_allocated": lambda device=None: library.allocated(),
     "max_memory_allocated": lambda device=None: library.most_allocated(),

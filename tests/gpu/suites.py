@@ -6,8 +6,8 @@ MODULES = {
     "checkpoints": "checkpoint_sharing checkpoints resuming",
     "comm": "collectives comm_functions neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
-    "pytorch": """custom_functions fully_sharded local_batches model_changes parallelize
-        state_that_leaves transformers""",
+    "pytorch": """custom_functions experts fully_sharded local_batches mixtral model_changes
+        parallelize state_that_leaves transformers""",
     "rules": "draws flash_attention special_values",
     "surface": "adasum amp callbacks cells dataset mint model numpy library_steps "
     "optimizer_subclasses optimizers workers wrappers",
@@ -19,6 +19,7 @@ ONLY_ON_HOST = {
     "test_explain_and_verify_need_no_ranks": _VERIFIES,
     "test_explain_a_meta_model_and_verify_a_real_one": _VERIFIES,
     "test_explain_and_verify_take_the_batches_together": _VERIFIES,
+    "test_verify_spreads_the_experts": _VERIFIES,
     "test_a_scaled_step_verifies": _VERIFIES,
     "test_a_plain_torch_module": _HAS_HOST_TENSORS,
     "test_autocast_and_grad_scaler": _HAS_HOST_TENSORS,

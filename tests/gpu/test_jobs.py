@@ -32,3 +32,10 @@ def test_a_rank_that_sees_only_its_own_gpu(tmp_path):
 @pytest.mark.emulated
 def test_a_llama_step_s_kernels_syncs_and_bytes():
     assert launch(3, PROGRAMS / "counted_llama.py").stdout.count("passed") == 3
+
+
+def test_experts():
+    if torch.cuda.device_count() < 4:
+        pytest.skip("NCCL needs 4 GPUs")
+    env = {"MSTORCH_SHARED_MEMORY": "0"}
+    assert launch(4, PROGRAMS / "experts_in_processes.py", env=env).stdout.count("passed") == 4

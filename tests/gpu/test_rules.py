@@ -14,7 +14,8 @@ from support import is_emulated, on_ranks, random_layout
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("gpu_ranks"), rules.pytestmark]
 
 WORLD = 3
-WAITING = "lookup", "pooled_lookup", "unique", "put", "put_rows"  # They count rows on the host.
+# These count rows on the host.
+WAITING = "lookup", "pooled_lookup", "unique", "put", "put_rows", "routed", "grouped_product"
 
 
 def to_gpu(tensor):

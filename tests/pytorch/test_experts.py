@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 import mstorch as ms
 from mstorch.communication import get_rank
 from mstorch.parallel import data_shard
-from support import close, whole
+from support import PROGRAMS, close, launch, whole
 
 from .expert_nets import DENSE, ROUTED, Dense, Grouped, Listed, Looped, mixture, training
 from .small_net import batch, held_bytes, on_ranks, trained
@@ -100,7 +100,9 @@ def drawn(seed):
         "cpu_offload": rng.random() < 0.2,
         "cp_size": rng.choice([1, divisor(world // tp_size)]),
     }
-    return world, sizes, {"count": rng.randint(4, 8), "reentrant": rng.choice([None, False, True])}
+    # A reentrant checkpoint opens its gradients' groups in backward, which tests/gpu refuses.
+    reentrant = rng.choice([None, False, not torch.cuda.is_available()])
+    return world, sizes, {"count": rng.randint(4, 8), "reentrant": reentrant}
 
 
 def seeds(quick, slow):
@@ -153,7 +155,7 @@ def test_only_tokens_travel():
     assert {c.kind for c in plan.collectives} == {"all_to_all", "all_reduce"}
 
 
-def test_verify_needs_no_ranks():
+def test_verify_spreads_the_experts():
     ms.set_auto_parallel_context(device_num=4)
     for sizes in ({"tp_size": 2}, {"local_batches": True}):
         assert ms.verify(ms.parallelize(mixture(), ROUTED, ep_size=4, **sizes), IDS)
@@ -279,3 +281,10 @@ def test_refusals():
         return get_rank()
 
     assert ms.simulate(program, 2) == [0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared_memory", "01")
+def test_in_real_processes(shared_memory):
+    env = {"MSTORCH_SHARED_MEMORY": shared_memory}
+    assert launch(4, PROGRAMS / "experts_in_processes.py", env=env).stdout.count("passed") == 4

@@ -30,7 +30,7 @@ def follows_transformers(module: nn.Module) -> bool:
 
 
 def find(root: nn.Module, styles: Mapping[str, Style], ep_size: int) -> list[Layer]:
-    """Those that a style marks, those of transformers, or else the modules called `experts`."""
+    """Those that a style marks, those of transformers, or else the modules that are called so."""
     modules = dict(root.named_modules())
     declared = {name for name, style in styles.items() if style.experts == "layer"}
     declared = {name for name, m in modules.items() if name in declared or follows_transformers(m)}
@@ -41,7 +41,9 @@ def find(root: nn.Module, styles: Mapping[str, Style], ep_size: int) -> list[Lay
         holder = max(holders, key=len, default=name.rpartition(".")[0]) if is_weight else name
         named.setdefault(holder, []).extend([name.removeprefix(holder).lstrip(".")] * is_weight)
     if not named and ep_size > 1:
-        named = {name: [] for name in modules if name.rpartition(".")[2] == "experts"}
+        called = [name for name in modules if name.rpartition(".")[2] == "experts"]
+        typed = [name for name, m in modules.items() if type(m).__name__.endswith("Experts")]
+        named = {name: [] for name in called or typed}
     each = (
         _layers(name, modules[name], named[name], name in declared)
         for name in named

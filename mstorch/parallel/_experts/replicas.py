@@ -42,7 +42,7 @@ class Lender:
         self.plans = [self._plan(weight) for weight in self.weights]
         self.cut = self.plans[layer.stacked.index(True)].target.cuts[0]
         self.within = split_off(self.cut.axes, self.axes)
-        group = members(split_off(self.cut.axes, self.within), world.index)
+        group = world.mesh.group(split_off(self.cut.axes, self.within))
         self.holders = partial(_holders, world, group, spans_of(self.cut, group))
         self.known: dict[Experts, Experts] = {}
 
@@ -50,7 +50,9 @@ class Lender:
         stored = held_layout(self.world, weight)
         used = stored.in_use or stored
         copies = split_off(self.axes, used.axes)
-        return redistribution(self.world, stored, used, used.with_partial(copies))
+        plan = redistribution(self.world, stored, used, used.with_partial(copies))
+        plan.prepare(True)
+        return plan
 
     def _shards(self) -> list[Tensor]:
         return [self._shard(*pair) for pair in zip(self.weights, self.plans)]
