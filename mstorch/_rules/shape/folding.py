@@ -48,12 +48,13 @@ from ..._runtime.tensor import (
     ShardedTensor,
     geometry,
     global_shape,
+    held_layout,
     pending_of,
     placeholder,
     tag,
 )
 from ..._sharding import arrange
-from ..._sharding.layout import Layout, chunk_bounds
+from ..._sharding.layout import Cut, Layout, chunk_bounds
 from ..._sharding.signature import Dim, Signature, declaration, names, parse
 from ..arguments import Rewritten
 from ..pointwise.elementwise import broadcasting
@@ -120,12 +121,17 @@ class _Folded(Pending):
     def __init__(self, source: Tensor) -> None:
         self.source, self.tracked = source, torch.is_grad_enabled()
         self.is_bypassed = False
+        held = held_layout(current(), source)
+        (batch, tokens, *rest), length = held.cuts, held.shape[1]
+        rows = Cut(batch.axes, tuple(bound * length for bound in batch.bounds))
+        self.layout = Layout(held.world, [rows.refined(tokens.axes), *rest])
 
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
         rows = self.result
         if rows is None:
             with torch.set_grad_enabled(self.tracked):
                 rows = self.result = run(rank, fold, self.source)
+            self.layout = held_layout(rank, rows)
         return resolve(rank, rows)
 
     def require_gradient(self) -> None:
@@ -136,7 +142,8 @@ class _Folded(Pending):
 def _no_gradient(*_: Tensor) -> ParallelError:
     return ParallelError(
         f"The gradient asked for at {user_line()} is of a sharded sequence that was flattened into "
-        "rows, and used in its place. Call retain_grad() on the rows before their first use."
+        "rows, and used in its place. Call retain_grad() or register_hook() on the rows before "
+        "their first use."
     )
 
 
