@@ -6,8 +6,8 @@ MODULES = {
     "checkpoints": "checkpoint_sharing checkpoints resuming",
     "comm": "collectives comm_functions neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
-    "pytorch": """custom_functions experts fully_sharded local_batches mixtral model_changes
-        parallelize state_that_leaves transformers""",
+    "pytorch": """custom_functions experts fully_sharded local_batches long_sequences mixtral
+        model_changes parallelize state_that_leaves transformers""",
     "rules": "draws flash_attention special_values",
     "surface": "adasum amp callbacks cells dataset mint model numpy library_steps "
     "optimizer_subclasses optimizers workers wrappers",
@@ -29,6 +29,7 @@ ONLY_ON_HOST = {
     "test_a_searched_plan_of_adasum": "by a GPU's costs, its batch is too small to be sharded",
     "test_bprop_with_weights_and_numbers": "a user's bprop may open a group in backward",
     "test_a_compressed_sparse_matrix_is_an_input_like_any_other": "the emulator has no CSR",
+    "test_a_rank_of_four_saves_at_most_a_third_of_the_activations": "it needs fused attention",
     "test_other_ways_to_generate": "torch.compile needs more than the emulator has",
 }
 DOCS = "test_the_docs_run_and_their_links_lead_somewhere"

@@ -34,8 +34,9 @@ def test_a_llama_step_s_kernels_syncs_and_bytes():
     assert launch(3, PROGRAMS / "counted_llama.py").stdout.count("passed") == 3
 
 
-def test_experts():
+@pytest.mark.parametrize("program", ["experts_in_processes.py", "long_sequences.py"])
+def test_kinds_of_parallelism(program):
     if torch.cuda.device_count() < 4:
         pytest.skip("NCCL needs 4 GPUs")
     env = {"MSTORCH_SHARED_MEMORY": "0"}
-    assert launch(4, PROGRAMS / "experts_in_processes.py", env=env).stdout.count("passed") == 4
+    assert launch(4, PROGRAMS / program, env=env).stdout.count("passed") == 4

@@ -207,6 +207,7 @@ GLOBAL = {"tp_size": 2, "fsdp_size": 2}, 2
 LOCAL = {"tp_size": 2, "fsdp_size": 2, "local_batches": True}, 2
 LIKE_DDP = {"tp_size": 1, "local_batches": True}, 4
 ONLY_TP = {}, 1
+LONG = {"tp_size": 1, "cp_size": 2, "local_batches": True}, 2
 UNUSUAL = {
     "train_sampling_strategy": "group_by_length",
     "activation_checkpointing": True,
@@ -217,6 +218,7 @@ UNUSUAL = {
 CASES = [
     ("full", training, {}, GLOBAL, LIKE_DDP),
     ("full_local", training, {}, LOCAL, ONLY_TP),
+    ("long", training, {}, LONG, ({"tp_size": 2, "cp_size": 2}, 1)),
     ("lora", training, {"lora": True}, GLOBAL, GLOBAL),
     ("lora_local", training, {"lora": True}, LOCAL, LOCAL),
     ("classes", classifying, {"count": 11, **UNUSUAL}, GLOBAL, None),  # The last batch is short.

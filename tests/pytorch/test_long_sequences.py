@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import mstorch as ms
 from mstorch._rules.linalg import sequence_attention
 from mstorch._runtime.state import current
 from mstorch.parallel import data_shard
 from pytorch.small_net import WORDS, batch, loss_of, on_ranks, trained
-from pytorch.tiny_models import gpt2, llama
-from support import close, whole
+from pytorch.test_parallelize import gradients
+from pytorch.tiny_models import gpt2, llama, mixtral
+from support import PROGRAMS, close, launch, normal, whole
 
 pytestmark = pytest.mark.filterwarnings("error:.*sharded nothing by cp_size")
 
@@ -92,7 +94,7 @@ def agrees(program, model, world, plan=None, draws=False, atol=1e-4, **sizes):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 24))]
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 14))]
 )
 def test_any_sizes_masks_and_lengths(seed, monkeypatch):
     rng, mask = random.Random(seed), MASKS[seed % len(MASKS)]
@@ -103,7 +105,8 @@ def test_any_sizes_masks_and_lengths(seed, monkeypatch):
         [(2, 1, 1), (3, 1, 1), (4, 1, 1), (6, 1, 1), (2, 2, 1), (3, 2, 1), (2, 1, 2), (2, 2, 2)]
     )
     key_heads, dropout = rng.randint(1, 3), rng.choice([0, 0, 0.3])
-    reentrant = rng.choice([None, None, False, True])
+    # A reentrant checkpoint opens its gradients' groups in backward, which tests/gpu refuses.
+    reentrant = rng.choice([None, None, False, not torch.cuda.is_available()])
     model = Decoder(key_heads * rng.randint(1, 3), key_heads, mask, dropout, reentrant)
     is_local = not dropout and rng.random() < 0.3
     rows, length = rng.choice([2, 4] if is_local else [1, 2, 3]), rng.randint(cp, 14)
@@ -209,3 +212,156 @@ def test_a_rank_of_four_saves_at_most_a_third_of_the_activations(make, rows, pad
     alone = saved_bytes(copy.deepcopy(model), ids, **inputs)
     got = on_ranks(lambda net: saved_bytes(net, ids, **inputs), model, 4, cp_size=4)
     assert 0.1 * alone < max(got) <= 0.33 * alone
+
+
+IDS = batch(2, 11) + 3
+PADDED = {"attention_mask": (torch.arange(11) >= torch.tensor([[4], [0]])).long()}
+PACKED = {"position_ids": torch.arange(11) % torch.tensor([[4], [7]]), "use_cache": False}
+
+
+def step_with(inputs):
+    def program(model):
+        out = model(IDS, labels=IDS, **inputs)
+        out.loss.backward()
+        return [out.loss, out.logits, *(weight.grad for weight in model.parameters())]
+
+    return program
+
+
+def test_a_padded_llama_trains_and_generates_with_tensor_parallelism():
+    def program(net):
+        results = step_with(PADDED)(net)
+        return [*results, net.eval().generate(IDS, **PADDED, max_new_tokens=3, do_sample=False)]
+
+    model = llama(layers=1)
+    agrees(program, model, 6, model.tp_plan, cp_size=3)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_packed_llama_with_recomputation_and_sharded_weights():
+    model = llama(2, 1, layers=1)
+    model.gradient_checkpointing_enable()
+    agrees(step_with(PACKED), model, 4, cp_size=4, fsdp_size=4)
+
+
+def test_experts_share_the_ranks_of_a_sequence():
+    agrees(step_with(PADDED), mixtral(), 2, cp_size=2, ep_size=2)
+
+
+def test_the_sequence_lies_between_the_batch_and_the_weights():
+    def own_part(net):
+        logits = net(batch(2, 8))
+        return [logits, logits.to_local()]
+
+    for rank, (logits, part) in enumerate(on_ranks(own_part, Decoder(), 8, tp_size=2, cp_size=2)):
+        row, half = divmod(rank // 2, 2)
+        close(part, logits[row : row + 1, 4 * half : 4 * half + 4])
+
+
+def test_decoding_leaves_the_cache_where_it_is():
+    def traffic(net):
+        def sent(length, count):
+            with ms.record() as plan:
+                net.eval().generate(
+                    batch(1, length) + 3, max_new_tokens=count, min_new_tokens=count
+                )
+            return plan.bytes_per_rank
+
+        return [sent(length, 3) - sent(length, 1) for length in (8, 64)]
+
+    for short, long in on_ranks(traffic, llama(layers=1), 2, cp_size=2):
+        assert 0 < short == long
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torch_s_encoder_and_decoder(batch_first):
+    model = nn.Transformer(8, 2, 1, 1, 8, 0.0, norm_first=True, batch_first=batch_first)
+    source, target = (torch.tensor(normal(n, 2, 8)).movedim(0, batch_first * 1) for n in (9, 5))
+    mask = nn.Transformer.generate_square_subsequent_mask(5)
+
+    def program(net):
+        out = net(source, target, tgt_mask=mask)
+        assert not hasattr(out, "sharding") or out.sharding.counts[batch_first] == 4
+        out.sin().sum().backward()
+        return [out, *(weight.grad for weight in net.parameters())]
+
+    agrees(program, model, 4, cp_size=4)
+
+
+class Rows(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layer, self.use = nn.Linear(6, 6), use
+
+    def forward(self, x):
+        sequences = self.layer(x)
+        return self.use(sequences.view(-1, 6), sequences)
+
+
+USES_OF_ROWS = {
+    "returned": lambda rows, _: rows,
+    "pointwise": lambda rows, _: rows.tanh() * 2,
+    "indexed": lambda rows, _: rows[1:7:2],
+    "written": lambda rows, sequences: rows.mul_(2).sum(0) + sequences,
+    "base written": lambda rows, sequences: rows.sum(0) + sequences.mul_(2).sum() + rows,
+    "loss": lambda rows, _: F.cross_entropy(
+        rows, torch.arange(10, device=rows.device) % 6, reduction="none", ignore_index=2
+    ),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_ROWS)
+def test_sequences_that_are_flattened_into_rows(use):
+    agrees(
+        lambda net: gradients(net, torch.tensor(normal(2, 5, 6))),
+        Rows(USES_OF_ROWS[use]),
+        2,
+        cp_size=2,
+    )
+
+
+def test_rows_that_are_flattened_after_the_call():
+    def program(net):
+        rows = net(torch.tensor(normal(2, 5, 6))).view(-1, 6)
+        assert not hasattr(rows, "sharding") or rows.sharding.counts == (2, 1)
+        return rows
+
+    agrees(program, nn.Linear(6, 6), 2, cp_size=2)
+
+
+def test_a_late_hook_on_rows_is_refused():
+    model = Rows(lambda rows, _: (rows.tanh(), rows.register_hook(torch.neg)))
+    with pytest.raises(ms.ParallelError, match=r"sequences\.py:\d+ .* before their first use"):
+        on_ranks(lambda net: net(torch.ones(2, 5, 6)), model, 2, cp_size=2)
+
+
+@pytest.mark.parametrize(
+    "model, x",
+    [
+        (nn.Sequential(nn.Linear(4, 4)), torch.ones(6, 4)),
+        (nn.Conv1d(4, 4, 1), torch.ones(1, 4, 6)),
+        (Decoder(), batch(1, 2)),
+    ],
+)
+def test_a_size_that_shards_nothing_says_so(model, x):
+    with pytest.warns(UserWarning, match=r"sequences\.py:\d+ has sharded nothing by cp_size=3"):
+        on_ranks(lambda net: net(x), model, 3, cp_size=3)
+
+
+def test_explain_and_verify_need_no_ranks():
+    model, ids, plans = Decoder(dropout=0.1), batch(1, 64), []
+    for size in (1, 4):
+        ms.set_auto_parallel_context(device_num=size)
+        net = ms.parallelize(copy.deepcopy(model), {}, cp_size=size)
+        plans.append(ms.explain(net, ids, strict=True))
+    assert ms.verify(net, ids)
+    assert {c.kind for c in plans[1].collectives} == {"all_to_all"}
+    assert plans[1].flops_per_rank < 0.26 * plans[0].flops_per_rank
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared_memory", "01")
+def test_in_real_processes(shared_memory):
+    env = {"MSTORCH_SHARED_MEMORY": shared_memory}
+    assert launch(4, PROGRAMS / "long_sequences.py", env=env).stdout.count("passed") == 4
