@@ -6,16 +6,18 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.base import Args, Kwargs, map_distinct, no_dispatch, user_line
+from .._runtime.base import Args, Kwargs, ParallelError, map_distinct, no_dispatch, user_line
 from .._runtime.dispatch import redistribute, watch_for_sequences
 from .._runtime.state import Rank, current
 from .._runtime.tensor import held_layout, is_global
 from .._sharding.layout import Axes, Axis, Cut, Layout, independent, without
 from ._styles import is_table
 
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _HOOK = "_shards_sequence"
 
 
@@ -35,7 +37,7 @@ class ShardSequence:
     inputs: int = 1  # how many of the positional ones are sequences
     widths: frozenset[int] = frozenset()  # of a block, which also takes the axis off other dims
 
-    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    def __call__(self, module: nn.Module, args: Args, kwargs: dict[str, Any]) -> Inputs | None:
         rank = current()
         if rank.world % (self.axis.stride * self.axis.size):  # as on verify's one device
             return None
@@ -44,7 +46,7 @@ class ShardSequence:
             if args:
                 return (*map_distinct(shard, args[: self.inputs]), *args[self.inputs :]), kwargs
             first = next((name for name, value in kwargs.items() if is_global(value)), None)
-            return (args, {**kwargs, first: shard(kwargs[first])}) if first else None
+            return ((), {**kwargs, first: shard(kwargs[first])}) if first else None
 
     def _shard(self, rank: Rank, training: bool, tensor: Tensor) -> Tensor:
         """What does not come from the model's inputs, such as positions, is sliced where needed."""
@@ -120,12 +122,17 @@ def install(model: nn.Module, tp_size: int, cp_size: int) -> None:
             vars(module)[_HOOK] = hook
             if module is not model:
                 module.register_forward_pre_hook(hook, with_kwargs=True)
+        elif vars(module)[_HOOK].axis != hook.axis:
+            raise ParallelError(
+                f"parallelize at {user_line()} finds a {type(module).__name__} that already shards "
+                "its sequence, under another tp_size or cp_size. Start from a model that does not."
+            )
 
 
 def root_inputs(model: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The model's own pre-hooks would run before its inputs have become global values."""
     hook: ShardSequence | None = vars(model).get(_HOOK)
-    return (hook and hook(model, args, kwargs)) or (args, kwargs)
+    return (hook and hook(model, args, dict(kwargs))) or (args, kwargs)
 
 
 def report_if_unsharded(rank: Rank, model: nn.Module, cp_size: int) -> None:

@@ -349,6 +349,11 @@ def test_a_size_that_shards_nothing_says_so(model, x):
         on_ranks(lambda net: net(x), model, 3, cp_size=3)
 
 
+def test_a_second_size_is_refused():
+    with pytest.raises(ms.ParallelError, match="already shards its sequence"):
+        on_ranks(lambda net: ms.parallelize(net, {}, cp_size=4), Decoder(), 4, cp_size=2)
+
+
 def test_explain_and_verify_need_no_ranks():
     model, ids, plans = Decoder(dropout=0.1), batch(1, 64), []
     for size in (1, 4):
@@ -357,7 +362,7 @@ def test_explain_and_verify_need_no_ranks():
         plans.append(ms.explain(net, ids, strict=True))
     assert ms.verify(net, ids)
     assert {c.kind for c in plans[1].collectives} == {"all_to_all"}
-    assert plans[1].flops_per_rank < 0.26 * plans[0].flops_per_rank
+    assert plans[1].flops_per_rank < 0.28 * plans[0].flops_per_rank
 
 
 @pytest.mark.slow

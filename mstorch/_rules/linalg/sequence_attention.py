@@ -11,7 +11,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -127,7 +126,8 @@ def _made_again(make: partial[Tensor], source: Tensor) -> Tensor:
     return mask
 
 
-class _Work(NamedTuple):
+@dataclass(frozen=True)
+class _Work:
     """One rank's share of a call."""
 
     form: Form
@@ -168,7 +168,7 @@ class _Work(NamedTuple):
         # CUDA has no fused kernel for both a mask and groups.
         wide = [[h.expand(*h.shape[:-3], repeats, -1, -1) for h in t.split(1, -3)] for t in (k, v)]
         groups = zip(q.split(repeats, -3), *wide)
-        return _joined([attention(*each, mask, False, form.scale) for each in groups], -3)
+        return _joined([attention(q, k, v, mask, False, form.scale) for q, k, v in groups], -3)
 
     def __call__(self, query: Tensor, both: Tensor) -> Tensor:
         key, value = both.split([query.shape[-1], both.shape[-1] - query.shape[-1]], -1)
@@ -205,14 +205,14 @@ def _local(
     if not ctx.axes():
         return _whole(ctx, query, key, value, mask, form)
     peers = ctx.peers(ctx.axes(), "attends along a sharded sequence")
+    query, key, value = narrowed(query, key, value)
     heads, key_heads = query.shape[-3], key.shape[-3]
     if not heads:  # Nor have its peers any.
         _dropout(ctx, form, range(0), query.shape[-1])
-        return attention(*narrowed(query, key, value), mask, False, None)
+        return attention(query, key, value, mask, False, None)
     of_queries, of_keys = (layout.cuts[-2].bounds for layout in ctx.layouts.inputs[:2])
     shares, key_shares = shares_of(heads, key_heads, of_queries, form.keys, form.causal)
     queries, own = Route(peers, heads, of_queries, shares), shares[peers.index]
-    query, key, value = narrowed(query, key, value)
     (like,) = narrowed((query if mask is None or mask.dtype == torch.bool else mask).new_empty(0))
     if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1:
         mask = mask[..., own.heads.start : own.heads.stop, :, :]
