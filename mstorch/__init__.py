@@ -64,6 +64,7 @@ if TYPE_CHECKING:
         set_algo_parameters,
         set_cost_model_context,
         shard,
+        sync_pipeline_shared_parameters,
     )
     from .profiler import Profiler
     from .train.callback import *
@@ -244,6 +245,7 @@ __all__ = [
     "short",
     "simulate",
     "single",
+    "sync_pipeline_shared_parameters",
     "tensor",
     "train",
     "transform_checkpoint_by_rank",

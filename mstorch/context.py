@@ -13,6 +13,7 @@ import torch
 
 from ._missing import NotOffered
 from ._runtime.base import user_line
+from ._runtime.pipeline import SCHEDULES
 from ._runtime.state import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, current, devices, position
 from ._sharding.named import Layout
 
@@ -95,6 +96,11 @@ def _is_optimizer_config(value: dict[str, Any]) -> bool:
     return all(key in checks and checks[key](item) for key, item in value.items())
 
 
+def _is_pipeline_config(value: dict[str, Any]) -> bool:
+    known = {"pipeline_interleave": (False, True), "pipeline_scheduler": SCHEDULES}
+    return all(item in known.get(key, ()) for key, item in value.items())
+
+
 def _is_strategy_files(value: dict[str, Any]) -> bool:
     kinds: dict[str, Any] = dict.fromkeys(("save_file", "load_file"), (str, PathLike))
     kinds["only_trainable_params"] = bool
@@ -139,7 +145,12 @@ _PARALLEL = {
     "pipeline_segments": _between(1, 1, 4096),
     "pipeline_result_broadcast": _OFF,
     "pipeline_interleave": _OFF,
-    "pipeline_config": _Option({}, dict),
+    "pipeline_config": _Option(
+        {},
+        dict,
+        f"like {{'pipeline_interleave': True, 'pipeline_scheduler': one of {SCHEDULES}}}",
+        _is_pipeline_config,
+    ),
     "grad_accumulation_step": _between(1, 1, 2**31),
     "strategy_ckpt_save_file": _TEXT,
     "strategy_ckpt_load_file": _TEXT,
@@ -160,8 +171,6 @@ _PARALLEL = {
 }
 # Options for which mstorch implements only the value 1, each with the reason that it gives.
 _ONLY_ONE = {
-    "pipeline_stages": "It must be 1: pipelines are not implemented.",
-    "pipeline_segments": "It must be 1: pipelines are not implemented.",
     "grad_accumulation_step": "It must be 1: wrap the net in GradAccumulation instead.",
 }
 _OLD_NAMES = {"mirror_mean": "gradients_mean", "auto_parallel_search_mode": "search_mode"}

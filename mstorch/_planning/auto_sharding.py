@@ -253,7 +253,7 @@ def _find(rank: Rank, call: RootCall) -> Found:
         return without_search(graph, graph.obstacle)
     if not _decides(rank):
         return loaded
-    if rank.world == 1 or not any(node.role is NodeRole.FREE for node in graph.nodes):
+    if graph.world == 1 or not any(node.role is NodeRole.FREE for node in graph.nodes):
         share = require_fit(graph, rank, "nothing is left for the search to shard.")
         return _taking(share, graph, call, loaded)
     if find_spec("scipy") is None:
@@ -308,9 +308,9 @@ def _trace(rank: Rank, call: RootCall, loaded: Found) -> Graph:
     options = {
         key: value for key, value in rank.config.options.items() if "strategy_ckpt" not in key
     }
-    options.update(
-        parallel_mode="semi_auto_parallel", device_num=rank.world, global_rank=0, strict=False
-    )
+    size = rank.world // rank.config.stages  # All stages' operators are planned for one.
+    options.update(parallel_mode="semi_auto_parallel", global_rank=0, strict=False)
+    options.update(device_num=size, pipeline_stages=1)
     options.update(dataset_strategy=rank.config.dataset_strategy, is_search_trace=True)
     cursor = PlanCursor(loaded.choices, loaded.stored, shards_inputs=True)
     with redirect_stdout(io.StringIO()), warnings.catch_warnings():

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from .._runtime.base import Args, Kwargs, no_dispatch
-from .._runtime.state import Rank, current
+from .._runtime.state import Rank, current, position
 from .._runtime.step import input_layouts, options_of, root_call
 from .._sharding.layout import Layout, members
 from .._sharding.redistribution import plan_redistribution
+from .._sharding.stages import within_stage
 from .auto_sharding import planner
 from .costs import Prices, machine_of
 from .dry_run import DryRun, W, planned_position
@@ -21,6 +22,7 @@ from .observer import PlanWriter
 from .open_sizes import with_open_sizes
 from .report import Plan
 from .saving import parameter_layouts, save_group, save_plan, save_strategies
+from .stages import price_stages
 
 
 def _dry_run(net: Any, args: Args, kwargs: Kwargs, kind: type[W], strict: bool) -> DryRun[W]:
@@ -49,9 +51,12 @@ def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywo
     """
     run = _dry_run(net, inputs, keywords, GraphObserver, strict)
     plan, graph = run.observer.plan, run.observer.finished(run.result, run.found)
-    prices = Prices(graph, machine_of(run.rank.context.settings))
-    cost = prices.total({node: node.traced for node in graph.nodes})
-    plan.seconds, plan.memory_per_rank = cost.seconds, round(cost.memory)
+    machine = machine_of(run.rank.context.settings)
+    if plan.stages:
+        price_stages(run, machine, graph.states)
+    else:
+        cost = Prices(graph, machine).total({node: node.traced for node in graph.nodes})
+        plan.seconds, plan.memory_per_rank = cost.seconds, round(cost.memory)
     return plan
 
 
@@ -66,6 +71,12 @@ def compile_net(net: Any, args: Args, kwargs: Kwargs) -> list[tuple[torch.Tensor
         layouts = _named_inputs(rank, net, run.args)
         layouts |= {name: layout for name, _, layout in parameters}
         net.parameter_layout_dict = {n: _described(t, rank.index) for n, t in layouts.items()}
+        if plan.stages and position(current())[1] == 1:
+            own = (None, rank.index * len(plan.stages) // rank.world)
+            homes = {name: within_stage(layout, len(plan.stages)) for name, _, layout in parameters}
+            vars(net)["_on_other_stages"] = {
+                n for n, at in homes.items() if at and at[0] not in own
+            }
     save_plan(current(), net, plan)
     save_strategies(current(), rank, tensors, plan)
     save_group(rank, tensors)

@@ -147,7 +147,7 @@ class GraphObserver(PlanWriter):
 
         def pack(tensor: Any) -> int:
             kept.append(tensor)
-            self.saves(tensor)
+            self(SavedTensor(tensor))
             return len(kept) - 1
 
         try:

@@ -8,16 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import repeat
+from typing import TYPE_CHECKING
 
 import torch
 
 from .._runtime.base import Function, frames, tensors_in, user_line
 from .._runtime.comm import CollectiveEvent
 from .._runtime.dispatch import Fallback, OpEvent, name_of
+from .._runtime.pipeline import Schedule, Scheduled, StageRuns
 from .._runtime.state import Rank
 from .._runtime.step import BackwardStarts
 from .._sharding.layout import Layout
 from .report import Collective, Op, Plan
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
@@ -49,11 +54,36 @@ class PlanWriter:
         self.places: dict[CollectiveEvent, int] = {}  # among the plan's steps
         self.falling_back: Function | None = None
         self.saw_backward = False
+        self.schedule: Schedule | None = None
+        self.stages: list[Self] = []  # in a pipeline's dry run, each has a writer of its own
+        self.running: Sequence[PlanWriter] = ()  # those whose stage is at work
+        self.own_stage: PlanWriter | None = None  # writes that one's steps to this plan too
         self.is_open = False  # An autograd node may tell of its collectives much later.
 
     def __call__(self, event: object) -> None:
-        if self.is_open:
-            self.handle(event)
+        if not self.is_open:
+            return
+        if isinstance(event, StageRuns):
+            self._switch(event)
+        elif isinstance(event, Scheduled):
+            self.schedule = event.schedule
+            self.plan.schedule, self.plan.bubble = event.schedule.name, event.schedule.bubble
+        else:
+            for writer in self.running or [self]:
+                writer.handle(event)
+
+    def _switch(self, event: StageRuns) -> None:
+        own, position = divmod(self.rank.index, event.rank.world)
+        if not self.own_stage:
+            self.stages = [type(self)(event.rank) for _ in range(event.count)]
+            for stage, writer in enumerate(self.stages):
+                writer.plan = Plan(
+                    self.rank.world, stage * event.rank.world + position, code=self.plan.code
+                )
+            self.own_stage = PlanWriter(event.rank)
+            self.own_stage.plan, self.plan.stages = self.plan, [w.plan for w in self.stages]
+        writers: list[PlanWriter] = [self.stages[stage] for stage in event.stages]
+        self.running = writers + [self.own_stage] * (own in event.stages)
 
     def handle(self, event: object) -> None:
         if isinstance(event, OpEvent):

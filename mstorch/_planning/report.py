@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,6 +70,11 @@ class Plan:
     memory_per_rank: int = 0  # parameters, gradients, optimizer state and saved activations
     parameters: list[Stored] = field(default_factory=list)
     code: dict[str, str] = field(default_factory=dict)  # the text of each step's source line
+    # For a pipeline: the share of their time in which equal stages wait under its schedule, and
+    # from `explain` the plan of the rank at this one's position in each stage.
+    schedule: str = ""
+    bubble: float = 0.0
+    stages: Sequence[Plan] = ()
 
     @property
     def ops(self) -> list[Op]:
@@ -99,7 +105,17 @@ class Plan:
         rows = [("source", "step", ""), *map(_timed_row, self.steps)]
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
         lines = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in rows]
-        return "\n".join([f"Plan for rank {self.rank} of {self.device_num}", *lines, self.summary])
+        title = f"Plan for rank {self.rank} of {self.device_num}"
+        return "\n".join([title, *lines, self.summary, *self._stage_lines()])
+
+    def _stage_lines(self) -> list[str]:
+        lines = [
+            f"Stage {i}: {amount(stage.memory_per_rank)} of memory, "
+            f"{amount(stage.parameter_bytes_per_rank)} of parameters, "
+            f"{amount(stage.flops_per_rank, 'FLOP', 1000)}, sends {amount(stage.bytes_per_rank)}"
+            for i, stage in enumerate(self.stages)
+        ]
+        return lines + [f"Schedule {self.schedule}: bubble {self.bubble:.0%}"] * bool(self.schedule)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page that shows the plan. It is also written to `path`, if given."""

@@ -73,7 +73,7 @@ def save_strategies(writer: Rank, rank: Rank, tensors: Tensors, plan: Plan) -> N
         weight = layouts.get(name.partition(".")[2]) if is_optimizer_state(tensor) else None
         follows = weight is not None and weight[1].shape == layout.shape
         content.parameters[name] = weight[1] if weight and follows else layout
-    for op in plan.ops:
+    for op in (op for each in (plan, *plan.stages) for op in each.ops):
         if op.key and op.layouts:
             content.operators[op.key] = Operator(op.name, op.source, Choice.of(op.layouts.inputs))
     strategy_file.write(path, content)

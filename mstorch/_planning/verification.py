@@ -427,6 +427,8 @@ def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
         return Report(
             True, f"{agreement} in float64. {problem.text} in the net's own types, by rounding."
         )
+    if parent.config.stages > 1:  # No rank runs all operators.
+        return Report(False, f"{problem.text}. With one stage, verify names the operator.")
     trial = trial._replace(keep=True)
     found = _culprit(hosts.on_mesh(trial), hosts.alone(trial))
     if found is None:

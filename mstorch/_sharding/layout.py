@@ -197,6 +197,11 @@ class Layout:
     def with_cut(self, dim: int, cut: Cut) -> Layout:
         return Layout(self.world, (*self.cuts[:dim], cut, *self.cuts[dim + 1 :]), self.partial)
 
+    def rows(self, start: int, stop: int) -> Layout:
+        """Of some rows of the tensor, which stay where they are."""
+        axes, bounds = self.cuts[0]
+        return self.with_cut(0, Cut(axes, tuple(min(max(b, start), stop) - start for b in bounds)))
+
     def with_partial(self, axes: Iterable[Axis]) -> Layout:
         return Layout(self.world, self.cuts, axes)
 

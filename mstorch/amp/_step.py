@@ -9,6 +9,8 @@ import torch
 
 from .._missing import NotOffered
 from .._runtime.base import user_line
+from .._runtime.state import current
+from .._runtime.step import options_of
 from ..nn.cell import Cell
 from ..nn.wrap._micro import accumulated_parts
 from ..nn.wrap.cell_wrapper import TrainOneStepCell, WithLossCell
@@ -33,8 +35,8 @@ def build_train_network(
     """A cell that takes one step. O2 comes with a dynamic loss scale.
 
     `cast_model_type`, `keep_batchnorm_fp32` and `loss_scale_manager` override the level's own.
-    As in MindSpore, the gradient of a `GradAccumulationCell` is divided by its `micro_size`, unless
-    the loss scale comes with an update cell.
+    As in MindSpore, the gradient of a `GradAccumulationCell`, or of a pipeline with several stages,
+    is divided by its `micro_size`, unless the loss scale comes with an update cell.
     """
     halved = level in ("O2", "O3")
     dtype = kwargs.pop("cast_model_type", torch.float16 if halved else torch.float32)
@@ -64,6 +66,7 @@ def build_train_network(
     if manager and (update := manager.get_update_cell()) is not None:
         return TrainOneStepWithLossScaleCell(network, optimizer, update).set_train()
     scale = manager.get_loss_scale() if manager else None
-    if parts := accumulated_parts(network):
+    stages = options_of(network).get("pipeline_stages", current().config.stages)
+    if parts := accumulated_parts(network, pipelines=stages > 1):
         scale = (scale or 1.0) / parts
     return TrainOneStepCell(network, optimizer, scale).set_train()

@@ -150,6 +150,8 @@ class GlobalTensor(ShardedTensor):
 
     def _finished(self) -> Any:
         rank = current()
+        if rank.router and rank.router.takes(torch.clone, [self], None):
+            return rank.router.read(self)
         return stand_in(rank, resolved(rank, self))
 
     def to_local(self) -> torch.Tensor:
@@ -252,6 +254,8 @@ class GlobalTensor(ShardedTensor):
         """The same memory and layout, detached from autograd. Setting it replaces the value."""
         if sys._getframe(1).f_code is _SETS_PLAIN_DATA:
             return self.full_tensor().detach()
+        if current().router:
+            return torch.detach(self)
         with no_dispatch():
             tensor: Any = resolved(current(), self)
             result = tag(raw_data.__get__(tensor), tensor._layout)

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .._missing import NotOffered
 from .._runtime.base import ShapeError, no_dispatch, user_line
 from .._runtime.base.torch_private import dispatch_is_off
 from .._runtime.dispatch import dispatch, rewrite, shard_in_place
+from .._runtime.pipeline import STAGE
 from .._runtime.state import current
 from .._runtime.tensor import (
     DeferredInit,
@@ -42,6 +42,14 @@ _OPTIONS = ("_name", "_spellings", "layerwise_parallel", "parallel_optimizer")
 _NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
 _ADD_PARAM_GROUP = inspect.unwrap(torch.optim.Optimizer.add_param_group).__code__
 _is_leaf = torch.Tensor.is_leaf.__get__  # type: ignore[attr-defined]
+
+
+def checked_stage(stage: int) -> int:
+    if not isinstance(stage, (int, np.integer)) or isinstance(stage, bool):
+        raise TypeError(f"The pipeline stage at {user_line()} must be an int, not {stage!r}.")
+    if stage < 0:
+        raise ValueError(f"The pipeline stage at {user_line()} is {stage}. They count from 0.")
+    return int(stage)
 
 
 def _is_lazy(value: Any) -> bool:
@@ -123,9 +131,8 @@ class Parameter(Tensor):
             self.requires_grad_(trains)
 
     def add_pipeline_stage(self, stage: int) -> None:
-        """Accepted for stage 0, which is the only one."""
-        if stage != 0:
-            raise NotOffered(f"At {user_line()}, {self.name} cannot be in pipeline stage {stage}.")
+        """Name a stage that uses it. The first of those holds it, and lends it to any other."""
+        vars(self)[STAGE] = min(checked_stage(stage), vars(self).get(STAGE, stage))
 
     @property
     def data(self) -> Any:

@@ -47,7 +47,8 @@ def batches_of(model: nn.Module) -> Batches | None:
     rank, forward = current(), forward_of(model)
     if forward is None:
         return None
-    size = group_size(forward.replica_size if isinstance(forward, Planned) else None, rank.world)
+    stage = rank.world // getattr(forward, "pp_size", 1)
+    size = group_size(forward.replica_size if isinstance(forward, Planned) else None, stage)
     if isinstance(forward, LocalBatches):
         return Batches(rank.index // size, rank.world // size, 1, size)
     options = rank.config.options
@@ -56,7 +57,7 @@ def batches_of(model: nn.Module) -> Batches | None:
             f"The context at {call_site()} has a dataset_strategy, but mstorch.hf divides the data "
             "itself. Leave it out. For a batch per replica, give parallelize local_batches=True."
         )
-    return Batches(0, 1, rank.world // size, rank.world)
+    return Batches(0, 1, stage // size, rank.world)
 
 
 class _Joined:

@@ -159,6 +159,7 @@ __all__ = [
     "ParameterUpdate",
     "Perplexity",
     "PipelineCell",
+    "PipelineGradReducer",
     "PixelShuffle",
     "PixelUnshuffle",
     "PoissonNLLLoss",

@@ -15,10 +15,11 @@ from .._planning.auto_sharding import call_root, saving_plan
 from .._runtime.base import map_tensors, package_of, tensors_in, user_line, with_tensors
 from .._runtime.base.torch_private import has_forward_hooks, module_tables, running_wrapper
 from .._runtime.data_parallel import refuse_wrapper
+from .._runtime.pipeline import on_its_stage
 from .._runtime.state import current, local, position
 from .._runtime.step import options_of, recomputed, with_gradient
 from .._runtime.tensor import dtensor, is_sharded
-from ..common.parameter import UNNAMED, Parameter, ParameterTuple, released_name
+from ..common.parameter import UNNAMED, Parameter, ParameterTuple, checked_stage, released_name
 from ..ops import Cast
 from ..ops._sharded import Sharded
 from ._kept_graphs import watch_graph
@@ -59,12 +60,13 @@ class Cell(torch.nn.Module):
     _outermost = False
     _has_bprop = False
     _recomputes = False
+    _stage: int | None = None
     _sharded: Sharded | None = None
     # Members that MindSpore gives every cell. A class attribute would hide a child of its name.
     _defaults: ClassVar[dict[str, object]] = {
         "cast": Cast(),
         "phase": "train",
-        "pipeline_stage": 0,
+        "pipeline_segment": 0,
         "param_prefix": "",
     }
 
@@ -109,7 +111,21 @@ class Cell(torch.nn.Module):
         run = self.construct if plain else self._construct_cast
         if self._sharded:
             run = partial(self._sharded.call, run)
-        return recomputed(self, run, args, kwargs) if self._recomputes else run(*args, **kwargs)
+        if self._recomputes:
+            run = partial(_recomputed, self, run)
+        is_whole = self._has_bprop or self._recomputes  # Such a cell cannot be taken apart.
+        if self._stage is not None or (is_whole and local.rank.router):
+            return on_its_stage(self, run, args, kwargs)
+        return run(*args, **kwargs)
+
+    @property
+    def pipeline_stage(self) -> int:
+        """The stage that computes this cell. Without one, its operators follow their inputs."""
+        return self._stage or 0
+
+    @pipeline_stage.setter
+    def pipeline_stage(self, stage: int) -> None:
+        self._stage = checked_stage(stage)
 
     def _only_constructs(self) -> bool:
         """Whether a call runs only `construct`, with no layouts, `bprop` or hooks around it."""
@@ -219,12 +235,17 @@ class Cell(torch.nn.Module):
     def parameters_and_names(
         self, name_prefix: str = "", expand: bool = True
     ) -> Iterator[tuple[str, Any]]:
-        """Each parameter once, with its attribute path."""
-        return self.named_parameters(name_prefix, expand)
+        """Each parameter once, with its attribute path.
+
+        Once a single process has compiled it for one rank of a pipeline, only that stage's.
+        """
+        elsewhere = vars(self).get("_on_other_stages", ()) if current().config.stages > 1 else ()
+        pairs = self.named_parameters(name_prefix, expand)
+        return (pair for pair in pairs if getattr(pair[1], "name", None) not in elsewhere)
 
     def get_parameters(self, expand: bool = True) -> Iterator[Any]:
         """Each parameter once, including those of all descendants unless `expand` is false."""
-        return (parameter for _, parameter in self.parameters_and_names(expand=expand))
+        return self.parameters(expand)
 
     def trainable_params(self, recurse: bool = True) -> list[Any]:
         """The parameters that require a gradient."""
@@ -236,7 +257,7 @@ class Cell(torch.nn.Module):
 
     def parameters_dict(self, recurse: bool = True) -> OrderedDict[str, Any]:
         """The parameters by name. Two with one name are an error."""
-        pairs = list(self.parameters_and_names(expand=recurse))
+        pairs = list(self.named_parameters(recurse=recurse))
         ParameterTuple(parameter for _, parameter in pairs)
         return OrderedDict((parameter.name or path, parameter) for path, parameter in pairs)
 
@@ -414,6 +435,10 @@ class Cell(torch.nn.Module):
 
 
 _HOLE = torch.empty(0)
+
+
+def _recomputed(cell: Cell, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return recomputed(cell, run, args, kwargs)
 
 
 def _is_value(value: Any) -> bool:

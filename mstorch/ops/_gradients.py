@@ -118,6 +118,7 @@ class _Differentiation(NamedTuple):
 
     def recorded(self, forward: Callable[[], Any]) -> Any:
         self.step.gradient_depth += 1
+        self.step.sens = self.sens
         try:
             with torch.enable_grad():
                 return forward()

@@ -9,6 +9,7 @@ from . import auto_parallel, nn
 from ._local_batches import data_shard
 from ._local_map import local_map
 from ._modules import parallelize
+from ._shared_parameters import sync_pipeline_shared_parameters
 from ._state import full_state_dict
 from .algo_parameter_config import (
     get_algo_parameters,
@@ -55,6 +56,7 @@ __all__ = [
     "set_algo_parameters",
     "set_cost_model_context",
     "shard",
+    "sync_pipeline_shared_parameters",
     "transform_checkpoint_by_rank",
     "transform_checkpoints",
 ]

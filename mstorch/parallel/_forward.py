@@ -27,7 +27,7 @@ from .._runtime.base import (
 from .._runtime.base.torch_private import module_tables
 from .._runtime.data_parallel import no_sync, refuse_wrapper, working_copy
 from .._runtime.dispatch import resolved
-from .._runtime.state import Rank, current
+from .._runtime.state import Rank, current, routed
 from .._runtime.step import bring, root_call, world_of
 from .._runtime.tensor import ShardedTensor, consistency, held_layout, is_sharded, layout_of, tag
 from .._sharding.layout import Layout
@@ -118,11 +118,13 @@ class Forward:
         return map_tensors(gathered, result) if self.gathers else result
 
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self.compute(module, forward, *self.entering(args, kwargs))
+
+    def entering(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if consistency.is_first_call(rank := current()) and rank.world > 1:
             refuse_wrapper()  # It may have wrapped the module before `parallelize`.
-        if self.storage.compute_dtype:
-            args, kwargs = map_distinct(self._cast_input, (args, kwargs))
-        return self.compute(module, forward, args, kwargs)
+        inputs = args, kwargs
+        return map_distinct(self._cast_input, inputs) if self.storage.compute_dtype else inputs
 
     def _cast_input(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.storage.compute_dtype) if tensor.is_floating_point() else tensor
@@ -136,14 +138,7 @@ class Forward:
         return None if "running_mean" in module_tables(module)[1] else self.storage.compute_dtype
 
     def in_use(self, tensor: Tensor, module: nn.Module, is_weight: bool) -> Tensor:
-        if not is_weight:
-            return tensor
-        rank, dtype = current(), self.dtype_in(module)
-        with no_dispatch():
-            weight = resolved(rank, tensor) if layout_of(tensor) or rank.is_dry_run else tensor
-            if isinstance(weight, ShardedTensor) and weight._layout:
-                return working_copy(rank, weight, dtype)
-        return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+        return _weight_in_use(tensor, self.dtype_in(module)) if is_weight else tensor
 
     def generating(self) -> AbstractContextManager[object]:
         rank = current()
@@ -175,6 +170,16 @@ class Forward:
                 for name, weight in plain.items():
                     make_ours(weight, name)
                     vars(weight)["_layout"] = held_layout(rank, weight)
+
+
+@routed
+def _weight_in_use(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    rank = current()
+    with no_dispatch():
+        weight = resolved(rank, tensor) if layout_of(tensor) or rank.is_dry_run else tensor
+        if isinstance(weight, ShardedTensor) and weight._layout:
+            return working_copy(rank, weight, dtype)
+    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
 
 def gathered(tensor: Any) -> Any:

@@ -17,7 +17,7 @@ from .._runtime.base import (
 )
 from .._runtime.dispatch import redistribute, resolve
 from .._runtime.redistribute import redistribution
-from .._runtime.state import Rank, current
+from .._runtime.state import Rank, current, routed
 from .._runtime.tensor import global_shape, held_layout, tag
 from .._runtime.tensor.dtensor import adopt
 from .._sharding.layout import Axis, Cut, Layout, independent, merged
@@ -45,6 +45,7 @@ class Hooks:
     name: str
     style: Style
 
+    @routed
     def inputs(self, module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
         rank = current()
         if rank.world == 1:
@@ -89,6 +90,7 @@ class Hooks:
             cuts[1] = Cut.even(held.shape[1], group)
         return Layout(rank.world, cuts)
 
+    @routed
     def _outputs(self, result: Any, by_sequence: bool) -> Any:
         rank = current()
 

@@ -17,7 +17,8 @@ from . import _guards, _state
 from ._forward import Forward, Generate, Layouts
 from ._local_batches import LocalBatches
 from ._planned import Planned
-from ._sizes import Sizes, Storage, check_flag, checked_sizes
+from ._sizes import Pipelining, Sizes, Storage, check_flag, checked_sizes
+from ._staged import Staged
 from ._styles import Style, resolve
 
 __all__ = ["Forward", "Generate", "Planned", "TorchParameter"]  # Released pickles name them here.
@@ -37,6 +38,11 @@ def parallelize(
     local_batches: bool = False,
     cp_size: int = 1,
     ep_size: int = 1,
+    pp_size: int = 1,
+    micro_batches: int | None = None,
+    schedule: str = "1f1b",
+    stages: Mapping[str, int] | None = None,
+    loss_reduction: str = "mean",
 ) -> M:
     """Shard `module`'s weights in place as `plan` says, and return it. Every rank must call this.
 
@@ -58,6 +64,14 @@ def parallelize(
             DDP. Gradients are then averaged over the replicas.
         cp_size: Among how many ranks each sequence is divided, through the whole model.
         ep_size: Over how many ranks a layer's experts are spread. They stay, and tokens travel.
+        pp_size: The number of pipeline stages. The other sizes count the ranks of one stage.
+        micro_batches: Into how many parts a batch is divided. By default 4 for each stage, or 1
+            where parts would change the result, as with dropout and batch norm.
+        schedule: "1f1b", "gpipe", "interleaved" or "zero_bubble".
+        stages: Maps patterns of submodule names to stages. By default the repeated blocks are
+            divided evenly.
+        loss_reduction: Whether a scalar result is the "mean" of the parts', by their rows or for a
+            Hugging Face loss by their labels, or their "sum".
     """
     if not isinstance(module, torch.nn.Module) or not (isinstance(plan, Mapping) or plan == "auto"):
         raise TypeError(
@@ -69,9 +83,9 @@ def parallelize(
     world = rank.config.options.get("device_num", position(rank)[1])
     if world > 1:
         _guards.refuse_wrapped(module)
-    forward = _forward(
-        module, plan, world, Sizes(tp_size, cp_size, ep_size), storage, local_batches
-    )
+    sizes = Sizes(tp_size, cp_size, ep_size, pp_size)
+    how = Pipelining(micro_batches, schedule, stages, loss_reduction)
+    forward = _forward(module, plan, world, sizes, storage, local_batches, how)
     if strict:
         forward.options["strict"] = True
     # With another device_num the module is only to be explained or verified, which shards copies.
@@ -100,15 +114,25 @@ def _forward(
     sizes: Sizes,
     storage: Storage,
     local_batches: bool,
+    how: Pipelining,
 ) -> Forward:
     styles = {} if isinstance(plan, str) else resolve(module, plan, sizes.ep)
     shards = any(style != Style() for style in styles.values())
     checked = checked_sizes(world, sizes, storage.fsdp_size, shards)
+    is_staged = sizes.pp > 1 or how.micro_batches is not None or how.stages is not None
+    if is_staged and local_batches:
+        raise ParallelError(
+            f"parallelize at {user_line()}: local_batches=True takes no pp_size or micro_batches. "
+            "Give every rank the whole batch, of which each replica takes its rows."
+        )
+    if is_staged and not isinstance(plan, str):
+        return Staged(module, styles, checked, storage, how, world)
     if not isinstance(plan, str):
         return (LocalBatches if local_batches else Planned)(module, styles, checked, storage)
     given = {
         "tp_size": sizes.tp not in (None, world),
         "cp_size": sizes.cp != 1,
+        "pp_size or micro_batches": is_staged,
         "ep_size": sizes.ep != 1,
         "fsdp_size": storage.fsdp_size != 1,
         "cpu_offload": storage.cpu_offload,

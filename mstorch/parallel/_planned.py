@@ -30,7 +30,7 @@ class Planned(Forward):
 
     mode = "semi_auto_parallel"
     reads_tables_in_place = True
-    cp_size = ep_size = 1  # in older pickles
+    cp_size = ep_size = pp_size = 1  # in older pickles
     experts: Placement | None = None
     has_own_batches = False
 
@@ -131,14 +131,22 @@ class Planned(Forward):
             self.experts.install()
         return has_changed
 
+    @property
+    def drops_weights(self) -> bool:
+        return self.storage.fsdp_size != 1 or self.storage.cpu_offload
+
+    def among_replicas(self, rank: Rank, inputs: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+        if rank.world == 1 or not self.cuts_batch:
+            return inputs
+        replicas = copy_axes(self.replica_size, rank.world)
+        return shard_batch(rank, inputs, replicas, fill_all=self.drops_weights)
+
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
-        rank, drops = current(), self.storage.fsdp_size != 1 or self.storage.cpu_offload
+        rank, drops = current(), self.drops_weights
         with no_dispatch():
             if rank.step and rank.step.first and (rank.world > 1 or self.storage):
                 self.shard(rank)
-            if rank.world > 1 and self.cuts_batch:
-                replicas = copy_axes(self.replica_size, rank.world)
-                args, kwargs = shard_batch(rank, (args, kwargs), replicas, fill_all=drops)
+            args, kwargs = self.among_replicas(rank, (args, kwargs))
         if drops and rank.step:
             rank.step.drops_weights = True
         watching = self.experts.watching(rank) if self.experts else nullcontext()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import lcm
 
 import torch
 
 from .._runtime.base import ParallelError, user_line
+from .._runtime.pipeline import SCHEDULES
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,33 @@ class Storage:
     @property
     def makes_copies(self) -> bool:
         return self.compute_dtype is not None or self.cpu_offload
+
+
+@dataclass(frozen=True)
+class Pipelining:
+    """How the batch and the model are divided for a pipeline."""
+
+    micro_batches: int | None = None
+    schedule: str = "1f1b"
+    stages: Mapping[str, int] | None = None
+    reduction: str = "mean"
+
+    def __post_init__(self) -> None:
+        count, where = self.micro_batches, f"parallelize at {user_line()}"
+        if not (count is None or (type(count) is int and count > 0)):
+            raise ValueError(f"{where} needs a positive number of micro_batches, not {count!r}.")
+        choices = (
+            ("schedule", self.schedule, SCHEDULES),
+            ("loss_reduction", self.reduction, ("mean", "sum")),
+        )
+        for name, value, known in choices:
+            if value not in known:
+                raise ValueError(f"{where} takes one of {known} as {name}, not {value!r}.")
+        if not (self.stages is None or isinstance(self.stages, Mapping)):
+            raise TypeError(
+                f"{where} takes a dict from submodules' names to numbers as stages, not "
+                f"{self.stages!r}. The number of stages is pp_size."
+            )
 
 
 def check_flag(name: str, value: object) -> None:

@@ -159,6 +159,14 @@ def _matching(table: Mapping[str, Any], pattern: str) -> dict[str, Any]:
     }
 
 
+def matching_modules(root: torch.nn.Module, pattern: str) -> list[torch.nn.Module]:
+    """The submodules that a pattern names, of which there must be one."""
+    table = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
+    if not (found := _matching(table, pattern)):
+        raise _refusal(pattern, f"It names no submodule. The nearest are {_near(pattern, table)}.")
+    return list(found.values())
+
+
 def _loosened(pattern: str) -> str:
     """It also matches names that have more parts before the last."""
     head, _, last = pattern.rpartition(".")

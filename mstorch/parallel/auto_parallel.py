@@ -95,12 +95,21 @@ class AutoParallel(Cell):
         interleave: bool = False,
         scheduler: str = "1f1b",
     ) -> None:
-        """Only one stage is implemented."""
-        self._set(pipeline_stages=stages)
+        """Divide the devices into stages. With `output_broadcast`, all get large results too.
+
+        A network that comes back to a stage is interleaved, whatever `interleave` says.
+        """
+        config = {"pipeline_interleave": interleave, "pipeline_scheduler": scheduler}
+        self._set(
+            pipeline_stages=stages,
+            pipeline_result_broadcast=output_broadcast,
+            pipeline_interleave=interleave,
+            pipeline_config=config,
+        )
 
     def get_pipeline_stages(self) -> int:
-        """The number of pipeline stages, which is always 1."""
-        return 1
+        """The number of pipeline stages."""
+        return self._own_options.get("pipeline_stages", 1)
 
     def comm_fusion(self, config: dict[str, Any] | None) -> None:
         """Set how collectives are bucketed, as the context's option `comm_fusion` does."""

@@ -148,7 +148,7 @@ def test_the_context_refuses_what_it_does_not_know():
     for options in (
         {"device_num": 0},
         {"parallel_mode": "fast"},
-        {"pipeline_stages": 2},
+        {"pipeline_config": {"pipeline_scheduler": "seqpipe"}},
         {"dataset_strategy": (2, 1)},
     ):
         with pytest.raises(ValueError, match="must be"):

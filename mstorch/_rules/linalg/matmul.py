@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._runtime.base import no_dispatch
 from ..._runtime.base.torch_private import autocast_enabled, quick_apply, will_run
-from ..._runtime.data_parallel import InputSum, Use
+from ..._runtime.data_parallel import InputSum, Use, WeightPasses, leaf_behind, product_in_stage
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -123,6 +123,19 @@ def _outer_sums(left: Tensor, right: Tensor, out: Tensor | None) -> Tensor:
 _product = quick_apply(_Product)
 
 
+def _is_worth_a_node(ctx: LocalContext, input: Tensor, other: Tensor) -> bool:
+    shape = ctx.held[1].shape
+    large = len(shape) == 2 <= input.ndim and shape[0] * shape[1] >= _WORTH_A_NODE
+    return large and other.requires_grad and torch.is_grad_enabled() and not other.is_complex()
+
+
+def _in_stage(ctx: LocalContext, input: Tensor, other: Tensor, transpose_b: bool) -> Tensor:
+    is_weight = isinstance(leaf_behind(other), torch.nn.Parameter)
+    other = ctx.read(1, ctx.autocast(1, other))
+    out = product_in_stage(ctx.rank, input, other, transpose_b) if is_weight else None
+    return matmul(input, other, False, transpose_b) if out is None else out
+
+
 def _local(
     ctx: LocalContext,
     input: Tensor,
@@ -134,10 +147,11 @@ def _local(
     if first.mirrors and input.is_cuda and isinstance(back := backward_map(input), InputSum):
         back.products += 1  # NCCL sums in place, and would need a copy.
     # These conditions hold on all ranks or none, and again when a checkpoint recomputes.
-    if (first.mirrors or second.mirrors) and other.requires_grad and not transpose_a:
-        shape = ctx.held[1].shape
-        large = len(shape) == 2 <= input.ndim and shape[0] * shape[1] >= _WORTH_A_NODE
-        if large and torch.is_grad_enabled() and not (autocast_enabled() or other.is_complex()):
+    sums = first.mirrors or second.mirrors
+    if (sums or ctx.rank.is_stage) and not transpose_a and _is_worth_a_node(ctx, input, other):
+        if ctx.rank.is_stage and (not sums or ctx.rank.caches[WeightPasses].postpones):
+            return _in_stage(ctx, input, other, transpose_b)
+        if not autocast_enabled():
             use, back = ctx.mirrored(1, other), backward_map(input) if first.mirrors else None
             facts = transpose_b, back if isinstance(back, InputSum) else None, use
             return _product(input, other if use else ctx.read(1, other), facts)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from datetime import timedelta
 from functools import partial
 from itertools import product
-from types import FrameType, GeneratorType
+from types import FrameType, GeneratorType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -88,6 +88,11 @@ def newest_function() -> str:
 def in_backward() -> bool:
     """Whether autograd's engine is running on this thread, whoever has started it."""
     return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return _C._autograd._get_current_graph_task_keep_graph()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -420,6 +425,34 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 def tensor_hooks(tensor: Tensor) -> dict[int, Function]:
     """By their handles' ids. Autograd reads this very dict, so a hook can be replaced in it."""
     return tensor._backward_hooks or {}
+
+
+def hook_tables(leaf: Tensor) -> list[dict[int, Function]]:
+    """Those of its hooks that run before its gradient is stored, and after."""
+    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of the buffers that are no part of its state_dict."""
+    return module._non_persistent_buffers_set
+
+
+def pipeline_order(
+    name: str, stages: int, rounds: int, parts: int
+) -> list[list[tuple[str, int, int]]]:
+    """For each stage, the kind, chunk and micro-batch of its actions under a schedule of torch's.
+
+    A schedule computes them when it is made, and asks of its stages only how many there are.
+    """
+    from torch.distributed import pipelining
+
+    facts = {"num_stages": stages * rounds, "group_size": stages, "group_rank": 0, "submod": None}
+    chunks = [SimpleNamespace(stage_index=i * stages, **facts) for i in range(rounds)]
+    rows = getattr(pipelining, name)(chunks, parts).pipeline_order.values()
+    return [
+        [(a.computation_type.value, a.stage_index, a.microbatch_index) for a in row if a]
+        for row in rows
+    ]
 
 
 def has_multi_grad_hook(tensor: Tensor) -> bool:

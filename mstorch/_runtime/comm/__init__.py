@@ -15,8 +15,10 @@ from .rendezvous import meeting, require_meeting
 from .shared_memory import SharedMemoryTransport
 from .threads import Scheduler, Stopped, simulated_transports
 from .transport import (
+    DOWN,
     MAIN,
     MIRROR,
+    UP,
     DryRunTransport,
     Group,
     Request,

@@ -24,6 +24,8 @@ class DebugTransport(SubTransport):
 
     def start(self, request: Request) -> Wait[Tensor]:
         kind, group, sends, receives, channel, op, _, place, _ = request
+        if kind == "send" and channel != P2P:  # A stage must not wait for the one that it feeds.
+            return self.parent.start(request)
         own = sends[group.index(self.rank)]
         what = f"{kind}{'' if receives else f' ({op})'} of {own.dtype}"
         what += " on a GPU" * own.is_cuda

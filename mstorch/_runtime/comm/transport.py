@@ -21,8 +21,8 @@ Wait = Callable[[], T]
 Pieces = packing.Pieces
 
 # Messages keep their order only within a channel. Mirrors run behind the other collectives, sends
-# go ahead of them, and SIDE carries Python objects.
-MAIN, MIRROR, P2P, SIDE = CHANNELS = range(4)
+# go ahead of them, and SIDE carries Python objects. Between stages, each direction has its own.
+MAIN, MIRROR, P2P, SIDE, UP, DOWN = CHANNELS = range(6)
 
 VALUES = "exchanges values"
 
@@ -104,19 +104,23 @@ class Transport(ABC):
         self.run(Request("broadcast", group, sends, receives), cause)()
         return result
 
-    def send(self, x: Tensor, peer: int, cause: Cause | None) -> Wait[Tensor]:
+    def send(self, x: Tensor, peer: int, cause: Cause | None, channel: int = P2P) -> Wait[Tensor]:
         """Two ranks must post their sends and receives to each other in matching order."""
-        return self._one_way(x, self.rank, peer, cause)
+        return self._one_way(x, self.rank, peer, cause, channel)
 
-    def receive(self, buffer: Tensor, peer: int, cause: Cause | None) -> Wait[Tensor]:
-        return self._one_way(buffer, peer, self.rank, cause)
+    def receive(
+        self, buffer: Tensor, peer: int, cause: Cause | None, channel: int = P2P
+    ) -> Wait[Tensor]:
+        return self._one_way(buffer, peer, self.rank, cause, channel)
 
-    def _one_way(self, x: Tensor, sender: int, receiver: int, cause: Cause | None) -> Wait[Tensor]:
+    def _one_way(
+        self, x: Tensor, sender: int, receiver: int, cause: Cause | None, channel: int
+    ) -> Wait[Tensor]:
         pair, nothing = (min(sender, receiver), max(sender, receiver)), x.new_empty(0)
         sends = [x if self.rank == sender != peer else nothing for peer in pair]
         receives = [x if self.rank == receiver != peer else nothing for peer in pair]
-        self.prepare(pair, P2P)
-        return self.run(Request("send", pair, sends, receives, P2P), cause)
+        self.prepare(pair, channel)
+        return self.run(Request("send", pair, sends, receives, channel), cause)
 
     def run(self, request: Request, cause: Cause | None) -> Wait[Tensor]:
         """Start any collective. One with `receives` fills them, and its result means nothing."""

@@ -3,14 +3,22 @@
 from .averaging import Averager
 from .blocks import BlockWeights
 from .buckets import BucketStore, FreshBuckets, RecentBuckets
-from .dropping import Refetch, SavedTensor, drop_after_use, dropping_weights, refetches
-from .mirror import Accumulation, Mirror, SparseGrads, Use, Uses
+from .dropping import (
+    Refetch,
+    SavedTensor,
+    drop_after_use,
+    dropping_weights,
+    past_checkpoint,
+    refetches,
+)
+from .mirror import Accumulation, Mirror, SparseGrads, Use, Uses, leaf_behind
 from .prefetch import BUCKET_BYTES
 from .reads import InputSum, mirrored_use, read
 from .reducer import ReplicaSums
 from .replicas import Block, Replicated, ReplicaWeights, replica_axes
 from .unshard import forget_gathered
 from .unsynced import Unsynced, no_sync
+from .weight_passes import WeightPasses, product_in_stage
 from .working import check_writes, form_in_use, original_of, working_copy
 from .wrappers import refuse_wrapper
 from .zero import gather_updates, nearest, own_shards, stored_layout

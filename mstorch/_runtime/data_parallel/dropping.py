@@ -103,6 +103,11 @@ def _unpack(packed: Wait[Tensor]) -> Tensor:
     return packed()
 
 
+def past_checkpoint() -> AbstractContextManager[object]:
+    """Code inside saves its tensors although a checkpoint is running, and drops weights."""
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, None), _unpack)
+
+
 def dropping_weights() -> AbstractContextManager[object]:
     """Around forward. A checkpoint that is already running saves nothing anyway."""
     outer = torch_private.saved_tensors_hooks()

@@ -8,6 +8,7 @@ only finished gradients are ever added. Where that cannot be (a hook on the para
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from math import inf
 from typing import Any
@@ -162,11 +163,13 @@ class Accumulation:
         return None
 
     def finish(self) -> list[tuple[Tensor, Tensor]]:
-        """Each leaf with a summed gradient."""
-        mirror, uses = Mirror(), [use for use, _ in self.held.values()]
+        """Each leaf with a summed gradient. A pipeline's are summed in the mesh of its stage."""
+        mirrors: dict[Rank, Mirror] = defaultdict(Mirror)
         for key in list(self.held):
-            mirror.put(*self.held.pop(key))
-        return [(u.leaf, _untransposed(u, total)) for u, (_, total) in zip(uses, mirror.finish())]
+            use, gradient = self.held.pop(key)
+            mirrors[use.plan.rank].put(use, gradient)
+        pairs = (pair for m in mirrors.values() for pair in zip(m.uses, m.finish()))
+        return [(use.leaf, _untransposed(use, total)) for use, (_, total) in pairs]
 
 
 def _untransposed(use: Use, gradient: Tensor) -> Tensor:

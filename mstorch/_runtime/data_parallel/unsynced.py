@@ -19,13 +19,14 @@ class Unsynced(Accumulation):
     def __init__(self) -> None:
         self.keeps_unsharded, self.held = True, {}
         self.deferring: Counter[int] = Counter()  # by id: how many `no_sync` blocks a leaf is in
+        self.defers_all = False  # as a pipeline's stage does until its last micro-batch
         self.owed: set[int] = set()
 
     def __bool__(self) -> bool:
-        return bool(self.deferring or self.held)
+        return bool(self.defers_all or self.deferring or self.held)
 
     def passed_on(self, use: Use, gradient: Tensor) -> Tensor | None:
-        if id(use.leaf) in self.deferring:
+        if self.defers_all or id(use.leaf) in self.deferring:
             self.owed.add(id(use.leaf))
             return super().passed_on(use, gradient)
         _, earlier = self.held.pop(self.key_of(use), (None, None))
@@ -34,10 +35,13 @@ class Unsynced(Accumulation):
     def settle(self, leaf: Tensor) -> None:
         """Complete the gradients, if this one is incomplete."""
         if self.held and id(leaf) in self.owed:
-            self.owed.clear()
-            with no_dispatch(), torch.no_grad():
-                for owner, total in self.finish():
-                    add_to_grad(owner, total)
+            self.settle_all()
+
+    def settle_all(self) -> None:
+        self.owed.clear()
+        with no_dispatch(), torch.no_grad():
+            for owner, total in self.finish():
+                add_to_grad(owner, total)
 
     def discard(self, leaf: Tensor) -> None:
         if self.held and id(leaf) in self.owed:

@@ -22,8 +22,9 @@ from .inplace import (
     reshape_in_place,
     run,
 )
+from .inplace import run as run_operator
 from .local_context import LocalContext, require
-from .op_info import op_info
+from .op_info import Access, name_of_function, op_info
 from .op_plan import OpPlan, arrangement, name_of
 from .operate import Constrained, SplitInputs, redistribute
 from .pending import PartialSum, resolve, resolve_all, resolved

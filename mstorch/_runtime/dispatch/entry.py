@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,6 +72,10 @@ def dispatch(
     """Call `func` on global values, wherever their shards are. `name` is what plans call it."""
     # The cached call is one function, although a long one: each helper costs 2% of a small step.
     rank = local.rank
+    if rank.router and rank.router.takes(func, args, kwargs):
+        return rank.router.operator(
+            func, partial(_called, func, strategy, name), args, kwargs or {}
+        )
     cache, op_key, choice = rank.caches[DispatchCache], None, None
     if cache.has_cursor:
         op_key, choice = PlanCursor.advance(rank, func, args)
@@ -124,6 +129,12 @@ def dispatch(
         call = call_of(rank, func, args, kwargs)
         call.strategy, call.choice, call.name, call.op_key = strategy, choice, name, op_key
         return _slow_path(rank, call, key if list(kwargs) == list(call.kwargs) else None)
+
+
+def _called(
+    func: Function, strategy: Strategy | None, name: str | None, /, *args: object, **kwargs: object
+) -> object:
+    return dispatch(func, args, kwargs, strategy, name)
 
 
 def _has_global(value: object) -> bool:

@@ -279,8 +279,10 @@ def before_write(rank: Rank, targets: Sequence[Tensor]) -> None:
 
 def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
     """Call this once tensors have changed in place."""
-    if rank.step:
-        rank.step.copies.clear()
+    if step := rank.step:
+        step.copies.clear()
+        if step.written is not None and not in_transform():
+            step.written.update(t.untyped_storage() for t in targets if t.layout is torch.strided)
     for target in targets:
         layout = getattr(target, "_layout", None)
         if layout and layout.axes and getattr(target, "_is_param", False):

@@ -22,7 +22,7 @@ from ..base import (
     with_tensors,
 )
 from ..base.torch_private import in_transform
-from ..state import Rank, require_world
+from ..state import Rank, require_world, routed
 from ..tensor import (
     Role,
     ShardedTensor,
@@ -187,7 +187,7 @@ def _place_as_planned(rank: Rank, call: OpCall) -> None:
         while isinstance(pending := pending_of(tensor), DeferredOp):
             tensor = pending.source
         layout = stored.get(getattr(tensor, "name", "")) if is_unplaced(tensor) else None
-        if layout and layout.shape == global_shape(tensor):
+        if layout and (layout.shape, layout.world) == (global_shape(tensor), rank.world):
             resolve(rank, tensor, layout)
 
 
@@ -250,6 +250,7 @@ def _defer(rank: Rank, call: OpCall) -> Tensor | None:
     return DeferredOp(source, signature, run).handle(rank, tensors_in(like)[0])
 
 
+@routed
 def redistribute(rank: Rank, tensor: Tensor, layout: Layout) -> ShardedTensor:
     """The same value in another layout. An unplaced parameter takes that layout."""
     tensor = resolve(rank, tensor, layout)

@@ -23,6 +23,9 @@ class Config:
         self.strict: bool = get("strict", False)
         self.wide_sums: bool = get("force_fp32_communication", False)
         self.parameter_broadcast: bool = get("parameter_broadcast", False)
+        self.stages: int = get("pipeline_stages", 1) if self.global_view else 1
+        self.schedule: str = get("pipeline_config", {}).get("pipeline_scheduler", "1f1b")
+        self.shares_results: bool = get("pipeline_result_broadcast", False)
 
         # No user sets these. A trial is a run for compile, explain or verify.
         self.is_trial: bool = get("is_trial", False)

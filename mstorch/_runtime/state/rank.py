@@ -6,17 +6,21 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 
-from ..base import Kwargs, user_line
+from ..base import Function, Kwargs, user_line
 from ..base.torch_private import in_backward
 from ..comm import Cause, DryRunTransport, Group, Observer, Transport
 from .caches import BoundedCache, ByClass
 from .config import Config
 from .mesh import Mesh
+from .router import Router
 from .step_context import StepContext
+
+F = TypeVar("F", bound=Function)
 
 
 @dataclass
@@ -36,11 +40,14 @@ class Rank(threading.local):
     threads share the mesh, the context and the caches, and each has its own step and observers.
     """
 
-    __slots__ = "caches", "index", "world"  # Threads share slots, which are quick to read.
+    # Threads share slots, which are quick to read.
+    __slots__ = "caches", "index", "is_stage", "router", "world"
 
     def __init__(self, mesh: Mesh, context: Context, caches: ByClass) -> None:
         self.mesh, self.context, self.caches = mesh, context, caches
         self.index, self.world = mesh.index, mesh.world
+        self.is_stage = False  # whether its mesh is a pipeline's stage
+        self.router: Router | None = None  # then this is set while code between the stages runs
         self.is_dry_run = isinstance(mesh.transport, DryRunTransport)
         self.step: StepContext | None = None
         self.pinned: Config | None = None  # holds in place of the context's, as during a step
@@ -130,3 +137,15 @@ def acting_as(rank: Rank) -> Iterator[Rank]:
         yield rank
     finally:
         local.rank = before
+
+
+def routed(func: F) -> F:
+    """For a function that works on shards, and so in a pipeline must run where they are."""
+
+    @wraps(func)
+    def call(*args: object, **kwargs: object) -> object:
+        if (router := local.rank.router) and router.takes(func, args, kwargs):
+            return router.operator(func, func, args, kwargs)
+        return func(*args, **kwargs)
+
+    return cast(F, call)

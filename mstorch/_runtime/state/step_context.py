@@ -1,9 +1,9 @@
 """What lasts for one root call, or for one backward pass."""
 
 from dataclasses import dataclass, field
-from weakref import ref
+from weakref import WeakSet, ref
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..base.torch_private import next_node_number
 from .caches import ByClass
@@ -22,6 +22,8 @@ class StepContext:
     has_strategy: bool = False  # whether the net is known to have one
     drops_weights: bool = False  # whether backward gathers them again
     place: int = 0  # what its messages say of it: its inputs' digest, or its losses' lineage
+    sens: object = None  # what the running gradient function will seed its backward with
+    written: WeakSet[UntypedStorage] | None = None  # where a pipeline wants to know of writes
     # For the id of a tensor, its redistributed copies: several consumers share one collective.
     copies: dict[int, tuple[ref[Tensor], dict[object, Tensor]]] = field(default_factory=dict)
     parts: ByClass = field(default_factory=ByClass)  # what the other rooms keep for a step

@@ -1,7 +1,7 @@
 """One call of a net, and its backward."""
 
 from . import backward, root_call, tensor_gradients
-from .backward import BackwardStarts, gradients, total_of
+from .backward import BackwardStarts, accumulate_dense, gradients, total_of
 from .inputs import (
     Batch,
     Report,
@@ -12,7 +12,7 @@ from .inputs import (
     report_rows,
     shard_batch,
 )
-from .micro import added, micro_batches
+from .micro import added, micro_batches, part_bounds, rows_of
 from .options import bring, options_of
 from .reachable import Reachable, reachable
 from .recomputation import recomputed

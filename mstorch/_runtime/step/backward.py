@@ -139,6 +139,18 @@ def gradients(
         return [(_total(rank, found, *pair, taken), pair[0]) for pair in zip(leaves, extras)]
 
 
+def accumulate_dense(outputs: Sequence[Tensor]) -> list[tuple[Tensor, SparseGrad]]:
+    """Add to the `.grad` of all leaves. The sparse gradients are returned, with their counts."""
+    found, _ = _run(current(), outputs, [None] * len(outputs), _Pass((), True, False, False))
+    sparse: list[tuple[Tensor, SparseGrad]] = []
+    with no_dispatch(), torch.no_grad():
+        for leaf, terms in found.values():
+            sparse += [(leaf, term) for term in terms if isinstance(term, SparseGrad)]
+            if dense := [term for term in terms if isinstance(term, Tensor)]:
+                _accumulate(leaf, dense, False)
+    return sparse
+
+
 def _total(
     rank: Rank, found: Terms, leaf: Tensor, stand_ins: list[Tensor], taken: set[int]
 ) -> Gradient | None:
@@ -214,7 +226,7 @@ def _backward(
             _accumulate(leaf, terms, create_graph)
 
 
-def _accumulate(leaf: Tensor, terms: list[Gradient], create_graph: bool) -> None:
+def _accumulate(leaf: Tensor, terms: Sequence[Gradient], create_graph: bool) -> None:
     before = raw_grad.__get__(leaf)
     if before is not None and not before.is_sparse and not create_graph:
         for term in terms:

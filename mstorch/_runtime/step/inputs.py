@@ -75,6 +75,7 @@ def is_data(tensor: Tensor) -> bool:
 
 def dataset_counts(config: Config, shapes: list[Shape], world: int) -> list[tuple[int, ...]] | None:
     """Into how many blocks the ranks' inputs are split, or None if they are replicated."""
+    world = max(1, world // config.stages)  # Every stage is fed the same data.
     if isinstance(config.dataset_strategy, str):
         rows = [(world, *[1] * (len(shape) - 1)) if shape else () for shape in shapes]
         return rows if config.dataset_strategy == "data_parallel" else None
@@ -193,7 +194,8 @@ def _compare(rank: Rank, tensors: list[Tensor], layouts: list[Layout]) -> None:
     if not differing and any(layout.axes for layout in layouts):
         warnings.warn(
             f"Every rank passes the same inputs at {user_line()}, and they are taken as slices of "
-            f"a batch {rank.world} times as large. If they are all of it, set full_batch=True.",
+            f"a batch {rank.world // rank.config.stages} times as large. If they are all of it, "
+            "set full_batch=True.",
             stacklevel=2,
         )
 
@@ -288,7 +290,8 @@ def global_inputs(rank: Rank, step: StepContext, inputs: Inputs) -> tuple[Inputs
         _mark(rank, step, tensors, values, [*_wrapped(inputs).values()])
     sharded = [layout for layout in layouts if layout.axes]
     if not (sharded or _has_layouts(step)):
-        before, values = values, shard_batch(rank, values, merged([Axis(1, rank.world)]))
+        replicas = merged([Axis(1, rank.world // step.config.stages)])
+        before, values = values, shard_batch(rank, values, replicas)
         step.parts[SplitInputs].update(zip(map(id, values), zip(values, before)))
     step.parts[Batch].given.update(zip(map(id, values), data))
     value_of = dict(zip(map(id, data), values))

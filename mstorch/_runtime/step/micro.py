@@ -10,8 +10,8 @@ from ..._sharding.layout import Cut
 from ..base import ShapeError, map_distinct, no_dispatch, tensors_in, user_line, with_tensors
 from ..dispatch import resolved
 from ..redistribute import redistribution
-from ..state import current
-from ..tensor import alias, global_shape, layout_of, tag
+from ..state import current, routed
+from ..tensor import alias, global_shape, layout_of, meta, tag
 
 T = TypeVar("T")
 
@@ -20,11 +20,17 @@ def micro_batches(inputs: T, count: int) -> Iterator[T]:
     """`inputs` with consecutive rows of each tensor. A sharded batch is balanced again."""
     for index in range(count):
         with no_dispatch():
-            part = map_distinct(partial(_rows, index=index, count=count), inputs)
+            part = map_distinct(partial(rows_of, index=index, count=count), inputs)
         yield part
 
 
-def _rows(tensor: Tensor, index: int, count: int) -> Tensor:
+def part_bounds(length: int, count: int) -> list[int]:
+    return [length * index // count for index in range(count + 1)]
+
+
+@routed
+def rows_of(tensor: Tensor, index: int, count: int) -> Tensor:
+    """One of `count` parts of a tensor. Dispatch must be off."""
     rank = current()
     tensor = resolved(rank, tensor)
     shape, held = global_shape(tensor), layout_of(tensor)
@@ -34,15 +40,16 @@ def _rows(tensor: Tensor, index: int, count: int) -> Tensor:
         raise ShapeError(
             f"The call at {user_line()} cannot make {count} micro-batches of shape {shape}."
         )
-    start, stop = shape[0] * index // count, shape[0] * (index + 1) // count
-    if held is None:
-        return tag(tensor[start:stop], None)
-    axes, bounds = held.cuts[0]
-    here = held.with_cut(0, Cut(axes, tuple(min(max(b, start), stop) - start for b in bounds)))
-    first = held.box(rank.index)[0].start
-    own = tensor[max(start - first, 0) : max(stop - first, 0)]
-    even = held.with_cut(0, Cut.even(stop - start, axes))
-    return tag(alias(redistribution(rank, here, even)(own)), even)
+    start, stop = part_bounds(shape[0], count)[index : index + 2]
+    if held is None or not held.cuts[0].axes:
+        part = tag(tensor[start:stop], held and held.with_cut(0, Cut.even(stop - start)))
+    else:
+        here, first = held.rows(start, stop), held.box(rank.index)[0].start
+        own = tensor[max(start - first, 0) : max(stop - first, 0)]
+        even = held.with_cut(0, Cut.even(stop - start, held.cuts[0].axes))
+        part = tag(alias(redistribution(rank, here, even)(own)), even)
+    meta.same_rows(rank, part, tensor, slice(start, stop))
+    return part
 
 
 def added(total: T, result: T) -> T:

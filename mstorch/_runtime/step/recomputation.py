@@ -30,6 +30,9 @@ def recomputed(
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs)
     rank = current()
+    if rank.router:
+        with rank.router.recomputing(module):
+            return fn(*args, **kwargs)
     with no_dispatch():
         held = (*module.parameters(), *module.buffers()) if module and not rank.is_dry_run else ()
         frozen = (t for t in held if not t.requires_grad)

@@ -51,6 +51,7 @@ from ..tensor import (
     is_unplaced,
     layout_of,
     meta,
+    pending_of,
     tag,
 )
 from .inputs import Batch, finish_call, global_inputs, is_data, own_rows
@@ -248,7 +249,8 @@ def _results(rank: Rank, step: StepContext, result: object, batch: Cut | None) -
 
     def leaving(given: Tensor) -> Tensor:
         tensor = dtensor.adopt(rank, given)
-        if getattr(tensor, "_is_param", False):
+        stays = (pending := pending_of(tensor)) and pending.outlives_step and not batch
+        if stays or getattr(tensor, "_is_param", False):
             return tensor
         tensor = resolve(rank, tensor)
         tensor = tensor if layout_of(tensor) else tag(alias(tensor), held_layout(rank, tensor))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..._sharding.layout import Layout
-from ..base import Function, ShapeError, no_dispatch, user_line
+from ..base import Function, ParallelError, ShapeError, no_dispatch, user_line
 from ..data_parallel import Unsynced, read
 from ..dispatch import resolve, resolved
 from ..redistribute import redistribution
@@ -90,6 +91,8 @@ def set_grad(tensor: Tensor, value: Tensor | None) -> None:
 def add_hook(tensor: Tensor, hook: Function) -> RemovableHandle:
     """Register a hook that takes and returns global gradients."""
     rank = current()
+    if rank.router and rank.router.takes(add_hook, [tensor], None):
+        return rank.router.hook(tensor, partial(add_hook, hook=hook))
     with no_dispatch():
         tensor = leaf_for(rank, tensor)
         # A parameter may be sharded later; any other tensor may be gone by then.
@@ -132,6 +135,11 @@ def with_gradient(
 ) -> list[ShardedTensor]:
     """`results` again, whose gradients are `bprop(inputs, results, their gradients)`."""
     rank, count = current(), len(inputs)
+    if rank.router and rank.router.takes(bprop, (inputs, results), None):
+        raise ParallelError(
+            f"The bprop of the cell at {user_line()} would span several pipeline stages. Give it "
+            "to cells that are each on one stage."
+        )
     with no_dispatch():
         inputs, results = ([resolved(rank, t) for t in side] for side in (inputs, results))
         tags = [layout_of(t) for t in (*inputs, *results)]

@@ -43,6 +43,7 @@ class Streams(threading.local):
         # Where to go on, if a step has left the global generator moved by another thread.
         self.detours: BoundedCache[int, State] = BoundedCache()
         self.in_use = self.has_ticket = False
+        self.tokens = 0  # how many the operators have taken
         self.running: DrawsFrom | None = None
         self.left: State | None = None  # where the last step that drew has left the shared stream
         self.unread: Wait[Notes] | None = None  # the notes of a step that did not wait for them
@@ -94,6 +95,11 @@ def lasting_state(rank: Rank) -> torch.Tensor:
     if stream and rank.index:
         return now._replace(seed=stream.own_seeds[0]).host_tensor()
     return (stream.state if stream else streams.detours.get(hash(now), now)).host_tensor()
+
+
+def state_in_step(rank: Rank) -> State:
+    """That of the private generator."""
+    return rank.caches[Streams].find(get_state(rank.device)).state
 
 
 def _digest(state: State) -> int:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..._sharding.layout import Layout
 from ..base import Args, Function, Kwargs, ParallelError, map_tensors, tensors_in, user_line
 from ..base.torch_private import is_only_user_of_memory
 from ..state import Rank, current
@@ -39,9 +40,9 @@ def known_twin(rank: Rank, tensor: Tensor) -> Tensor:
     return rank.caches[Twins].get(id(tensor), (None, tensor))[1] if rank.is_dry_run else tensor
 
 
-def _like(rank: Rank, tensor: Tensor) -> Tensor:
+def _like(rank: Rank, tensor: Tensor, layout: Layout | None = None) -> Tensor:
     """A meta tensor like this one: in the same layout if the mesh has the same size."""
-    layout = layout_of(tensor)
+    layout = layout or layout_of(tensor)
     layout = layout if layout and layout.world == rank.world else None
     shape = layout.local_shape(rank.index) if layout else global_shape(tensor)
     like = torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
@@ -107,6 +108,29 @@ def same_value(rank: Rank, tensor: Tensor, other: Tensor) -> None:
     """`tensor` is all of `other` under another name."""
     if rank.is_dry_run:
         rank.caches[Tape].note(tensor, rank.caches[Tape].find(known_twin(rank, other)))
+
+
+def same_rows(rank: Rank, tensor: Tensor, other: Tensor, rows: slice) -> None:
+    if rank.is_dry_run and tensor.is_meta:
+        tape = rank.caches[Tape]
+        whole = tape.find(known_twin(rank, other))
+        tape.record((Tensor.__getitem__, (other, rows), {}), [whole], [tensor], [])
+
+
+def share_values(rank: Rank, part: Rank) -> None:
+    """Let the dry run of a sub-mesh know what that of the whole mesh does."""
+    for kind in (Tape, _Rewritten):
+        part.caches[kind] = rank.caches[kind]
+
+
+def twin_in(part: Rank, tensors: Sequence[Tensor], layout: Layout | None) -> Tensor:
+    """What stands for a tensor in a sub-mesh's dry run. `tensors` are it and its outer twin."""
+    twins, outer = part.caches[Twins], tensors[-1]
+    if id(outer) not in twins:
+        like = _like(part, outer, layout)
+        twins.update({id(tensor): (tensor, like) for tensor in tensors})
+        part.caches[Tape].note(like, part.caches[Tape].find(outer))
+    return twins[id(outer)][1]
 
 
 def _operand_values(rank: Rank, func: Function, tensors: Sequence[Tensor]) -> list[Value | None]:

@@ -31,7 +31,7 @@ _STEP = 0x9E3779B9 - 2**32  # 2**32 over the golden ratio
 _M1, _M2 = 0x7FEB352D, 0x846CA68B - 2**32  # Chris Wellons's "lowbias32" multipliers
 
 
-def _token(generator: torch.Generator | None) -> int:
+def token_from(generator: torch.Generator | None) -> int:
     with no_dispatch():
         return torch.randint(2**62, (1,), device="cpu", generator=generator).tolist()[0]
 
@@ -40,11 +40,12 @@ def new_token() -> int:
     rank = current()
     step, source = rank.step, rank.caches[Streams].running
     if source is None and not (step and step.config.global_view and not rank.is_dry_run):
-        return _token(None)
+        return token_from(None)
     if source is None:  # An initializer's. The ranks agree on it when they first use the parameter.
         with private_generator(rank, share=False) as source:
-            return _token(source.generator)
-    token = _token(source.generator)
+            return token_from(source.generator)
+    token = token_from(source.generator)
+    rank.caches[Streams].tokens += 1
     if step and not step.backward:  # A rank that has drawn on the side must not go on unnoticed.
         step.place += token % 2**30
     return token

@@ -30,6 +30,7 @@ class Pending(ABC):
     layout: Layout | None = None  # of the tensor as it stands, if it has one
     result: Tensor | None = None  # once it is resolved
     shows_value = False  # whether the tensor's own data is the global value
+    outlives_step = False  # whether it may still be pending when it leaves a root call
 
     @abstractmethod
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:

@@ -15,6 +15,7 @@ __all__ = [
     "MicroBatchInterleaved",
     "ParameterUpdate",
     "PipelineCell",
+    "PipelineGradReducer",
     "TrainOneStepCell",
     "TrainOneStepWithLossScaleCell",
     "VirtualDatasetCellTriple",

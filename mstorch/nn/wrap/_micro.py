@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
 from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
-import torch
+from torch.nn import Module
 
-from ..._missing import NotOffered
 from ..._runtime.base import user_line
+from ..._runtime.pipeline import Inputs, Job, Joining, make_unit, run_pipeline
+from ..._runtime.state import current
 from ..._runtime.step import added, micro_batches
+from ...common.parameter import checked_stage
 from ...ops import StridedSlice
 from .._types import Network
 from ..cell import Cell
@@ -61,7 +64,11 @@ class MicroBatchInterleaved(GradAccumulationCell):
 
 
 class PipelineCell(GradAccumulationCell):
-    """A pipeline of one stage, which only runs micro-batches. More stages are not implemented."""
+    """The same parts and sum as `GradAccumulationCell`, passed through the context's stages.
+
+    `stage_config` gives the cells at some paths in `network` their `pipeline_stage`. Where the
+    network comes back to a stage it starts a new segment, so `segment_config` has no effect.
+    """
 
     def __init__(
         self,
@@ -71,10 +78,34 @@ class PipelineCell(GradAccumulationCell):
         segment_config: Any = None,
     ) -> None:
         super().__init__(network, micro_size)
-        if any(stage_config.values() if stage_config else ()):
-            raise NotOffered(
-                f"{type(self).__name__} at {user_line()}: pipelines are not implemented."
+        paths = (
+            dict(network.named_modules(remove_duplicate=False))
+            if isinstance(network, Module)
+            else {}
+        )
+        if unknown := [path for path in stage_config or () if path not in paths]:
+            near = get_close_matches(str(unknown[0]), paths, 3, 0.3)
+            raise KeyError(
+                f"{type(self).__name__} at {user_line()} finds no cell {unknown[0]!r} for "
+                f"stage_config. The nearest paths are {near}."
             )
+        for path, stage in (stage_config or {}).items():
+            make_unit(paths[path], checked_stage(stage))
+
+    def _summands(self, args: Any, kwargs: Any) -> Iterator[Callable[[], Any]] | None:
+        return super()._summands(args, kwargs) if current().config.stages == 1 else None
+
+    def _split(self, inputs: Inputs) -> tuple[list[Inputs], Joining]:
+        return [*micro_batches(inputs, self.micro_size)], Joining([1.0] * self.micro_size)
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        if (config := current().config).stages == 1:
+            return super().construct(*args, **kwargs)
+        for module in self.modules():  # A torch Module takes any attribute, and tells nobody.
+            if (stage := vars(module).get("pipeline_stage")) is not None:
+                make_unit(module, checked_stage(stage))
+        job = Job(self, self.network, config.stages, self._split, config.schedule)
+        return run_pipeline(job._replace(shares_results=config.shares_results), args, kwargs)
 
 
 class _MicroBatch(Cell):
@@ -93,7 +124,7 @@ def accumulated_parts(network: object, pipelines: bool = False) -> int | None:
 
     With `pipelines`, also that of a pipeline, or of a program's own cell that takes micro-batches.
     """
-    for cell in network.modules() if isinstance(network, torch.nn.Module) else ():
+    for cell in network.modules() if isinstance(network, Module) else ():
         is_other = isinstance(cell, MicroBatchInterleaved) or (
             isinstance(cell, PipelineCell) and not pipelines
         )

@@ -16,13 +16,14 @@ from ..._runtime.redistribute import Peers
 from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current, require_world
 from ..._runtime.tensor import Role, consistency, role_of
 from ..._sharding.hosts import HOST_SIZE, axes_of
+from ...common.parameter import Parameter
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from ...ops._gradients import public
 from ..cell import Cell
 from ..optim.adasum import AdaSum, SummedAcrossHosts
 
-__all__ = ["DistributedGradReducer"]
+__all__ = ["DistributedGradReducer", "PipelineGradReducer"]
 
 
 class DistributedGradReducer(Cell):
@@ -92,15 +93,36 @@ class DistributedGradReducer(Cell):
 
     def construct(self, grads: Sequence[Any]) -> tuple[Any, ...]:
         rank, grads = current(), [RowTensor._from(grad) for grad in grads]
-        if len(grads) != self._count:
-            raise ValueError(
-                f"The reducer at {user_line()} takes {self._count} gradients, not {len(grads)}."
-            )
+        _check_count(self._count, grads)
         if not self._active(rank):
             return tuple(grads)
         self._compare(rank)
         tables = {at for at, i in enumerate(self._shared) if isinstance(grads[i], RowTensor)}
         return self._finish(rank, self._begin(rank, tables), grads)
+
+
+class PipelineGradReducer(Cell):
+    """Divides gradients by `scale_sense`. A pipeline has already summed its micro-batches'."""
+
+    def __init__(
+        self, parameters: Iterable[Any], scale_sense: float = 1.0, opt_shard: bool | None = None
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self._count = len(list(parameters))
+        self.scale_sense = Parameter(scale_sense, "scale_sense", requires_grad=False)
+
+    def __call__(self, grads: Sequence[Any]) -> tuple[Any, ...]:
+        return torch.nn.Module.__call__(self, grads)
+
+    def construct(self, grads: Sequence[Any]) -> tuple[Any, ...]:
+        _check_count(self._count, grads)
+        inverse = torch.reciprocal(self.scale_sense).reshape(())
+        return tuple(RowTensor._from(grad) * inverse for grad in grads)
+
+
+def _check_count(count: int, grads: Sequence[Any]) -> None:
+    if len(grads) != count:
+        raise ValueError(f"The reducer at {user_line()} takes {count} gradients, not {len(grads)}.")
 
 
 def _local(rank: Rank, grad: Any, is_table: bool) -> Any:
