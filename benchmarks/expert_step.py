@@ -79,7 +79,7 @@ def contests(folder: str, ids: Tensor) -> dict[str, tuple[Step, Step]]:
 
 
 def main() -> None:
-    options = parse(__doc__, layers=2, rounds=11)
+    options = parse(__doc__, layers=2, rounds=9)
     init()
     transformers.logging.disable_progress_bar()
     device = ms.Tensor(0).device

@@ -8,10 +8,12 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.nn.modules import module as registration
+from torch.nn.utils import parametrize
 
 from .._runtime.base import ParallelError, frames, receiver, user_line
 from .._runtime.base.torch_private import OLD_BACKWARD_HOOK_CHECK, is_wrapped
@@ -66,11 +68,17 @@ def watch_registrations() -> None:
 
 def _note_change(module: torch.nn.Module, name: str, value: object) -> None:
     changes = vars(module).get(_CHANGES)
-    if changes and getattr(module, name, None) is not value:
+    if changes and getattr(module, name, None) is not value and not _is_passing():
         changes.seen = True
     parts = value.modules() if isinstance(value, torch.nn.Module) and _is_peft_model(module) else ()
     if any(_CHANGES in vars(part) for part in parts):
         vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+
+
+def _is_passing() -> bool:
+    """To adapt a bare parameter, such as experts', PEFT parametrizes it for the time of a call."""
+    modules = (frame.f_globals.get("__name__") for frame in islice(frames(), 8))
+    return parametrize.__name__ in modules and any(f.f_code.co_name == "forward" for f in frames())
 
 
 class _UnlessWrapping:

@@ -131,7 +131,10 @@ class LocalBatches(Planned):
         self.context_sharded = world.config.shards_optimizer
         with no_dispatch():
             replica = replica_of(world, group_size(self.replica_size, world.world))
-            calls = self.experts.install() if self.experts else []
+            calls = []
+            if self.experts:
+                self.experts.refuse_adapters("local_batches=True", layout_of)
+                calls = self.experts.install()
             lending = lenders(world, replica.world, calls, self.storage.compute_dtype)
             lent = {id(weight) for lender in lending for weight in lender.weights}
             block_of, opens = _blocks_of(self.module, lent)
@@ -243,7 +246,7 @@ def _blocks_of(model: nn.Module, lent: set[int]) -> tuple[dict[int, Block], dict
     for module, with_children in blocks(model):
         weights = [weight for weight in module.parameters(with_children) if id(weight) not in lent]
         if id(module) not in opens and weights:
-            block = opens[id(module)] = Block(weights)
+            block = opens[id(module)] = Block([*weights])
             for member in module.modules() if with_children else [module]:
                 block_of.setdefault(id(member), block)
     return block_of, opens

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._runtime.base import Args, Function, Kwargs, no_dispatch
-from .._runtime.data_parallel import dropping_weights
+from .._runtime.data_parallel import dropping_weights, form_in_use
 from .._runtime.dispatch import Strategy, place
 from .._runtime.state import Rank, current
 from .._runtime.step import shard_batch
@@ -103,11 +103,13 @@ class Planned(Forward):
                 parameter._state.role = Role.OFFLOADED
             if layout and _may_become(layout_of(parameter), layout):
                 place(rank, parameter, layout)
+        if self.experts and self.storage.makes_copies:
+            self.experts.refuse_adapters("compute_dtype or cpu_offload", self._is_copied)
 
     def install(self) -> None:
         _hooks.install(self.module, self.styles, self.tp_size)
         if self.experts:
-            self.experts.hook_lists(self.tp_size)
+            self.experts.hook_inputs(self.tp_size)
             if any(call.module is self.module for call in self.experts.install()):
                 self.__wrapped__ = self.module.forward
         super().install()
@@ -140,6 +142,10 @@ class Planned(Forward):
             return inputs
         replicas = copy_axes(self.replica_size, rank.world)
         return shard_batch(rank, inputs, replicas, fill_all=self.drops_weights)
+
+    def _is_copied(self, weight: Tensor) -> bool:
+        form = form_in_use(current(), weight, self.storage.compute_dtype)
+        return form != (weight.device, weight.dtype)
 
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         rank, drops = current(), self.drops_weights

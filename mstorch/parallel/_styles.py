@@ -118,7 +118,7 @@ def _resolved(
     modules = {name: base_of(m) for name, m in root.named_modules(remove_duplicate=False)}
     parameters = dict(root.named_parameters(remove_duplicate=False))
     # A Hugging Face model's own plan also covers its variants, and may be about its base model.
-    own = {pattern for kind in ("tp_plan", "ep_plan") for pattern in getattr(root, kind, 0) or ()}
+    own = {*(getattr(root, "tp_plan", None) or ()), *(getattr(root, "ep_plan", None) or ())}
     base = getattr(root, "base_model_prefix", "")
     # PEFT's wrapper passes that plan on, but keeps the model under a longer name.
     inner = next((name for name, m in modules.items() if hasattr(type(m), "tp_plan")), "")
@@ -250,7 +250,7 @@ def target_of(root: torch.nn.Module, name: str) -> Any:
     """The submodule or parameter with this name, or None if the model no longer has it."""
     target: Any = root
     for part in filter(None, name.split(".")):
-        target = getattr(target, part, None) if target is not None else None
+        target = getattr(target if hasattr(target, part) else base_of(target), part, None)
     is_computed = isinstance(target, torch.Tensor) and not isinstance(target, torch.nn.Parameter)
     return None if is_computed else base_of(target)
 

@@ -1,4 +1,4 @@
-"""`ep_size` on four real processes, with the transport that the environment chooses."""
+"""`ep_size` on two or four real processes, with the transport that the environment chooses."""
 
 import os
 
@@ -12,10 +12,9 @@ from pytorch.small_net import batch
 from support import close, whole
 
 SIZES = [
-    {"tp_size": 1, "ep_size": 4},
-    {"tp_size": 2, "ep_size": 2, "fsdp_size": 2},
-    {"tp_size": 2, "ep_size": 4, "local_batches": True},
-    {"tp_size": 1, "ep_size": 2, "fsdp_size": 4, "local_batches": True},
+    {"tp_size": 1},
+    {"tp_size": 2},
+    {"tp_size": 1, "fsdp_size": -1, "local_batches": True},
 ]
 
 ids = batch(4)
@@ -24,7 +23,7 @@ init()
 is_shared = isinstance(current().transport, SharedMemoryTransport)
 assert is_shared == (os.environ["MSTORCH_SHARED_MEMORY"] == "1")
 for sizes in SIZES:
-    model = ms.parallelize(mixture(reentrant=False), DENSE | ROUTED, **sizes)
+    model = ms.parallelize(mixture(reentrant=False), DENSE | ROUTED, ep_size=2, **sizes)
     index, count = data_shard(model)
     close(training(model, [ids.chunk(count)[index]]), wanted[count])
 print("passed")

@@ -67,6 +67,18 @@ class Listed(nn.ModuleList):
         return out
 
 
+def unrouted(kind):
+    """Its call does not show which tensors are the tokens' choices, so it cannot be taken apart."""
+
+    class Paired(kind):
+        takes_pair = True
+
+        def forward(self, x, routing):
+            return super().forward(x, *routing)
+
+    return Paired
+
+
 class Layer(nn.Module):
     """The router never chooses the last two experts, so some ranks get no token."""
 
@@ -83,7 +95,8 @@ class Layer(nn.Module):
         odds = self.router(tokens).softmax(-1)
         gates, ids = odds[:, :-2].topk(2)
         balance = (F.one_hot(ids, odds.shape[1]).sum(1).to(x.dtype).mean(0) * odds.mean(0)).sum()
-        return x + self.experts(tokens, ids, gates).view_as(x), balance
+        routing = [(ids, gates)] if hasattr(self.experts, "takes_pair") else [ids, gates]
+        return x + self.experts(tokens, *routing).view_as(x), balance
 
     def forward(self, x):
         if self.reentrant is None:
@@ -92,10 +105,10 @@ class Layer(nn.Module):
 
 
 class Mixture(nn.Module):
-    def __init__(self, kind, count):
+    def __init__(self, kind, count, layers):
         super().__init__()
         self.table, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.layers = nn.ModuleList(Layer(kind, count) for _ in range(2))
+        self.layers = nn.ModuleList(Layer(kind, count) for _ in range(layers))
 
     def forward(self, ids):
         x, loss = self.table(ids[:, :-1]), 0
@@ -105,9 +118,9 @@ class Mixture(nn.Module):
         return loss + F.cross_entropy(self.head(x).flatten(0, 1), ids[:, 1:].flatten())
 
 
-def mixture(kind=Looped, count=6, reentrant=None):
+def mixture(kind=Looped, count=6, reentrant=None, layers=1):
     torch.manual_seed(0)
-    model = Mixture(kind, count)
+    model = Mixture(kind, count, layers)
     for layer in model.layers:
         layer.reentrant = reentrant
     return model

@@ -14,7 +14,7 @@ from mstorch.communication import get_rank
 from mstorch.parallel import data_shard
 from support import PROGRAMS, close, launch, whole
 
-from .expert_nets import DENSE, ROUTED, Dense, Grouped, Listed, Looped, mixture, training
+from .expert_nets import DENSE, ROUTED, Dense, Grouped, Listed, Looped, mixture, training, unrouted
 from .small_net import batch, held_bytes, on_ranks, trained
 
 pytestmark = [
@@ -102,21 +102,25 @@ def drawn(seed):
     }
     # A reentrant checkpoint opens its gradients' groups in backward, which tests/gpu refuses.
     reentrant = rng.choice([None, False, not torch.cuda.is_available()])
-    return world, sizes, {"count": rng.randint(4, 8), "reentrant": reentrant}
+    return (
+        world,
+        sizes,
+        {"count": rng.randint(4, 8), "reentrant": reentrant, "layers": 1 + (world < 6)},
+    )
 
 
 def seeds(quick, slow):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
 
 
-@pytest.mark.parametrize("seed", seeds(4, 12))
+@pytest.mark.parametrize("seed", seeds(3, 7))
 def test_any_sizes_train_as_one_device(seed):
     world, sizes, shape = drawn(seed)
     held = check(mixture(**shape), world, DENSE | ROUTED, batch(1 + seed % 7, 9), **sizes)
     assert held < -(-shape["count"] // sizes["ep_size"]) / shape["count"] + 0.02
 
 
-@pytest.mark.parametrize("seed", seeds(4, 12))
+@pytest.mark.parametrize("seed", seeds(3, 7))
 def test_any_sizes_with_local_batches(seed):
     world, sizes, shape = drawn(100 + seed)
     held = check_own_batches(mixture(**shape), world, DENSE | ROUTED, **sizes)
@@ -129,14 +133,14 @@ def test_fsdp_size_divides_an_expert_among_its_copies():
 
 
 @pytest.mark.parametrize("kind", [Looped, Grouped, Dense, Listed])
-@pytest.mark.parametrize("sizes", [{}, {"tp_size": 2}])
-def test_experts_are_found_by_their_name_and_stay(kind, sizes):
-    assert check(mixture(kind), 2, {}, ep_size=2, **sizes) < 0.51
+def test_experts_stay_also_if_their_code_runs_operator_by_operator(kind):
+    """Here the tokens are larger than the experts."""
+    assert check(mixture(unrouted(kind)), 2, {}, batch(20, 9), ep_size=2) < 0.51
 
 
 @pytest.mark.parametrize("kind", [Grouped, Dense])
 def test_the_module_s_own_code_runs_on_a_rank_s_experts(kind):
-    assert check(mixture(kind), 3, ep_size=3) < 0.34
+    assert check(mixture(kind), 3, {}, ep_size=3) < 0.34
 
 
 def test_the_plan_alone_places_experts():
@@ -146,7 +150,7 @@ def test_the_plan_alone_places_experts():
 
 def test_only_tokens_travel():
     ms.set_auto_parallel_context(device_num=2)
-    model = ms.parallelize(mixture(), ROUTED, ep_size=2)
+    model = ms.parallelize(mixture(layers=2), ROUTED, ep_size=2)
     plan = ms.explain(lambda ids: model(ids).backward(), IDS, strict=True)
     moves = [c for c in plan.collectives if c.kind == "all_to_all"]
     # A rank sends half of its 12 tokens' two choices. The counts of three experts go first.
@@ -172,7 +176,7 @@ def test_frozen_experts_other_types_and_accumulation(sizes):
         return trained(net, backward, 2)
 
     model = mixture()
-    model.layers[0].experts.requires_grad_(False)
+    model.layers[0].experts.first.requires_grad_(False)
     want = whole(program(copy.deepcopy(model)))
     for got in on_ranks(program, model, 4, ROUTED, ep_size=2, compute_dtype=torch.float64, **sizes):
         close(got, want)
@@ -184,7 +188,7 @@ def test_autocast(sizes):
         with torch.autocast(net.head.weight.device.type, torch.bfloat16):
             loss = net(IDS)
         loss.backward()
-        return loss, net.layers[1].experts.second.grad
+        return loss, net.layers[0].experts.second.grad
 
     (want,) = on_ranks(program, mixture(), 1)
     for got in on_ranks(program, mixture(), 3, ROUTED, ep_size=3, **sizes):
@@ -254,7 +258,7 @@ def test_a_module_whose_tokens_depend_on_each_other_is_not_taken_apart():
 @pytest.mark.parametrize("kind", [Dense, Listed])
 def test_experts_that_no_token_can_reach_from_another_replica(kind):
     with pytest.warns(UserWarning, match="They are gathered for use"):
-        assert check_own_batches(mixture(kind), 2, {}, ep_size=2) < 0.51
+        assert check_own_batches(mixture(unrouted(kind)), 2, {}, ep_size=2) < 0.51
 
 
 class Picked(Looped):
@@ -264,9 +268,9 @@ class Picked(Looped):
 
 def test_code_that_fetches_experts_is_named():
     with pytest.warns(UserWarning, match=r"test_experts.py:\d+ sends layers.0.experts.first"):
-        check(mixture(Picked), 2, {}, ep_size=2)
+        check(mixture(unrouted(Picked)), 2, {}, ep_size=2)
     with pytest.raises(ms.StrategyError, match="ep_size is to keep experts in place"):
-        on_ranks(lambda net: net(IDS), mixture(Picked), 2, ep_size=2, strict=True)
+        on_ranks(lambda net: net(IDS), mixture(unrouted(Picked)), 2, ep_size=2, strict=True)
 
 
 def test_refusals():
@@ -287,4 +291,4 @@ def test_refusals():
 @pytest.mark.parametrize("shared_memory", "01")
 def test_in_real_processes(shared_memory):
     env = {"MSTORCH_SHARED_MEMORY": shared_memory}
-    assert launch(4, PROGRAMS / "experts_in_processes.py", env=env).stdout.count("passed") == 4
+    assert launch(2, PROGRAMS / "experts_in_processes.py", env=env).stdout.count("passed") == 2

@@ -31,7 +31,7 @@ def share(model):
     ],
 )
 def test_training_with_the_auxiliary_loss(implementation, world, sizes, held):
-    model = mixtral(output_router_logits=True, router_aux_loss_coef=0.5)
+    model = mixtral(output_router_logits=True, router_aux_loss_coef=0.5, num_hidden_layers=1)
     model.set_experts_implementation(implementation)
     if "fsdp_size" in sizes:
         model.gradient_checkpointing_enable()
@@ -92,3 +92,28 @@ def test_a_layer_of_8x7b_sends_little_for_a_decoded_token(sizes):
     plan = ms.explain(model, torch.zeros(1, 1, dtype=torch.long), strict=True)
     assert 0 < plan.bytes_per_rank < 100 * 2**10
     assert plan.parameter_bytes_per_rank <= others + experts / 8
+
+
+@pytest.mark.slow
+def test_an_adapter_on_the_experts_trains_or_is_refused():
+    peft = pytest.importorskip("peft")
+
+    def adapted(net):
+        torch.manual_seed(1)
+        stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        config = peft.LoraConfig(
+            r=2, target_parameters=stacks, target_modules=[], init_lora_weights=False
+        )
+        return peft.get_peft_model(net, config)
+
+    def program(net):
+        results = fine_tuned(adapted(net), 2)
+        assert not net.forward.changes.seen  # or else every call would be checked like a first
+        return results
+
+    model = mixtral(num_hidden_layers=1)
+    for got in on_ranks(program, model, 2, ep_size=2):
+        close(got, fine_tuned(adapted(copy.deepcopy(model)), 2), atol=1e-4)
+    for name, value in ("local_batches", True), ("compute_dtype", torch.bfloat16):
+        with pytest.raises(ms.ParallelError, match=f"an adapter, which does not work with {name}"):
+            on_ranks(program, model, 2, ep_size=2, **{name: value})

@@ -121,7 +121,7 @@ class OnRequest:
 
     def with_help(self, errand: Errand, facts: object, work: Callable[[], Tensor]) -> Tensor:
         """Do `work` while the replicas that have none of their own run `errand(facts)`."""
-        (result,) = self._round({~self.errands.index(errand): facts}, lambda: [work()]) or ()
+        (result,) = self._round({~self.errands.index(errand): facts}, lambda: [work()]) or []
         return result
 
     def finish(self) -> None:

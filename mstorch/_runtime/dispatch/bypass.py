@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from ..base import Args, Function, Kwargs, ParallelError, no_dispatch, tensors_in, user_line
@@ -28,6 +29,8 @@ from ..comm import DebugTransport
 from ..state import Rank
 from ..tensor import ShardedTensor, deferred_init_of, is_sharded, layout_of, tag
 from .inplace import inherit
+
+_SET = torch.ops.aten.set_.source_Tensor
 
 
 def hides_value(tensor: Tensor) -> bool:
@@ -71,6 +74,8 @@ class _NoTensor:
 
 def check_kernel(func: Function, args: Args, kwargs: Kwargs | None) -> object:
     """The engine runs its kernels with dispatch off, and autograd runs those of backward."""
+    if func is _SET and args[0] is args[1]:  # as in `register_parametrization`
+        return args[0]
     if not (dispatch_is_off() or in_backward()):
         for tensor in filter(hides_value, tensors_in((args, kwargs))):
             error = bypass_refusal(f"The kernel {func}", tensor)

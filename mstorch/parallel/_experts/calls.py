@@ -148,7 +148,8 @@ class Routed:
         )
         if lender:
             raise lender.refusal(problem)
-        warnings.warn(f"{problem} It runs operator by operator, which is slow.", stacklevel=1)
+        if self.layer.is_declared:
+            warnings.warn(f"{problem} It runs operator by operator, which is slow.", stacklevel=1)
 
 
 never_compile(Routed.__call__)

@@ -32,7 +32,7 @@ class Form(NamedTuple):
 
 def _twin(module: nn.Module, path: str, values: Mapping[str, object]) -> nn.Module:
     """A shallow copy with other weights and attributes, which `values` has by their full names."""
-    twin = object.__new__(type_before_parametrizations(module))
+    twin: nn.Module = object.__new__(type_before_parametrizations(module))
     # What stands in for a method, such as `forward`, is bound to the module itself.
     own = vars(module).items()
     vars(twin).update(item for item in own if not isfunction(getattr(type(twin), item[0], None)))
@@ -41,7 +41,7 @@ def _twin(module: nn.Module, path: str, values: Mapping[str, object]) -> nn.Modu
     for name, value in values.items():
         holder, _, last = name.rpartition(".")
         if holder == path:
-            (weights if isinstance(value, Tensor) else vars(twin))[last] = value  # type: ignore[index]
+            (weights if isinstance(value, Tensor) else vars(twin))[last] = value
     replace_tables(twin, weights, dict(buffers))
     kept = {
         n: m for n, m in children.items() if n != "parametrizations" or not is_parametrized(module)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from math import gcd
 
 from torch import Tensor, nn
 
 from ..._rules.experts.stacks import kept_by
-from ..._runtime.base import user_line
+from ..._runtime.base import ParallelError, user_line
 from ..._runtime.state import Rank
 from ..._runtime.tensor import global_shape
 from ..._sharding.layout import Axes, Axis, Cut, Layout, compatible, split_off, unordered
 from .._sizes import Sizes
-from .._styles import Style, target_of
+from .._styles import Style, base_of, target_of
 from .calls import Routed, routed_of
+from .gathering import GatherTokens
 from .layers import Layer, find
-from .listed import GatherTokens
 from .watch import watching
 
 Found = dict[int, tuple[Tensor, Layout]]  # by the tensor's id
@@ -55,11 +55,27 @@ class Placement:
                 stacklevel=1,
             )
 
-    def hook_lists(self, tp_size: int | None) -> None:
-        hook = GatherTokens(_expert_axes(self.size, tp_size or self.size, self.cp_size))
-        for layer in (layer for layer in self.layers if self.size > 1 and not layer.stacked):
-            for member in target_of(self.root, layer.name).children():
-                member.register_forward_pre_hook(hook)
+    def refuse_adapters(self, keyword: str, is_copied: Callable[[Tensor], object]) -> None:
+        """PEFT adapts a bare parameter by putting back what it has read, which may be a copy."""
+        experts = {id(target_of(self.root, layer.name)) for layer in self.layers}
+        for name, module in self.root.named_modules():
+            is_adapter = "parameter_name" in vars(module) and id(base_of(module)) in experts
+            if is_adapter and any(map(is_copied, base_of(module).parameters())):
+                raise ParallelError(
+                    f"At {user_line()}, the experts in {name!r} have an adapter, which does not "
+                    f"work with {keyword}. Leave that out, or adapt only other layers."
+                )
+
+    def hook_inputs(self, tp_size: int | None) -> None:
+        """For the experts whose code runs operator by operator."""
+        axes = _expert_axes(self.size, tp_size or self.size, self.cp_size)
+        for layer in (layer for layer in self.layers if self.size > 1 and not layer.is_routed):
+            module = target_of(self.root, layer.name)
+            if layer.stacked:
+                count = global_shape(target_of(module, layer.stacked[0]))[0]
+                module.register_forward_pre_hook(GatherTokens(axes, count))
+            for member in () if layer.stacked else module.children():
+                member.register_forward_pre_hook(GatherTokens(axes))
 
     def install(self) -> list[Routed]:
         """Call it again when the model has changed. A module with its own `forward` is left."""

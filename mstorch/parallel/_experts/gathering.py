@@ -1,4 +1,4 @@
-"""Experts that are each a module of their own, in a list."""
+"""Bringing tokens to experts whose code runs operator by operator, such as a list of modules."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class GatherTokens:
     """A hook before an expert's call. Operators would else move its weights if they are smaller."""
 
     axes: Axes  # along which the experts are spread
+    count: int | None = None  # of the experts, if one module has them all
 
     def __call__(self, _: nn.Module, args: Args) -> Args:
         with no_dispatch():
@@ -26,7 +27,12 @@ class GatherTokens:
     def _gathered(self, tensor: Tensor) -> Tensor:
         if not (held := layout_of(tensor)) or held.partial:
             return tensor
-        cuts = [*map(self._without, held.cuts)]
+        if self.count is None:
+            cuts = [*map(self._without, held.cuts)]
+        elif held.shape[:1] in ((), (self.count,)):  # It has a batch for each expert.
+            return tensor
+        else:
+            cuts = [self._without(held.cuts[0]), *held.cuts[1:]]
         wanted = Layout(held.world, cuts)
         return tensor if wanted is held else redistribute(current(), tensor, wanted)
 
