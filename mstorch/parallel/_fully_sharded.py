@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .._runtime.data_parallel import BUCKET_BYTES, nearest
+from .._runtime.data_parallel import BUCKET_BYTES, nearest, shard_bytes
 from .._runtime.state import Config
 from .._sharding.layout import Axes, Layout, count_of, independent, split_off
 
@@ -53,7 +53,7 @@ class WeightSharding(NamedTuple):
 
 
 def _bytes(module: nn.Module) -> int:
-    return sum(weight.nbytes for weight in module.parameters())
+    return shard_bytes(module.parameters())
 
 
 def bucket_bytes(model: nn.Module) -> int:

@@ -127,6 +127,10 @@ def test_any_sizes_with_local_batches(seed):
     assert held < -(-shape["count"] // sizes["ep_size"]) / shape["count"] + 0.02
 
 
+def test_ranks_with_no_expert_gather_the_same_blocks():
+    check_own_batches(mixture(count=4), 6, tp_size=2, ep_size=6, fsdp_size=-1)
+
+
 def test_fsdp_size_divides_an_expert_among_its_copies():
     assert check(mixture(), 4, ep_size=2, fsdp_size=2) < 0.26
     assert check_own_batches(mixture(), 4, ep_size=2, fsdp_size=-1) < 0.26

@@ -1,6 +1,7 @@
 """Weights that several ranks use: summing their gradients, and sharding their storage."""
 
 from .averaging import Averager
+from .block_gathers import shard_bytes
 from .blocks import BlockWeights
 from .buckets import BucketStore, FreshBuckets, RecentBuckets
 from .dropping import (

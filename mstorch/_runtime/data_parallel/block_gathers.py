@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from ..base import upload
 from ..comm import Wait
 from ..redistribute import Redistribution
 from ..state import Rank
-from ..tensor import bucket_bytes_of
+from ..tensor import bucket_bytes_of, layout_of
 from .prefetch import BUCKET_BYTES, Schedule, UnshardRequest, start_bucket
 from .replicas import Block, Errand
 
@@ -81,9 +82,15 @@ class InOrder:
             self.flying.popleft()[1]()
 
 
+def shard_bytes(weights: Iterable[Tensor]) -> int:
+    """Those of rank 0, since the ranks must decide alike also if their shards are uneven."""
+    pairs = ((weight, layout_of(weight)) for weight in weights)
+    return sum(prod(held.local_shape(0)) * w.itemsize if held else w.nbytes for w, held in pairs)
+
+
 def _is_small(block: Block) -> bool:
     limit = bucket_bytes_of(block.weights[0]) or BUCKET_BYTES
-    return 8 * sum(weight.nbytes for weight in block.weights) < limit
+    return 8 * shard_bytes(block.weights) < limit
 
 
 class OnRequest:
