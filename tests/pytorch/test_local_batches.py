@@ -191,6 +191,16 @@ def test_a_cell(options):
     compare(lambda model, index, step: model(x[index:]).square().mean(), cell, 2, **options)
 
 
+def test_an_unused_weight_of_the_only_replica_gets_no_gradient():
+    def program(model):
+        loss_of(model, batch(2)).backward()
+        return model.layers[0].spare.grad is None
+
+    plain = net(layers=3)
+    plain.layers[0].spare = nn.Parameter(torch.ones(3))
+    assert all(on_ranks(program, plain, 2, PLAN, local_batches=True, cpu_offload=True))
+
+
 def test_data_shard_of_other_models():
     assert on_ranks(data_shard, net(), 2) == [[0, 1], [0, 1]]
     with pytest.raises(TypeError, match="needs a model that parallelize has returned"):

@@ -192,6 +192,8 @@ class BlockWeights(ReplicaWeights):
             return None
         self.join_backward()
         if grad is None:
+            if len(self.group) == 1:
+                return None
             shape = plan.target.local_shape(self.world.index)
             grad = torch.zeros(shape, dtype=dtype, device=device)
         else:
