@@ -36,6 +36,7 @@ from .._runtime.tensor import (
 from ..common.parameter import thawed
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
+from ._accumulators import accumulate, forget_micro_batches
 from ._host_gradients import Found, by_host, host_parts, join_stand_ins
 
 
@@ -206,6 +207,8 @@ def differentiate(
     tracked = any(t.requires_grad and not isinstance(t, torch.nn.Parameter) for t in given)
     create_graph = not before_backward and _may_be_differentiated(step, tracked, bool(weights))
     is_outermost = not (create_graph or step.gradient_depth)
+    if not step.gradient_depth:
+        forget_micro_batches(step)
     with thawed(weights), by_host(rank, weights, is_outermost) as router:
         args = _variables(rank, args, positions, create_graph or bool(weights))
         variables = tuple(args[i] for i in positions)
@@ -224,8 +227,8 @@ def differentiate(
         forget_gathered(rank)
         found = host_parts(router, job.leaves, found) if router else found
         result = _returned(rank, job, value, variables, found)
-    if listener := getattr(fn, "__dict__", {}).get("_on_gradients"):  # A wrapper keeps their sums.
-        listener(weights, result.weights)
+    if not step.gradient_depth:
+        accumulate(rank, weights, result.weights)
     return result
 
 

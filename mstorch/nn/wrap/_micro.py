@@ -16,6 +16,7 @@ from ..._runtime.state import current
 from ..._runtime.step import added, micro_batches
 from ...common.parameter import checked_stage
 from ...ops import StridedSlice
+from ...ops._accumulators import note_micro_batches
 from .._types import Network
 from ..cell import Cell
 
@@ -43,6 +44,8 @@ class GradAccumulationCell(Cell):
         self.network, self.micro_size = network, micro_size
 
     def _parts(self, args: Any, kwargs: Any) -> Iterator[Callable[[], Any]]:
+        if not isinstance(self, MicroBatchInterleaved):
+            note_micro_batches()
         for part_args, part_kwargs in micro_batches((args, kwargs), self.micro_size):
             yield partial(self.network, *part_args, **part_kwargs)
 
@@ -104,6 +107,7 @@ class PipelineCell(GradAccumulationCell):
         for module in self.modules():  # A torch Module takes any attribute, and tells nobody.
             if (stage := vars(module).get("pipeline_stage")) is not None:
                 make_unit(module, checked_stage(stage))
+        note_micro_batches()
         job = Job(self, self.network, config.stages, self._split, config.schedule)
         return run_pipeline(job._replace(shares_results=config.shares_results), args, kwargs)
 
@@ -116,6 +120,7 @@ class _MicroBatch(Cell):
         self.micro_size, self.strided_slice = micro_size, StridedSlice()  # Programs mark it.
 
     def construct(self, i: int, *inputs: Any) -> tuple[Any, ...]:
+        note_micro_batches()
         return next(islice(micro_batches(inputs, self.micro_size), i, None))
 
 

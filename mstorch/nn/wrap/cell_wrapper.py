@@ -13,13 +13,13 @@ from ..._runtime.dispatch import resolved
 from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current
 from ...common.parameter import Parameter, ParameterTuple
 from ...context import get_auto_parallel_context
+from ...ops._accumulators import as_accumulators
 from ...ops._gradients import differentiate
 from ...ops.composite import GradOperation
 from ...ops.operations.comm_ops import _VirtualDataset
 from .._types import Network
 from ..cell import Cell
 from ..optim import Optimizer
-from ._accumulators import PREFIX, Accumulators
 from ._micro import GradAccumulationCell, MicroBatchInterleaved, PipelineCell, accumulated_parts
 from ._micro import _MicroBatch as _MicroBatch
 from .grad_reducer import StepReducer, step_reducer
@@ -172,9 +172,8 @@ class TrainOneStepCell(Cell):
 
     def _register_all(self, attribute: str, items: Any) -> None:
         super()._register_all(attribute, items)
-        network = getattr(self, "network", None)
-        if all(item.name.startswith(PREFIX) for item in items) and accumulated_parts(network, True):
-            vars(network)["_on_gradients"] = Accumulators(items)
+        if accumulated_parts(getattr(self, "network", None), True):
+            as_accumulators(items)
 
     @property
     def weights(self) -> Any:

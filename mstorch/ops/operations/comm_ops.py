@@ -50,13 +50,30 @@ class _VirtualDataset(Primitive):
         return inputs if len(inputs) > 1 else inputs[0]
 
 
+def _joins_stages(group: str) -> bool:
+    """Whether a step names the group of this rank and its counterparts in the other stages.
+
+    MindSpore's stages have zeros for each other's results, so programs add them up in that group.
+    """
+    rank = current()
+    if not (rank.step and rank.config.global_view) or group not in rank.mesh.groups:
+        return False
+    size = max(rank.world // rank.config.stages, 1)
+    return sorted(rank.mesh.groups[group]) == [*range(rank.index % size, rank.world, size)]
+
+
 class AllReduce(_Collective):
-    """The sum, or another reduction, of the members' tensors. RowTensors can be summed."""
+    """The sum, or another reduction, of the members' tensors. RowTensors can be summed.
+
+    Between pipeline stages it returns its input: each stage has the others' results already.
+    """
 
     def __init__(self, op: str = ReduceOp.SUM, group: str = _WORLD) -> None:
         super().__init__(group, op)
 
     def __call__(self, x: torch.Tensor | RowTensor) -> Any:
+        if self.op in (ReduceOp.SUM, ReduceOp.MAX) and _joins_stages(self.group):
+            return x
         if not isinstance(x, RowTensor):
             return self._send(collectives.all_reduce, x, self.op)
         if self.op != ReduceOp.SUM:
