@@ -1,5 +1,5 @@
 """A private module of MindSpore's that real programs import."""
 
-from .common._decorators import lazy_inline
+from .common.lazy_inline import lazy_inline
 
 cell_attr_register = lazy_inline

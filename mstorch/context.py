@@ -142,6 +142,7 @@ _PARALLEL = {
     "optimizer_weight_shard_size": _between(-1, -1, 4096),
     "optimizer_weight_shard_aggregated_save": _OFF,
     "pipeline_stages": _between(1, 1, 4096),
+    "auto_pipeline": _OFF,
     "pipeline_segments": _between(1, 1, 4096),
     "pipeline_result_broadcast": _OFF,
     "pipeline_interleave": _OFF,
@@ -169,8 +170,9 @@ _PARALLEL = {
     "force_fp32_communication": _OFF,
     "init_param_in_compile": _ON,
 }
-# Options for which mstorch implements only the value 1, each with the reason that it gives.
-_ONLY_ONE = {
+# Options for which mstorch implements only the default, each with the reason that it gives.
+_ONLY_DEFAULT = {
+    "auto_pipeline": "Set pipeline_stages, and give the cells their pipeline_stage.",
     "grad_accumulation_step": "It must be 1: wrap the net in GradAccumulation instead.",
 }
 _OLD_NAMES = {"mirror_mean": "gradients_mean", "auto_parallel_search_mode": "search_mode"}
@@ -254,9 +256,9 @@ def _checked(caller: str, table: dict[str, _Option], given: dict[str, Any]) -> d
         if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
             names = " or ".join(kind.__name__ for kind in kinds)
             raise TypeError(f"{caller} at {user_line()}: {key} must be {names}, not {value!r}.")
-        if key in _ONLY_ONE and values[key] > 1:
+        if key in _ONLY_DEFAULT and value > option.default:
             raise NotOffered(
-                f"{caller} at {user_line()}: {key} cannot be {value}. {_ONLY_ONE[key]}"
+                f"{caller} at {user_line()}: {key} cannot be {value}. {_ONLY_DEFAULT[key]}"
             )
         if not option.accepts(value):
             raise ValueError(

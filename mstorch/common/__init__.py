@@ -6,7 +6,8 @@ from . import (
     dtype,
     initializer,
 )
-from ._decorators import JitConfig, jit, jit_class, lazy_inline, mutable, recompute
+from ._decorators import JitConfig, jit, jit_class, mutable, recompute
+from .lazy_inline import lazy_inline
 from .parameter import Parameter, ParameterTuple
 from .seed import get_seed, manual_seed, set_seed
 from .sparse_tensor import RowTensor

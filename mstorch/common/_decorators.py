@@ -53,15 +53,6 @@ def jit_class(cls: type[T]) -> type[T]:
 ms_function, ms_class = jit, jit_class  # MindSpore 1's names
 
 
-@overload
-def lazy_inline(fn: F, attrs: Any = None, policy: Any = None) -> F: ...
-@overload
-def lazy_inline(fn: None = None, attrs: Any = None, policy: Any = None) -> Callable[[F], F]: ...
-def lazy_inline(fn: Any = None, attrs: Any = None, policy: Any = None) -> Any:
-    """A decorator, with or without arguments, that leaves the function unchanged."""
-    return (lambda function: function) if fn is None else fn
-
-
 class JitConfig:
     """Holds MindSpore's compiler options in `jit_config_dict`. They have no effect."""
 

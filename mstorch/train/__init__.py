@@ -11,6 +11,7 @@ from . import model as model
 from . import serialization as serialization
 from .amp import build_train_network
 from .callback import *
+from .data_sink import data_sink
 from .dataset_helper import *
 from .loss_scale_manager import *
 from .metrics import *
@@ -36,6 +37,7 @@ __all__ = [
     "EarlyStopping",
     "Fbeta",
     "FixedLossScaleManager",
+    "FlopsUtilizationCollector",
     "HausdorffDistance",
     "History",
     "LambdaCallback",
@@ -68,6 +70,7 @@ __all__ = [
     "connect_network_with_dataset",
     "convert_checkpoint_by_rank",
     "convert_checkpoints",
+    "data_sink",
     "export",
     "get_metric_fn",
     "load_checkpoint",

@@ -29,14 +29,14 @@ def _lacks_launcher(rank: Rank) -> bool:
     return planned_position(rank)[1] > position(rank)[1] == 1
 
 
-def only_plans(rank: Rank, outcome: str) -> bool:
+def only_plans(rank: Rank, outcome: str, what: str = "Model") -> bool:
     if not _lacks_launcher(rank):
         if rank.config.mode != "stand_alone":
             require_world(rank)
         return False
     world = planned_position(rank)[1]
     warnings.warn(
-        f"Model at {user_line()} only plans and {outcome}, because device_num is {world} and this "
+        f"{what} at {user_line()} only plans and {outcome}, because device_num is {world} and this "
         f"is a single process. Start the script with `mstorch run -n {world}`.",
         stacklevel=3,
     )

@@ -21,6 +21,10 @@ class ByClass(dict[type, object]):
         def __getitem__(self, kind: type[V]) -> V: ...
 
 
+class Shared(ByClass):
+    """What a rank has in common with itself as a member of a sub-mesh."""
+
+
 class BoundedCache(dict[K, V]):
     """It drops its oldest entry when it is full."""
 

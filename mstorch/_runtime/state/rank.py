@@ -14,7 +14,7 @@ import torch
 from ..base import Function, Kwargs, user_line
 from ..base.torch_private import in_backward
 from ..comm import Cause, DryRunTransport, Group, Observer, Transport
-from .caches import BoundedCache, ByClass
+from .caches import BoundedCache, ByClass, Shared
 from .config import Config
 from .mesh import Mesh
 from .router import Router
@@ -92,7 +92,7 @@ class Rank(threading.local):
         options = {**self.config.options, "device_num": len(ranks)}
         options.pop("global_rank", None)
         context = Context(Config(options), dict(self.context.settings))
-        return Rank(self.mesh.submesh(ranks), context, ByClass())
+        return Rank(self.mesh.submesh(ranks), context, ByClass({Shared: self.caches[Shared]}))
 
     def place(self, lineage: int = 0) -> int:
         """The place in the program of a message that is sent now, about a tensor of `lineage`."""

@@ -43,7 +43,8 @@ class Embedding(Cell):
     """A table with a dense gradient. Give a strategy to its primitive `gather`.
 
     As in MindSpore, `gather` sees the ids as a vector, and the row `padding_idx` starts as zeros
-    and is trained like any other.
+    and is trained like any other. The ids pass through `expand` and `reshape_flat`, and the rows
+    through `reshape`, which take strategies too.
     """
 
     def __init__(
@@ -75,13 +76,17 @@ class Embedding(Cell):
             else:
                 table[padding_idx] = 0
         self.embedding_table, self.gather = table, P.Gather()
+        self.expand, self.reshape_flat, self.reshape = P.ExpandDims(), P.Reshape(), P.Reshape()
 
     def construct(self, ids: torch.Tensor) -> Any:
-        strategy = self.gather.in_strategy
-        if not strategy or len(strategy[-1]) == len(ids.shape):
+        shape, strategy = tuple(ids.shape), self.gather.in_strategy
+        if self.expand.in_strategy:
+            ids = self.expand(ids, -1).squeeze(-1)
+        takes_vector = strategy and len(strategy[-1]) != len(shape)
+        if not (takes_vector or self.reshape_flat.in_strategy or self.reshape.in_strategy):
             return self.gather(self.embedding_table, ids, 0)
-        rows = self.gather(self.embedding_table, ops.reshape(ids, (-1,)), 0)
-        return ops.reshape(rows, (*ids.shape, self.embedding_size))
+        rows = self.gather(self.embedding_table, self.reshape_flat(ids, (-1,)), 0)
+        return self.reshape(rows, (*shape, self.embedding_size))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..._rules.pointwise import elementwise
 from ..._rules.shape.shapes import concat
 from ..._runtime.base import ShapeError, map_tensors, user_line
 from ..._runtime.dispatch import dispatch
-from ..._runtime.state import current
+from ..._runtime.state import current, routed
 from ...common.dtype import dtype_to_pytype, pytype_to_dtype
 from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
@@ -281,8 +281,13 @@ class Print(Primitive):
     """Prints global values, one per line, so every rank must call it. A dry run prints nothing."""
 
     def __call__(self, *inputs: Any) -> None:
-        if not current().config.is_trial:
-            print(*map_tensors(_shown, inputs), sep="\n")
+        _print(*inputs)
+
+
+@routed
+def _print(*inputs: Any) -> None:
+    if not current().config.is_trial:
+        print(*map_tensors(_shown, inputs), sep="\n")
 
 
 def _shown(tensor: Any) -> str:

@@ -5,7 +5,7 @@ from ._base import Callback, RunContext
 from ._base import _InternalCallbackParam as _InternalCallbackParam
 from ._callback import CallbackManager, set_cur_net
 from ._checkpoint import CheckpointConfig, ModelCheckpoint
-from ._progress import History, LambdaCallback, LossMonitor, TimeMonitor
+from ._progress import FlopsUtilizationCollector, History, LambdaCallback, LossMonitor, TimeMonitor
 from ._summary import SummaryCollector
 from ._tuning import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
 
@@ -13,6 +13,7 @@ __all__ = [
     "Callback",
     "CheckpointConfig",
     "EarlyStopping",
+    "FlopsUtilizationCollector",
     "History",
     "LambdaCallback",
     "LearningRateScheduler",

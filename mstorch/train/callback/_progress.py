@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter, time
 from typing import Any
 
+from ..._missing import Absent
 from ..._runtime.base import user_line
 from ._base import Callback, RunContext, loss_in, require_count, show
 
@@ -79,6 +80,10 @@ class TimeMonitor(Callback):
     def on_eval_epoch_end(self, run_context: RunContext) -> None:
         """Print the times, also for validation within `Model.fit`."""
         self.epoch_end(run_context)
+
+
+class FlopsUtilizationCollector(Absent):
+    """Not offered. `TimeMonitor` and `mstorch.record` measure a step."""
 
 
 class History(Callback):
