@@ -191,6 +191,7 @@ _SETTINGS = {
     "reserve_class_name_in_scope": _ON,
     "max_call_depth": _Option(1000, int),
     "max_device_memory": _Option("1024GB", str),
+    "recompute_comm_overlap": _Option(False, (bool, str)),
     "variable_memory_max_size": _TEXT,
     "jit_level": _one_of("O0", "O1", "O2"),
     "infer_boost": _one_of("off", "on"),

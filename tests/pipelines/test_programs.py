@@ -129,6 +129,21 @@ def test_a_program_loops_over_micro_batches_and_sums_between_stages():
     matches(train, plain_steps(3), 4, pipeline_stages=2)
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_slicers_of_micro_batches_take_strategies(stages):
+    def run():
+        net, shapes = Net(2), set()
+        net.first.register_forward_pre_hook(lambda _, args: shapes.add(args[0].to_local().shape))
+        parts = nn.PipelineCell(net, PARTS)
+        for slicer in parts.micro_inputs:
+            slicer.strided_slice.shard(((2, 1),))
+        loss = parts(Tensor(X[0]), Tensor(Y[0]))
+        assert shapes == {(2, 4)}
+        return loss
+
+    matches(run, plain_steps(1)[0], 2 * stages, pipeline_stages=stages)
+
+
 def test_a_sum_within_a_stage_is_still_refused():
     def run():
         create_group("stage", [get_rank() // 2 * 2, get_rank() // 2 * 2 + 1])

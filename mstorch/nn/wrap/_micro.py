@@ -8,9 +8,10 @@ from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
-from ..._runtime.base import user_line
+from ..._runtime.base import map_distinct, user_line
 from ..._runtime.pipeline import Inputs, Job, Joining, make_unit, run_pipeline
 from ..._runtime.state import current
 from ..._runtime.step import added, micro_batches
@@ -42,11 +43,17 @@ class GradAccumulationCell(Cell):
                 f"{type(self).__name__} at {user_line()} needs 1 part or more, not {micro_size}."
             )
         self.network, self.micro_size = network, micro_size
+        self.micro_inputs = [_MicroBatch(micro_size) for _ in range(micro_size)]
+
+    def _inputs(self, inputs: Inputs) -> Iterator[Inputs]:
+        slicers = getattr(self, "micro_inputs", ())  # An old pickle has none.
+        for i, part in enumerate(micro_batches(inputs, self.micro_size)):
+            yield slicers[i]._laid_out(part) if i < len(slicers) else part
 
     def _parts(self, args: Any, kwargs: Any) -> Iterator[Callable[[], Any]]:
         if not isinstance(self, MicroBatchInterleaved):
             note_micro_batches()
-        for part_args, part_kwargs in micro_batches((args, kwargs), self.micro_size):
+        for part_args, part_kwargs in self._inputs((args, kwargs)):
             yield partial(self.network, *part_args, **part_kwargs)
 
     def _summands(self, args: Any, kwargs: Any) -> Iterator[Callable[[], Any]] | None:
@@ -99,7 +106,7 @@ class PipelineCell(GradAccumulationCell):
         return super()._summands(args, kwargs) if current().config.stages == 1 else None
 
     def _split(self, inputs: Inputs) -> tuple[list[Inputs], Joining]:
-        return [*micro_batches(inputs, self.micro_size)], Joining([1.0] * self.micro_size)
+        return [*self._inputs(inputs)], Joining([1.0] * self.micro_size)
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         if (config := current().config).stages == 1:
@@ -117,11 +124,18 @@ class _MicroBatch(Cell):
 
     def __init__(self, micro_size: int) -> None:
         super().__init__()
-        self.micro_size, self.strided_slice = micro_size, StridedSlice()  # Programs mark it.
+        self.micro_size, self.strided_slice = micro_size, StridedSlice()
+
+    def _laid_out(self, part: Any) -> Any:
+        """As the strategy of `strided_slice` says, if it has one."""
+        return map_distinct(self._sliced, part) if self.strided_slice.in_strategy else part
+
+    def _sliced(self, x: Tensor) -> Tensor:
+        return self.strided_slice(x, (0,) * x.ndim, tuple(x.shape), (1,) * x.ndim) if x.ndim else x
 
     def construct(self, i: int, *inputs: Any) -> tuple[Any, ...]:
         note_micro_batches()
-        return next(islice(micro_batches(inputs, self.micro_size), i, None))
+        return self._laid_out(next(islice(micro_batches(inputs, self.micro_size), i, None)))
 
 
 def accumulated_parts(network: object, pipelines: bool = False) -> int | None:
