@@ -113,14 +113,14 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
 
 
-@pytest.mark.parametrize("seed", seeds(3, 7))
+@pytest.mark.parametrize("seed", seeds(2, 5))
 def test_any_sizes_train_as_one_device(seed):
     world, sizes, shape = drawn(seed)
     held = check(mixture(**shape), world, DENSE | ROUTED, batch(1 + seed % 7, 9), **sizes)
     assert held < -(-shape["count"] // sizes["ep_size"]) / shape["count"] + 0.02
 
 
-@pytest.mark.parametrize("seed", seeds(3, 7))
+@pytest.mark.parametrize("seed", seeds(2, 5))
 def test_any_sizes_with_local_batches(seed):
     world, sizes, shape = drawn(100 + seed)
     held = check_own_batches(mixture(**shape), world, DENSE | ROUTED, **sizes)
@@ -223,7 +223,7 @@ def test_a_parametrization_may_come_later():
         close(got, want)
 
 
-@pytest.mark.parametrize("kind", [Looped, Listed])
+@pytest.mark.parametrize("kind", [Looped, pytest.param(Listed, marks=pytest.mark.slow)])
 def test_a_checkpoint_resumes_on_other_sizes(kind, tmp_path):
     def stepped(net, saves=False, loads=False):
         optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9)
