@@ -34,7 +34,7 @@ class _Packed:
         rooms: list[Tensor] = []
         for step, tensor, own, theirs in zip(self.steps, self.tensors, self.pieces, self.rooms):
             dim, boxes = step.dim, step.pieces[self.side]
-            if dim is None or not (tensor.is_cuda and tensor.numel()) or _are_dense(own):
+            if dim is None or not (tensor.is_cuda and _fill(own, tensor)) or _are_dense(own):
                 pieces += own
                 rooms += theirs
                 continue
@@ -45,6 +45,11 @@ class _Packed:
             else:
                 torch.cat(parts, dim, out=tensor)
         copy_all(*((rooms, pieces) if inward else (pieces, rooms)))
+
+
+def _fill(pieces: Sequence[Tensor], tensor: Tensor) -> bool:
+    """A group sums only a part of a gradient whose weight is also divided within a replica."""
+    return 0 < tensor.numel() == sum(map(torch.numel, pieces))
 
 
 def _are_dense(pieces: Sequence[Tensor]) -> bool:
