@@ -11,6 +11,7 @@ import torch
 from .._rules.indexing.subscripts import as_meant
 from .._runtime.base.torch_private import dispatch_is_off
 from .._runtime.dispatch import Replaced, dispatch, replace_with
+from .._runtime.pipeline import ghost_of
 from .._runtime.state import current
 from .._runtime.tensor import is_copy
 from .._runtime.tensor.semantics import MINDSPORE, TORCH, meant_by
@@ -58,7 +59,7 @@ def setitem(self: Any, index: Any, value: Any) -> None:
         return _SETITEM(self, index, value)
     caller = sys._getframe(1)
     owed, index = self._pending, as_meant(index, lambda: caller)
-    if isinstance(owed, Replaced) and not owed.read and not is_copy(owed.result):
+    if isinstance(owed, Replaced) and not (owed.read or is_copy(owed.result) or ghost_of(self)):
         self = owed.result
     elif _is_recorded(self) and meant_by(caller) == MINDSPORE:
         copy = torch.clone(self)
@@ -71,4 +72,6 @@ def _is_recorded(tensor: Any) -> bool:
     """Whether autograd may have saved a tensor. A write to a view must reach its base, though."""
     if tensor._is_param or is_copy(tensor) or not torch.is_grad_enabled():
         return False
+    if ghost := ghost_of(tensor):
+        return ghost.slot.is_tracked and not ghost.is_view
     return not tensor.is_leaf and not tensor._is_view()

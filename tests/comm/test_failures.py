@@ -21,6 +21,7 @@ OTHERS = "is_checked-gloo is_missing_on_gpus-nccl spans_hosts-shm has_no_memory-
 DRIFTS = """skips_a_batch-gloo swaps_reads-shm sums_other_buckets-gloo
     saves_alone-gloo saves_alone-shm only_seems_to_drift-gloo only_seems_to_drift-nccl
     sums_other_sizes-gloo has_workers-gloo has_workers-shm"""
+OTHERS += " a_stage_raises-gloo a_stage_raises-shm a_stage_hangs-gloo a_stage_hangs-shm"
 OTHERS += f" skips_a_batch-nccl saves_alone-nccl {DRIFTS}"
 ENVIRONMENT = {**program_environment(), "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -66,6 +67,15 @@ def test_branches_that_differ(job, transport):
     for text in texts:
         assert f"rank 0: waiting at {line('one branch')}" in text
         assert f"rank 1: waiting at {line('other branch')}" in text
+
+
+@both
+def test_a_stage_that_raises_or_hangs_is_named(job, transport):
+    statuses, (text, _) = job(f"a_stage_raises-{transport}")
+    assert statuses == [1, 1] and f"rank 1: raised KeyError at {line('a stage gives up')}" in text
+    statuses, (text, _) = job(f"a_stage_hangs-{transport}")
+    assert statuses[0] == 1 and f"at {line('runs the stages')} on rank 0 timed out" in text
+    assert "Rank 1 is missing" in text and "rank 1: busy at" in text
 
 
 @both

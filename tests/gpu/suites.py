@@ -6,6 +6,7 @@ MODULES = {
     "checkpoints": "checkpoint_sharing checkpoints resuming",
     "comm": "collectives comm_functions neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
+    "pipelines": "cells known_values schedules",
     "pytorch": """custom_functions experts fully_sharded local_batches long_sequences mixtral
         model_changes parallelize state_that_leaves transformers""",
     "rules": "draws flash_attention special_values",

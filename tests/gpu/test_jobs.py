@@ -34,7 +34,9 @@ def test_a_llama_step_s_kernels_syncs_and_bytes():
     assert launch(3, PROGRAMS / "counted_llama.py").stdout.count("passed") == 3
 
 
-@pytest.mark.parametrize("program", ["experts_in_processes.py", "long_sequences.py"])
+@pytest.mark.parametrize(
+    "program", ["experts_in_processes.py", "long_sequences.py", "pipelines_in_processes.py"]
+)
 def test_kinds_of_parallelism(program):
     if torch.cuda.device_count() < 4:
         pytest.skip("NCCL needs 4 GPUs")

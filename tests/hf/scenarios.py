@@ -219,6 +219,7 @@ CASES = [
     ("full", training, {}, GLOBAL, LIKE_DDP),
     ("full_local", training, {}, LOCAL, ONLY_TP),
     ("long", training, {}, LONG, ({"tp_size": 2, "cp_size": 2}, 1)),
+    ("staged", training, {}, ({"pp_size": 2, "fsdp_size": 2}, 2), ({"pp_size": 2}, 1)),
     ("lora", training, {"lora": True}, GLOBAL, GLOBAL),
     ("lora_local", training, {"lora": True}, LOCAL, LOCAL),
     ("classes", classifying, {"count": 11, **UNUSUAL}, GLOBAL, None),  # The last batch is short.

@@ -69,7 +69,7 @@ def in_parts(model, count):
 def trained(call, model, batches):
     """The results of some steps, the last gradients, and the state afterwards."""
     torch.manual_seed(1)
-    optimizer, results = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), []
+    optimizer, results = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9), []
     for inputs in batches:
         optimizer.zero_grad()
         results.append(call(*inputs))

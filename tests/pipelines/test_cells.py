@@ -97,7 +97,7 @@ def test_a_rank_draws_only_the_parameters_of_its_stage(monkeypatch):
         net, optimizer = made()
         nn.TrainOneStepCell(Pipeline(net, 2), optimizer)(Tensor(X), Tensor(Y))
         weights = [layer.weight for layer in net.backbone_network.layers]
-        return [w.untyped_storage().nbytes() for w in (*weights, *optimizer.moments[:1])]
+        return [w.untyped_storage().nbytes() for w in (*weights, *optimizer.moments[1:2])]
 
     assert on_ranks(run, 2, pipeline_stages=2) == [[256, 256, 0, 256, 256], [0, 0, 256, 0, 0]]
     assert len(drawn) == len(set(drawn)) > 0

@@ -28,6 +28,7 @@ from mstorch._runtime.comm import NcclTransport, links, watchdog
 from mstorch._runtime.state import current
 from mstorch.communication import get_rank, init
 from mstorch.ops import operations as P
+from pipelines import nets
 from programs import drifts, random_collectives
 from support import Fn, close, cut, leaf, normal
 
@@ -256,6 +257,25 @@ def saves_alone():
 def only_seems_to_drift():
     weight()
     drifts.legal(pause=3)
+
+
+def in_stages(trouble, timeout=None):
+    """The last stage meets trouble in the third micro-batch of a later step."""
+    net, calls = ms.parallelize(nets.Net(), {}, pp_size=2, micro_batches=4), []
+    net(*nets.batch()).backward()
+    init(timeout=timeout)
+    net.blocks[3].up.register_forward_hook(lambda *_: trouble() if calls[1:] else calls.append(1))
+    net(*nets.batch())  # runs the stages
+
+
+@job(2)
+def a_stage_raises():
+    in_stages(lambda: {}["weight"])  # a stage gives up
+
+
+@job(2)
+def a_stage_hangs():
+    in_stages(lambda: linger() or sys.exit(), timedelta(seconds=2))
 
 
 def read_in_worker(value):

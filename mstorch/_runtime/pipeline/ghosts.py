@@ -79,6 +79,7 @@ class Ghost(Pending):
     memory: Memory = field(default_factory=Memory)
     copies: dict[int, Tensor | None] = field(default_factory=dict)  # by the chunks that got one
     writes: int = 0  # of its memory, when it was last up to date
+    is_view: bool = False
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]

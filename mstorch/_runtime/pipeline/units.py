@@ -196,9 +196,11 @@ class Unit:
             ghost.memory = memory = memories[index]
             memory.is_split |= memory.chunk not in (None, chunk)
             memory.chunk, memory.writes = chunk, memory.writes + 1
+            ghost.is_view = bool((before := ghost_of(self.inputs[index])) and before.is_view)
             ghost.haunt(self.inputs[index])
         for view, ghost in zip(description.views, ghosts):
             ghost.memory = ghost.memory if view is None else memories[view]
+            ghost.is_view = view is not None
             memories.append(ghost.memory)
         for ghost in ghosts:
             ghost.writes = ghost.memory.writes

@@ -31,6 +31,7 @@ from ..tensor import (
     global_shape,
     held_layout,
     layout_of,
+    lineage,
     meta,
     raw_grad,
     replace_data,
@@ -270,6 +271,7 @@ class Weights:
                 tensor._layout = known
                 shard_in_place(world, tensor, layout)
             tensor._layout = layout
+            lineage.give(tensor, lineage.named(f"{weight.number} {getattr(tensor, 'name', '')}"))
             weight.layout, weight.is_new = layouts[weight.number], False
             if dtensor.exportable(world, layout):
                 dtensor.open_groups(world, layout)

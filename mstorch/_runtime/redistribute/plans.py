@@ -85,6 +85,11 @@ class Redistribution:
     """
 
     def __init__(self, rank: Rank, source: Layout, target: Layout, gradient: Layout) -> None:
+        if source.world != rank.world and rank.is_stage:
+            raise ParallelError(
+                f"The module at {user_line()} uses a tensor that its pipeline stage does not have. "
+                "Make it a parameter or buffer of that module, or pass it as an argument."
+            )
         if source.world != rank.world:
             raise ParallelError(
                 f"The tensor at {user_line()} is sharded over {source.world} ranks and this mesh "
