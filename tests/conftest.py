@@ -18,6 +18,11 @@ def pytest_addoption(parser):
         help="check every rule under every strategy, not a seeded sample",
     )
     parser.addoption(
+        "--all-cases",
+        action="store_true",
+        help="on the emulator, run every case of an ordinary test, not a seeded one",
+    )
+    parser.addoption(
         "--emulate-cuda", action="store_true", help="put the emulator in a GPU's place"
     )
     parser.addoption(
@@ -42,7 +47,8 @@ def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("--emulate-cuda")
     why = "the CUDA emulator needs g++" if wanted else "scripts/test_emulator.sh runs it"
     if config.getoption("--on-gpu"):
-        items[:] = filter(suites.select, items)
+        is_sampled = wanted and not config.getoption("--all-cases")
+        items[:] = filter(suites.select, suites.one_case_each(items) if is_sampled else items)
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=f"no GPU; {why}"))

@@ -1,5 +1,7 @@
 """The ordinary tests that `--on-gpu` runs too. A new feature's module belongs here."""
 
+import zlib
+
 import pytest
 
 MODULES = {
@@ -44,6 +46,16 @@ def has_tests(path):
     """The other modules may need packages that a GPU's machine lacks."""
     is_for_gpus = path.parent.name == "gpu" or path.parts[-2:] == ("hf", "test_training.py")
     return _is_listed(path) or is_for_gpus or path.name == "test_examples.py"
+
+
+def one_case_each(items):
+    """The emulator is slow, and the cases of an ordinary test mostly differ in their layouts."""
+    chosen = {}
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        is_ordinary = _is_listed(item.path) and not item.get_closest_marker("slow")
+        chosen.setdefault((item.path, item.originalname) if is_ordinary else item, item)
+    kept = set(chosen.values())
+    return [item for item in items if item in kept]
 
 
 def select(item):

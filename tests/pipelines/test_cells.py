@@ -4,6 +4,7 @@ import pytest
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
+from mstorch._importers import IMPORTS_MINDSPORE
 from mstorch.parallel import AutoParallel
 from mstorch.parallel.nn import GradAccumulation, Pipeline, PipelineGradReducer
 from support import close, normal, on_ranks, whole
@@ -180,7 +181,9 @@ def test_gradients_without_a_pipeline_cell_and_for_inputs():
     compared(train, 4)
 
 
-def test_a_loss_with_a_bprop_and_writes_between_the_stages():
+def test_a_loss_with_a_bprop_and_writes_between_the_stages(monkeypatch):
+    monkeypatch.setitem(globals(), IMPORTS_MINDSPORE, True)
+
     class Loss(nn.Cell):
         def construct(self, out, y):
             return (out * y).sum()

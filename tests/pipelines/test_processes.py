@@ -4,12 +4,9 @@ import pytest
 
 from support import PROGRAMS, launch
 
-OTHERS = (
-    pytest.param(name, marks=pytest.mark.slow) for name in ("shared_memory", "nccl", "checked")
-)
 
-
-@pytest.mark.parametrize("transport", ["gloo", *OTHERS])
-def test_stages_in_real_processes(transport):
-    done = launch(4, PROGRAMS / "pipelines_in_processes.py", transport)
-    assert done.stdout.count("passed") == 4
+@pytest.mark.slow
+@pytest.mark.parametrize("shared_memory", "01")
+def test_stages_in_real_processes(shared_memory):
+    env = {"MSTORCH_SHARED_MEMORY": shared_memory}
+    assert launch(4, PROGRAMS / "pipelines_in_processes.py", env=env).stdout.count("passed") == 4

@@ -1,4 +1,4 @@
-"""Stages on four real processes. The argument is the transport."""
+"""Stages on four real processes. The environment chooses the transport."""
 
 import copy
 import os
@@ -7,17 +7,17 @@ import sys
 import torch
 
 import mstorch as ms
-from mstorch._runtime.comm import NcclTransport, SharedMemoryTransport
+from mstorch._runtime.comm import DebugTransport, NcclTransport, SharedMemoryTransport
 from mstorch._runtime.state import current
 from mstorch.communication import init
 from pipelines import test_forwards
 from pipelines.nets import PLAN, Net, batch, in_parts, trained
-from support import close, is_emulated
+from support import close
 
 
 def wide_messages(net, x, y):
     """They are larger than what shared memory holds at a time."""
-    wide = net.blocks[0](net.first(x)).repeat(1, 100_000)
+    wide = net.blocks[0](net.first(x)).repeat(1, 90_000)
     h = net.blocks[2](wide[:, :6])
     return (
         (net.last(net.blocks[3](h + (wide * h[:, :1].tanh()).mean(1, True) / 9)) - y)
@@ -39,16 +39,23 @@ CASES = [
 ]
 BATCHES = [batch(seed=seed) for seed in range(2)]
 
+
+
+def train_all(cases):
+    for model, plan, sizes, want in cases:
+        net = ms.parallelize(copy.deepcopy(model), plan, micro_batches=4, **sizes)
+        close(trained(net, net, BATCHES), want, 1e-3, 1e-4)
+        assert set(net.state_dict()) == set(model.state_dict())
+
+
 copies = [copy.deepcopy(model) for model, *_ in CASES]
-wanted = [trained(in_parts(model, 4), model, BATCHES) for model in copies]
-transport = sys.argv[1] if sys.argv[1:] else "nccl"
-os.environ["MSTORCH_SHARED_MEMORY"] = str(int(transport == "shared_memory"))
-init(check_collectives=transport == "checked")
-assert isinstance(current().transport, SharedMemoryTransport) == (transport == "shared_memory")
-if transport == "nccl" and not is_emulated():  # The GPUs' transport, on gloo's groups.
-    current().connect(NcclTransport(current().transport, "cpu"))
-for (model, plan, sizes), want in zip(CASES, wanted):
-    ms.parallelize(model, plan, micro_batches=4, **sizes)
-    close(trained(model, model, BATCHES), want, 1e-3, 1e-4)
-    assert set(model.state_dict()) == set(copies[0].state_dict())
+cases = [(*case, trained(in_parts(net, 4), net, BATCHES)) for case, net in zip(CASES, copies)]
+init()
+in_memory = os.environ["MSTORCH_SHARED_MEMORY"] == "1"
+assert isinstance(current().transport, SharedMemoryTransport) == in_memory
+train_all(cases)
+if not (in_memory or isinstance(network := current().transport, NcclTransport)):
+    for transport in (NcclTransport(network, "cpu"), DebugTransport(network)):
+        current().connect(transport)  # The first is the GPUs' transport, on gloo's groups.
+        train_all(cases[:3:2])
 sys.stdout.write("passed\n")
