@@ -30,8 +30,10 @@ def _is_hugging_face(module: nn.Module) -> bool:
 
 def _changed_by_parts(model: nn.Module, given: Kwargs) -> str | None:
     """What a model would compute otherwise on micro-batches, if that shows."""
+    if any(vars(module).get("batch_first") is False for module in model.modules()):
+        return "sequences, if their length comes first"
     for module in (module for module in model.modules() if module.training):
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) or hasattr(module, "moving_mean"):
+        if any("BatchNorm" in kind.__name__ for kind in type(module).__mro__):
             return "batch statistics"
         is_dropout = "Drop" in type(module).__name__
         rates = (v for n, v in vars(module).items() if "drop" in n or (is_dropout and n == "p"))

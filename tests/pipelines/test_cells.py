@@ -299,5 +299,7 @@ def test_bad_stages_are_refused():
     ]:
         with pytest.raises(ms.ParallelError, match=text):
             on_ranks(lambda m=marks: Pipeline(Tower(m), 2)(Tensor(X)), world, pipeline_stages=2)
+    with pytest.raises(ms.ParallelError, match="no stages in data_parallel mode"):
+        on_ranks(lambda: Pipeline(Tower(()), 2)(Tensor(X)), 2, "data_parallel", pipeline_stages=2)
     with pytest.warns(UserWarning, match="leaves pipeline stage 1 of 2 without work"):
         on_ranks(lambda: Pipeline(Tower((0, 0)), 2)(Tensor(X)), 2, pipeline_stages=2)

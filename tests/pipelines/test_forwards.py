@@ -15,7 +15,7 @@ import mstorch as ms
 from pipelines.nets import PLAN, Block, Net, batch, check
 from support import close, whole
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*follows the schedule")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(follows the schedule|keeps only one stage)")
 
 
 def loss(net, h, y):
@@ -69,7 +69,7 @@ def branches_on_an_input(net, x, y):
 
 def selects_rows(net, x, y):
     out = net.through(x) - y
-    return out[out > 0].sum() + out[y > 0].sum() / 2
+    return out[out > 0].sum() + out[y > 0].sum() / 2 + out[:, : (y[0] > 0).sum()].sum() / 3
 
 
 def draws_between_the_stages(net, x, y):
@@ -300,6 +300,17 @@ def test_a_sparse_table(world):
     model = Net(lambda net, x, y: loss(net, blocks(net, net.first((x * 2).abs().long()).sum(1)), y))
     model.first = nn.Embedding(12, 6, sparse=True)
     check(model, world)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_before_training(mode):
+    def make_loss(net, x, y):
+        with mode():
+            result = net(x, y)
+        net(x, y)["loss"].backward()
+        return result["loss"], result["out"]
+
+    same_gradients(make_loss, 4)
 
 
 def test_halves_get_their_loss_scale_before_backward():

@@ -189,3 +189,12 @@ def test_a_model_without_a_loss_is_told_of_its_schedule():
 
     with pytest.warns(UserWarning, match=f"{LINE} follows the schedule 'gpipe', and not '1f1b'"):
         ms.simulate(run, 2)
+
+
+def test_a_value_that_every_micro_batch_waits_for_is_named():
+    def run():
+        net = Net(lambda net, x, y: (out := net.through(x)).mean() / out.max().item())
+        ms.parallelize(net, {}, pp_size=2)(*batch())
+
+    with pytest.warns(UserWarning, match=f"only one stage at work .* wait at {LINE}"):
+        ms.simulate(run, 2)

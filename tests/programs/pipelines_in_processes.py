@@ -40,7 +40,6 @@ CASES = [
 BATCHES = [batch(seed=seed) for seed in range(2)]
 
 
-
 def train_all(cases):
     for model, plan, sizes, want in cases:
         net = ms.parallelize(copy.deepcopy(model), plan, micro_batches=4, **sizes)

@@ -436,6 +436,7 @@ def with_other_gradients():
         (lambda: step_with(BY_GRAD), {"device_num": 8}, "power of two, not 8"),
         (lambda: step_with(BY_DELTA), {"device_num": 24}, "power of two, not 24"),
         (lambda: step_with(BY_DELTA), {"enable_parallel_optimizer": True}, "Switch off"),
+        (lambda: step_with(BY_GRAD), {"pipeline_stages": 2}, "Switch off"),
         (lambda: BY_GRAD(net_of()), {}, "wraps an optimizer"),
         (lambda: BY_GRAD(step_with(BY_DELTA).optimizer.optimizer), {}, "state for each host"),
         (lambda: explained(step_with(BY_GRAD, net_of(((1, 1), (1, 1))))), {}, "nothing to combine"),

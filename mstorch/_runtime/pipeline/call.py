@@ -195,6 +195,12 @@ class _Call:
         trains = is_tracked and getattr(job.owner, "training", True) and bool(parts[1:])
         if idle := sorted({*range(job.stages)} - passes.course.used):
             said = f"leaves pipeline stage {idle[0]} of {job.stages} without work."
+        elif passes.course.stall and parts[1:] and job.stages > 1:
+            said = (
+                f"keeps only one stage at work at a time, since all must wait at "
+                f"{passes.course.stall} for something that depends on a tensor's values. Move that "
+                "into a stage's module, and return tensors of fixed shapes from it."
+            )
         elif trains and name != job.schedule:
             said = (
                 f"follows the schedule 'gpipe', and not {job.schedule!r}: it keeps the activations "
@@ -322,7 +328,7 @@ def _loss_seed(
         return None
     output = part.outputs[number]
     room = output.slot.room(rank, output.layout.local_shape(rank.index))
-    return room.copy_(torch.tensor(scale * factors[part.index], dtype=torch.float64))
+    return torch.full_like(room, scale * factors[part.index], dtype=torch.float64).to(room.dtype)
 
 
 def _seed(joins: list[Join], given: dict[int, Tensor], part: Part, number: int) -> Tensor | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from operator import is_not
 from types import ModuleType
 from typing import NamedTuple
@@ -172,7 +173,7 @@ def unpickled(data: bytes, **lists: Sequence[object]) -> tuple[object, Changes]:
 
 def key_of(value: object) -> object:
     """Equal for arguments that are likely to give equal descriptions."""
-    if type(value) in SCALARS:
+    if type(value) in SCALARS or isinstance(value, Integral):
         return value
     if isinstance(value, float):
         return float, 0 < value < 1  # as a rate of dropout

@@ -52,6 +52,10 @@ class Habits:
         is_reusable = bool(fork.description and fork.description.is_reusable)
         return is_reusable and (module is None or self.is_steady.get(module, False))
 
+    def must_ask(self, fork: Fork, module: int | None) -> bool:
+        """Whether that is so for good, and not only until the description is trusted."""
+        return not self.trusts(fork, module) and (module is None or module in self.is_steady)
+
     def learn(self, fork: Fork, module: int | None, description: Description) -> None:
         if module is not None and fork.description and self.is_steady.get(module, True):
             self.is_steady[module] = fork.description.outline == description.outline

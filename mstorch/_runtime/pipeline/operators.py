@@ -14,7 +14,8 @@ from .units import Call
 
 _DATA_DEPENDENT = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 _READS = """item tolist numpy equal allclose is_nonzero argwhere unique unique_consecutive __bool__
-    __int__ __float__ __complex__ __index__ __contains__ __array__ data_ptr tensor_split narrow"""
+    __int__ __float__ __complex__ __index__ __contains__ __array__ data_ptr"""
+_TAKE_SIZES = "repeat_interleave", "tensor_split"  # as numbers, or in a tensor
 _NEED_THE_GRAPH = "backward", "grad", "retain_grad"
 
 
@@ -49,8 +50,19 @@ def operator_call(func: Function, run: Function, args: Args, kwargs: Kwargs) -> 
             f"{name} at {user_line()} needs a graph that spans pipeline stages. Call it inside one "
             "stage's module, or outside the pipeline."
         )
-    is_selection = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors[1:])
-    is_search = name == "where" and len(args) + len(kwargs) == 1
+    return Call(name, run, args, kwargs, reads_values=_depends_on_values(func, args, tensors))
+
+
+def _depends_on_values(func: Function, args: Args, tensors: Sequence[Tensor]) -> bool:
+    """Whether the result's shape may, or the result is no tensor."""
+    name = name_of_function(func)
+    if name == "__getitem__":
+        index = args[1] if isinstance(args[1], tuple) else args[1:]
+        ends = [(part.start, part.stop, part.step) for part in index if isinstance(part, slice)]
+        return bool(tensors_in(ends)) or any(t.dtype == torch.bool for t in tensors[1:])
+    if name in _TAKE_SIZES:
+        return len(tensors) > 1 or len(args) == 1
+    if name == "where":
+        return len(args) == len(tensors) == 1
     has_size = not name.startswith("__") and any(map(_is_number, tensors[1:]))
-    depends = _reads_values(func) or is_selection or is_search or has_size
-    return Call(name, run, args, kwargs, reads_values=depends)
+    return has_size or _reads_values(func)

@@ -49,7 +49,6 @@ class Stages:
             first = self.index * self.size
             self.rank = world.within(tuple(range(first, first + self.size)))
         self.rank.caches[generator.Streams] = world.caches[generator.Streams]
-        self.rank.is_stage = True
         meta.share_values(world, self.rank)
         self.chunk = 0  # that is being computed
 
@@ -77,7 +76,7 @@ class Stages:
             True,
         )
         rank.context.settings, rank.context.streams = world.context.settings, world.context.streams
-        rank.step, rank.observers = world.step, world.observers
+        rank.step, rank.observers, rank.is_stage = world.step, world.observers, True
         self.announce(None)
         try:
             with acting_as(rank), without_function_modes(Intercept), root_call.scope(rank, step):

@@ -54,6 +54,7 @@ class Course:
     anchor: Tensor  # what the graphs of received tensors begin with
     mailbox: Mailbox
     used: set[int] = field(default_factory=set)  # the stages that have work
+    stall: str = ""  # the first line at which every micro-batch must ask
     has_half: bool = False  # whether a tensor is of float16
     is_repeatable: bool = True  # whether running the call again would leave no trace
 
@@ -132,6 +133,7 @@ class Walk:
 
     def read(self, tensor: Tensor) -> Tensor:
         self._require_lockstep()
+        self.course.stall = self.course.stall or user_line()
         ghost = self.ghost(tensor) or ghost_of(self.copy_of(tensor))
         assert ghost
         with no_dispatch(), torch.no_grad():
@@ -255,6 +257,8 @@ class Walk:
         if not isinstance(answer, Description):
             raise answer or AssertionError
         self.course.habits.learn(self.fork, unit.call.number, answer)
+        if self.course.habits.must_ask(self.fork, unit.call.number):
+            self.course.stall = self.course.stall or user_line()
         return answer
 
     def _recalled(self, unit: Unit, chunk: int) -> Description:

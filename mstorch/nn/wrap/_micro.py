@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from ..._runtime.base import map_distinct, user_line
+from ..._runtime.base import ParallelError, map_distinct, user_line
 from ..._runtime.pipeline import Inputs, Job, Joining, make_unit, run_pipeline
 from ..._runtime.state import current
 from ..._runtime.step import added, micro_batches
@@ -110,6 +110,11 @@ class PipelineCell(GradAccumulationCell):
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         if (config := current().config).stages == 1:
+            if config.options.get("pipeline_stages", 1) > 1 and current().world > 1:
+                raise ParallelError(
+                    f"{type(self).__name__} at {user_line()} has no stages in {config.mode} mode. "
+                    "Use semi_auto_parallel or auto_parallel."
+                )
             return super().construct(*args, **kwargs)
         for module in self.modules():  # A torch Module takes any attribute, and tells nobody.
             if (stage := vars(module).get("pipeline_stage")) is not None:
