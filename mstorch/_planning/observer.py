@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import repeat
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -20,9 +19,6 @@ from .._runtime.state import Rank
 from .._runtime.step import BackwardStarts
 from .._sharding.layout import Layout
 from .report import Collective, Op, Plan
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
@@ -55,7 +51,7 @@ class PlanWriter:
         self.falling_back: Function | None = None
         self.saw_backward = False
         self.schedule: Schedule | None = None
-        self.stages: list[Self] = []  # in a pipeline's dry run, each has a writer of its own
+        self.stages: list[PlanWriter] = []  # in a pipeline's dry run, each has a writer of its own
         self.running: Sequence[PlanWriter] = ()  # those whose stage is at work
         self.own_stage: PlanWriter | None = None  # writes that one's steps to this plan too
         self.is_open = False  # An autograd node may tell of its collectives much later.
@@ -75,14 +71,14 @@ class PlanWriter:
     def _switch(self, event: StageRuns) -> None:
         own, position = divmod(self.rank.index, event.rank.world)
         if not self.own_stage:
-            self.stages = [type(self)(event.rank) for _ in range(event.count)]
+            self.stages = [type(self)(event.rank) for _ in range(event.total)]
             for stage, writer in enumerate(self.stages):
                 writer.plan = Plan(
                     self.rank.world, stage * event.rank.world + position, code=self.plan.code
                 )
             self.own_stage = PlanWriter(event.rank)
             self.own_stage.plan, self.plan.stages = self.plan, [w.plan for w in self.stages]
-        writers: list[PlanWriter] = [self.stages[stage] for stage in event.stages]
+        writers = [self.stages[stage] for stage in event.stages]
         self.running = writers + [self.own_stage] * (own in event.stages)
 
     def handle(self, event: object) -> None:

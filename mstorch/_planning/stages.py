@@ -14,6 +14,7 @@ from .graph import GraphObserver
 def _price(run: DryRun[GraphObserver], stage: int, machine: Machine, states: float) -> None:
     """The graph has the activations up to the first backward: with 1F1B, of one micro-batch."""
     observer, schedule = run.observer.stages[stage], run.observer.schedule
+    assert isinstance(observer, GraphObserver)
     graph = observer.finished(run.result, Reachable(modules=run.found.modules))
     graph.states = states
     prices, chosen = Prices(graph, machine), {node: node.traced for node in graph.nodes}

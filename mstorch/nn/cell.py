@@ -257,7 +257,7 @@ class Cell(torch.nn.Module):
 
     def parameters_dict(self, recurse: bool = True) -> OrderedDict[str, Any]:
         """The parameters by name. Two with one name are an error."""
-        pairs = list(self.named_parameters(recurse=recurse))
+        pairs: list[tuple[str, Any]] = list(self.named_parameters(recurse=recurse))
         ParameterTuple(parameter for _, parameter in pairs)
         return OrderedDict((parameter.name or path, parameter) for path, parameter in pairs)
 

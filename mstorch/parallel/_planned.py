@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ from ._fully_sharded import WeightSharding, bucket_bytes
 from ._sizes import Sizes, Storage
 from ._styles import Style, copy_axes, group_size, is_table, target_of, weight_specs
 
+T = TypeVar("T")
 Found = dict[int, tuple[Tensor, Layout]]  # by the tensor's id
 
 
@@ -137,7 +138,7 @@ class Planned(Forward):
     def drops_weights(self) -> bool:
         return self.storage.fsdp_size != 1 or self.storage.cpu_offload
 
-    def among_replicas(self, rank: Rank, inputs: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+    def among_replicas(self, rank: Rank, inputs: T) -> T:
         if rank.world == 1 or not self.cuts_batch:
             return inputs
         replicas = copy_axes(self.replica_size, rank.world)

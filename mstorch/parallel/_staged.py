@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.base import Function, no_dispatch
+from .._runtime.base import Args, Function, Kwargs, no_dispatch
 from .._runtime.pipeline import (
     Inputs,
     Job,
@@ -99,7 +99,10 @@ class Staged(Planned):
         with no_dispatch():
             if rank.step and rank.step.first and (rank.world > 1 or self.storage):
                 self.shard(rank)
-        args, kwargs = self.entering(args, kwargs)
+        return self._in_parts(module, forward, *self.entering(args, kwargs))
+
+    def _in_parts(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        rank = current()
         division, run = (
             Division.of(module, forward, args, kwargs),
             partial(self._run, module, forward),

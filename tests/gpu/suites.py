@@ -23,6 +23,8 @@ ONLY_ON_HOST = {
     "test_explain_a_meta_model_and_verify_a_real_one": _VERIFIES,
     "test_explain_and_verify_take_the_batches_together": _VERIFIES,
     "test_verify_spreads_the_experts": _VERIFIES,
+    "test_compile_and_verify_for_a_cluster": _VERIFIES,
+    "test_verify_covers_stages": _VERIFIES,
     "test_a_scaled_step_verifies": _VERIFIES,
     "test_a_plain_torch_module": _HAS_HOST_TENSORS,
     "test_autocast_and_grad_scaler": _HAS_HOST_TENSORS,

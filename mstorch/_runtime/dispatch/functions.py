@@ -20,13 +20,19 @@ from .pending import resolved
 
 
 def _apply(kind: type[AutogradFunction], apply: Function, args: Args, kwargs: Kwargs) -> object:
-    tensors = () if dispatch_is_off() else tensors_in((args, kwargs))
-    if tensors and (router := current().router):
+    if (router := current().router) and not dispatch_is_off():
         if kind is CheckpointFunction:
             with router.recomputing(None):
                 return args[0](*args[2:])
         if kind.__module__ != CheckpointFunction.__module__ and router.takes(kind, args, kwargs):
             return router.operator(kind, kind.apply, args, kwargs)
+    return _apply_here(kind, apply, args, kwargs)
+
+
+def _apply_here(
+    kind: type[AutogradFunction], apply: Function, args: Args, kwargs: Kwargs
+) -> object:
+    tensors = () if dispatch_is_off() else tensors_in((args, kwargs))
     if not any(is_global(tensor) or hides_value(tensor) for tensor in tensors):
         return apply(*args, **kwargs)
     if kind.__module__ == CheckpointFunction.__module__:  # It computes nothing itself.

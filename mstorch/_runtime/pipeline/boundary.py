@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from ..tensor import (
     ShardedTensor,
     alias,
     held_layout,
-    is_sharded,
     layout_of,
     lineage,
     meta,
@@ -31,7 +30,7 @@ from ..tensor import (
     tag,
 )
 from .descriptions import Container, containers_in
-from .ghosts import Slot, ghost_of
+from .ghosts import Slot
 from .junctions import Box, arrived
 from .passes import Inputs
 from .results import Join
@@ -66,12 +65,7 @@ class Entrance:
         given = resolved(world, tensor)
         if given.layout is not torch.strided:
             return given
-        held = held_layout(world, given)
-        home, layout = within_stage(held, stages.count) or (None, None)
-        if layout is None or (home is not None and not (self.keeps_stages and may_stay)):
-            given = redistribution(world, held, target := spread(held, stages.count))(given)
-            home, layout = within_stage(target, stages.count) or (None, None)
-        assert layout
+        given, home, layout = self._within_stage(given, self.keeps_stages and may_stay)
         shard = torch.detach(given)
         if home not in (None, stages.index):
             shard = Slot.of(world, given).room(world, layout.local_shape(stages.rank.index))
@@ -85,19 +79,29 @@ class Entrance:
             self.variables.append(Variable(given, home, leaf.requires_grad_()))
         return leaf
 
+    def _within_stage(self, tensor: Tensor, may_stay: bool) -> tuple[Tensor, int | None, Layout]:
+        """The tensor on one stage or on all, with that stage and its layout there."""
+        world, count = self.stages.world, self.stages.count
+        found = within_stage(held := held_layout(world, tensor), count)
+        if found and (may_stay or found[0] is None):
+            return tensor, *found
+        found = within_stage(target := spread(held, count), count)
+        assert found
+        return redistribution(world, held, target)(tensor), *found
+
     @contextmanager
     def objects_within(self) -> Iterator[None]:
         """The program may have worked on the tensors in a cache, between two calls."""
         with no_dispatch():
             for table, key, tensor in _sharded_in(self.objects, self.stages.world.world):
-                table[key] = self._entering(tensor, may_stay=False)  # type: ignore[index]
+                table[key] = self._entering(tensor, may_stay=False)
         try:
             yield
         finally:
             with no_dispatch():
                 for table, key, tensor in _sharded_in(self.objects, self.stages.size):
                     layout = on_all_stages(held_layout(self.stages.rank, tensor), self.stages.count)
-                    table[key] = tag(alias(tensor), layout)  # type: ignore[index]
+                    table[key] = tag(alias(tensor), layout)
 
     def with_gradient(self) -> set[int]:
         """The numbers of the variables for which this stage has one."""
@@ -118,11 +122,11 @@ class Entrance:
         return totals
 
 
-def _sharded_in(objects: list[object], world: int) -> Iterator[tuple[Container, object, Tensor]]:
+def _sharded_in(objects: list[object], world: int) -> Iterator[tuple[Container, Any, Tensor]]:
     for table in containers_in(objects):
         for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
             layout = layout_of(value)
-            if layout and is_sharded(value) and layout.world == world and not ghost_of(value):
+            if isinstance(value, Tensor) and layout and layout.axes and layout.world == world:
                 yield table, key, value
 
 

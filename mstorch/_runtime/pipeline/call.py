@@ -155,7 +155,7 @@ class _Call:
 
     def _send_home(self, passes: Passes) -> None:
         with torch.no_grad():
-            self.variables = set().union(*passes.gradients.send_home(self.entrance.with_gradient()))
+            self.variables = passes.gradients.send_home(self.entrance.with_gradient())
 
     def _prepaid_seeds(self, passes: Passes, first: Part) -> Seeds | None:
         """The loss is the only result with a gradient, or is called so."""
@@ -225,9 +225,10 @@ class _Call:
                 output.shard = None
         self.boxes = [result.box for result in results]
         ticket = self._ticket(passes)
-        for holder in (*results, *passes.origins):
-            holder.ticket = ticket
-        passes.origins.clear()
+        for result in results:
+            result.ticket = ticket
+        while passes.origins:
+            passes.origins.pop().ticket = ticket
         waits = [self.loss is not None and bool(join.places) for join in self.joins]
         now = iter(finished([result for result, is_late in zip(results, waits) if not is_late]))
         tensors = [r.later() if is_late else next(now) for r, is_late in zip(results, waits)]

@@ -92,12 +92,12 @@ class Gradients:
                     if (total := total_of([t for t in terms if t is not None])) is not None:
                         self.found[weight.number, stage] = total
 
-    def send_home(self, more: object) -> list[object]:
-        """The stages tell each other which gradients there are, and `more`, which is returned."""
+    def send_home(self, inputs: set[int]) -> set[int]:
+        """The stages tell each other which gradients there are. Returns all stages' `inputs`."""
         own = {key: isinstance(total, SparseGrad) for key, total in self.found.items()}
         waiting = (self.weights.by_id[id(use.leaf)] for use, _ in self.partial)
         own |= {(weight.number, weight.home or 0): False for weight in waiting}
-        told = self.stages.tell((own, more), "ends a pipeline's backward")
+        told = self.stages.tell((own, inputs), "ends a pipeline's backward")
         kinds = {key: kind for theirs, _ in told for key, kind in theirs.items()}
         for (number, stage), is_sparse in sorted(kinds.items()):
             self.is_sparse[number] = self.is_sparse.get(number, True) and is_sparse
@@ -109,7 +109,7 @@ class Gradients:
                 f"At {user_line()}, a table gets a sparse gradient on another pipeline stage than "
                 "its own. Look it up on its stage, or use a dense gradient."
             )
-        return [theirs for _, theirs in told]
+        return {number for _, theirs in told for number in theirs}
 
     def _return_loan(self, weight: Weight, stage: int) -> None:
         stages, home, shard = self.stages, weight.home or 0, None

@@ -29,7 +29,7 @@ class StageRuns(NamedTuple):
     """An event of a dry run, which plays every stage: whose work comes now, if any stage's."""
 
     stages: Sequence[int]
-    count: int
+    total: int
     rank: Rank
 
 

@@ -187,7 +187,8 @@ class Unit:
 
     def repeat(self, description: Description, number: int, chunk: int) -> object:
         """The result with ghosts, which also take their places in what the unit has changed."""
-        outline, values = description.outline, self.values or [None] * len(description.layouts)
+        outline = description.outline
+        values: Sequence[Tensor | None] = self.values or [None for _ in description.layouts]
         slots = *outline.slots, *(slot for _, slot in outline.written)
         facts = enumerate(zip(slots, description.layouts, values))
         ghosts = [Ghost(self.origin, (number, i), chunk, *each) for i, each in facts]

@@ -101,6 +101,7 @@ class Weights:
         assert isinstance(tensor, ShardedTensor)
         home, layout = self._position(tensor)
         local = meta.twin_in(stages.rank, (given, tensor), layout) if world.is_dry_run else tensor
+        assert isinstance(local, ShardedTensor)
         weight = Weight(len(self.all), tensor, local, home, layout, home is None)
         self.all.append(weight)
         self.by_id.update(dict.fromkeys(map(id, (given, tensor, local)), weight))
