@@ -94,7 +94,8 @@ def with_open_sizes(run: Callable[[Any], T], inputs: object, net: object, world:
         try:
             return run(given)
         except (RuntimeError, ValueError, IndexError) as error:
-            if isinstance(error, ParallelError) and not isinstance(error, ShapeError):
+            is_refusal = isinstance(error, (ParallelError, NotImplementedError))
+            if is_refusal and not isinstance(error, ShapeError):
                 raise
             failures.append((lengths, error))
     raise ShapeError(

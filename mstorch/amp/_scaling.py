@@ -16,17 +16,17 @@ from ..nn.wrap.loss_scale import (
     DynamicLossScaleUpdateCell,
     FixedLossScaleUpdateCell,
     _assign,
-    _overflows,
     set_values,
     values_of,
 )
+from ..ops._overflow import overflows
 
 _MOST_OVERFLOWS = 1000  # in a row
 
 
 def all_finite(inputs: Any) -> Any:
     """Whether no rank holds an infinity or a NaN in these tensors. All ranks must call it."""
-    return torch.logical_not(_overflows(inputs))
+    return torch.logical_not(overflows(inputs))
 
 
 def _require(owner: Any, holds: bool, what: str) -> None:

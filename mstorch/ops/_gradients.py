@@ -38,6 +38,7 @@ from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
 from ._accumulators import accumulate, forget_micro_batches
 from ._host_gradients import Found, by_host, host_parts, join_stand_ins
+from ._overflow import report_to_register
 
 
 class Differentiated(NamedTuple):
@@ -229,6 +230,7 @@ def differentiate(
         result = _returned(rank, job, value, variables, found)
     if not step.gradient_depth:
         accumulate(rank, weights, result.weights)
+        report_to_register(rank, result)
     return result
 
 

@@ -60,7 +60,7 @@ def step_from_accumulators(net, wrapper):
 
     def step(x, y):
         loss, _ = gradients(x, y)
-        optimizer(sums)
+        optimizer(ops.functional.identity(sums))
         for total in sums:
             ops.assign(total, total * 0)
         return loss
@@ -151,6 +151,48 @@ def test_a_sum_within_a_stage_is_still_refused():
 
     with pytest.raises(ms.ParallelError, match="one global value"):
         on_ranks(run, 4, pipeline_stages=2)
+
+
+class RegisterStep(nn.Cell):
+    def __init__(self, network):
+        super().__init__(auto_prefix=False)
+        self.network, self.weights = network, ms.ParameterTuple(network.trainable_params())
+        self.gradients = ops.GradOperation(get_by_list=True, sens_param=True)
+
+    def construct(self, x, y, scale):
+        ops.NPUClearFloatStatus()(status := ops.NPUAllocFloatStatus()())
+        self.gradients(self.network, self.weights)(x, y, scale)
+        ops.NPUGetFloatStatus()(status)
+        return 1.0 if ops.AllReduce()(ops.ReduceSum()(status, (0,))) >= 1 else 0.0
+
+
+@pytest.mark.parametrize(
+    "mode, stages", [("semi_auto_parallel", 2), ("semi_auto_parallel", 1), ("data_parallel", 1)]
+)
+def test_ascends_register_tells_every_rank_of_an_overflow(mode, stages):
+    def run():
+        step = RegisterStep(nn.PipelineCell(Net(2 // stages), PARTS))
+        is_spared = mode == "data_parallel" and get_rank() == 0
+        scales = 1.0, 1.0 if is_spared else np.inf, 1.0
+        return [step(Tensor(X[0]), Tensor(Y[0]), scale) for scale in scales]
+
+    assert on_ranks(run, 2, mode, pipeline_stages=stages) == [[0, 1, 0]] * 2
+
+
+def test_a_dry_run_finds_the_register_clear():
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=4)
+    ms.set_auto_parallel_context(pipeline_stages=2)
+    plan = ms.explain(RegisterStep(nn.PipelineCell(Net(2), PARTS)), Tensor(X[0]), Tensor(Y[0]), 1.0)
+    assert len(plan.stages) == 2
+
+
+def test_the_register_refuses_to_answer_for_other_operators():
+    def run():
+        ops.NPUClearFloatStatus()(status := ops.NPUAllocFloatStatus()())
+        ops.NPUGetFloatStatus()(status)
+
+    with pytest.raises(NotImplementedError, match="only the overflows of gradient functions"):
+        ms.simulate(run, 1)
 
 
 def watched(watch, then=lambda: None):

@@ -66,9 +66,7 @@ def test_float_status_sees_every_shard(value):
     matches(lambda: ops.FloatStatus()(cut(x, 2, 1, 1)), np.float32([value != 2]), 2)
 
 
-@pytest.mark.parametrize(
-    "use", [ConvertNetUtils, ms.train.FlopsUtilizationCollector, nn.thor, ops.NPUGetFloatStatus()]
-)
+@pytest.mark.parametrize("use", [ConvertNetUtils, ms.train.FlopsUtilizationCollector, nn.thor])
 def test_a_name_that_only_imports_raises_when_it_is_used(use):
     with pytest.raises(NotImplementedError, match=r"at test_program_names\.py:\d+"):
         use()

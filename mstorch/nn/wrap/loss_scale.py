@@ -10,12 +10,10 @@ import torch
 from ... import ops
 from ..._runtime.base import no_dispatch, user_line
 from ..._runtime.dispatch import resolved
-from ..._runtime.redistribute import Peers
-from ..._runtime.state import current, require_world
-from ..._runtime.tensor import is_sharded, tag
+from ..._runtime.state import current
 from ...common.parameter import Parameter
-from ...common.sparse_tensor import RowTensor
 from ...common.tensor import Tensor
+from ...ops._overflow import overflows
 from .._types import Network
 from ..cell import Cell
 from .cell_wrapper import TrainOneStepCell
@@ -49,38 +47,6 @@ def _unscaled_clearing(scale: Tensor, grad: Tensor, accumulated: Parameter) -> T
 @grad_scale.register("Tensor", "Tensor", "Tensor")
 def _unscaled_sum(scale: Tensor, grad: Tensor, accumulated: Parameter) -> Tensor:
     return _unscaled_clearing(scale, accumulated, accumulated)
-
-
-def _members(value: Any) -> list[Any]:
-    """The tensors and RowTensors in a nested value."""
-    if isinstance(value, (tuple, list, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return [member for item in items for member in _members(item)]
-    return [RowTensor._from(value)] if isinstance(value, (torch.Tensor, RowTensor)) else []
-
-
-def _overflows(values: Any) -> Tensor:
-    """Whether any rank holds an infinity or a NaN among the values. A dry run finds none."""
-    rank, members = current(), _members(values)
-    if rank.config.mode != "stand_alone":
-        require_world(rank)
-    with no_dispatch(), torch.no_grad():
-        members = [m if isinstance(m, RowTensor) else resolved(rank, m) for m in members]
-        shards = [m._rows.values if isinstance(m, RowTensor) else m for m in members]
-        device = "meta" if rank.is_dry_run else rank.device
-        # An infinity or a NaN shows in the minimum or maximum, which need no temporary tensor.
-        ends = [
-            end.to(device, torch.float64)
-            for shard in shards
-            if shard.numel() and shard.is_floating_point()
-            for end in torch.aminmax(shard)
-        ]
-        found = (~torch.stack([*ends, torch.zeros((), device=device)]).isfinite()).any()
-        sharded = any(m._layout if isinstance(m, RowTensor) else is_sharded(m) for m in members)
-        if rank.config.mode != "stand_alone" or sharded:
-            peers = Peers(rank, rank.transport.everyone, "tells every rank of an overflow")
-            found = peers.all_reduce(found.float(), "max") > 0
-        return tag(torch.tensor(False) if rank.is_dry_run else found, None)
 
 
 def _assign(parameter: Parameter, value: Any) -> None:
@@ -213,7 +179,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
 
     def get_overflow_status(self, status: Any, compute_output: Any) -> Any:
         """Whether `compute_output` holds an infinity or a NaN on any rank. Call it on all ranks."""
-        return _overflows(compute_output)
+        return overflows(compute_output)
 
     def process_loss_scale(self, overflow: Any) -> Any:
         """Update the scale, and return `overflow`."""

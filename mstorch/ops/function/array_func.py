@@ -100,8 +100,9 @@ def cast(input: Operand | RowTensor, dtype: DTypeLike) -> Any:
 
 
 def identity(x: Operand = UNSET, *, input_x: Operand = UNSET) -> Any:
-    """A copy of a tensor. A RowTensor is returned as it is."""
-    return _identity(given("x or input_x", x, input_x))
+    """A copy of a tensor. A RowTensor is returned as it is, and so is a tuple of gradients."""
+    value = given("x or input_x", x, input_x)
+    return value if isinstance(value, (tuple, list)) else _identity(value)
 
 
 def reshape(input: torch.Tensor, shape: Sizes) -> Result:

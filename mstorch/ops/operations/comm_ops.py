@@ -14,6 +14,7 @@ from ..._runtime.state import current
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from .._arguments import at, choice, shape_of
+from .._overflow import is_status
 from .._types import Result
 from ..primitive import Primitive
 
@@ -66,13 +67,14 @@ class AllReduce(_Collective):
     """The sum, or another reduction, of the members' tensors. RowTensors can be summed.
 
     Between pipeline stages it returns its input: each stage has the others' results already.
+    So it does for the status of `NPUGetFloatStatus` and its sum, which are those of all ranks.
     """
 
     def __init__(self, op: str = ReduceOp.SUM, group: str = _WORLD) -> None:
         super().__init__(group, op)
 
     def __call__(self, x: torch.Tensor | RowTensor) -> Any:
-        if self.op in (ReduceOp.SUM, ReduceOp.MAX) and _joins_stages(self.group):
+        if self.op in (ReduceOp.SUM, ReduceOp.MAX) and (is_status(x) or _joins_stages(self.group)):
             return x
         if not isinstance(x, RowTensor):
             return self._send(collectives.all_reduce, x, self.op)

@@ -14,6 +14,7 @@ from ..._rules.pointwise import elementwise
 from ..._rules.reduction import reductions
 from ..._runtime.base import ShapeError, user_line
 from ...common.sparse_tensor import RowTensor
+from .._overflow import as_status, is_status
 from .._types import Operand, Result, Sizes
 from ..primitive import Primitive
 from ._binary_ops import *
@@ -168,6 +169,8 @@ class ReduceSum(_Reduce):
         if self.skip_mode and not _axes(axis):
             return x
         total = super().__call__(x, axis)
+        if is_status(x):
+            return as_status(total)
         return total if x.dtype.is_floating_point or x.dtype == torch.bool else total.to(x.dtype)
 
 

@@ -6,6 +6,9 @@ import torch
 
 from ..._missing import NotOffered
 from ..._runtime.base import user_line
+from ..._runtime.state import current
+from ...common.tensor import Tensor
+from .._overflow import Register, as_status
 from .._types import Result
 from ..primitive import Primitive
 
@@ -20,18 +23,30 @@ class FloatStatus(Primitive):
 
 
 class NPUAllocFloatStatus(Primitive):
-    """Programs make one for their Ascend branch. Calling it raises."""
+    """Eight zeros, which `NPUGetFloatStatus` fills."""
 
-    def __call__(self, *inputs: object) -> Result:
-        raise NotOffered(
-            f"{type(self).__name__} at {user_line()} reads a register of Ascend's, and would see "
-            "no overflow here. Take the program's GPU branch, or use FloatStatus or amp.all_finite."
-        )
+    def __call__(self) -> Result:
+        return Tensor([0.0] * 8)
 
 
-class NPUClearFloatStatus(NPUAllocFloatStatus):
-    """Programs make one for their Ascend branch. Calling it raises."""
+class NPUClearFloatStatus(Primitive):
+    """Forgets earlier overflows, and starts to watch the gradient functions."""
+
+    def __call__(self, x: torch.Tensor) -> Result:
+        current().caches[Register] = Register(is_watching=True)
+        x.zero_()
+        return torch.zeros_like(x)
 
 
-class NPUGetFloatStatus(NPUAllocFloatStatus):
-    """Programs make one for their Ascend branch. Calling it raises."""
+class NPUGetFloatStatus(Primitive):
+    """Fills `x` with ones if a gradient function has overflowed on any rank since the clearing."""
+
+    def __call__(self, x: torch.Tensor) -> Result:
+        if (flag := current().caches[Register].flag) is None:
+            raise NotOffered(
+                f"NPUGetFloatStatus at {user_line()} sees only the overflows of gradient "
+                "functions, and none has run since NPUClearFloatStatus. For other values, use "
+                "FloatStatus or amp.all_finite."
+            )
+        as_status(x).copy_(flag)
+        return torch.zeros_like(x)
