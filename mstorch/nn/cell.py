@@ -245,7 +245,7 @@ class Cell(torch.nn.Module):
 
     def get_parameters(self, expand: bool = True) -> Iterator[Any]:
         """Each parameter once, including those of all descendants unless `expand` is false."""
-        return self.parameters(expand)
+        return (parameter for _, parameter in self.named_parameters(recurse=expand))
 
     def trainable_params(self, recurse: bool = True) -> list[Any]:
         """The parameters that require a gradient."""

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mstorch as ms
 from mstorch import nn, ops
-from mstorch._planning import auto_sharding, solver
+from mstorch._planning import search, solver
 from mstorch._runtime.dispatch import entry
 from mstorch._runtime.state import current
 from mstorch.common.initializer import initializer
@@ -310,8 +310,8 @@ def test_ranks_run_the_plan_that_explain_shows_from_the_dispatch_cache(monkeypat
 
 
 def test_a_function_that_is_made_anew_for_each_step_is_searched_once(monkeypatch):
-    searches, search = [], auto_sharding.search
-    monkeypatch.setattr(auto_sharding, "search", lambda *a: searches.append(1) or search(*a))
+    searches, find = [], search.search
+    monkeypatch.setattr(search, "search", lambda *a: searches.append(1) or find(*a))
 
     def run():
         net = model()

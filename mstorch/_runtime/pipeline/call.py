@@ -223,6 +223,10 @@ class _Call:
             results[-1].lineage = lineage.joined((number, len(self.weights.all)))
             for output in outputs:
                 output.shard = None
+        return put_together(parts[0].frame, self._connected(passes, results))
+
+    def _connected(self, passes: Passes, results: list[Result]) -> list[Tensor]:
+        """Where only the loss needs its gradient, the others are joined when they are read."""
         self.boxes = [result.box for result in results]
         ticket = self._ticket(passes)
         for result in results:
@@ -231,8 +235,7 @@ class _Call:
             passes.origins.pop().ticket = ticket
         waits = [self.loss is not None and bool(join.places) for join in self.joins]
         now = iter(finished([result for result, is_late in zip(results, waits) if not is_late]))
-        tensors = [r.later() if is_late else next(now) for r, is_late in zip(results, waits)]
-        return put_together(parts[0].frame, tensors)
+        return [r.later() if is_late else next(now) for r, is_late in zip(results, waits)]
 
     def _ticket(self, passes: Passes) -> Tensor | None:
         self.trained = [w for w in self.weights.all if w.chunks and w.tensor.requires_grad]
