@@ -1,5 +1,6 @@
 """Importing this makes the backend "nccl" gloo behind NCCL's restrictions."""
 
+import ctypes
 import functools
 from typing import NamedTuple
 
@@ -54,6 +55,25 @@ def _sent(name, x, args, group):
     return x.nbytes * (members - 1) / members * (2 if name == "all_reduce" else 1)
 
 
+def _on_host(x):
+    """The same memory, which the emulator then does not see."""
+    if not x.numel():
+        return torch.empty(0, dtype=x.dtype, device="cpu")
+    return torch.frombuffer((ctypes.c_char * x.nbytes).from_address(x.data_ptr()), dtype=x.dtype)
+
+
+class _OneWay:
+    """Other collectives end before they return here, but a send must not wait for its peer."""
+
+    def __init__(self, collective, received, sent, *args, **kwargs):
+        with torch._C.DisableTorchFunction():
+            self.tensors, work = (
+                (received, sent),
+                collective(_on_host(received), _on_host(sent), *args, **kwargs),
+            )
+        self.wait, self.is_completed = work.wait, work.is_completed
+
+
 def _strict(name):
     collective = getattr(dist, name)
 
@@ -67,6 +87,9 @@ def _strict(name):
                 if "reduce" in name and len(args) > len(tensors):
                     _drop_nan(x, args[len(tensors)])
                 handed.append(Handed(name, x.dtype, _sent(name, x, args, kwargs.get("group"))))
+            is_one_way = name == "all_to_all_single" and not all(x.numel() for x in tensors)
+            if is_one_way and kwargs.get("async_op"):
+                return _OneWay(collective, *args, **kwargs)
         return collective(*args, **kwargs)
 
     return checked

@@ -43,6 +43,10 @@ class Message(NamedTuple):
         return (source, target) if self.kind == FORWARD else (target, source)
 
     @property
+    def writer(self) -> Action:
+        return Action(self.kind, self.ends[0], self.part)
+
+    @property
     def reader(self) -> Action:
         return Action(self.kind, self.ends[1], self.part)
 

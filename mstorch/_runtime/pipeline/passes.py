@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from .junctions import Exit
 from .messages import Message, messages_of
 from .results import Output, taken_apart
 from .schedules import BACKWARD, FORWARD, Action, Schedule, schedule_for
+from .timing import Timing
 from .walk import REHEARSAL, Course, Crossings, Unknown, Walk, require_constant
 
 Inputs = tuple[Args, Kwargs]
@@ -63,6 +65,7 @@ class Passes:
         self.stages, self.mailbox, self.habits = course.stages, course.mailbox, course.habits
         self.seeds: Seeds | None = None
         self.origins: list[Origin] = []
+        self.has_asked = False  # in the latest walk
 
     def run(self, name: str, choose: Callable[[Part], Seeds | None]) -> None:
         """`choose` sees the first part's outputs. Without seeds, backward is left for later.
@@ -117,39 +120,30 @@ class Passes:
             return
         for number, part in enumerate(parts):
             part.crossings.part = number
-        row, times, stages = schedule.table[self.stages.index], schedule.times, self.stages
+        row, stages = schedule.table[self.stages.index], self.stages
         if stages.world.is_dry_run:
-            row = sorted(times, key=times.__getitem__)
-        arriving = {} if is_free else self._expected(schedule, parts)
+            row = sorted(schedule.times, key=schedule.times.__getitem__)
+        timing = Timing(schedule, self.mailbox, is_free)
+        for kind, chunk, number in () if is_free else chain.from_iterable(schedule.table):
+            sent = messages_of(kind, number, parts[number].crossings.edges)
+            timing.expect(message for message in sent if message.ends[0] == chunk)
         is_repeated = not is_free and any(action.kind == FORWARD for action in row)
         after = Draws.now(stages.rank) if is_repeated else None
-        for i, action in enumerate(row):
-            with no_dispatch():
-                for message in (m for near in row[i : i + 2] for m in arriving.pop(near, ())):
-                    self.mailbox.post(message)
+        for action, following in zip_longest(row, row[1:]):
+            timing.before(action, following)
             if action.kind != FORWARD:
                 self._backward(parts[action.part], action, schedule.postpones)
             elif is_free:
-                self._forward_freely(parts, action.part)
+                timing.expect(self._forward_freely(parts, action.part))
             else:
                 self._walk(parts[action.part], action.chunk)
-            self.mailbox.release(partial(_is_read, times, action))
+            timing.after(action)
         self.mailbox.release()
         if after:
             after.restore(stages.rank)
 
-    def _expected(self, schedule: Schedule, parts: Sequence[Part]) -> dict[Action, list[Message]]:
-        """This rank's messages by the actions that read them."""
-        arriving: dict[Action, list[Message]] = {}
-        for kind, chunk, number in (action for row in schedule.table for action in row):
-            for message in messages_of(kind, number, parts[number].crossings.edges):
-                if message.ends[0] == chunk and self.stages.holds(message.ends[1]):
-                    self.mailbox.expect(message)
-                    arriving.setdefault(message.reader, []).append(message)
-        return arriving
-
-    def _forward_freely(self, parts: Sequence[Part], number: int) -> None:
-        """Then start to receive its gradients, and what the next part has sent last time."""
+    def _forward_freely(self, parts: Sequence[Part], number: int) -> list[Message]:
+        """Returns the messages to expect: its gradients, and what the next part sent last time."""
         if number:
             self._walk(parts[number], None)
         if self.habits.chunks > self.stages.count:
@@ -159,12 +153,10 @@ class Passes:
             )
         with no_dispatch():
             due = messages_of(BACKWARD, number, parts[number].crossings.edges) if self.seeds else []
-            for part in parts[number + 1 : number + 2]:
+            for part in () if self.has_asked else parts[number + 1 : number + 2]:
                 part.crossings.predicted = self.habits.edges.get(key_of(part.inputs), [])
                 due += messages_of(FORWARD, number + 1, part.crossings.predicted)
-            for message in (m for m in due if self.stages.holds(m.ends[1])):
-                self.mailbox.expect(message)
-                self.mailbox.post(message)
+        return due
 
     def _walk(self, part: Part, only: int | None) -> None:
         rank, forward, walk = (
@@ -193,7 +185,7 @@ class Passes:
             self.habits.edges.put(key_of(part.inputs), walk.edges)
         earlier = part.outputs if only not in (None, REHEARSAL) else outputs
         part.outputs = [old if new.shard is None else new for old, new in zip(earlier, outputs)]
-        part.crossings.edges = walk.edges
+        part.crossings.edges, self.has_asked = walk.edges, walk.has_asked
         self.habits.chunks = max(self.habits.chunks, walk.latest + 1)
         self.origins.append(walk.origin)
         rank.step.copies.clear()
@@ -247,8 +239,3 @@ class Passes:
         for message in (m for m in messages if m.ends[1] == chunk):
             seeded.append((part.crossings.exits.pop(message.number), self.mailbox.take(message)))
         return [end.seeded(gradient) for end, gradient in seeded if gradient is not None]
-
-
-def _is_read(times: Mapping[Action, tuple[int, int]], now: Action, message: Message) -> bool:
-    """Waiting for such a send cannot stall: its reader needs nothing that this stage still owes."""
-    return times[message.reader][1] <= times[now][0]

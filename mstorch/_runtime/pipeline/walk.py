@@ -82,6 +82,7 @@ class Walk:
         self.origin, self.fork = Origin(course.stages), course.start
         self.edges: list[Edge] = []
         self.units = self.latest = 0  # how many it has met, and their last chunk
+        self.has_asked = False
         self.recomputes: list[Module | None] = []  # the checkpoints that it is inside
 
     def computes(self, chunk: int) -> bool:
@@ -154,6 +155,7 @@ class Walk:
         return result
 
     def _require_lockstep(self) -> None:
+        self.has_asked = True
         if self.only == REHEARSAL:
             raise Unknown
         if self.only is not None:
