@@ -108,7 +108,7 @@ def seconds(step: Callable[[], float]) -> float:
     return time.perf_counter() - start
 
 
-def parse(description: str, **defaults: int) -> argparse.Namespace:
+def parse(description: str, **defaults: object) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--layers", type=int, default=4)

@@ -1,9 +1,10 @@
 """A Llama training step under `pp_size`, against torch.distributed.pipelining.
 
-    OMP_NUM_THREADS=1 mstorch run -n 2 benchmarks/pipeline_step.py [--width 512] [--layers 4]
+    OMP_NUM_THREADS=1 mstorch run -n 2 benchmarks/pipeline_step.py [--tokens 8 256] [--width 512]
 
 mstorch gets the unedited model, and torch gets the same layers split by hand. Both must first agree
-on the losses of some steps. Times are medians of the ratios in interleaved rounds.
+on the losses of some steps. A step lasts until its last rank has ended. Times are medians of the
+ratios in interleaved rounds.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import pipelining
@@ -95,10 +97,10 @@ def unedited(model: LlamaForCausalLM, ids: Tensor, name: str) -> Step:
 
 
 def main() -> None:
-    options = parse(__doc__, layers=4, rounds=11)
+    options = parse(__doc__, tokens=(8, 256), rounds=11)
     init()
     torch.manual_seed(1)
-    ids = torch.randint(VOCABULARY, (PARTS, options.tokens[1])).to(ms.Tensor(0).device)
+    ids = torch.randint(VOCABULARY, options.tokens).to(ms.Tensor(0).device)
     is_last = get_rank() == get_group_size() - 1
     for name in SCHEDULES:
         models = (llama(options.width, options.layers).train() for _ in range(2))
@@ -106,7 +108,9 @@ def main() -> None:
         for _ in range(2):
             ours, theirs = (step() for step in steps)
             assert not is_last or abs(ours / theirs - 1) < 1e-4, (ours, theirs)
-        rounds = [[seconds(step) for step in steps] for _ in range(options.rounds)]
+        times = [[seconds(step) for step in steps] for _ in range(options.rounds)]
+        dist.all_reduce(slowest := torch.tensor(times, device=ids.device), dist.ReduceOp.MAX)
+        rounds = slowest.tolist()
         ratio = statistics.median(ours / theirs for ours, theirs in rounds)
         base = statistics.median(theirs for _, theirs in rounds)
         if is_last:
