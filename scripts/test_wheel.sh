@@ -23,6 +23,8 @@ python -m pytest --quiet --numprocesses 2 \
   tests/engine/test_{errors,escapes,gradients,one_executor,optimizer_sharding}.py \
   tests/engine/test_{random,submeshes,tables,training,traps,views}.py \
   tests/checkpoints/test_{checkpoints,released_pickles}.py \
+  tests/pipelines/test_known_values.py \
+  tests/pipelines/test_schedules.py::test_each_action_comes_once_and_the_schedule_ends \
   tests/planning/test_plans.py tests/pytorch/test_{custom_functions,parallelize}.py \
   tests/pytorch/test_fully_sharded.py::test_frozen_weights_checkpoints_and_short_batches \
   tests/pytorch/test_local_batches.py::test_frozen_weights_checkpoints_and_two_calls \

@@ -1,5 +1,6 @@
 """How the examples read users' files, and that the code in the docs runs."""
 
+import json
 import re
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import ROOT, close, launch
+from support import PROGRAMS, ROOT, close, is_emulated, launch, program_environment
 
 sys.path.insert(0, str(ROOT / "examples"))
 import click_log
@@ -83,21 +84,47 @@ def test_texts_read_the_same_in_any_encoding(tmp_path, encoding):
         language_model.make_corpus("Too short.")
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
-)
-def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path):
+README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+
+
+def blocks_of(page):
     """A page's Python blocks are one program. A text block right after one is what it prints."""
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    return re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.S)
+
+
+def program_of(page, folder):
+    code = "\n".join(code for code, _ in blocks_of(page))
+    ranks = 2 if "init()" in code else 1
+    (own := folder / f"{page.stem}.{ranks}").mkdir()
+    (script := own / "train.py").write_text(code)
+    return ranks, script
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """By page: its ranks' exit statuses, and what they have printed."""
+    folder = tmp_path_factory.mktemp("pages")
+    for page in filter(blocks_of, PAGES):
+        program_of(page, folder)
+    command = [sys.executable, *["-m", "emulator"] * is_emulated(), PROGRAMS / "pages.py", folder]
+    statuses = json.loads(subprocess.check_output(command, env=program_environment(), timeout=280))
+    return {
+        path.stem: (statuses[path.stem], (path / "out").read_text()) for path in folder.iterdir()
+    }
+
+
+@pytest.mark.xdist_group("pages")
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda p: p.name)
+def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path, request):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
-    if blocks := re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.S):
-        (tmp_path / "train.py").write_text("\n".join(code for code, _ in blocks))
-        printed = launch(
-            2 if "init()" in "".join(code for code, _ in blocks) else 1, tmp_path / "train.py"
-        ).stdout
-        for _, shown in blocks:
-            assert shown in printed
+    if page == README:
+        printed = launch(*program_of(page, tmp_path)).stdout
+    elif blocks_of(page):
+        statuses, printed = request.getfixturevalue("outcomes")[page.stem]
+        assert not any(statuses), printed[-6000:]
+    for _, shown in blocks_of(page):
+        assert shown in printed
 
 
 def test_the_operator_table_is_what_the_rules_give():

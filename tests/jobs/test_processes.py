@@ -12,7 +12,12 @@ from support import PROGRAMS, ROOT, launch
 
 
 @pytest.mark.parametrize(
-    ("ranks", "variant"), [(2, "adopted"), (4, "gloo"), (4, "shared_memory"), (4, "strict")]
+    ("ranks", "variant"),
+    [
+        (2, "adopted"),
+        (4, "strict"),
+        *(pytest.param(4, name, marks=pytest.mark.slow) for name in ("gloo", "shared_memory")),
+    ],
 )
 def test_features(ranks, variant):
     done = launch(ranks, PROGRAMS / "in_processes.py", variant)

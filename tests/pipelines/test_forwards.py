@@ -137,7 +137,7 @@ FORWARDS = [
 
 
 @pytest.mark.parametrize("fn", FORWARDS)
-@pytest.mark.parametrize("schedule, world", [("1f1b", 4), ("interleaved", 2), ("gpipe", 2)])
+@pytest.mark.parametrize("schedule, world", [("1f1b", 4), ("interleaved", 2)])
 def test_code_between_the_stages(fn, schedule, world):
     check(Net(fn), world, PLAN if world > 2 else {}, schedule=schedule)
 

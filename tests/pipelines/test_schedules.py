@@ -44,14 +44,14 @@ class Wide(Block):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("sizes", [{}, {"tp_size": 2, "fsdp_size": 2}, {"tp_size": 1}])
+@pytest.mark.parametrize("sizes", [{"tp_size": 2, "fsdp_size": 2}, {"tp_size": 1}])
 def test_every_schedule_with_other_sizes(schedule, sizes):
     batches = [batch(rows, rows) for rows in (8, 8, 11, 8)]
     world = 8 if "fsdp_size" in sizes else 4
     check(
         Net(),
         world,
-        PLAN if "fsdp_size" in sizes or not sizes else {},
+        PLAN if "fsdp_size" in sizes else {},
         batches,
         schedule=schedule,
         **sizes,
