@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     )
     from .profiler import Profiler
     from .train.callback import *
+    from .train.data_sink import data_sink
     from .train.dataset_helper import *
     from .train.metrics import *
     from .train.model import *
