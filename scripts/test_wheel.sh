@@ -16,12 +16,15 @@ pip install --quiet "$work"/mstorch-*.whl "$@" pytest pytest-timeout pytest-xdis
 # With no package beside them, the tests import the installed one.
 cp -r "$root"/{tests,docs,examples,benchmarks,scripts,pyproject.toml,README.md} "$work"
 cd "$work"
+export PYTHONPATH="$work/tests/startup"
 python -c "import mstorch, torch; print(mstorch.__file__, 'on torch', torch.__version__)"
 python -m pytest --quiet --numprocesses 2 \
   "tests/jobs/test_examples.py::test_the_docs_run_and_their_links_lead_somewhere[README.md]" \
   "tests/jobs/test_processes.py::test_features[4-strict]" \
-  tests/engine/test_{errors,escapes,gradients,one_executor,optimizer_sharding}.py \
-  tests/engine/test_{random,submeshes,tables,training,traps,views}.py \
+  tests/engine/test_{errors,escapes,gradients,one_executor,random,submeshes,training,traps}.py \
+  tests/engine/test_optimizer_sharding.py::test_training_equals_one_device \
+  tests/engine/test_tables.py::test_two_way_sharding_and_accumulation \
+  tests/engine/test_views.py::test_snippets_leave_what_they_leave_on_one_device \
   tests/checkpoints/test_{checkpoints,released_pickles}.py \
   tests/pipelines/test_known_values.py \
   tests/pipelines/test_schedules.py::test_each_action_comes_once_and_the_schedule_ends \

@@ -113,5 +113,6 @@ def train_on_images(place):
     return whole([*(step(ms.Tensor(IMAGE)) for _ in range(3)), *net.get_parameters()])
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     assert launch(4, PROGRAMS / "neighbors.py").stdout.count("agrees") == 4

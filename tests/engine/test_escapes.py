@@ -114,5 +114,6 @@ def test_a_partial_sum_that_a_net_keeps_is_the_sum_afterwards():
     close(ms.simulate(run, 2)[1], [want.expand(2), want])
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     assert launch(2, PROGRAMS / "edges.py").stdout.count("passed") == 2

@@ -34,11 +34,8 @@ def test_a_llama_step_s_kernels_syncs_and_bytes():
     assert launch(3, PROGRAMS / "counted_llama.py").stdout.count("passed") == 3
 
 
-@pytest.mark.parametrize(
-    "program", ["experts_in_processes.py", "long_sequences.py", "pipelines_in_processes.py"]
-)
-def test_kinds_of_parallelism(program):
+def test_kinds_of_parallelism():
     if torch.cuda.device_count() < 4:
         pytest.skip("NCCL needs 4 GPUs")
     env = {"MSTORCH_SHARED_MEMORY": "0"}
-    assert launch(4, PROGRAMS / program, env=env).stdout.count("passed") == 4
+    assert launch(4, PROGRAMS / "kinds_of_parallelism.py", env=env).stdout.count("passed") == 12

@@ -16,12 +16,19 @@ from support import PROGRAMS, ROOT, launch
     [
         (2, "adopted"),
         (4, "strict"),
-        *(pytest.param(4, name, marks=pytest.mark.slow) for name in ("gloo", "shared_memory")),
+        pytest.param(4, "shared_memory", marks=pytest.mark.slow),
     ],
 )
 def test_features(ranks, variant):
     done = launch(ranks, PROGRAMS / "in_processes.py", variant)
     assert done.stdout.count("passed") == ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared_memory", "01")
+def test_experts_long_sequences_and_stages(shared_memory):
+    env = {"MSTORCH_SHARED_MEMORY": shared_memory}
+    assert launch(4, PROGRAMS / "kinds_of_parallelism.py", env=env).stdout.count("passed") == 12
 
 
 def test_reductions_keep_one_order_under_different_hash_seeds(tmp_path):

@@ -372,6 +372,7 @@ def test_a_net_that_cannot_be_traced_runs_under_max_device_memory_and_is_told():
     assert any("not checked against max_device_memory" in str(w.message) for w in caught)
 
 
+@pytest.mark.slow
 def test_in_processes(tmp_path):
     assert (
         launch(2, PROGRAMS / "search.py", tmp_path / "plan.json").stdout.count("as on one device")

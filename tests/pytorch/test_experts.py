@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 import mstorch as ms
 from mstorch.communication import get_rank
 from mstorch.parallel import data_shard
-from support import PROGRAMS, close, launch, whole
+from support import close, whole
 
 from .expert_nets import DENSE, ROUTED, Dense, Grouped, Listed, Looped, mixture, training, unrouted
 from .small_net import batch, held_bytes, on_ranks, trained
@@ -289,10 +289,3 @@ def test_refusals():
         return get_rank()
 
     assert ms.simulate(program, 2) == [0, 1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("shared_memory", "01")
-def test_in_real_processes(shared_memory):
-    env = {"MSTORCH_SHARED_MEMORY": shared_memory}
-    assert launch(2, PROGRAMS / "experts_in_processes.py", env=env).stdout.count("passed") == 2

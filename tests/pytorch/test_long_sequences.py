@@ -16,7 +16,7 @@ from mstorch.parallel import data_shard
 from pytorch.small_net import WORDS, batch, loss_of, on_ranks, trained
 from pytorch.test_parallelize import gradients
 from pytorch.tiny_models import gpt2, llama, mixtral
-from support import PROGRAMS, close, launch, normal, whole
+from support import close, normal, whole
 
 pytestmark = pytest.mark.filterwarnings("error:.*sharded nothing by cp_size")
 
@@ -363,10 +363,3 @@ def test_explain_and_verify_need_no_ranks():
     assert ms.verify(net, ids)
     assert {c.kind for c in plans[1].collectives} == {"all_to_all"}
     assert plans[1].flops_per_rank < 0.28 * plans[0].flops_per_rank
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("shared_memory", "01")
-def test_in_real_processes(shared_memory):
-    env = {"MSTORCH_SHARED_MEMORY": shared_memory}
-    assert launch(4, PROGRAMS / "long_sequences.py", env=env).stdout.count("passed") == 4

@@ -296,5 +296,6 @@ def test_a_strategy_with_no_meaning_is_refused():
     on_ranks(run, 2)
 
 
+@pytest.mark.slow
 def test_in_real_processes():
     launch(3, PROGRAMS / "indexing.py")

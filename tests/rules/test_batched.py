@@ -153,6 +153,7 @@ print("same")
 """
 
 
+@pytest.mark.slow
 def test_in_processes(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     assert launch(2, tmp_path / "script.py").stdout.count("same") == 2

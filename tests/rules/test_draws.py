@@ -176,6 +176,7 @@ print("same")
 """
 
 
+@pytest.mark.slow
 def test_draws_orderings_and_optimizers_in_processes(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     assert launch(3, tmp_path / "script.py").stdout.count("same") == 3

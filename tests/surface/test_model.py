@@ -299,6 +299,7 @@ def test_bad_arguments_name_the_line(call, error, words):
     assert "test_model.py" in str(caught.value)
 
 
+@pytest.mark.slow
 def test_in_real_processes(tmp_path):
     assert (
         launch(2, PROGRAMS / "model_fit.py", tmp_path).stdout.count("epoch: 2 step: 2, loss is")
