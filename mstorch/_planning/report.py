@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,11 @@ class Stored(NamedTuple):
     layout: Layout
     itemsize: int
     is_state: bool  # an optimizer's
+
+
+def parameter_bytes(parameters: Sequence[Stored], rank: int) -> int:
+    """That a rank holds, without the optimizer's state."""
+    return sum(prod(p.layout.local_shape(rank)) * p.itemsize for p in parameters if not p.is_state)
 
 
 def amount(value: float, unit: str = "B", base: int = 1024) -> str:

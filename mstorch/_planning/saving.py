@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import prod
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from .._runtime.state import Rank
 from .._runtime.tensor import held_layout, is_optimizer_state, meta
 from .._sharding.layout import Layout
 from . import group_file, strategy_file
-from .report import Plan, Stored
+from .report import Plan, Stored, parameter_bytes
 from .strategy_file import Operator, Strategies
 
 Tensors = Mapping[str, torch.Tensor]  # by their paths in the net
@@ -34,11 +33,7 @@ def note_parameters(plan: Plan, rank: Rank, tensors: Tensors) -> None:
         Stored(name, layout, tensor.element_size(), is_optimizer_state(tensor))
         for name, tensor, layout in parameter_layouts(rank, tensors)
     ]
-    plan.parameter_bytes_per_rank = sum(
-        prod(layout.local_shape(rank.index)) * itemsize
-        for _, layout, itemsize, is_state in plan.parameters
-        if not is_state
-    )
+    plan.parameter_bytes_per_rank = parameter_bytes(plan.parameters, rank.index)
 
 
 def save_plan(rank: Rank, net: object, plan: Plan) -> None:

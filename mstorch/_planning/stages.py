@@ -9,6 +9,7 @@ from .._runtime.step import Reachable
 from .costs import Machine, Prices
 from .dry_run import DryRun
 from .graph import GraphObserver
+from .report import parameter_bytes
 
 
 def _price(run: DryRun[GraphObserver], stage: int, machine: Machine, states: float) -> None:
@@ -36,11 +37,6 @@ def price_stages(run: DryRun[GraphObserver], machine: Machine, states: float) ->
     for stage, own in enumerate(plan.stages):
         _price(run, stage, machine, states)
         own.parameters = [p for p in plan.parameters if prod(p.layout.local_shape(own.rank))]
-        sizes = (
-            prod(p.layout.local_shape(own.rank)) * p.itemsize
-            for p in own.parameters
-            if not p.is_state
-        )
-        own.parameter_bytes_per_rank = sum(sizes)
+        own.parameter_bytes_per_rank = parameter_bytes(own.parameters, own.rank)
     plan.memory_per_rank = next(own for own in plan.stages if own.rank == plan.rank).memory_per_rank
     plan.seconds = max(own.seconds for own in plan.stages) / (1 - plan.bubble)

@@ -69,4 +69,4 @@ def recompute(
     **kwargs: Any,
 ) -> T:
     """`block(*args, **kwargs)`, which runs again in backward instead of keeping activations."""
-    return recomputed(block if isinstance(block, torch.nn.Module) else None, block, args, kwargs)
+    return recomputed(block if isinstance(block, torch.nn.Module) else None, block, *args, **kwargs)

@@ -112,7 +112,7 @@ class Cell(torch.nn.Module):
         if self._sharded:
             run = partial(self._sharded.call, run)
         if self._recomputes:
-            run = partial(_recomputed, self, run)
+            run = partial(recomputed, self, run)
         is_whole = self._has_bprop or self._recomputes  # Such a cell cannot be taken apart.
         if self._stage is not None or (is_whole and local.rank.router):
             return on_its_stage(self, run, args, kwargs)
@@ -435,10 +435,6 @@ class Cell(torch.nn.Module):
 
 
 _HOLE = torch.empty(0)
-
-
-def _recomputed(cell: Cell, run: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return recomputed(cell, run, args, kwargs)
 
 
 def _is_value(value: Any) -> bool:

@@ -148,11 +148,14 @@ class Planned(Forward):
         form = form_in_use(current(), weight, self.storage.compute_dtype)
         return form != (weight.device, weight.dtype)
 
+    def shard_at_first_call(self, rank: Rank) -> None:
+        if rank.step and rank.step.first and (rank.world > 1 or self.storage):
+            self.shard(rank)
+
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         rank, drops = current(), self.drops_weights
         with no_dispatch():
-            if rank.step and rank.step.first and (rank.world > 1 or self.storage):
-                self.shard(rank)
+            self.shard_at_first_call(rank)
             args, kwargs = self.among_replicas(rank, (args, kwargs))
         if drops and rank.step:
             rank.step.drops_weights = True

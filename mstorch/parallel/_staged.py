@@ -97,8 +97,7 @@ class Staged(Planned):
         if rank.is_stage:
             return self.compute(module, forward, args, kwargs)
         with no_dispatch():
-            if rank.step and rank.step.first and (rank.world > 1 or self.storage):
-                self.shard(rank)
+            self.shard_at_first_call(rank)
         return self._in_parts(module, forward, *self.entering(args, kwargs))
 
     def _in_parts(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:

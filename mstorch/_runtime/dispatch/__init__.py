@@ -22,7 +22,6 @@ from .inplace import (
     reshape_in_place,
     run,
 )
-from .inplace import run as run_operator
 from .local_context import LocalContext, require
 from .op_info import Access, name_of_function, op_info
 from .op_plan import OpPlan, arrangement, name_of

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from ..base import Args, Function, Kwargs, ParallelError, no_dispatch, tensors_in, user_line
 from ..base.torch_private import autocast_enabled, in_checkpoint
 from ..data_parallel import past_checkpoint
-from ..dispatch import run_operator
+from ..dispatch import run as run_operator
 from ..step import recomputed
 from ..tensor import lineage, meta, tag
 from .descriptions import Description, key_of
@@ -106,7 +106,7 @@ class Walk:
         if region.stages - {stage} or (stage is None and not is_needed):
             return run(*args, **kwargs)
         if (self.recomputes or in_checkpoint()) and torch.is_grad_enabled():
-            run = partial(_recomputed, module if any(self.recomputes) else None, run)
+            run = partial(recomputed, module if any(self.recomputes) else None, run)
         call = Call(region.number, run, args, kwargs, region.modules, region.members, region.number)
         return self._unit(call, stage)
 
@@ -334,10 +334,6 @@ def require_constant(tensor: Tensor) -> None:
             f"The tensor used at {user_line()} needs a gradient, but is on no pipeline stage. Pass "
             "it to the pipeline as an input, make it a Parameter, or detach it."
         )
-
-
-def _recomputed(module: Module | None, run: Function, /, *args: object, **kwargs: object) -> object:
-    return recomputed(module, run, args, kwargs)
 
 
 def _autocast_type(stages: Stages) -> torch.dtype:

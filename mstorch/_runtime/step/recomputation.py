@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..base import Args, Kwargs, no_dispatch
+from ..base import no_dispatch
 from ..dispatch import resolved
 from ..state import Rank, current
 from ..tensor import global_shape, held_layout, layout_of, raw_data, tag
@@ -21,7 +21,7 @@ _LARGEST_STATISTIC = 2**16  # elements; a larger tensor without a gradient is a 
 
 
 def recomputed(
-    module: torch.nn.Module | None, fn: Callable[..., T], args: Args, kwargs: Kwargs
+    module: torch.nn.Module | None, fn: Callable[..., T], /, *args: object, **kwargs: object
 ) -> T:
     """`fn(*args, **kwargs)`. Its second run draws the same masks and leaves no trace.
 
