@@ -1,11 +1,13 @@
 """Seeded programs whose modules are on random stages, with random operators between them."""
 
 import random
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from mstorch._runtime.data_parallel.prefetch import Prefetcher
 from pipelines.nets import PLAN, SCHEDULES, Net, batch, check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(one stage at work|without work|follows the)")
@@ -62,3 +64,19 @@ def check_seed(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_program_gives_the_numbers_of_one_device(seed):
     check_seed(seed)
+
+
+def test_no_gathered_weight_is_filed_under_the_id_of_a_freed_loan(monkeypatch):
+    """A new loan with that id would take old values, or skip a gather that its peers wait in."""
+    get, asked, alive = Prefetcher.get, {}, []
+
+    def watched(self, request, *args, **kwargs):
+        gathered = get(self, request, *args, **kwargs)
+        asked[request.key] = weakref.ref(request.weight)
+        alive.extend(asked[key]() is not None for key in self.ready)
+        return gathered
+
+    monkeypatch.setattr(Prefetcher, "get", watched)
+    check_seed(6)  # Fully sharded, with weights that a later stage borrows.
+    assert alive
+    assert all(alive)

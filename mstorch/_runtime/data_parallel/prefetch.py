@@ -89,6 +89,8 @@ class Prefetcher:
     def __init__(self) -> None:
         self.rank = current()
         self.schedule: Schedule | None = None  # as this pass finds it
+        # It keeps its weights alive, since keys have their ids and a pipeline's loans come and go.
+        self.followed = Schedule()
         self.ahead: deque[Requests] = deque()
         self.flying: deque[tuple[Requests, Wait[list[Tensor]]]] = deque()
         self.ready: dict[object, Tensor] = {}
@@ -116,7 +118,7 @@ class Prefetcher:
         if self.schedule is None:
             assert isinstance(request.weight, ShardedTensor) and self.rank.step
             orders, backward = request.weight._state.caches[_Orders], self.rank.step.backward
-            known = orders.get(backward, Schedule())
+            self.followed = known = orders.get(backward, self.followed)
             self.schedule = orders[backward] = Schedule(request.config)
             self.ahead.extend(b for b in known.buckets if all(map(self._is_current, b)))
         self._report(self.schedule.add(request), request)
