@@ -24,6 +24,7 @@ class StepContext:
     place: int = 0  # what its messages say of it: its inputs' digest, or its losses' lineage
     sens: object = None  # what the running gradient function will seed its backward with
     owner: object = None  # of its root call, while that runs
+    arguments: object = None  # likewise
     written: WeakSet[UntypedStorage] | None = None  # where a pipeline wants to know of writes
     # For the id of a tensor, its redistributed copies: several consumers share one collective.
     copies: dict[int, tuple[ref[Tensor], dict[object, Tensor]]] = field(default_factory=dict)

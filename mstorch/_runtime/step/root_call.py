@@ -103,7 +103,7 @@ def scope(rank: Rank, step: StepContext) -> Iterator[None]:
         rank.step, rank.pinned = outer
         if rank.step is None:
             generator.end_steps(rank)
-        step.owner = None
+        step.owner = step.arguments = None
         step.copies.clear()
         step.parts.clear()  # Autograd's nodes outlive the step, and must not keep its tensors.
 
@@ -141,7 +141,8 @@ def _is_inner(rank: Rank, owner: object) -> bool:
 def _new_step(rank: Rank, call: RootCall, first: bool = False) -> StepContext:
     is_module = isinstance(call.owner, torch.nn.Module)
     in_cell = is_module and getattr(call.fn, "__self__", call.fn) is call.owner
-    return StepContext(rank.config, first, in_cell=in_cell, owner=call.owner)
+    arguments = call.args, call.kwargs
+    return StepContext(rank.config, first, in_cell=in_cell, owner=call.owner, arguments=arguments)
 
 
 def _run_local(rank: Rank, call: RootCall) -> object:
