@@ -259,10 +259,12 @@ def test_auto_meets_a_limit_on_a_padded_batch():
         assert loss == pytest.approx(want, rel=1e-5) and held < 0.75 * weights
 
 
+@pytest.mark.parametrize("chunk", [None, 6])  # With chunks, it is allocated before the first call.
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_static_cache_is_sharded_by_head(mode):
+def test_the_static_cache_is_sharded_by_head(mode, chunk):
     model, how = llama(layers=1).eval(), {"max_new_tokens": 3, "return_dict_in_generate": True}
     static = {"cache_implementation": "static", "disable_compile": True}
+    static["prefill_chunk_size"] = chunk
 
     def run():
         net = ms.parallelize(copy.deepcopy(model), model.tp_plan, 2)
@@ -275,6 +277,29 @@ def test_the_static_cache_is_sharded_by_head(mode):
 
     want = model.generate(IDS, attention_mask=MASK, **how).sequences.tolist()
     assert ms.simulate(run, 4) == [want] * 4
+
+
+def test_a_preallocated_cache_adds_no_collective():
+    model = llama(layers=2).eval()
+    from transformers import StaticCache
+
+    def decoded(net):
+        cache = StaticCache(model.config, 8)
+        cache.early_initialization(len(IDS), 2, 4, torch.float32, IDS.device)
+        with torch.no_grad():
+            planned = ms.explain(net, IDS[:, :5], past_key_values=cache) if net is not model else 0
+            net(IDS[:, :5], past_key_values=cache)
+            with ms.record() as plan:
+                logits = net(IDS[:, 5:], past_key_values=cache).logits
+        return whole([logits, cache.layers[1].values]), plan, planned
+
+    def run():
+        values, *plans = decoded(ms.parallelize(copy.deepcopy(model), model.tp_plan))
+        # Two for each layer, and one each for the embedding and the head.
+        assert [len(plan.collectives) for plan in plans] == [6, 6]
+        return values
+
+    close(ms.simulate(run, 2)[0], decoded(model)[0])
 
 
 def test_a_new_tensor_with_a_view_is_not_sharded_by_a_write():
