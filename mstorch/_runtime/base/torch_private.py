@@ -48,6 +48,9 @@ check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
 # The public test takes one device type, and refuses meta.
 autocast_enabled = torch._C._is_any_autocast_enabled
 
+# torch.profiler has no public test for whether it is running.
+is_profiling = torch.autograd._profiler_enabled
+
 # Checks a condition on a GPU without waiting for it.
 assert_async = torch._assert_async
 
@@ -388,10 +391,22 @@ def named_group(name: str, ranks: list[int], timeout: timedelta) -> dist.Process
 
 
 def unregistered_gloo(name: str, rank: int, world: int, timeout: timedelta) -> dist.ProcessGroup:
-    """A gloo group that `destroy_process_group` leaves alone. torch does not offer its store."""
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    """A gloo group that `destroy_process_group` leaves alone."""
     gloo: Any = dist.ProcessGroupGloo
-    return gloo(store, rank, world, timeout)
+    return gloo(job_store(name), rank, world, timeout)
+
+
+def job_store(name: str) -> dist.Store:
+    """A part of the process group's store, which torch does not offer."""
+    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+
+
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """Unlike `record_function`, it is no operator that a mode would see."""
+    if not is_profiling():  # A range that began before the profiler could not end under it.
+        return nullcontext()
+    # The trace's writer leaves quotes unescaped.
+    return _C._profiler._RecordFunctionFast(name.replace('"', "'"))
 
 
 def loopback_gloo(store: dist.Store, rank: int, world: int) -> dist.ProcessGroup:

@@ -2,7 +2,8 @@
 
 from .agreement import agree, check_messages
 from .background import background_gather
-from .cause import Cause, CollectiveEvent, Observer
+from .board import Board
+from .cause import Cause, CollectiveEvent, Observer, observing_side_messages
 from .debug import DebugTransport
 from .gloo import GlooTransport
 from .groups import torch_limit

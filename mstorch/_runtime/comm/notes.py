@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..base import no_dispatch
+from .cause import side_cause
 from .transport import SIDE, Group, Request, Transport, Wait
 
 Notes = list[list[int]]  # one for each member
@@ -16,7 +17,7 @@ def post_note(transport: Transport, note: Sequence[int], group: Group) -> Wait[N
         own = torch.tensor(note, dtype=torch.int64, device="cpu")
         notes = own.new_empty(len(group), len(note))
         request = Request("all_gather", group, [own] * len(group), notes.unbind(), SIDE)
-        arrived = transport.run(request, None)
+        arrived = transport.run(request, side_cause("compares a few numbers"))
 
     def wait() -> Notes:
         with no_dispatch():

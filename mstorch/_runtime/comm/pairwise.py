@@ -4,7 +4,7 @@ import pickle
 import zlib
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..base import Function, accumulator, no_dispatch, user_line
 from .agreement import other_claims
+from .cause import side_cause
 from .transport import SIDE, VALUES, Group, Pieces, Request, T, Transport, Wait
 
 Messages = list[tuple[int, Tensor]]
@@ -124,7 +125,11 @@ class PairwiseTransport(Transport):
     def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         if len(group := group or self.everyone) > 1:
             self.refuse_worker()
-        answers = self._gather_objects((why, value), group)
+        gather = partial(self._gather_objects, (why, value), group)
+        if len(group) > 1 and (cause := side_cause(why)):
+            answers = self.event(cause, "all_gather_object", group, SIDE).timed(gather)
+        else:
+            answers = gather()
         if any(theirs != why for theirs, _ in answers):
             lines = self._gather_objects(user_line(), group)
             raise other_claims(group, [theirs for theirs, _ in answers], lines)

@@ -133,12 +133,24 @@ class Transport(ABC):
             self.refuse_worker()
         if cause is None or len(group) == 1:
             return self.start(request)
-        event, own = CollectiveEvent(cause, kind, len(group)), group.index(self.rank)
+        event = self.event(cause, kind, group, request.channel, receives)
+        own = group.index(self.rank)
         if kind == "all_reduce":
             event.add(all_reduce_sent(sends[0].numel(), len(group), own) * sends[0].itemsize)
         else:
             event.add(sum(x.numel() * x.itemsize for i, x in enumerate(sends) if i != own))
-        return partial(event.timed, event.timed(partial(self.start, request)))
+        return partial(event.timed, event.timed(partial(self.start, request), "start"))
+
+    def event(
+        self, cause: Cause, kind: str, group: Group, channel: int, receives: Pieces = ()
+    ) -> CollectiveEvent:
+        members = tuple(self.global_ranks[peer] for peer in group)
+        senders = tuple(
+            members[i]
+            for i, peer in enumerate(group)
+            if peer != self.rank and (not receives or receives[i].numel())
+        )
+        return CollectiveEvent(cause, kind, len(group), members, channel, senders)
 
     def _run_as(self, dtype: torch.dtype, request: Request, cause: Cause | None) -> Wait[Tensor]:
         pieces, narrow = request.sends, request.sends[0].dtype
@@ -204,6 +216,12 @@ class SubTransport(Transport):
 
 class DryRunTransport(Transport):
     """Sends nothing and answers with shapes, as if every rank were like this one."""
+
+    def event(
+        self, cause: Cause, kind: str, group: Group, channel: int, receives: Pieces = ()
+    ) -> CollectiveEvent:
+        """Its groups may be huge, and nobody waits in them."""
+        return CollectiveEvent(cause, kind, len(group))
 
     def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         return [value] * len(group or self.everyone)

@@ -6,5 +6,5 @@ from .marks import make_unit
 from .passes import Inputs
 from .results import Joining, joined_parts
 from .schedules import SCHEDULES, Schedule
-from .stages import StageRuns
+from .stages import PassEvent, StageRuns
 from .weights import STAGE, Loans, members_of

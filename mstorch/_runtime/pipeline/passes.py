@@ -77,7 +77,7 @@ class Passes:
         while todo:
             known = self._rehearsed(todo) if is_real and self._may_interleave() else []
             if not known:
-                self._walk(todo[0], None)
+                self._forward(todo[0], None)
             self.seeds = choose(todo[0]) if todo is self.parts else self.seeds
             is_free = is_real and not known and self.habits.chunks <= count
             group = known or (todo if is_free else todo[:1])
@@ -132,11 +132,12 @@ class Passes:
         for action, following in zip_longest(row, row[1:]):
             timing.before(action, following)
             if action.kind != FORWARD:
-                self._backward(parts[action.part], action, schedule.postpones)
+                with stages.in_pass(action.kind, parts[action.part].index):
+                    self._backward(parts[action.part], action, schedule.postpones)
             elif is_free:
                 timing.expect(self._forward_freely(parts, action.part))
             else:
-                self._walk(parts[action.part], action.chunk)
+                self._forward(parts[action.part], action.chunk)
             timing.after(action)
         self.mailbox.release()
         if after:
@@ -145,7 +146,7 @@ class Passes:
     def _forward_freely(self, parts: Sequence[Part], number: int) -> list[Message]:
         """Returns the messages to expect: its gradients, and what the next part sent last time."""
         if number:
-            self._walk(parts[number], None)
+            self._forward(parts[number], None)
         if self.habits.chunks > self.stages.count:
             raise ParallelError(
                 f"In the call at {user_line()}, a micro-batch returns to an earlier pipeline "
@@ -157,6 +158,10 @@ class Passes:
                 part.crossings.predicted = self.habits.edges.get(key_of(part.inputs), [])
                 due += messages_of(FORWARD, number + 1, part.crossings.predicted)
         return due
+
+    def _forward(self, part: Part, only: int | None) -> None:
+        with self.stages.in_pass(FORWARD, part.index):
+            self._walk(part, only)
 
     def _walk(self, part: Part, only: int | None) -> None:
         rank, forward, walk = (

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..base import ParallelError, packing, user_line
-from ..base.torch_private import without_function_modes
+from ..base import ParallelError, clock, packing, user_line
+from ..base.torch_private import profiler_range, without_function_modes
 from ..comm import DryRunTransport
 from ..dispatch import Intercept, resolve
 from ..redistribute import redistribution
@@ -31,6 +31,15 @@ class StageRuns(NamedTuple):
     stages: Sequence[int]
     total: int
     rank: Rank
+
+
+class PassEvent(NamedTuple):
+    """An event: a stage has run one action of its schedule."""
+
+    stage: int
+    kind: str
+    part: int
+    began: float  # by `clock`
 
 
 class Stages:
@@ -62,6 +71,14 @@ class Stages:
         if self.world.is_dry_run:
             running = range(self.count) if chunk is None else [chunk % self.count]
             self.rank.notify(StageRuns(running, self.count, self.rank))
+
+    @contextmanager
+    def in_pass(self, kind: str, part: int) -> Iterator[None]:
+        began = clock() if self.rank.observers else None
+        with profiler_range(f"mstorch: pass {kind}{part} of stage {self.index}"):
+            yield
+        if began is not None:
+            self.rank.notify(PassEvent(self.index, kind, part, began))
 
     @contextmanager
     def entered(self, like: StepContext) -> Iterator[StepContext]:

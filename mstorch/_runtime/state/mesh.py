@@ -6,7 +6,7 @@ import torch
 
 from ..._sharding.layout import Axes, members
 from ..base import ParallelError, user_line
-from ..comm import MAIN, Group, SoloTransport, SubTransport, Transport
+from ..comm import MAIN, Board, Group, SoloTransport, SubTransport, Transport
 
 
 class Mesh:
@@ -17,6 +17,7 @@ class Mesh:
         self.process_group: torch.distributed.ProcessGroup | None = None  # torch's world
         self.device = torch.device("cpu")
         self.job = ""  # a random name that its ranks share
+        self.board: Board | None = None  # of the whole job
         self.updates = 0  # of sharded parameters, which its ranks make together
         self.connect(transport or SoloTransport())
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ... import _launchers
 from .. import comm
 from ..base import ParallelError, user_line
+from ..base.torch_private import job_store
 from . import devices
 from .rank import Rank
 
@@ -144,6 +145,7 @@ def _connect(rank: Rank, on_nccl: bool, limit: float, check: bool) -> None:
     addresses, passwords, seeds, in_memory, checks = zip(*side.all_gather_object(own))
     watchdog.start(addresses, passwords[0], rank.device)
     rank.mesh.job, rank.mesh.updates = hashlib.sha256(passwords[0]).hexdigest()[:12], 0
+    rank.mesh.board = comm.Board(job_store(f"mstorch/{rank.mesh.job}"))
     transport: comm.Transport = comm.NcclTransport(side) if on_nccl else side
     if any(in_memory) and side.world > 1 and not on_nccl:
         try:
@@ -161,7 +163,7 @@ def _disconnect(rank: Rank, status: comm.Status | None = None) -> None:
     if rank.transport.watchdog:
         rank.transport.watchdog.close(status)
     rank.transport.close()
-    rank.mesh.process_group = None
+    rank.mesh.process_group = rank.mesh.board = None
     rank.connect(comm.SoloTransport())
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ..base import Function, Kwargs, user_line
-from ..base.torch_private import in_backward
+from ..base.torch_private import in_backward, is_profiling
 from ..comm import Cause, DryRunTransport, Group, Observer, Transport
 from .caches import BoundedCache, ByClass, Shared
 from .config import Config
@@ -104,7 +104,7 @@ class Rank(threading.local):
 
     def cause(self, why: str, origin: Cause | None = None, backward: bool = False) -> Cause | None:
         """The cause of a collective that starts now, for the line of `origin` if there is one."""
-        if not self.observers and origin is None:
+        if not self.observers and origin is None and not is_profiling():
             return None
         backward = backward or in_backward() or bool(self.step and self.step.backward)
         if origin is None:

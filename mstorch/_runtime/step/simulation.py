@@ -4,12 +4,13 @@ import threading
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
 
 from ..base import ParallelError, user_line
-from ..comm import DebugTransport, Scheduler, Stopped, simulated_transports
+from ..comm import Board, DebugTransport, Scheduler, Stopped, simulated_transports
 from ..dispatch import tripwire
 from ..state import Rank, acting_as, current, new_rank, process_group
 
@@ -22,9 +23,10 @@ def _ranks(kind: str, world: int, scheduler: Scheduler) -> list[Rank]:
     if checked or isinstance(parent.transport, DebugTransport):
         links = list(map(DebugTransport, links))
     ranks = [new_rank(link, parent.config.options, parent.context.settings) for link in links]
-    job = uuid.uuid4().hex[:12]
+    job, store = uuid.uuid4().hex[:12], torch.distributed.HashStore()
     for rank in ranks:
         rank.mesh.job = job
+        rank.mesh.board = Board(store, partial(scheduler.pause, rank.index, lambda: True))
     return ranks
 
 
