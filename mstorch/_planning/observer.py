@@ -62,7 +62,7 @@ class PlanWriter:
         if isinstance(event, StageRuns):
             self._switch(event)
         elif isinstance(event, Scheduled):
-            self.schedule = event.schedule
+            self.schedule, self.plan._stage_count = event.schedule, len(event.schedule.table)
             self.plan.schedule, self.plan.bubble = event.schedule.name, event.schedule.bubble
         else:
             for writer in self.running or [self]:

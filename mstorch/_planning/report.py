@@ -13,6 +13,7 @@ from .._released import rename
 from .._runtime.dispatch import OpKey
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Layout
+from .tracks import Recording
 
 
 @dataclass
@@ -81,6 +82,8 @@ class Plan:
     schedule: str = ""
     bubble: float = 0.0
     stages: Sequence[Plan] = ()
+    _stage_count: int = field(default=1, init=False, compare=False)
+    _recording: Recording | None = field(default=None, init=False, compare=False)
 
     @property
     def ops(self) -> list[Op]:
@@ -124,7 +127,11 @@ class Plan:
         return lines + [f"Schedule {self.schedule}: bubble {self.bubble:.0%}"] * bool(self.schedule)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page that shows the plan. It is also written to `path`, if given."""
+        """One self-contained page that shows the plan. It is also written to `path`, if given.
+
+        After `record`, it has the measured times, and a timeline of every rank that has run the
+        same `with` statement. One rank may call it alone.
+        """
         from .page import render
 
         text = render(self)

@@ -9,6 +9,7 @@ MODULES = {
     "comm": "collectives comm_functions neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
     "pipelines": "cells known_values schedules",
+    "planning": "timeline",
     "pytorch": """custom_functions experts fully_sharded local_batches long_sequences mixtral
         model_changes parallelize state_that_leaves transformers""",
     "rules": "draws flash_attention special_values",

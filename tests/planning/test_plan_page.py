@@ -1,5 +1,6 @@
 """A plan as a web page, and strict plans."""
 
+import random
 from html.parser import HTMLParser
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 
 import mstorch as ms
 from mstorch import nn, ops
+from mstorch._planning.folding import folded
+from mstorch._planning.report import Collective, Op, Plan
+from pipelines.nets import PLAN, Net, batch
 from support import Fn, cut, normal, on_ranks
 
 EVIL = "<script>alert('&')</script>"
@@ -79,6 +83,57 @@ def test_a_page_for_many_devices_stays_small():
     net = Fn(lambda self, x: cut(x, 16, 32).exp())
     text = ms.explain(net, torch.empty(64, 64)).to_html()
     assert len(text) < 30_000 and "(first blocks)" in text
+
+
+def test_repeated_layers_fold_with_their_collectives():
+    def page(depth):
+        ms.set_auto_parallel_context(device_num=2)
+        with torch.device("meta"):
+            net = ms.parallelize(Net(depth=depth), PLAN)
+        return ms.explain(net, *batch()).to_html()
+
+    short, long = Parsed(page(3)), Parsed(page(32))
+    assert len(long.tags) == len(short.tags)
+    assert sum("32 \N{MULTIPLICATION SIGN} " in row for row in long.sections["Steps"]) == 1
+    assert sum("all_reduce" in row for row in long.sections["Steps"]) == 1
+    assert sum("and 31 more like it" in row for row in long.sections["Parameters"]) == 4
+
+
+def unfolded(parts):
+    for part in parts:
+        if isinstance(part, int):
+            yield part
+        else:
+            yield from [*unfolded(part.body)] * part.times
+
+
+def test_folding_loses_no_item():
+    rng = random.Random(0)
+
+    def sequence(depth):
+        if not depth:
+            return [rng.randrange(4)]
+        return [x for _ in range(3) for x in sequence(depth - 1) * rng.choice((1, 1, 2, 5))]
+
+    for items in (sequence(3) for _ in range(50)):
+        assert [items[i] for i in unfolded(folded(items))] == items
+    assert folded("xabcabcabcy") == [0, (1, 3, 3, [1, 2, 3]), 10]
+
+
+def test_steps_that_never_repeat_are_cut_off_and_counted():
+    steps = [Op("add", f"f.py:{line}", (), ()) for line in range(1200)]
+    steps += [Op("mul", "f.py:1", (), ()), Collective("send", "forward", 4, "f.py:1", 2)] * 10
+    assert "220 more steps follow" in Plan(2, 0, steps).to_html()
+
+
+def test_a_pipeline_shows_its_stages_and_where_weights_are():
+    ms.set_auto_parallel_context(device_num=4)
+    net = ms.parallelize(Net(), PLAN, pp_size=2, micro_batches=4)
+    page = Parsed(ms.explain(net, *batch()).to_html()).sections
+    assert "20% of their time" in page["Pipeline"][0] and len(page["Pipeline"]) == 4
+    assert any(
+        "blocks.2.up.weight" in r and "[12/2, 6] on stage 1" in r for r in page["Parameters"]
+    )
 
 
 def test_strict_refuses_only_what_would_gather():

@@ -3,13 +3,14 @@
 import copy
 import os
 import sys
+import time
 
 import torch
 
 import mstorch as ms
 from mstorch._runtime.comm import DebugTransport, NcclTransport, SharedMemoryTransport
 from mstorch._runtime.state import current
-from mstorch.communication import init
+from mstorch.communication import get_rank, init
 from pipelines import test_forwards
 from pipelines.nets import PLAN, Net, batch, in_parts, trained
 from support import close
@@ -47,11 +48,25 @@ def train_all(cases):
         assert set(net.state_dict()) == set(model.state_dict())
 
 
+def record_a_straggler():
+    """Only rank 0 writes the page, while the others go on into a collective."""
+    net = ms.parallelize(copy.deepcopy(TIED), PLAN, pp_size=2, micro_batches=2)
+    with ms.record() as plan:
+        time.sleep(0.5 * (get_rank() == 3))
+        net(*batch()).backward()
+        time.sleep(0.2 * (get_rank() == 2))
+    if get_rank() == 0:
+        page = plan.to_html()
+        assert all(f"rank {rank}, stage {rank // 2}" in page for rank in range(4))
+        assert "rank 1 waits for rank 3" in page and page.count(">forward of micro-batch") == 8
+
+
 copies = [copy.deepcopy(model) for model, *_ in CASES]
 cases = [(*case, trained(in_parts(net, 4), net, BATCHES)) for case, net in zip(CASES, copies)]
 init()
 in_memory = os.environ["MSTORCH_SHARED_MEMORY"] == "1"
 assert isinstance(current().transport, SharedMemoryTransport) == in_memory
+record_a_straggler()
 train_all(cases)
 if not (in_memory or isinstance(network := current().transport, NcclTransport)):
     for transport in (NcclTransport(network, "cpu"), DebugTransport(network)):
