@@ -1,5 +1,16 @@
 """MindSpore's per-operator parallelism for PyTorch.
 
+| To | Start at |
+| --- | --- |
+| Shard a torch Module | `parallelize`, `local_map`, `full_state_dict` |
+| Load and train a Hugging Face model | `mstorch.hf` |
+| Shard a MindSpore net | `set_auto_parallel_context`, `shard`, `Layout`, `AutoParallel` |
+| Build and train one | `mstorch.nn`, `mstorch.ops`, `mstorch.dataset`, `Model` |
+| Connect the ranks | `mstorch.communication` |
+| Plan and test without a cluster | `explain`, `verify`, `simulate` |
+| See where the time goes | `record` |
+| Save and resume | `mstorch.checkpoint` |
+
 The public names are those in a module's `__all__`, where its path has no leading underscore.
 Everything else may change in any release.
 """

@@ -283,7 +283,39 @@ def with_options(caller: str, before: Mapping[str, Any], given: dict[str, Any]) 
 
 
 def set_auto_parallel_context(**options: Any) -> None:
-    """Set parallel options. Those not named keep their values."""
+    """Set parallel options, by keyword. Those not named keep their values.
+
+    They are read when a net is called or compiled, not when it is built. MindSpore's other options
+    are accepted too, and docs/mindspore.md lists those without effect.
+
+    Args:
+        parallel_mode: "stand_alone", the default, ignores strategies. In "data_parallel" and
+            "hybrid_parallel", each rank has its own tensors. "semi_auto_parallel" follows the
+            strategies, and "auto_parallel" searches for those that are missing.
+        device_num: The number of ranks, by default the job's. `explain` and `verify` take any.
+        global_rank: The rank that a dry run plans for.
+        full_batch: Whether every rank passes the global batch, and not its own rows.
+        dataset_strategy: "data_parallel", "full_batch", or a tuple of counts for each input.
+        gradients_mean: Whether "data_parallel" and "hybrid_parallel" average gradients over the
+            ranks. By default they sum them.
+        parameter_broadcast: Whether all ranks take rank 0's parameters at the first call.
+        strict: Whether an operator that would gather its inputs and run replicated raises instead.
+        search_mode: "dynamic_programming", "recursive_programming" or "sharding_propagation".
+        enable_parallel_optimizer: Whether weights and optimizer state are sharded, as in ZeRO.
+        parallel_optimizer_config: Its `optimizer_level`, `parallel_optimizer_threshold` and
+            `optimizer_weight_shard_size`.
+        pipeline_stages: The number of pipeline stages.
+        pipeline_config: Its `pipeline_scheduler` names the schedule.
+        strategy_ckpt_config: The `save_file` or `load_file` of a net's strategies.
+        comm_fusion: The sizes of buckets in MiB: `{"allreduce": {"mode": "size", "config": 32}}`.
+        force_fp32_communication: Whether sums of float16 and bfloat16 travel as float32.
+
+    Example:
+        >>> import mstorch as ms
+        >>> ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+        >>> ms.get_auto_parallel_context("dataset_strategy")
+        'full_batch'
+    """
     current().configure(lambda before: with_options("set_auto_parallel_context", before, options))
 
 

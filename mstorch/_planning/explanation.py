@@ -42,12 +42,32 @@ def _dry_run(net: Any, args: Args, kwargs: Kwargs, kind: type[W], strict: bool) 
 
 
 def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywords: Any) -> Plan:
-    """The plan of `net(*inputs, **keywords)` under the context, from a dry run on shapes.
+    """List what `net(*inputs, **keywords)` would compute and send, from a dry run on shapes.
 
-    It needs no process group and no parameter memory, and leaves the net as it was. The inputs are
-    the full batch unless `dataset_strategy` was set. Backward is in the plan if the net runs it.
-    With `strict`, an operator that has no rule for its sharded inputs is an error. Sizes that an
-    input leaves open get a length that the number of devices divides, if the net allows.
+    It plans for the context's `device_num` in one process, needs no memory for parameters, and
+    leaves the net as it was.
+
+    Args:
+        net: A Cell, a parallelized Module or a function. Backward is in the plan if it runs
+            backward, as a training step does.
+        inputs: The global batch, unless `dataset_strategy` was set. Sizes that an input leaves
+            open get a length that the number of devices divides, if the net allows.
+        strict: Whether an operator that has no rule for its sharded inputs is an error.
+        keywords: Passed to `net`.
+
+    Returns:
+        A `Plan`, which prints as a table and has `to_html(path)`. It has `ops`, `collectives`,
+        `bytes_per_rank`, `flops_per_rank` and `parameter_bytes_per_rank`, and the estimates
+        `memory_per_rank` and `seconds`.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> ms.set_auto_parallel_context(device_num=64)
+        >>> with torch.device("meta"):
+        ...     model = torch.nn.Sequential(torch.nn.Linear(8192, 8192, bias=False))
+        >>> plan = ms.explain(ms.parallelize(model, {"0": "rowwise"}), torch.empty(4, 8192))
+        >>> plan.parameter_bytes_per_rank // 2**20, [step.kind for step in plan.collectives]
+        (4, ['all_reduce'])
     """
     run = _dry_run(net, inputs, keywords, GraphObserver, strict)
     plan, graph = run.observer.plan, run.observer.finished(run.result, run.found)

@@ -347,10 +347,28 @@ def _culprit(ranks: Sequence[_Outcome], one: _Outcome) -> tuple[Op, str] | None:
 def verify(net: Callable[..., Any], *inputs: Any, **keywords: Any) -> Report:
     """Run CPU copies of `net` on `device_num` simulated ranks and on one device, and compare.
 
-    It compares the outputs of `net(*inputs, **keywords)`, the gradients under a random cotangent
-    (unless the net runs backward itself) and the parameters afterwards. A difference is checked
-    again in float64 before it is reported. The inputs are the full batch unless `dataset_strategy`
-    was set. If the net's parameters are sharded already, every rank must call this.
+    It compares the outputs, the gradients under a random cotangent (unless the net runs backward
+    itself) and the parameters afterwards. A difference is checked again in float64 before it is
+    reported. If the net's parameters are sharded already, every rank must call this.
+
+    Args:
+        net: A Cell, a parallelized Module or a function.
+        inputs: The global batch, unless `dataset_strategy` was set.
+        keywords: Passed to `net`.
+
+    Returns:
+        A report that is true if the numbers agree. Otherwise its `op` and `source` name the first
+        operator that differs.
+
+    Raises:
+        NotImplementedError: One device has no result to compare with, as in `data_parallel` mode.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> ms.set_auto_parallel_context(device_num=3)
+        >>> model = ms.parallelize(torch.nn.Sequential(torch.nn.Linear(8, 8)), {"0": "rowwise"})
+        >>> print(ms.verify(model, torch.randn(4, 8)))
+        3 ranks give the numbers of one device.
     """
     with current().under(options_of(net)):
         return _verify(current(), net, (inputs, keywords))

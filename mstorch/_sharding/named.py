@@ -50,6 +50,16 @@ class Layout:
 
     Call it with an entry for each dimension of a tensor: an axis, a tuple of axes from the
     outermost, or "None" if it is replicated. The result stands for that tensor in a strategy.
+
+    Args:
+        device_matrix: The size of each axis. Ranks fill the matrix in row-major order.
+        alias_name: The name of each axis.
+        rank_list: The ranks, which must be in their natural order.
+
+    Example:
+        >>> import mstorch as ms
+        >>> layout = ms.Layout((2, 4), ("dp", "tp"))
+        >>> matmul = ms.ops.MatMul().shard((layout("dp", "None"), layout("None", "tp")))
     """
 
     def __init__(

@@ -258,9 +258,29 @@ def load(
 ) -> Progress:
     """Restore what `save` wrote, on any number of ranks and under any strategy. All ranks call it.
 
-    A damaged file or a tensor that does not fit raises on all ranks, and changes nothing.
-    Unless `strict`, the net and the checkpoint may each have tensors that the other lacks.
-    `folder` may also be a file of weights or a Hugging Face model, which may have more tensors.
+    Args:
+        folder: From `save`. It may also be a file of weights or a Hugging Face model's folder,
+            which may have more tensors than the net.
+        net: The Cell or Module to fill.
+        optimizer: The optimizer or list of optimizers to fill.
+        strict: If false, the net and the checkpoint may each have tensors that the other lacks.
+        random_state: Whether to restore the random generators and the place in the data too.
+
+    Returns:
+        A named tuple of the `step` and the `extra` that were saved.
+
+    Raises:
+        CheckpointError: On all ranks, for a damaged file or a tensor that does not fit. Nothing
+            has changed then.
+
+    Example:
+        >>> import tempfile, torch, mstorch as ms
+        >>> def model():
+        ...     return ms.parallelize(torch.nn.Sequential(torch.nn.Linear(4, 6)), {"0": "colwise"})
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = ms.simulate(lambda: ms.checkpoint.save(folder, model(), step=7), 2)
+        ...     ms.simulate(lambda: ms.checkpoint.load(folder, model()).step, 3)
+        [7, 7, 7]
     """
     rank = connected()
     ranks = Participants(rank, "Loading", folder)

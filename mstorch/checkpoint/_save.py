@@ -243,14 +243,27 @@ def save(
     extra: Any = None,
     wait: bool = True,
 ) -> Future[None] | None:
-    """Save the net, one optimizer or a list of them, and the random generators. All ranks call it.
+    """Save a net, its optimizer and the random generators, shard by shard. All ranks call it.
 
-    The folder must be one that all ranks see. It keeps its last checkpoint until this one is
-    complete. `load` returns `step`, by default the optimizer's count, and `extra`: any tensors,
-    arrays, numbers and strings, in dicts, lists and tuples.
+    Args:
+        folder: One that all ranks see. It keeps its last checkpoint until this one is complete.
+        net: A Cell or any torch Module.
+        optimizer: mstorch's, torch's, or a list of them.
+        step: The number that `load` returns; by default the optimizer's count.
+        extra: More state for `load` to return: any tensors, arrays, numbers and strings, in dicts,
+            lists and tuples.
+        wait: If false, it returns once the state is copied, and writes in the background. The next
+            save or load waits for that, and so does the program's exit.
 
-    Unless `wait`, it returns a future once the state is copied, and writes in the background.
-    The next save or load waits for that, and so does the program's exit.
+    Returns:
+        A future if `wait` is false, and otherwise None.
+
+    Example:
+        >>> import tempfile, torch, mstorch as ms
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ms.checkpoint.save(folder, torch.nn.Linear(4, 4), step=7, wait=False).result()
+        ...     ms.checkpoint.exists(folder)
+        True
     """
     ranks = Participants(connected(), "Saving", f"to {folder}")
 

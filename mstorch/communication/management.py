@@ -52,11 +52,20 @@ def init(
     """Connect to the other ranks: on NCCL where there is CUDA, and on gloo otherwise.
 
     It adopts a process group that exists, and without a launcher the world is this one process.
-    "nccl" and "hccl" are the same as no name. "mccl" keeps the work on the CPU, and so does "gloo"
-    unless `device_target` is "GPU": then ranks may share a GPU.
 
-    A collective fails after `timeout` seconds (MSTORCH_TIMEOUT, or 1800), and says where each rank
-    is. With `check_collectives` (MSTORCH_CHECK_COLLECTIVES), the ranks first compare each one.
+    Args:
+        backend_name: "nccl" and "hccl" are the same as no name. "mccl" keeps the work on the CPU,
+            and so does "gloo" unless `device_target` is "GPU": then ranks may share a GPU.
+        timeout: The seconds after which a collective fails, and says where each rank is. By
+            default MSTORCH_TIMEOUT, or 1800.
+        check_collectives: Whether the ranks compare each collective before they run it, which is
+            slow and finds mistakes early. By default MSTORCH_CHECK_COLLECTIVES.
+
+    Example:
+        >>> from mstorch.communication import get_group_size, get_rank, init
+        >>> init(timeout=600)
+        >>> get_rank(), get_group_size()  # under `mstorch run -n 4`: 0 to 3, and 4
+        (0, 1)
     """
     if backend_name is not None and backend_name not in _BACKENDS:
         kind = ValueError if isinstance(backend_name, str) else TypeError

@@ -56,9 +56,23 @@ def from_pretrained(
 
     Args:
         cls: A class of transformers, such as `AutoModelForCausalLM`.
+        name_or_folder: As in transformers, also a PEFT adapter's folder.
         plan: As for `parallelize`; by default the model's own `tp_plan`.
         sizes: `parallelize`'s keywords, such as `tp_size` and `fsdp_size`. All others, such as
             `dtype` and `num_labels`, go to `cls.from_pretrained`.
+
+    Example:
+        >>> import tempfile, mstorch as ms
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from mstorch import hf
+        >>> tiny = LlamaConfig(hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> def rank():
+        ...     model = hf.from_pretrained(LlamaForCausalLM, folder, tp_size=2)
+        ...     return model.model.layers[0].mlp.up_proj.weight.sharding
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     LlamaForCausalLM(tiny).save_pretrained(folder)
+        ...     print(ms.simulate(rank, 2)[0])
+        [8/2, 64]
     """
     if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
         raise TypeError(

@@ -340,7 +340,21 @@ class Cell(torch.nn.Module):
     def shard(self, in_strategy: Any, out_strategy: Any = None, parameter_plan: Any = None) -> Self:
         """Fix the layouts of the inputs, the outputs and the named parameters. Returns the cell.
 
-        An entry is a tuple of counts, a `Layout`, or None to leave a tensor as it is.
+        Args:
+            in_strategy: For each input, into how many blocks each dimension is split, or a
+                `Layout`, or None to leave it as it is.
+            out_strategy: The same for each output.
+            parameter_plan: Maps names of parameters to such entries.
+
+        Example:
+            >>> import mstorch as ms
+            >>> ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+            >>> def rank():
+            ...     dense = ms.nn.Dense(4, 6).shard((None,), parameter_plan={"weight": (2, 1)})
+            ...     dense(ms.ops.ones((8, 4)))
+            ...     return dense.weight.sharding
+            >>> print(ms.simulate(rank, 2)[0])
+            [6/2, 4]
         """
         self._sharded = Sharded.of(self, in_strategy, out_strategy, parameter_plan)
         return self

@@ -40,10 +40,24 @@ class Primitive:
     def shard(
         self, in_strategy: Entries | None = None, out_strategy: Entries | None = None
     ) -> Self:
-        """Set the number of shards of each dimension of each tensor input and output.
+        """Say how the operator's tensors are sharded, and return the primitive itself.
 
-        An entry is a tuple of counts or a `Layout`. Returns the primitive itself. The strategy
-        holds in `semi_auto_parallel` and `auto_parallel` mode, and never changes the result.
+        The strategy holds in `semi_auto_parallel` and `auto_parallel` mode, and never changes the
+        result.
+
+        Args:
+            in_strategy: For each tensor input, into how many blocks each dimension is split, or a
+                `Layout`. The number of devices that it needs must divide the world's.
+            out_strategy: The same for each output. By default it follows from the inputs'.
+
+        Example:
+            >>> import mstorch as ms
+            >>> ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
+            >>> def rank():
+            ...     matmul = ms.ops.MatMul().shard(((4, 1), (1, 2)))
+            ...     return matmul(ms.ops.ones((8, 3)), ms.ops.ones((3, 6))).sharding
+            >>> print(ms.simulate(rank, 8)[0])
+            [8/4, 6/2]
         """
         for what, counts in (("in_strategy", in_strategy), ("out_strategy", out_strategy)):
             if counts is not None and not _is_counts(counts):

@@ -272,6 +272,18 @@ def data_shard(model: nn.Module) -> tuple[int, int]:
 
     They are a `DistributedSampler`'s `rank` and `num_replicas`. With `local_batches=True` they
     count the replicas, whose ranks share a batch. A model that takes global inputs gives `(0, 1)`.
+
+    Args:
+        model: What `parallelize` has returned.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> def rank():
+        ...     model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        ...     ms.parallelize(model, {"0": "colwise"}, tp_size=2, local_batches=True)
+        ...     return ms.parallel.data_shard(model)
+        >>> ms.simulate(rank, 4)
+        [(0, 2), (0, 2), (1, 2), (1, 2)]
     """
     if not isinstance(model, nn.Module) or (forward := forward_of(model)) is None:
         raise TypeError(f"data_shard at {user_line()} needs a model that parallelize has returned.")

@@ -65,6 +65,13 @@ def local_map(
         in_strategy: For each tensor among the arguments, into how many blocks each dimension is
             split, or a `Layout`, or None for the whole tensor.
         out_strategy: The same for each tensor that `fn` returns.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
+        >>> running_sums = ms.local_map(lambda rows: rows.cumsum(1), ((2, 1),), ((2, 1),))
+        >>> ms.simulate(lambda: running_sums(torch.ones(2, 3)).to_local().tolist(), 2)
+        [[[1.0, 2.0, 3.0]], [[1.0, 2.0, 3.0]]]
     """
     if not callable(fn):
         raise TypeError(f"local_map at {user_line()} takes a function first, not {fn!r}.")

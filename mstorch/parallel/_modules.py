@@ -50,6 +50,7 @@ def parallelize(
     a context in which gradients accumulate without being summed over the ranks.
 
     Args:
+        module: Any `torch.nn.Module`, the same on all ranks. It may be on the meta device.
         plan: Maps `fnmatch` patterns of submodule names to "colwise", "rowwise", another spelling
             of Hugging Face's `tp_plan`, or a strategy. `{}` is data parallel; "auto" searches.
         tp_size: How many neighbouring ranks form one replica of the model; by default those that
@@ -72,6 +73,16 @@ def parallelize(
             divided evenly.
         loss_reduction: Whether a scalar result is the "mean" of the parts', by their rows or for a
             Hugging Face loss by their labels, or their "sum".
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> def rank():
+        ...     model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 4))
+        ...     ms.parallelize(model, {"0": "colwise", "1": "rowwise"})
+        ...     model(torch.ones(8, 4)).sum().backward()
+        ...     return model[0].weight.grad.to_local().shape
+        >>> ms.simulate(rank, 2)  # or call rank() under `mstorch run -n 2`, after init()
+        [torch.Size([8, 4]), torch.Size([8, 4])]
     """
     if not isinstance(module, torch.nn.Module) or not (isinstance(plan, Mapping) or plan == "auto"):
         raise TypeError(

@@ -18,7 +18,17 @@ _HOOKED = "_mstorch_state_hooks"
 def full_state_dict(module: torch.nn.Module, rank: int | None = None) -> dict[str, Any]:
     """The global `state_dict` as plain CPU tensors, as on one device. Every rank must call this.
 
-    With `rank`, only that rank keeps it, and the others get an empty dict.
+    Args:
+        module: A parallelized Module, or a Cell.
+        rank: If given, only that rank keeps the tensors, and the others get an empty dict.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> def rank():
+        ...     model = ms.parallelize(torch.nn.Linear(4, 6), {}, fsdp_size=2)
+        ...     return list(ms.parallel.full_state_dict(model, rank=0))
+        >>> ms.simulate(rank, 2)
+        [['weight', 'bias'], []]
     """
     keep, state = rank in (None, current().index), {}
     full_tensors: dict[int, torch.Tensor] = {}  # Tied weights stay one tensor.

@@ -22,6 +22,22 @@ class AutoParallel(Cell):
 
     It needs no context. Its options also hold for a gradient function, training step or `Model`
     around it.
+
+    Args:
+        network: A Cell or a function.
+        parallel_mode: "semi_auto" follows the strategies. "sharding_propagation",
+            "recursive_programming" and "dynamic_programming" search for the missing ones.
+
+    Example:
+        >>> import mstorch as ms
+        >>> def rank():
+        ...     net = ms.nn.Dense(4, 6)
+        ...     net.matmul.shard(((1, 1), (2, 1)))
+        ...     parallel = ms.AutoParallel(net)
+        ...     parallel.full_batch = True
+        ...     return parallel(ms.ops.ones((8, 4))).sharding
+        >>> print(ms.simulate(rank, 2)[0])
+        [8, 6/2]
     """
 
     def __init__(self, network: Callable[..., Any], parallel_mode: str = "semi_auto") -> None:

@@ -17,7 +17,25 @@ __all__ = ["Layout", "reshard", "shard"]
 def shard(
     fn: Callable[..., Any], in_strategy: Any, out_strategy: Any = None, parameter_plan: Any = None
 ) -> Callable[..., Any]:
-    """`fn` with the layouts of its inputs, outputs and named parameters fixed, as `Cell.shard`."""
+    """Fix the layouts of a function's inputs, outputs and parameters. The operators inside follow.
+
+    Args:
+        fn: A function or a Cell.
+        in_strategy: For each input, into how many blocks each dimension is split, or a `Layout`,
+            or None to leave it as it is.
+        out_strategy: The same for each output.
+        parameter_plan: Maps names of the Cell's parameters to such entries.
+
+    Returns:
+        A function that calls `fn` so, in `semi_auto_parallel` and `auto_parallel` mode.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+        >>> gate = ms.shard(lambda x: x * x.sigmoid(), ((2, 2),))
+        >>> print(ms.simulate(lambda: gate(torch.ones(8, 6)).sharding, 4)[0])
+        [8/2, 6/2]
+    """
     edges = Sharded.of(fn, in_strategy, out_strategy, parameter_plan)
 
     def sharded(*args: Any, **kwargs: Any) -> Any:
@@ -28,7 +46,19 @@ def shard(
 
 
 def reshard(tensor: Any, layout: Layout) -> Any:
-    """The same value in another layout."""
+    """The same value in another layout. Every rank must call this.
+
+    Args:
+        tensor: A global value, sharded or not.
+        layout: A `Layout` that has been called with an axis for each dimension.
+
+    Example:
+        >>> import torch, mstorch as ms
+        >>> ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
+        >>> by_columns = ms.Layout((2,), ("tp",))("None", "tp")
+        >>> ms.simulate(lambda: ms.reshard(torch.eye(2), by_columns).to_local().tolist(), 2)
+        [[[1.0], [0.0]], [[0.0], [1.0]]]
+    """
     if not isinstance(layout, Layout):
         raise TypeError(f"reshard at {user_line()} takes a Layout, not {layout!r}.")
     return Edge("reshard", layout)(tensor)

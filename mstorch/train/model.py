@@ -41,6 +41,26 @@ class Model:
     Without `loss_fn` the network returns the loss, and without `optimizer` it takes the step
     itself. Where `device_num` is above 1 and no launcher has started the ranks, the methods plan
     their work, warn, and compute nothing.
+
+    Args:
+        network: A Cell or a torch Module.
+        loss_fn: Takes the network's result and the labels.
+        optimizer: One of `mstorch.nn`'s.
+        metrics: For `eval`: a set of names, such as `{"acc"}`, or a dict of `Metric`s.
+        eval_network: What `eval` calls in place of the network with its loss.
+        eval_indexes: The places of the loss, the predictions and the labels in that one's result.
+        amp_level: The mixed precision: "O0" for none, "O1" to "O3", or "auto".
+        boost_level: Only "O0".
+        kwargs: For `amp.build_train_network`, such as `loss_scale_manager`.
+
+    Example:
+        >>> import mstorch as ms
+        >>> net, batches = ms.nn.Dense(2, 1), [(ms.ops.ones((4, 2)), ms.ops.ones((4, 1)))]
+        >>> optimizer = ms.nn.SGD(net.trainable_params(), 0.1)
+        >>> model = ms.Model(net, ms.nn.MSELoss(), optimizer, metrics={"loss"})
+        >>> model.train(10, batches)
+        >>> print(model.eval(batches)["loss"] < 1e-3)
+        True
     """
 
     _loss_fn: Any

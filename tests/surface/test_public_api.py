@@ -1,6 +1,7 @@
 """The public API as editors, type checkers, `help` and pickle see it."""
 
 import ast
+import doctest
 import importlib
 import importlib.util
 import inspect
@@ -127,6 +128,32 @@ def test_everything_public_has_a_docstring():
             bare.append(path)
     bare += [path_of(*member) for member in members() if not has_docstring(*member)]
     assert bare == []
+
+
+def with_examples():
+    """Each under its own name. Those of torch's classes are not ours to run."""
+    found = functions_and_classes().values()
+    return {v.__qualname__: v for v in found if is_ours(v) and ">>> " in (v.__doc__ or "")}
+
+
+ENTRY_POINTS = """parallelize explain record verify simulate local_map shard reshard Primitive.shard
+    Cell.shard Layout AutoParallel Model set_auto_parallel_context init save load from_pretrained
+    full_state_dict data_shard""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_an_entry_point_documents_each_argument(name):
+    value = with_examples()[name]
+    arguments = inspect.signature(value).parameters.keys() - {"self", "options"}
+    assert arguments <= set(re.findall(r"^ +(\w+): ", value.__doc__, re.M))
+
+
+@pytest.mark.parametrize("name", with_examples())
+def test_a_docstrings_example_runs(name, monkeypatch):
+    monkeypatch.setattr(ms.communication.GlobalComm, "INITED", ms.communication.GlobalComm.INITED)
+    example = doctest.DocTestParser().get_doctest(with_examples()[name].__doc__, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
 
 
 def test_functions_and_classes_have_their_own_names():

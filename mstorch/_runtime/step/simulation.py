@@ -33,8 +33,20 @@ def _ranks(kind: str, world: int, scheduler: Scheduler) -> list[Rank]:
 def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -> list[T]:
     """Run `fn()` as every rank inside this process, and return the ranks' results.
 
-    Each rank starts with a copy of the caller's context, grad mode, autocast and random state.
-    The first failure of any rank is raised here, and so is a wait that could never end.
+    The ranks are threads that take turns. Each starts with a copy of the caller's context, grad
+    mode, autocast and random state. The first failure of any rank is raised here, and so is a wait
+    that could never end.
+
+    Args:
+        fn: The program of one rank. It must build its own net, and needs no `init()`.
+        world_size: The number of ranks.
+        transport: "threads" hands tensors over directly. "gloo" and "shared_memory" send real
+            messages, for up to 8 ranks.
+
+    Example:
+        >>> import mstorch as ms
+        >>> ms.simulate(ms.communication.get_rank, 3)
+        [0, 1, 2]
     """
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"simulate at {user_line()} needs a positive world_size: {world_size!r}.")
