@@ -31,6 +31,7 @@ setup(
             "transformers==5.27.1",
             "triton; sys_platform == 'linux'",
         ],
+        "docs": ["pdoc>=16", "transformers>=5.27,<6", "accelerate>=1.16,<2"],
         "hf": ["transformers>=5.27,<6", "accelerate>=1.16,<2", "peft>=0.22"],
         "search": ["scipy>=1.9"],
         "summary": ["tensorboard"],
