@@ -19,7 +19,7 @@ class Malformed(ValueError):
     """A strategy has no meaning; the message says why."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Arrangement:
     """The layouts in which an operator computes."""
 

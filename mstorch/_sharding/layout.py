@@ -128,6 +128,7 @@ class Cut(NamedTuple):
     bounds: tuple[int, ...]
 
     @staticmethod
+    @lru_cache(maxsize=4096, typed=True)
     def even(length: int, axes: Axes = ()) -> Cut:
         return Cut(axes, chunk_bounds(length, count_of(axes)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from .layout import Axes, Cut, Layout, Shape
@@ -86,6 +87,13 @@ def parse(
     `new` gives the sizes of dimensions that only outputs have. The device matrix has the factors in
     order of appearance, but ends with those in `last`.
     """
+    return _parse(text, tuple(map(tuple, shapes)), replicated, custom, last, **new)
+
+
+@lru_cache(maxsize=256)  # The operators of a layer bind few signatures, and share them.
+def _parse(
+    text: str, shapes: Sequence[Shape], replicated: str, custom: str, last: str, /, **new: int
+) -> Signature:
     operands, results = map(_operands, text.split("->"))
     if len(operands) != len(shapes):
         raise Mismatch(f"It takes {len(operands)} tensors, not {len(shapes)}.")
@@ -107,14 +115,24 @@ def parse(
     def dim(name: str, size: int | None = None) -> Dim:
         name, loose = name.rstrip("?"), name.endswith("?") and size == 1
         size = sizes[name] if size is None else size
-        return Dim(None if name in fixed or size != sizes[name] else name, size, 1, 0, None, loose)
+        return _dim(None if name in fixed or size != sizes[name] else name, size, loose)
 
     return Signature(
         tuple(tuple(map(dim, names, shape)) for names, shape in zip(operands, shapes)),
         tuple(tuple(map(dim, expanded(names, width))) for names in results),
         {name: sizes[name] for name in order if name not in fixed},
-        frozenset(custom.split()),
+        _names_in(custom),
     )
+
+
+@lru_cache(maxsize=256)
+def _names_in(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _dim(factor: str | None, size: int, may_broadcast: bool) -> Dim:
+    return Dim(factor, size, may_broadcast=may_broadcast)
 
 
 def _factor_sizes(operands: list[list[str]], shapes: Sequence[Shape]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import mstorch as ms
@@ -18,8 +19,7 @@ from mstorch._runtime.dispatch import OpPlan
 from mstorch._runtime.dispatch.entry import DispatchCache
 from mstorch._runtime.dispatch.op_plan import OpPlans
 from mstorch._runtime.redistribute import Redistribution
-from mstorch._runtime.state import current
-from mstorch._runtime.state.caches import CACHE_LIMIT
+from mstorch._runtime.state import StepContext, caches, current
 from mstorch.communication import get_rank
 from mstorch.ops import operations as P
 from support import (
@@ -224,7 +224,10 @@ def test_an_inputs_sum_runs_while_the_weights_gradient_is_computed(monkeypatch, 
     assert own.count("start weight wait") == 5 and own.count("weight") == 6
 
 
-def test_caches_stay_bounded_and_nothing_keeps_a_steps_tensors():
+def test_caches_stay_bounded_and_nothing_keeps_a_steps_tensors(monkeypatch):
+    monkeypatch.setattr(caches, "CACHE_LIMIT", 16)
+    monkeypatch.setattr(caches, "SHAPES", 8)
+
     def run():
         seen = []
 
@@ -235,17 +238,52 @@ def test_caches_stay_bounded_and_nothing_keeps_a_steps_tensors():
 
         net = Fn(construct, matmul=P.MatMul().shard(((1, 2), (2, 1))), w=normal(4, 4))
         step, rank = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params())), current()
-        for batch in range(1, 600):
+        sizes = []
+        for batch in range(1, 80):
             step(Tensor(normal(batch + get_rank(), 4)))
             assert seen[-1]() is None
-        return len(rank.caches[OpPlans]), len(rank.caches[DispatchCache])
+            sizes.append([len(rank.caches[kind]) for kind in (OpPlans, DispatchCache)])
+        return sizes
 
     gc.disable()
     try:
-        for plans, cached in on_ranks(run, 2, full_batch=False):
-            assert 0 < cached <= plans == CACHE_LIMIT
+        for sizes in on_ranks(run, 2, full_batch=False):
+            assert sizes[1] < sizes[5] < sizes[40] == sizes[-1]
     finally:
         gc.enable()
+
+
+def test_a_cycle_that_is_too_long_for_a_plan_cache_mostly_hits():
+    cache, misses = caches.PlanCache(), []
+    keys = range(cache.limit * 5 // 4)
+    for _ in range(3):
+        misses.append(sum(key not in cache and cache.put(key, 1, None) for key in keys))
+    assert len(cache) == caches.CACHE_LIMIT and misses[-1] < len(keys) / 2
+
+
+def test_a_plan_cache_never_outgrows_its_most():
+    cache, step = caches.PlanCache(), StepContext(current().config)
+    for key in range(2 * caches.MOST_PLANS):
+        cache.put(key, 1, step)
+    assert len(cache) == caches.MOST_PLANS
+
+
+def test_a_cached_rewrite_tells_its_constants_and_tensors_apart():
+    q, k, w = (torch.tensor(normal(2, 2, 3, 4, seed=seed)) for seed in range(3))
+
+    def program(q, k):
+        attend, results = F.scaled_dot_product_attention, []
+        for a, b in ((q, q), (q, k), (k, q)):
+            results += [attend(a, b, b, scale=scale) for scale in (0.5, 2.0)]
+            results += [torch.cat([a, b], dim) for dim in (2, 3)]
+            results += [torch.cat([a, b], axis=2), a[..., 1:], b[..., :2], a[1], a.to(b.double())]
+            results += [F.linear(a, w[0, 0], bias) for bias in (None, w[0, 0, :, 0])]
+        return [*results, attend(q, k, k, dropout_p=0.0), attend(q, k, k, dropout_p=1.0)]
+
+    def run():
+        return program(cut(q, 1, 2, 1, 1), cut(k, 1, 2, 1, 1))
+
+    close(on_ranks(run, 2)[0], program(q, k))
 
 
 def test_cached_calls_give_what_the_first_gave():

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import mstorch as ms
-from mstorch._runtime.state import current
+from mstorch._runtime.dispatch import OpPlan, entry
+from mstorch._runtime.dispatch.op_plan import OpPlans
+from mstorch._runtime.state import caches, current
 from pytorch.test_parallelize import X, compare, gradients, traffic
 from pytorch.tiny_models import GPT2_PLAN, IDS, MASK, fine_tuned, gpt2, llama
 from support import PROGRAMS, close, cut, kinds, launch, normal, on_ranks, whole
@@ -300,6 +302,27 @@ def test_a_preallocated_cache_adds_no_collective():
         return values
 
     close(ms.simulate(run, 2)[0], decoded(model)[0])
+
+
+def test_each_sequence_length_is_planned_once(monkeypatch):
+    model, built, slow, make = llama(layers=1), Counter(), Counter(), OpPlan.__init__
+    monkeypatch.setattr(caches, "CACHE_LIMIT", 128)  # Two lengths fill that.
+    monkeypatch.setattr(OpPlan, "__init__", lambda p, r, *a: built.update([r]) or make(p, r, *a))
+    monkeypatch.setattr(entry, "usual_form", lambda func, *_: slow.update([(current(), func)]))
+
+    def run():
+        net, rank, counts = ms.parallelize(copy.deepcopy(model), model.tp_plan), current(), []
+        for length in [*range(3, 11)] * 2:
+            ids = IDS.repeat(1, 2)[:, :length]
+            net(ids, labels=ids).loss.backward()
+            counts.append((built[rank], sum(n for (r, _), n in slow.items() if r is rank)))
+        return counts, rank.caches[OpPlans].limit, rank.caches[entry.DispatchCache].limit
+
+    for counts, *limits in ms.simulate(run, 2):
+        each = counts[7][0] - counts[6][0]
+        assert each > 20 and min(limits) > 400 * each
+        assert counts[7][0] == counts[-1][0]
+        assert counts[-1][1] - counts[-2][1] <= 2  # calls that leave the cached path
 
 
 def test_a_new_tensor_with_a_view_is_not_sharded_by_a_write():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.base import IndexRangeError, ParallelError, constant, frames, tensors_in, user_line
-from ..._runtime.dispatch import dispatch, rewrite
+from ..._runtime.dispatch import Renamed, dispatch, rewrite
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
 from ..._runtime.tensor.semantics import MINDSPORE, meant_by
@@ -119,6 +119,11 @@ class Selection:
         first, *rest = self.items or [None]
         return type(first) is int and not self.backwards and all(item is ... for item in rest)
 
+    @cached_property
+    def renamed(self) -> Renamed:
+        items = tuple(self.items)
+        return Renamed(subscript, lambda x, _: (x, items), "getitem")
+
     def read(self, x: Tensor, run: Callable[..., Any] | None = None) -> Any:
         """What the slices and ints select. `run` applies them under a primitive's strategy."""
         items = tuple(self.items)
@@ -201,7 +206,8 @@ def _plain_selection(shape: tuple[int, ...], key: tuple[Any, ...]) -> Selection:
 @rewrite(Tensor.__getitem__, everywhere=True)
 def _getitem(x: Tensor, index: Any) -> Any:
     if (key := _plain_key(index)) is not None:
-        return _plain_selection(x.shape, key).read(x)
+        plain = _plain_selection(x.shape, key)
+        return plain.read(x) if plain.takes_one or plain.backwards else plain.renamed
     if (meant := as_meant(index, _indexing_frame)) is not index:
         return x[meant]
     selection = selection_of(x, index)

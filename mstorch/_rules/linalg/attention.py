@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.dispatch import Operand, Rule, Sample, declare, dispatch, example, rewrite
+from ..._runtime.dispatch import Operand, Renamed, Rule, Sample, declare, dispatch, example, rewrite
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
 from ..._sharding.signature import Dims, Mismatch, Signature, parse
@@ -64,7 +64,21 @@ def attention_signature(
     return replace(base, inputs=inputs, outputs=(widened(base.outputs[0]),))
 
 
-@rewrite(F.scaled_dot_product_attention, everywhere=True)
+def _in_order(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...]:
+    return query, key, value, attn_mask, is_causal, scale, enable_gqa
+
+
+@rewrite(F.scaled_dot_product_attention, everywhere=True, steady=True)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -83,7 +97,7 @@ def _attention(
         return dispatch(dropout_attention, (*inputs, is_causal, scale, enable_gqa, 1 - dropout_p))
     if _is_alone(inputs):
         return NotImplemented
-    return dispatch(attention, (*inputs, is_causal, scale, enable_gqa))
+    return Renamed(attention, _in_order)
 
 
 def _is_alone(tensors: Iterable[Any]) -> bool:

@@ -16,6 +16,7 @@ from ..._runtime.data_parallel import InputSum, Use, WeightPasses, leaf_behind, 
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
+    Renamed,
     Rule,
     RuleCall,
     Sample,
@@ -35,6 +36,8 @@ _WORTH_A_NODE = 2**18  # elements of a weight; below this, a node in Python cost
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    if transpose_b and not transpose_a and b.ndim == 2:
+        return F.linear(a, b)
     return torch.matmul(
         torch.transpose(a, -2, -1) if transpose_a else a,
         torch.transpose(b, -2, -1) if transpose_b else b,
@@ -193,7 +196,11 @@ def _reflected(b: Tensor, a: Tensor) -> Any:
     return dispatch(torch.matmul, (a, b))
 
 
-@rewrite(F.linear)
+def _transposing(input: Tensor, weight: Tensor, *_: None, **__: None) -> tuple[Any, ...]:
+    return input, weight, False, True
+
+
+@rewrite(F.linear, steady=True)
 def _linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Any:
@@ -203,6 +210,8 @@ def _linear(
         out = dispatch(torch.matmul, (input, weight))
     elif input.ndim == 1:
         out = dispatch(torch.matmul, (weight, input))
+    elif bias is None:
+        return Renamed(matmul, _transposing)
     else:
         out = dispatch(matmul, (input, weight, False, True))
     if bias is None:

@@ -252,7 +252,7 @@ declare(
 )
 
 
-@rewrite(Tensor.to, Tensor.type_as)
+@rewrite(Tensor.to, Tensor.type_as, steady=True)
 def _to_like(x: Tensor, other: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Of another tensor, a cast needs only the type."""
     if not isinstance(other, Tensor):

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
+    Renamed,
     Rule,
     Sample,
     declare,
@@ -228,7 +229,7 @@ declare(
 )
 
 
-@rewrite(*spellings("cat concat concatenate"), everywhere=True)
+@rewrite(*spellings("cat concat concatenate"), everywhere=True, steady=True)
 def _cat(tensors: Sequence[Any], dim: int = 0, **kwargs: Any) -> Any:
     dim = kwargs.pop("axis", dim)
     if kwargs or not tensors or not all(isinstance(t, Tensor) for t in tensors):
@@ -237,8 +238,12 @@ def _cat(tensors: Sequence[Any], dim: int = 0, **kwargs: Any) -> Any:
     kept = [t for t in tensors if t.shape != (0,)]
     if len(kept) < len(tensors) and any(t.ndim > 1 for t in kept):
         dtype = reduce(torch.promote_types, (t.dtype for t in tensors))
-        tensors = [t.to(dtype) for t in kept]
-    return dispatch(concat, (dim, *tensors), name="cat")
+        return dispatch(concat, (dim, *(t.to(dtype) for t in kept)), name="cat")
+    return Renamed(concat, _spread_out, "cat")
+
+
+def _spread_out(tensors: Sequence[Tensor], dim: int = 0, **kwargs: int) -> tuple[Any, ...]:
+    return kwargs.get("axis", dim), *tensors
 
 
 @rewrite(torch.broadcast_tensors)

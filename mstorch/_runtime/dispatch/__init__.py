@@ -34,6 +34,7 @@ from .rule import (
     RULES,
     Example,
     Operand,
+    Renamed,
     Rule,
     RuleCall,
     Sample,

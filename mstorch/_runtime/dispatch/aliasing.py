@@ -25,6 +25,9 @@ class Aliasing(NamedTuple):
     must_copy: bool = False  # the kernel may return a view of a shard, where one device copies
 
 
+NO_ALIASING = Aliasing()
+
+
 def _geometry(tensor: Tensor) -> Geometry:
     """Only what a plan's key holds may count, and that has no offset or strides of a replica."""
     given = getattr(tensor, "_geometry", None)
@@ -48,7 +51,7 @@ def predict(
     if form is not torch.preserve_format:
         return _in_format(func, tensors[0], form, kwargs, outputs[0])
     if not any(getattr(tensor, "_geometry", None) for tensor in tensors):
-        return Aliasing()
+        return NO_ALIASING
     models = [geometry.miniature(global_shape(t), _geometry(t).strides) for t in tensors]
     model = _order_of_results(rule, signature, models)
     fitting = (out for out in outputs if model is not None and len(out.shape) == model.ndim)

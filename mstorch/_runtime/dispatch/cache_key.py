@@ -4,6 +4,8 @@ A constant counts with its type and its value, so `False` is not `0` and `(2.0,)
 The value of a float is left out only where the plan is declared not to depend on it.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from ..base.torch_private import in_transform
 from ..state import Rank
 from ..tensor import ShardedTensor
 from .pending import PartialSum
-from .rule import RULES
+from .rule import REWRITES, RULES
 
 GeometryKey = tuple[Shape, bool, bool] | None
 
@@ -26,19 +28,33 @@ def argument_key(value: object, func: Function, rank: Rank | None = None) -> obj
     kind = type(value)
     if kind in SCALARS:
         return kind, value
-    if isinstance(value, float):
-        rule = RULES.get(func)
-        unread = rule is None or rule.ignores_floats or isinstance(rule.signature, str)
-        return float if unread else (float, value)
+    if isinstance(value, slice):
+        return kind, *_keys((value.start, value.stop, value.step), func, rank)
     if isinstance(value, (tuple, list)):
-        return kind, *[argument_key(item, func, rank) for item in value]
+        return kind, *_keys(value, func, rank)
+    if isinstance(value, dict):
+        return kind, *value, *_keys(value.values(), func, rank)
+    if isinstance(value, float):
+        return (float, value) if _reads_floats(func) else float
     if isinstance(value, Tensor):
         return tensor_key(rank, value) if rank else Tensor
-    if isinstance(value, dict):
-        return kind, *value, *[argument_key(item, func, rank) for item in value.values()]
-    if isinstance(value, slice):
-        return kind, argument_key((value.start, value.stop, value.step), func, rank)
     return kind, value
+
+
+def _keys(items: Iterable[object], func: Function, rank: Rank | None) -> list[object]:
+    keys: list[object] = []
+    for item in items:
+        if (kind := type(item)) in SCALARS:
+            keys += kind, item
+        else:
+            keys.append(argument_key(item, func, rank))
+    return keys
+
+
+def _reads_floats(func: Function) -> bool:
+    if rule := RULES.get(func):
+        return not (rule.ignores_floats or isinstance(rule.signature, str))
+    return func in REWRITES and REWRITES[func].steady
 
 
 def geometry_key(tensor: Tensor) -> GeometryKey:

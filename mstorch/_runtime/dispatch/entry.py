@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._sharding.layout import Axes
 from ..base import SCALARS, Args, Function, Kwargs, no_dispatch, tensors_in
-from ..state import BoundedCache, Rank, StepContext, local
+from ..state import PlanCache, Rank, StepContext, local
 from ..tensor import ShardedTensor, is_global, meta, rng, tag
 from .access import access
 from .argument_forms import usual_form
@@ -21,14 +21,14 @@ from .cache_key import argument_key, tensor_key
 from .execute import execute
 from .host_operands import on_one_device
 from .inplace import after_write, before_write
-from .op_info import Access, op_info, written
+from .op_info import Access, OpInfo, op_info, written
 from .op_plan import OpCall, OpPlan
 from .operate import Outcome, ResolveFirst, call_of, operate
 from .out import has_out, into
 from .own_tensors import OwnTensors, compare_own_tensors
 from .pending import resolve
 from .plan_cursor import PlanCursor
-from .rule import REWRITES, Strategy
+from .rule import REWRITES, Renamed, Rewrite, Strategy
 from .sequences import SequenceAxes, along_sequences
 from .transforms import with_whole_indices
 
@@ -37,12 +37,13 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _OURS = ShardedTensor.classes
 
 
-class DispatchCache(BoundedCache[object, OpPlan | ResolveFirst]):
-    """The plans of calls whose arguments need no preparation."""
+class DispatchCache(PlanCache[object, OpPlan | ResolveFirst | Renamed | Rewrite]):
+    """What to do for the calls whose arguments need no preparation."""
 
     __slots__ = "has_cursor", "has_gpu"
 
     def __init__(self) -> None:
+        super().__init__()
         self.has_cursor = False  # whether any step has followed a searched or loaded plan
         self.has_gpu = local.rank.device.type == "cuda"
 
@@ -101,34 +102,67 @@ def dispatch(
                 break
             if type(known) is OpPlan:
                 return execute(rank, known, args, kwargs, name, op_key)
-            if not isinstance(known, ResolveFirst):
+            if type(known) is Renamed and not (cache.has_cursor or rank.router):
+                func, arguments, name = known
+                args, kwargs = arguments(*args, **kwargs) if kwargs else arguments(*args), None
+                continue
+            if type(known) is not ResolveFirst:
                 break
             args = list(args)
             for i, layout in known.sums:
                 args[i] = resolve(rank, args[i], layout)
-        if how := op_info(func).access:
+        if known is None and (how := op_info(func).access):
             return access(rank, how, func, args, kwargs or {})
-    rewrite, kwargs = None if strategy else REWRITES.get(func), kwargs or {}
-    if usual := usual_form(func, args, kwargs):
+    kwargs = kwargs or {}
+    if type(known) is Rewrite or type(known) is Renamed:
+        rewrite: Rewrite | None = REWRITES[func]
+    elif usual := usual_form(func, args, kwargs):
         return dispatch(func, *usual, strategy, name)
-    if rank.caches[SequenceAxes] and not strategy:
-        with Intercept() if rank.is_dry_run else nullcontext():
-            if (result := along_sequences(rank, func, args, kwargs)) is not NotImplemented:
-                return result
-    if has_out(func, kwargs):
-        if rank.config.global_view or _has_global((args, kwargs)):
-            return into(rank, dispatch, func, args, kwargs)
+    elif not strategy and (result := _by_sequence(rank, func, args, kwargs)) is not NotImplemented:
+        return result
+    elif not has_out(func, kwargs):
+        rewrite = None if strategy else _rewrite_for(rank, func, args, kwargs)
+    elif rank.config.global_view or _has_global((args, kwargs)):
+        return into(rank, dispatch, func, args, kwargs)
+    else:
         rewrite = None
-    if rewrite and (rewrite.everywhere or rank.config.decomposes or _has_global((args, kwargs))):
+    if rewrite:
         # A mode is off while it handles a call, and a dry run must see the steps on plain tensors.
         with Intercept() if rank.is_dry_run else nullcontext():
-            result, key = rewrite.compose(*args, **kwargs), None  # It may decide otherwise later.
-        if result is not NotImplemented:
+            result = rewrite.compose(*args, **kwargs)
+        is_declined, is_renamed = result is NotImplemented, type(result) is Renamed
+        is_new = key and known is None and not (is_declined and rewrite.steady)
+        if is_new and _has_all_shapes(rank, (args, kwargs)):
+            cache.put(key, result if is_renamed else rewrite, rank.step)
+        if is_renamed:
+            return dispatch(result.func, result.arguments(*args, **kwargs), name=result.name)
+        if not is_declined:
             return result
+        if not (rewrite.steady and _has_all_shapes(rank, (args, kwargs))):
+            key = None  # It may decide otherwise later.
     with no_dispatch():
         call = call_of(rank, func, args, kwargs)
         call.strategy, call.choice, call.name, call.op_key = strategy, choice, name, op_key
         return _slow_path(rank, call, key if list(kwargs) == list(call.kwargs) else None)
+
+
+def _by_sequence(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
+    if not rank.caches[SequenceAxes]:
+        return NotImplemented
+    with Intercept() if rank.is_dry_run else nullcontext():
+        return along_sequences(rank, func, args, kwargs)
+
+
+def _rewrite_for(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> Rewrite | None:
+    if (rewrite := REWRITES.get(func)) is None or rewrite.everywhere or rank.config.decomposes:
+        return rewrite
+    return rewrite if _has_global((args, kwargs)) else None
+
+
+def _has_all_shapes(rank: Rank, arguments: object) -> bool:
+    """Whether a call's key tells its tensors' shapes, and that they are global values."""
+    tensors = [] if rank.is_dry_run else tensors_in(arguments)
+    return bool(tensors) and (rank.config.global_view or all(map(is_global, tensors)))
 
 
 def _called(
@@ -147,7 +181,7 @@ def _slow_path(rank: Rank, call: OpCall, key: object) -> object:
     is_exact &= not compare_own_tensors(rank, call)
     result, next_time = _by_kind(rank, call)
     if key and next_time and is_exact and call.tensors and not rank.is_dry_run:
-        rank.caches[DispatchCache].put(key, next_time)
+        rank.caches[DispatchCache].put(key, next_time, rank.step)
     return result
 
 
@@ -190,7 +224,7 @@ class Intercept(TorchFunctionMode):
         if not _OURS.isdisjoint(types) or func in _BACKWARDS:
             return dispatch(func, args, kwargs)
         rank, kwargs = local.rank, kwargs or {}
-        how = op_info(func).access
+        how = (info := op_info(func)).access
         if how is Access.SHARED:
             return func(*args, **kwargs)
         # torch lists no type for a tensor that it takes as a number, a size or a source of data.
@@ -198,18 +232,22 @@ class Intercept(TorchFunctionMode):
             return dispatch(func, args, kwargs)
         if how:
             return func(*args, **kwargs)
-        return (_on_plain_in_dry_run if rank.is_dry_run else _on_plain)(rank, func, args, kwargs)
+        if rank.is_dry_run:
+            return _on_plain_in_dry_run(rank, func, args, kwargs)
+        return _on_plain(rank, func, info, args, kwargs)
 
 
-def _on_plain(rank: Rank, func: Function, args: Args, kwargs: Kwargs) -> object:
-    info = op_info(func)
+def _on_plain(rank: Rank, func: Function, info: OpInfo, args: Args, kwargs: Kwargs) -> object:
     targets = written(func, args, kwargs) if info.writes else []
     if info.is_inplace or kwargs.get("inplace") or kwargs.get("out") is not None:
         targets += tensors_in(kwargs.get("out")) or tensors_in((args, kwargs))[:1]
     if targets:
         with no_dispatch():
             before_write(rank, targets)
-    with rng.shared_generator(rank, info.is_random and _in_global_step(rank)):
+    if info.is_random:
+        with rng.shared_generator(rank, _in_global_step(rank)):
+            result = func(*args, **kwargs)
+    else:
         result = func(*args, **kwargs)
     if targets:
         with no_dispatch():

@@ -21,7 +21,7 @@ from ..base.torch_private import forward_grad_enabled, next_node_number, shares_
 from ..state import Rank
 from ..tensor import ShardedTensor, is_copy
 from ..tensor.lineage import MODULUS
-from .inplace import before_write
+from .inplace import after_write, before_write
 from .op_info import written
 from .op_plan import OpPlan, bind, name_of
 from .pending import partial_result
@@ -83,7 +83,10 @@ def execute(
     for shard in shards:
         if shard is out:  # `contiguous`, `to` and others may return their input.
             is_new = False
-    if not is_new or (plan.may_copy and not shares_storage(out, shards[0])):
+    if not is_new and plan.may_return_input and out is args[0]:
+        if plan.is_inplace:
+            after_write(rank, [out])
+    elif not is_new or (plan.may_copy and not shares_storage(out, shards[0])):
         local, before = tensors_in((shards, options)), versions if plan.watches else ()
         result = results(rank, plan, args, kwargs or {}, KernelRun(out, local, before, descent))
     elif plan.term:
@@ -116,7 +119,7 @@ def announce_fallback(rank: Rank, plan: OpPlan) -> None:
 
 def _local_arguments(rank: Rank, plan: OpPlan, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     if plan.is_inplace:
-        before_write(rank, tensors_in((args, kwargs))[:1])
+        before_write(rank, args[:1] if plan.may_return_input else tensors_in((args, kwargs))[:1])
     elif plan.watches and (targets := written(plan.func, args, kwargs)):
         before_write(rank, [target for target in targets if not is_copy(target)])
     if plan.falls_back:

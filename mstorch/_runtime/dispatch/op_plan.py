@@ -32,9 +32,9 @@ from ..base import (
 )
 from ..data_parallel import read
 from ..redistribute import Map, Redistribution, redistribution
-from ..state import BoundedCache, Rank
+from ..state import PlanCache, Rank
 from ..tensor import Geometry, geometry, global_shape, held_layout, is_unplaced, lineage, meta
-from .aliasing import Aliasing, apart, conforming, predict
+from .aliasing import NO_ALIASING, Aliasing, apart, conforming, predict
 from .cache_key import GeometryKey, argument_key, geometry_key
 from .local_context import LocalContext
 from .op_info import op_info
@@ -201,6 +201,7 @@ def _report_misfit(rank: Rank, call: OpCall, signature: Signature, held: Sequenc
         rank.step.parts[PlanCursor].warn_of_misfit(name_of(call.func), held)
 
 
+@dataclass(slots=True, init=False, repr=False, eq=False)  # There may be tens of thousands.
 class OpPlan:
     """How an operator reads its inputs, what it computes on shards, and its results' layouts.
 
@@ -208,18 +209,43 @@ class OpPlan:
     operator has no rule for this call, and runs on replicated inputs.
     """
 
-    context: LocalContext | None = None
-    stored: Sequence[Layout] = ()  # where a parameter is kept if this is its first use
-    inputs: Sequence[Redistribution] = ()
-    outputs: Sequence[Layout] = ()
-    finals: Sequence[Redistribution] = ()  # of the outputs, where a strategy fixes their layouts
-    check: Function | None = None
-    aliasing = Aliasing()
-    is_custom = False  # whether the rule's own code runs, which may send messages
-    only_tags = False  # once its first run has shown that nothing more is needed
-    is_proven = False  # whether its results have had the shapes that it promises
+    func: Function
+    rule: Rule | None
+    kernel: Function
+    held: Sequence[Layout]
+    context: LocalContext | None
+    stored: Sequence[Layout]  # where a parameter is kept if this is its first use
+    inputs: Sequence[Redistribution]
+    outputs: Sequence[Layout]
+    finals: Sequence[Redistribution]  # of the outputs, where a strategy fixes their layouts
+    check: Function | None
+    aliasing: Aliasing
+    factor: int  # of the lineage
+    positions: tuple[int, ...] | None
+    stand_ins: tuple[int, ...]
+    reads: Sequence[tuple[int, Map]]
+    layout: Layout | None  # of the first result, like the next two
+    term: Layout | None  # if it is a partial sum
+    geometry: Geometry | None
+    is_inplace: bool
+    has_strategy: bool
+    meets_sharded: bool
+    falls_back: bool
+    writes_back: bool
+    watches: bool
+    prepares: bool
+    may_copy: bool
+    may_only_tag: bool
+    may_return_input: bool  # whether a kernel that returns the first argument has done all
+    is_custom: bool  # whether the rule's own code runs, which may send messages
+    only_tags: bool  # once its first run has shown that nothing more is needed
+    is_proven: bool  # whether its results have had the shapes that it promises
 
     def __init__(self, rank: Rank, call: OpCall, held: Sequence[Layout], facts: Facts) -> None:
+        self.context = self.check = None
+        self.stored = self.outputs = self.inputs = self.finals = ()
+        self.aliasing, self.is_custom = NO_ALIASING, False
+        self.only_tags = self.is_proven = False
         self.func, self.held, self.is_inplace = call.func, held, call.is_inplace
         self.rule, self.has_strategy = RULES.get(call.func), bool(call.strategy)
         self.kernel = partial(meta.compute, call.func) if rank.is_dry_run else call.func
@@ -230,7 +256,7 @@ class OpPlan:
         self.positions, self.stand_ins, geometries = facts
         self.falls_back = self._gathers_everything()
         self.writes_back = call.is_inplace and bool(self.inputs and self.inputs[0].forward)
-        self.reads = self._reads(rank, call)
+        self.reads = tuple(self._reads(rank, call))
         # With no rule, only its schema or its effect tells which inputs an operator changes.
         info, is_unknown = op_info(call.func), bool(held) and self.context is None
         self.watches = is_unknown and bool(info.writes or info.is_opaque)
@@ -245,6 +271,8 @@ class OpPlan:
         # A shard's own strides may force `reshape` to copy where one device would not.
         self.may_copy = self.aliasing.is_view and bool(self.rule and self.rule.always_local)
         self.may_only_tag = bool(self.positions) and not self._needs_care(geometries)
+        is_plain = not (self.finals or self.watches or op_info(self.func).reshapes)
+        self.may_return_input = is_plain and (self.positions or ())[:1] == (0,)
 
     def _factor(self, call: OpCall) -> int:
         """Only a rule's plan is for certain constants. An elementwise one's numbers are values."""
@@ -347,7 +375,7 @@ def _true_strides(call: OpCall) -> list[tuple[int, Map]]:
 Facts = tuple[tuple[int, ...] | None, tuple[int, ...], tuple[GeometryKey, ...]]
 
 
-class OpPlans(BoundedCache[object, OpPlan]):
+class OpPlans(PlanCache[object, OpPlan]):
     """By everything that a plan is built from."""
 
 
@@ -371,4 +399,4 @@ def plan_for(rank: Rank, call: OpCall, is_global: bool = True) -> OpPlan:
         known = cache.get(key)
     except TypeError:  # An argument cannot be hashed.
         return OpPlan(rank, call, held, facts)
-    return known or cache.put(key, OpPlan(rank, call, held, facts))
+    return known or cache.put(key, OpPlan(rank, call, held, facts), rank.step)

@@ -175,6 +175,18 @@ class Rewrite(NamedTuple):
 
     compose: Function
     everywhere: bool  # on one device too
+    steady: bool = False  # it declines by layouts, shapes and constants alone, floats among them
+
+
+class Renamed(NamedTuple):
+    """A rewrite's answer that the call is one of `func`.
+
+    The dispatch cache keeps it, so it must follow from layouts, shapes and constants alone.
+    """
+
+    func: Function
+    arguments: Callable[..., Args]  # `func`'s, from the call's own. It must hold no tensor.
+    name: str | None = None
 
 
 RULES: dict[Function, Rule] = {}
@@ -192,9 +204,11 @@ def declare(functions: Iterable[Function], rule: Rule) -> Rule:
     return rule
 
 
-def rewrite(*functions: Function, everywhere: bool = False) -> Callable[[Function], Function]:
+def rewrite(
+    *functions: Function, everywhere: bool = False, steady: bool = False
+) -> Callable[[Function], Function]:
     def register(compose: Function) -> Function:
-        REWRITES.update(dict.fromkeys(functions, Rewrite(compose, everywhere)))
+        REWRITES.update(dict.fromkeys(functions, Rewrite(compose, everywhere, steady)))
         return compose
 
     return register

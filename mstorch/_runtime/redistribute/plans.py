@@ -11,7 +11,7 @@ from ..._sharding.layout import Box, Layout, members
 from ..._sharding.redistribution import Step, plan_redistribution
 from ..base import ParallelError, user_line
 from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait, travels_as
-from ..state import BoundedCache, Rank
+from ..state import PlanCache, Rank
 from ..tensor import consistency, lineage
 from .autograd import Map, linear
 from .by_host import host_router
@@ -183,7 +183,7 @@ def _run(steps: list[LocalStep], x: Tensor, origin: Cause | None, descent: int =
     return x
 
 
-class Redistributions(BoundedCache[tuple[Layout, Layout, Layout], Redistribution]):
+class Redistributions(PlanCache[tuple[Layout, Layout, Layout], Redistribution]):
     """By source, target and gradient."""
 
 
@@ -191,4 +191,4 @@ def redistribution(
     rank: Rank, source: Layout, target: Layout, gradient: Layout | None = None
 ) -> Redistribution:
     key, cache = (source, target, gradient or target), rank.caches[Redistributions]
-    return cache.get(key) or cache.put(key, Redistribution(rank, *key))
+    return cache.get(key) or cache.put(key, Redistribution(rank, *key), rank.step)

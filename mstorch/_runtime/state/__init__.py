@@ -1,7 +1,7 @@
 """What a rank knows: its mesh, its config, its caches, and the step that a thread is running."""
 
 from . import devices, process_group, resumable
-from .caches import BoundedCache, ByClass, Shared
+from .caches import BoundedCache, ByClass, PlanCache, Shared
 from .config import GLOBAL_VIEW_MODES, LOCAL_VIEW_MODES, Config
 from .process_group import position, require_world
 from .rank import Rank, acting_as, current, local, new_rank, routed

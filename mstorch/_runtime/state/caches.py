@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from random import Random
 from typing import TYPE_CHECKING, TypeVar
+from weakref import ref
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 CACHE_LIMIT = 2048
+SHAPES = 512  # of a net's inputs, for whose plans there is room
+MOST_PLANS = 32768
 
 
 class ByClass(dict[type, object]):
@@ -35,3 +39,45 @@ class BoundedCache(dict[K, V]):
             self.pop(next(iter(self)), None)
         self[key] = value
         return value
+
+
+class PlanCache(dict[K, V]):
+    """Its room follows the net: `SHAPES` times what a new shape of input adds, within limits.
+
+    When full it drops a random entry. Dropping the oldest, or the least recently used, would miss
+    every time on a cycle of shapes that is a little too long.
+    """
+
+    __slots__ = "_added", "_keys", "_random", "_step", "limit"
+
+    def __init__(self) -> None:
+        self.limit, self._added, self._random = CACHE_LIMIT, 0, Random(0)
+        self._keys: list[K] = []
+        self._step: ref[object] | None = None  # the latest that has added entries
+
+    def put(self, key: K, value: V, step: object) -> V:
+        if key not in self:
+            self._count(step)
+            self._make_room(key)
+        self[key] = value
+        return value
+
+    def clear(self) -> None:
+        super().clear()
+        self._keys = []
+
+    def _count(self, step: object) -> None:
+        if step is None:
+            return
+        if self._step is None or self._step() is not step:
+            self._step, self._added = ref(step), 0
+        self._added += 1
+        self.limit = min(max(self.limit, SHAPES * self._added), MOST_PLANS)
+
+    def _make_room(self, key: K) -> None:
+        if len(keys := self._keys) < self.limit:
+            keys.append(key)
+        else:
+            place = self._random.randrange(len(keys))
+            dropped, keys[place] = keys[place], key
+            self.pop(dropped, None)
