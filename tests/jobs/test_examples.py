@@ -92,6 +92,11 @@ def blocks_of(page):
     return re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.S)
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def program_of(page, folder):
     code = "\n".join(code for code, _ in blocks_of(page))
     ranks = 2 if "init()" in code else 1
@@ -116,8 +121,9 @@ def outcomes(tmp_path_factory):
 @pytest.mark.xdist_group("pages")
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda p: p.name)
 def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path, request):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists() and (not anchor or anchor in anchors_of(path)), (target, anchor)
     if page == README:
         printed = launch(*program_of(page, tmp_path)).stdout
     elif blocks_of(page):

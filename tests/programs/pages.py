@@ -18,7 +18,7 @@ import mstorch as ms
 from mstorch._run import run_rank
 
 with suppress(ImportError):
-    from transformers import LlamaForCausalLM, MixtralForCausalLM  # noqa: F401
+    from transformers import LlamaForCausalLM, MixtralForCausalLM, Trainer  # noqa: F401
 
 
 def run(script, rank, world, port):
@@ -30,6 +30,7 @@ def run(script, rank, world, port):
     )
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
     os.environ["MSTORCH_TIMEOUT"] = "120"
+    os.chdir(script.parent)
     run_rank("script", str(script))
 
 
