@@ -13,6 +13,7 @@ from .nccl import NcclTransport
 from .notes import Notes, post_note
 from .pairwise import SoloTransport
 from .rendezvous import meeting, require_meeting
+from .scheduling import patient_threads
 from .shared_memory import SharedMemoryTransport
 from .threads import Scheduler, Stopped, simulated_transports
 from .transport import (

@@ -139,7 +139,9 @@ def join(
 
 
 def _connect(rank: Rank, on_nccl: bool, limit: float, check: bool) -> None:
-    side = comm.GlooTransport(dist.new_group(backend="gloo", timeout=comm.torch_limit(limit)))
+    with comm.patient_threads():
+        backend = dist.new_group(backend="gloo", timeout=comm.torch_limit(limit))
+    side = comm.GlooTransport(backend)
     watchdog, seed = side.watchdog, torch.initial_seed()
     own = watchdog.listen(), os.urandom(16), seed, switched_on(SHARED_MEMORY), check
     addresses, passwords, seeds, in_memory, checks = zip(*side.all_gather_object(own))
