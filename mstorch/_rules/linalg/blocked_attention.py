@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..._runtime.base import accumulator, no_dispatch
 from ..._runtime.dispatch import LocalContext
+from ..._runtime.state import current
 from ..._runtime.tensor.rng import fill_mask, new_token
 from ..._sharding.layout import Box, Shape
 
@@ -69,11 +70,17 @@ class Blocks:
             later = q.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(rows.start + 1)
             scores = scores.masked_fill(later, -torch.inf)
         weights, box = masked_softmax(scores, mask), (*self.box, rows, seen)
-        factors, kept = weights.new_empty(weights.shape), 1 / self.keep if self.keep else 0.0
+        kept = 1 / self.keep if self.keep else 0.0
+        if tracer := current().tracer:
+            return (weights * tracer.mask(weights, box, self.shape, self.keep, kept)) @ v
+        factors = weights.new_empty(weights.shape)
         return (weights * fill_mask(factors, box, self.shape, self.token, self.keep, kept)) @ v
 
     def apply(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         with without_autocast(query):
+            if current().tracer:  # A graph takes one block, and its compiler decides what to keep.
+                every = slice(0, query.shape[-2]), slice(0, self.shape[-1])
+                return self.attend(*every, query, key, value, mask)
             return _Recomputed.apply(self, query, key, value, mask)
 
 
@@ -161,7 +168,8 @@ def on_shards(
         box = tuple(slice(0, n) for n in batch)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     shape = (*batch, query.shape[-2], key.shape[-2])
-    blocks = Blocks(causal, scale, max(repeats, 1), keep, new_token(), box, shape)
+    token = 0 if current().tracer else new_token()
+    blocks = Blocks(causal, scale, max(repeats, 1), keep, token, box, shape)
     query, key, value = narrowed(query, key, value)
     return blocks.apply(query, key, value, mask)
 

@@ -129,6 +129,7 @@ _product = quick_apply(_Product)
 def _is_worth_a_node(ctx: LocalContext, input: Tensor, other: Tensor) -> bool:
     shape = ctx.held[1].shape
     large = len(shape) == 2 <= input.ndim and shape[0] * shape[1] >= _WORTH_A_NODE
+    large = large and not ctx.rank.tracer  # A compiler derives its own backward.
     return large and other.requires_grad and torch.is_grad_enabled() and not other.is_complex()
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import LocalContext, Rule, Sample, declare, dispatch, example, rewrite
+from ..._runtime.state import current
 from ..._runtime.tensor.rng import BITS, fill_mask, new_token, random_bits
 from ..._sharding.layout import Box, Shape
 from ..._sharding.signature import parse
@@ -23,7 +24,11 @@ def _all_of(shape: Shape) -> Box:
 
 def _drop(x: Tensor, keep: float, with_mask: bool, box: Box, shape: Shape) -> Any:
     scale = 1 / keep if keep else 0.0
-    mask = fill_mask(x.new_empty(x.shape), box, shape, new_token(), keep, 1 if with_mask else scale)
+    kept = 1 if with_mask else scale
+    if tracer := current().tracer:
+        mask = tracer.mask(x, box, shape, keep, kept)
+    else:
+        mask = fill_mask(x.new_empty(x.shape), box, shape, new_token(), keep, kept)
     return (x * (mask * scale), mask) if with_mask else x * mask
 
 

@@ -1,6 +1,7 @@
 """How an operator reads an input that needs a redistribution, in forward or in backward."""
 
 import weakref
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -58,6 +59,11 @@ def read(plan: Redistribution, x: Tensor, may_drop: bool = True) -> Tensor:
     tracked = x.requires_grad and torch.is_grad_enabled()
     if not plan.forward and not (tracked and plan.backward):
         return x
+    if tracer := plan.rank.tracer:  # A weight's mirror and prefetch stay outside the graph.
+        if not tracer.is_weight(x, plan.unshards):
+            return _shared_copy(plan, x, tracked)
+        shape = plan.target.local_shape(plan.rank.index)
+        return tracer.outside(x, partial(read, plan, may_drop=may_drop), shape, x.dtype)
     if tracked and (router := host_router(plan.rank)):
         return router.route(plan, x, lambda within: _read(within, x, True, may_drop))
     return _read(plan, x, tracked, may_drop)

@@ -16,6 +16,7 @@ from .inplace import (
     Replaced,
     after_write,
     before_write,
+    has_copies,
     inherit,
     link,
     replace_with,

@@ -269,6 +269,8 @@ def before_write(rank: Rank, targets: Sequence[Tensor]) -> None:
             f"The update at {user_line()} goes to a view that came from other ranks, so it would "
             "not reach the view's base. Pass the base, or a clone()."
         )
+    if rank.router:
+        rank.router.writing(targets)
     if rank.step:
         targets = _unwrapped(targets) if in_transform() else targets
         check_writes(rank, targets)

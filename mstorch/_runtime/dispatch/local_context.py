@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import torch
@@ -64,12 +64,19 @@ class LocalContext:
         if not (self.redistributions[input].unshards and autocast_enabled()):
             return x
         kind = self.rank.device.type if x.is_meta else x.device.type
-        is_weight = getattr(x, "_is_param", False) or original_of(x) is not None
-        if not (is_weight and x.dtype == torch.float32 and torch.is_autocast_enabled(kind)):
+        if not (x.dtype == torch.float32 and torch.is_autocast_enabled(kind)):
             return x
+        tracer, dtype = self.rank.tracer, torch.get_autocast_dtype(kind)
+        if tracer and tracer.is_weight(x, True):
+            return tracer.outside(x, partial(self._narrowed, dtype), x.shape, dtype)
+        return self._narrowed(dtype, x) if _is_weight(x) else x
+
+    def _narrowed(self, dtype: torch.dtype, x: Tensor) -> Tensor:
+        if not _is_weight(x):
+            return x.to(dtype)
         weight = x if (original := original_of(x)) is None else original
         assert isinstance(weight, ShardedTensor)
-        return working_copy(self.rank, weight, torch.get_autocast_dtype(kind))
+        return working_copy(self.rank, weight, dtype)
 
     @cached_property
     def fills_all_ranks(self) -> bool:
@@ -111,6 +118,10 @@ class LocalContext:
     def require(self, input: int, ids: Tensor, valid: Tensor, problem: str, sync: bool) -> None:
         """Raise on every rank unless `valid` holds all over an input, in its held layout."""
         require(self.rank if self.held[input].axes else None, ids, valid, problem, sync)
+
+
+def _is_weight(x: Tensor) -> bool:
+    return getattr(x, "_is_param", False) or original_of(x) is not None
 
 
 def require(rank: Rank | None, ids: Tensor, valid: Tensor, problem: str, sync: bool) -> None:

@@ -132,6 +132,9 @@ class Walk:
         finally:
             self.rank.router = self
 
+    def writing(self, targets: Sequence[Tensor]) -> None:
+        """A write to a stage's tensor is a unit, and has come as an operator."""
+
     def read(self, tensor: Tensor) -> Tensor:
         self._require_lockstep()
         self.course.stall = self.course.stall or user_line()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..base import no_dispatch
 from ..base.torch_private import quick_apply
+from ..state import local
 
 Map = Callable[[Tensor], Tensor]
 
@@ -29,6 +30,8 @@ _apply = quick_apply(_Linear)
 
 def linear(x: Tensor, there: Map, back: Map) -> Tensor:
     """`there(x)`, differentiable to any order. Each map returns a new tensor, and no view."""
+    if tracer := local.rank.tracer:
+        return tracer.linear(x, there, back)
     return _apply(x, (there, back)) if x.requires_grad and torch.is_grad_enabled() else there(x)
 
 

@@ -19,6 +19,7 @@ from .config import Config
 from .mesh import Mesh
 from .router import Router
 from .step_context import StepContext
+from .tracer import Tracer
 
 F = TypeVar("F", bound=Function)
 
@@ -50,6 +51,7 @@ class Rank(threading.local):
         self.router: Router | None = None  # then this is set while code between the stages runs
         self.is_dry_run = isinstance(mesh.transport, DryRunTransport)
         self.step: StepContext | None = None
+        self.tracer: Tracer | None = None  # while operators are rehearsed for torch.compile
         self.pinned: Config | None = None  # holds in place of the context's, as during a step
         self.observers: tuple[Observer, ...] = ()
         self.lineage = 0  # of the results of the latest operator on global values
@@ -65,7 +67,7 @@ class Rank(threading.local):
 
     @property
     def transport(self) -> Transport:
-        return self.mesh.transport
+        return self.tracer.transport if self.tracer else self.mesh.transport
 
     def connect(self, transport: Transport) -> None:
         self.mesh.connect(transport)

@@ -1,6 +1,9 @@
-"""What the engine asks of a pipeline, while the code between its stages' modules runs."""
+"""What the engine asks of a pipeline, while the code between its stages' modules runs.
 
-from collections.abc import Callable
+A call under torch.compile is a router too, whose tensors have no values until its graph has run.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -26,6 +29,9 @@ class Router(Protocol):
 
     def hook(self, tensor: Tensor, add: Callable[[Tensor], RemovableHandle]) -> RemovableHandle:
         """Register a hook on the stage that has the tensor."""
+
+    def writing(self, targets: Sequence[Tensor]) -> None:
+        """These are about to change in place; any tensor may, if none is named."""
 
     def read(self, tensor: Tensor) -> Tensor:
         """The value of one stage's tensor, on all."""
