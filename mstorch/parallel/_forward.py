@@ -24,7 +24,8 @@ from .._runtime.base import (
     no_dispatch,
     user_line,
 )
-from .._runtime.base.torch_private import module_tables
+from .._runtime.base.torch_private import module_tables, never_compile
+from .._runtime.compiling import as_wanted
 from .._runtime.data_parallel import no_sync, refuse_wrapper, working_copy
 from .._runtime.dispatch import resolved
 from .._runtime.state import Rank, current, routed
@@ -32,7 +33,7 @@ from .._runtime.step import bring, root_call, world_of
 from .._runtime.tensor import ShardedTensor, consistency, held_layout, is_sharded, layout_of, tag
 from .._sharding.layout import Layout
 from ..common._torch_parameter import expect_torch_optimizers, make_ours
-from . import _guards, _in_use, _state
+from . import _compiled, _guards, _in_use, _state
 from ._sizes import Storage
 
 Layouts = list[tuple[Any, Layout | None]]  # parameters, each with its layout if that is known
@@ -42,6 +43,7 @@ class Forward:
     """Replaces a module's `forward` by a root call that searches for strategies."""
 
     mode = "auto_parallel"
+    compiles_as_wanted = True
 
     def __init__(self, module: Any, storage: Storage) -> None:
         self.module, self.storage = module, storage
@@ -72,6 +74,7 @@ class Forward:
         bring(self.module, rename(self.options))
         expect_torch_optimizers()
         _guards.watch_registrations()
+        _compiled.install()
 
     def layouts(self, world: int) -> Layouts:
         return [(parameter, layout_of(parameter)) for parameter in self.module.parameters()]
@@ -89,6 +92,7 @@ class Forward:
     def guard(self) -> None:
         _state.install(self.module)
         _guards.install(self.module, self.changes)
+        _compiled.mark_blocks(self.module)
         vars(self.module)["no_sync"] = self.no_sync
         if self.storage:
             _in_use.install_entries(self)
@@ -106,7 +110,7 @@ class Forward:
         return True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run = self.compute if self.running.depth else self.enter
+        run = self.compute if self.running.depth else _compiled.entering_model(self.enter)
         return run(self.module, self.__wrapped__, args, kwargs)
 
     def enter(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -131,7 +135,7 @@ class Forward:
 
     def compute(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         with self.running.inside():
-            return forward(*args, **kwargs)
+            return as_wanted(module, forward)(*args, **kwargs)
 
     def dtype_in(self, module: nn.Module) -> torch.dtype | None:
         """torch's batch norm needs its weights in the type of its running statistics."""
@@ -170,6 +174,9 @@ class Forward:
                 for name, weight in plain.items():
                     make_ours(weight, name)
                     vars(weight)["_layout"] = held_layout(rank, weight)
+
+
+never_compile(Forward.__call__)
 
 
 @routed

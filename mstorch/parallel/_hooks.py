@@ -15,6 +15,7 @@ from .._runtime.base import (
     user_line,
     with_tensors,
 )
+from .._runtime.compiling import compiled_as_operator
 from .._runtime.dispatch import redistribute, resolve
 from .._runtime.redistribute import redistribution
 from .._runtime.state import Rank, current, routed
@@ -93,20 +94,20 @@ class Hooks:
     @routed
     def _outputs(self, result: Any, by_sequence: bool) -> Any:
         rank = current()
-
-        def move(tensor: Any) -> Any:
-            layout = self._layout(rank, tensor, by_sequence)
-            tensor = resolve(rank, tensor, layout)
-            held = held_layout(rank, tensor)
-            if held is layout:
-                return tensor
-            return tag(redistribution(rank, held, layout)(tensor), layout)
-
         with no_dispatch():
-            return map_tensors(move, result)
+            return map_tensors(lambda t: _moved(t, self._layout(rank, t, by_sequence)), result)
 
     def gather(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
         return self._outputs(result, False)
 
     def scatter(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
         return self._outputs(result, True)
+
+
+@compiled_as_operator
+@routed
+def _moved(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    rank = current()
+    tensor = resolve(rank, tensor, layout)
+    held = held_layout(rank, tensor)
+    return tensor if held is layout else tag(redistribution(rank, held, layout)(tensor), layout)

@@ -75,6 +75,8 @@ class InUse(dict[str, "Tensor | None"]):
 class Entry:
     """Replaces a submodule's `forward`, so that calling it alone is like calling the model."""
 
+    compiles_as_wanted = True
+
     def __init__(self, owner: Forward, module: nn.Module, forward: Function) -> None:
         self.owner, self.module, self.__wrapped__ = owner, module, forward
         self.was_alone = False  # whether its latest call was, which a checkpoint then repeats

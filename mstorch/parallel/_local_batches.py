@@ -22,6 +22,7 @@ from .._runtime.base import (
     user_line,
 )
 from .._runtime.base.torch_private import module_tables, never_compile
+from .._runtime.compiling import as_wanted
 from .._runtime.data_parallel import Averager, Block, BlockWeights, Replicated, ReplicaWeights
 from .._runtime.dispatch import watch_for_own_tensors
 from .._runtime.redistribute import redistribution
@@ -205,7 +206,7 @@ class LocalBatches(Planned):
             return super().compute(module, forward, args, kwargs)
         weights, block = self.shared.weights, self.shared.opens.get(id(module))
         if block is None and self.running.depth:
-            return forward(*args, **kwargs)
+            return as_wanted(module, forward)(*args, **kwargs)
         within = nullcontext() if rank is weights.replica else in_replica(weights.replica)
         with within, weights.running(block) if block else nullcontext():
             return super().compute(module, forward, args, kwargs)

@@ -3,12 +3,12 @@
 import copy
 import sys
 
-import pytest
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import mstorch as ms
+from pytorch.test_compiled import Backend
 from pytorch.test_parallelize import PLAN, X, Y, blocks
 from pytorch.tiny_models import IDS
 from support import close, whole
@@ -47,12 +47,15 @@ def dtensors_in_and_out():
 
 
 def compiled():
+    """A block that was compiled beforehand, a loss on sharded results, and a whole step."""
+
     def loss_of(out):
         return (out.softmax(-1) * Y).sum() / out.shape[0] + out.numel() * out.mean()
 
-    def program(net, compile):
-        net[0].forward = compile(net[0].forward)
-        optimizer, net, loss = torch.optim.SGD(net.parameters(), 0.1), *map(compile, (net, loss_of))
+    def program(net, compile, parallelize):
+        net[0].forward = compile(net[0].forward, backend="aot_eager", fullgraph=True)
+        optimizer = torch.optim.SGD(parallelize(net).parameters(), 0.1)
+        loss = compile(loss_of, backend=backend, fullgraph=True)
 
         def step():
             optimizer.zero_grad()
@@ -60,15 +63,13 @@ def compiled():
             optimizer.step()
 
         step()
-        compile(step)()
+        compile(step, backend=backend)()
         return whole(list(net.parameters()))
 
-    plain, plan = blocks(), {"*.up": "colwise", "*.down": "colwise"}
-    net = ms.parallelize(copy.deepcopy(plain), plan)
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(net, backend="eager", fullgraph=True)(X)
-    got = program(net, lambda fn: torch.compile(fn, backend="eager"))
-    close(got, program(plain, lambda fn: fn), atol=1e-3)
+    plain, plan, backend = blocks(), {"*.up": "colwise", "*.down": "colwise"}, Backend()
+    got = program(copy.deepcopy(plain), torch.compile, lambda net: ms.parallelize(net, plan))
+    close(got, program(plain, lambda fn, **_: fn, lambda net: net), atol=1e-3)
+    assert [bool(graph["mstorch.redistribute"]) for graph in backend.graphs] == [True] * 2
 
 
 torch.manual_seed(0)

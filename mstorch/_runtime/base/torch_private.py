@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from itertools import product
-from types import FrameType, GeneratorType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, GeneratorType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +31,7 @@ _C: Any = torch._C
 
 # Engine code must see a tensor as its local shard, under neither the subclass nor the mode.
 no_dispatch = _C.DisableTorchFunction
+with_dispatch = _C._EnableTorchFunction
 no_python_kernels = _C._DisableTorchDispatch
 dispatch_is_off = torch._C._is_torch_function_all_disabled
 
@@ -119,6 +121,17 @@ def in_reentrant_checkpoint() -> bool:
     return any(frame.f_code is checkpoint.CheckpointFunction.forward.__code__ for frame in frames())
 
 
+def acts_as_plain(kind: type[Tensor]) -> bool:
+    """Whether a class leaves all operators to torch, as Parameter does."""
+    has_kernels = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind is Tensor or (kind.__torch_function__ is plain_torch_function and not has_kernels)
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor to which autograd takes a view's gradient."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_only_user_of_memory(tensor: Tensor) -> bool:
     """No view, alias or array shares it. The storage's Python object counts as a user too."""
     if tensor.layout is not torch.strided:
@@ -195,10 +208,11 @@ def offer_list_kernels(*kinds: type[Tensor]) -> None:
         listed.extend([kind for kind in kinds if kind not in listed])
 
 
-def never_compile(*functions: Function) -> None:
+def never_compile(*functions: Function, recursive: bool = True) -> None:
     """Keep torch.compile out of these and all that they call. `compiler.disable` imports dynamo."""
     dynamo = _C._dynamo.eval_frame
-    skip = dynamo._FrameExecStrategy(dynamo._FrameAction.SKIP, dynamo._FrameAction.SKIP)
+    callees = dynamo._FrameAction.SKIP if recursive else dynamo._FrameAction.DEFAULT
+    skip = dynamo._FrameExecStrategy(dynamo._FrameAction.SKIP, callees)
     for function in functions:
         vars(function)["_torchdynamo_disable"] = True
         dynamo.set_code_exec_strategy(function.__code__, skip)
@@ -208,6 +222,95 @@ def hide_from_compiler(kinds: Iterable[type]) -> None:
     """torch.compile, once imported, would take a shard of these classes for the global tensor."""
     if config := sys.modules.get("torch._dynamo.config"):
         config.nontraceable_tensor_subclasses.update(kinds)
+
+
+class CompileOptions:
+    """The backend and options of one `torch.compile`."""
+
+    def __init__(self, context: Any) -> None:
+        self.fullgraph: bool = context.fullgraph
+        self.compile: Function = partial(_Interception.wrap, context)
+        layer = context.callback
+        while layer and not hasattr(layer, "_recompile_limit"):
+            layer = getattr(layer, "_torchdynamo_orig_backend", None)
+        self.own_limit: int | None = getattr(layer, "_recompile_limit", None)
+
+    def limit(self) -> int:
+        return self.own_limit or torch._dynamo.config.recompile_limit
+
+    def is_forced_eager(self) -> bool:
+        """`set_stance` has no getter."""
+        return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+    def count_as_compiled(self) -> None:
+        """From 2.12 on, `fullgraph` raises if no frame was compiled, as in a dry run."""
+        count = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+        if self.fullgraph and count and count(-1) >= 0:
+            count(1)
+
+
+class _Interception:
+    wrap: Function  # torch's own way from a context and a function to a compiled function
+    is_waiting = is_done = False
+
+
+def intercept_compiled_calls(
+    entry: Callable[[Function, CompileOptions], Function], around_checkpoint: Function
+) -> None:
+    """Make all results of `torch.compile`, old and new, call `entry(fn, options)` in place of `fn`.
+
+    torch has no hook between the wrapper, which knows the backend, and the function. Checkpoints
+    call `around_checkpoint(torch's, *args)`. Importing dynamo takes seconds, so all this waits.
+    """
+    state, original = _Interception, torch.compile
+    if state.is_done or ("torch._dynamo" not in sys.modules and state.is_waiting):
+        return
+    if "torch._dynamo" not in sys.modules:
+
+        @wraps(original)
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            torch.compile = original
+            importlib.import_module("torch._dynamo")
+            intercept_compiled_calls(entry, around_checkpoint)
+            return original(*args, **kwargs)
+
+        torch.compile, state.is_waiting = compile, True
+        return
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    state.is_done, state.wrap = True, frames._TorchDynamoContext.__call__
+    codes = (c for c in state.wrap.__code__.co_consts if isinstance(c, CodeType))
+    code = next(c for c in codes if c.co_name == "compile_wrapper")
+
+    def adopted(wrapper: Any) -> Any:
+        if getattr(wrapper, "__code__", None) is code:
+            cells = dict(zip(code.co_freevars, wrapper.__closure__))
+            context, fn = cells["self"].cell_contents, cells["fn"]
+            if isinstance(context, frames.OptimizeContext) and not context.export:
+                fn.cell_contents = entry(fn.cell_contents, CompileOptions(context))
+        return wrapper
+
+    frames._TorchDynamoContext.__call__ = lambda context, fn: adopted(state.wrap(context, fn))
+    for wrapper in gc.get_referrers(code):
+        adopted(wrapper if isinstance(wrapper, FunctionType) else None)
+    # `checkpoint` is imported by name, but looks up what it is to call in this attribute.
+    if inner := getattr(checkpoint.checkpoint, "__wrapped__", None):
+        vars(inner)["__dynamo_disable"] = partial(around_checkpoint, inner)
+
+
+def is_module_call(function: object) -> bool:
+    """Whether it runs a module's hooks and whatever its `forward` is at that time."""
+    names = "__call__", "_call_impl", "_wrapped_call_impl"
+    return isinstance(function, torch.nn.Module) or getattr(function, "__name__", "") in names
+
+
+def divert_calls(module: torch.nn.Module, wrap: Callable[..., Function]) -> None:
+    """As `Module.compile` does: calls go to `wrap(module, torch's own)`. Copies forget it."""
+    if module._compiled_call_impl is None:
+        module._compiled_call_impl = lambda *a, **k: wrap(module, module._call_impl)(*a, **k)
+
+
+def has_dispatch_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
 
 
 def run_engine(
@@ -248,11 +351,14 @@ class QuietMode(TorchDispatchMode):
         return depth > 0 and type(_C._get_dispatch_stack_at(depth - 1)) is cls
 
 
+_function_mode_at = _C._get_function_stack_at
+
+
 @contextmanager
 def without_function_modes(kind: type) -> Iterator[None]:
     """Take the innermost function modes off for a while, as far as they are of this class."""
     taken = []
-    while (n := _C._len_torch_function_stack()) and type(_C._get_function_stack_at(n - 1)) is kind:
+    while (n := _C._len_torch_function_stack()) and isinstance(_function_mode_at(n - 1), kind):
         taken.append(_C._pop_torch_function_stack())
     try:
         yield
@@ -281,6 +387,10 @@ Overload = torch._ops.OpOverload  # what a dispatch mode is given; it has no pub
 def argument_types(overload: Overload) -> dict[str, str]:
     """An ATen operator describes its arguments only in its schema."""
     return {argument.name: str(argument.type) for argument in overload._schema.arguments}
+
+
+def written_arguments(overload: Overload) -> list[str]:
+    return [a.name for a in overload._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def composite_kernel(overload: Overload) -> Function | None:

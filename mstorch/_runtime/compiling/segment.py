@@ -1,0 +1,181 @@
+"""The calls that are waiting to run as one graph, and the tensors that stand for their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..._sharding.layout import Layout
+from ..base import Function, tensors_in, with_tensors
+from ..base.torch_private import detached_as, saved_tensors_hooks, without_function_modes
+from ..dispatch import replace_with, resolve, without_tripwire
+from ..state import Rank
+from ..tensor import Pending, ShardedTensor, generator, pending_of
+from ..tensor.rng import new_token
+from .paths import Call, Modes, Result, Uncompilable, input_key
+from .program import Program
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+
+@dataclass
+class _Views:
+    """A graph returns no views, since writes must reach their bases. They are taken again."""
+
+    call: Call
+    operands: list[Tensor]
+
+    @cached_property
+    def again(self) -> list[Tensor]:
+        args, kwargs = with_tensors(self.call.arguments, self.operands)
+        with self.call.modes.entered():
+            return tensors_in(self.call.run(*args, **kwargs))
+
+
+class Promised(Pending):
+    """A result of a waiting call."""
+
+    def __init__(self, segment: Segment, slot: int, result: Result) -> None:
+        self.segment, self.slot = segment, slot
+        self.layout, self.is_ours = result.layout, result.is_ours
+        self.views: _Views | None = None
+
+    def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
+        self.segment.interrupt()
+        if pending_of(tensor) is self:
+            raise RuntimeError("This tensor has no value, since its compiled call has failed.")
+        return resolve(rank, tensor, wanted)
+
+
+def is_promised(tensor: Tensor) -> bool:
+    return type(pending_of(tensor)) is Promised
+
+
+def is_ours(tensor: Tensor) -> bool:
+    """Whether it is of our class, or for a promised tensor, will stay so."""
+    pending = pending_of(tensor)
+    return pending.is_ours if isinstance(pending, Promised) else isinstance(tensor, ShardedTensor)
+
+
+def surroundings() -> tuple[tuple[Function, Function] | None, bool]:
+    """What must be the same for all calls of a graph."""
+    return saved_tensors_hooks(), torch.is_inference_mode_enabled()
+
+
+class Segment:
+    def __init__(
+        self, rank: Rank, compile: Callable[[Program], Function], interrupt: Callable[[], None]
+    ) -> None:
+        self.rank, self.step, self.compile, self.interrupt = rank, rank.step, compile, interrupt
+        self.surroundings = surroundings()
+        self.last: Call | None = None
+        self.size = 0  # how many slots are taken
+        self.inputs: dict[int, Tensor] = {}  # by slot
+        self.slot_of: dict[int, int] = {}  # by an input's id
+        self.promised: list[ref[ShardedTensor]] = []
+        self.tokens: list[int] = []
+        self.trace: Trace | None = None
+
+    def slot(self, tensor: Tensor, key: list[object]) -> int:
+        """A new input adds its description to the key. Dispatch must be off."""
+        if type(pending := pending_of(tensor)) is Promised and pending.segment is self:
+            return pending.slot
+        if pending and isinstance(pending.result, Tensor) and is_promised(pending.result):
+            return self.slot(pending.result, key)
+        tensor = resolve(self.rank, tensor)
+        if id(tensor) not in self.slot_of:
+            key.append(input_key(tensor))
+            self.inputs[self.size], self.slot_of[id(tensor)] = tensor, self.size
+            self.size += 1
+        return self.slot_of[id(tensor)]
+
+    def _traced(self) -> Trace:
+        from .trace import Trace  # It registers operators and imports torch.fx, which few need.
+
+        trace, self.trace = self.trace or Trace(self.rank, self.step, self.inputs), None
+        return trace
+
+    def learn(self, call: Call) -> None:
+        trace = self._traced()
+        try:
+            trace.learn(call)
+            self.trace = trace
+        except Uncompilable as why:
+            call.refusal = str(why)
+        except Exception as error:  # If the call is at fault, it fails again when it really runs.
+            call.refusal = f"cannot be traced ({type(error).__name__}: {error})"
+
+    def add(self, call: Call, operands: list[Tensor], is_shared: bool) -> object:
+        """What the call returns, for now. Its tokens are drawn at once, in the program's order."""
+        self.last, self.size, made = call, call.first_result + len(call.results), []
+        if call.draws:
+            with generator.shared_generator(self.rank, is_shared, new_token):
+                self.tokens += [new_token() for _ in range(call.draws)]
+        views = None
+        for slot, result in enumerate(call.results, call.first_result):
+            if result.operand is not None:
+                made.append(operands[result.operand])
+                continue
+            tensor = detached_as(ShardedTensor.result_class, result.like, result.requires_grad)
+            tensor._pending = pending = Promised(self, slot, result)
+            tensor._geometry = result.geometry
+            if result.is_view:
+                pending.views = views = views or _Views(call, operands)
+            self.promised.append(ref(tensor))
+            made.append(tensor)
+        return with_tensors(call.returned, made)
+
+    def run(self) -> None:
+        """Give their values to the results that the program still holds."""
+        alive = [tensor for entry in self.promised if (tensor := entry()) is not None]
+        last, self.last, self.promised = self.last, None, []
+        if last is None:
+            return
+        pairs = [(tensor, cast(Promised, tensor._pending)) for tensor in alive]
+        outputs = {pending.slot: tensor for tensor, pending in pairs if not pending.views}
+        with self._as_it_began():
+            program = self._program(last, tuple(outputs))
+            with Modes(program.tracked, (), True).entered():
+                values = program.run(self.compile(program), self.inputs, self.tokens)
+                for tensor, value in zip(outputs.values(), values):
+                    _become(tensor, value)
+            for tensor, pending in pairs:
+                if views := pending.views:
+                    replace_with(tensor, views.again[pending.slot - views.call.first_result])
+        self.inputs, self.trace = {}, None
+
+    def _program(self, last: Call, slots: tuple[int, ...]) -> Program:
+        with Modes(False, (), True).entered():
+            key = slots, *[(t.stride(), t.storage_offset()) for t in self.inputs.values()]
+        if key not in last.programs:
+            last.programs[key] = self._traced().program(last, slots)
+        return last.programs[key]
+
+    @contextmanager
+    def _as_it_began(self) -> Iterator[None]:
+        router, self.rank.router = self.rank.router, None
+        with ExitStack() as stack:
+            stack.callback(setattr, self.rank, "router", router)
+            stack.enter_context(without_function_modes(TorchFunctionMode))
+            stack.enter_context(without_tripwire())
+            if self.surroundings != surroundings():
+                hooks, is_inference = self.surroundings
+                stack.enter_context(torch.inference_mode(is_inference))
+                hooks = hooks or (torch.detach, lambda saved: saved)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            yield
+
+
+def _become(tensor: ShardedTensor, value: Tensor) -> None:
+    with suppress(RuntimeError):  # Someone has a weak reference to it.
+        return torch.utils.swap_tensors(tensor, value)
+    return replace_with(tensor, value)

@@ -1,0 +1,252 @@
+"""`torch.compile` on a parallelized model and its blocks, against one device."""
+
+import copy
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import mstorch as ms
+from mstorch._runtime.compiling import Region
+from pytorch.test_parallelize import PLAN, Block, X, blocks, gradients, steps
+from pytorch.tiny_models import GPT2_PLAN, fine_tuned, gpt2, llama
+from support import close, whole
+
+pytestmark = pytest.mark.filterwarnings("error:Under torch.compile")
+
+
+class Backend:
+    """It keeps the operators of each graph, and runs the graph as it is."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, graph, inputs):
+        calls = (node for node in graph.graph.nodes if node.op == "call_function")
+        self.graphs.append(Counter(str(node.target).removesuffix(".default") for node in calls))
+        return graph.forward
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that would go to the backend. They run as they are, which saves dynamo's time."""
+    seen = set()
+    monkeypatch.setattr(
+        Region, "_compile", lambda _, program: seen.add(program) or program.function
+    )
+    yield seen
+    assert seen
+
+
+def compile_each(layers, backend="eager", fullgraph=True, **options):
+    for layer in layers:
+        layer.compile(backend=backend, fullgraph=fullgraph, **options)
+
+
+def compare(program, net, build, world=2, want=None, **tolerance):
+    """`program` gives the same with `net` as with what `build` makes of a copy on each rank."""
+    want = want or whole(program(copy.deepcopy(net)))
+    for got in ms.simulate(lambda: whole(program(build(copy.deepcopy(net)))), world):
+        close(got, want, **tolerance)
+
+
+def compiled(plan=PLAN, backend="eager", fullgraph=True, **options):
+    def build(net):
+        compile_each(ms.parallelize(net, plan, **options), backend, fullgraph)
+        return net
+
+    return build
+
+
+def trained(net):
+    return [*gradients(net), *steps(net, torch.optim.AdamW(net.parameters(), 0.01))]
+
+
+def _wrapped(net, parallelize, **options):
+    parallelize(net)
+    for i, layer in enumerate(net):
+        net[i] = torch.compile(layer, **options)
+    return net
+
+
+def _wrapped_first(net, parallelize, **options):
+    return parallelize(nn.Sequential(*(torch.compile(layer, **options) for layer in net)))
+
+
+def _in_place_first(net, parallelize, **options):
+    compile_each(net, **options)
+    return parallelize(net)
+
+
+def _forwards(net, parallelize, **options):
+    for layer in parallelize(net):
+        layer.forward = torch.compile(layer.forward, **options)
+    return net
+
+
+def _model(net, parallelize, **options):
+    return torch.compile(parallelize(net), **options)
+
+
+@pytest.mark.parametrize("spell", [_wrapped, _wrapped_first, _in_place_first, _forwards, _model])
+def test_equal_blocks_share_one_graph_of_local_work(spell):
+    want = whole(gradients(plain := blocks()))
+
+    def run():
+        backend, net = Backend(), copy.deepcopy(plain)
+        net = spell(net, lambda m: ms.parallelize(m, PLAN), backend=backend, fullgraph=True)
+        gradients(net)
+        net.zero_grad()
+        with ms.record() as seen:
+            got = gradients(net)
+        (graph,) = backend.graphs
+        assert graph["aten.mm"] == 2 and graph["mstorch.redistribute"] == 2
+        assert [c.kind for c in seen.collectives] == ["all_reduce"] * 4
+        return whole(got)
+
+    for got in ms.simulate(run, 2):
+        close(got, want)
+
+
+SEQUENCES = {**PLAN, "*.norm": "sequence_parallel"}
+
+
+@pytest.mark.parametrize(
+    ("plan", "world", "options"),
+    [
+        (PLAN, 4, {"tp_size": 2}),
+        (SEQUENCES, 3, {}),
+        ({}, 2, {"fsdp_size": 2}),
+        ({}, 2, {"fsdp_size": 2, "local_batches": True}),
+        (PLAN, 2, {"local_batches": True}),
+        ({}, 2, {"pp_size": 2}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*gpipe")
+def test_training_equals_one_device(graphs, plan, world, options):
+    compare(trained, blocks(), compiled(plan, **options), world, atol=1e-4)
+
+
+def test_a_derived_backward_with_dropped_weights():
+    compare(gradients, nn.Sequential(Block()), compiled({}, "aot_eager", fsdp_size=2))
+
+
+def test_weights_keep_their_buckets_and_no_sync(graphs):
+    def run():
+        net = compiled({})(blocks())
+        with net.no_sync():
+            gradients(net)
+            with ms.record() as quiet:
+                net(X).sum().backward()
+        with ms.record() as seen:
+            net(X).sum().backward()
+        return [sum(c.phase == "backward" for c in each.collectives) for each in (quiet, seen)]
+
+    assert ms.simulate(run, 2) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_a_block_recomputes_the_same_graph(graphs, reentrant):
+    net = nn.Sequential(Block())
+    net[0].reentrant = reentrant
+    compare(gradients, net, compiled())
+
+
+def test_autocast_casts_sharded_weights_before_they_are_gathered(graphs):
+    def program(net):
+        with torch.autocast(next(net.parameters()).device.type, torch.bfloat16):
+            out = net(X)
+        out.square().sum().backward()
+        return [out, *(weight.grad for weight in net.parameters())]
+
+    compare(program, blocks(), compiled({}, fsdp_size=2), rtol=0.05, atol=0.5)
+
+
+class Changing(Block):
+    calls, shift = 0, 0.0
+
+    def forward(self, x):
+        self.calls += 1
+        self.kept = self.up(x)
+        return super().forward(x) + (self.shift if self.training else -1)
+
+
+def test_nothing_goes_stale(graphs):
+    other = nn.Sequential(Changing()).state_dict()
+
+    def program(net):
+        results = [net(X), net.eval()(X), net.train()(X[:3, :2])]
+        net[0].shift = 2.0
+        results.append(net(X))
+        hook = net[0].up.register_forward_hook(lambda module, args, out: out.tanh())
+        results += [net(X), net[0].kept]
+        hook.remove()
+        net.load_state_dict(other)
+        with torch.no_grad():
+            results.append(net(X))
+        assert net[0].calls == 6 and not results[-1].requires_grad
+        return results
+
+    compare(program, nn.Sequential(Changing()), compiled())
+
+
+class Branching(Block):
+    def forward(self, x):
+        h = self.branch(x)
+        first = h[:, 0]
+        if h.sum() > 0:
+            x = x * 2
+        first.mul_(3)
+        return x + h
+
+
+def test_a_break_warns_once_with_its_line_or_raises(graphs):
+    net = nn.Sequential(Branching(), Branching())
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        compare(gradients, net, compiled(fullgraph=False))
+    line = Branching.forward.__code__.co_firstlineno
+    for text in (f"py:{line + 3} needs a tensor's values", f"py:{line + 5} writes to a tensor"):
+        assert sum(text in str(warning.message) for warning in seen) == 2  # one for each rank
+    with pytest.raises(ms.ParallelError, match=r"fullgraph=True.*test_compiled.py:\d+"):
+        compare(gradients, net, compiled())
+
+
+def test_past_the_recompile_limit_new_shapes_run_eagerly(graphs):
+    def program(net):
+        with torch._dynamo.config.patch(recompile_limit=1), torch.no_grad():
+            return [net(X[:, :length]) for length in (5, 4, 3, 5)]
+
+    with pytest.warns(UserWarning, match="recompile_limit"):
+        compare(program, blocks(), compiled(fullgraph=False))
+    assert len(graphs) == 2  # one for each rank
+
+
+def test_llama_layers_with_checkpoints(graphs):
+    def build(model):
+        ms.parallelize(model, model.tp_plan).gradient_checkpointing_enable()
+        for i, layer in enumerate(model.model.layers):
+            model.model.layers[i] = torch.compile(layer, backend="eager", fullgraph=True)
+        return model
+
+    compare(lambda model: fine_tuned(model, 2), llama(), build, atol=1e-4)
+
+
+def test_dropout_draws_one_devices_masks_in_each_step(graphs):
+    def program(model):
+        torch.manual_seed(1)
+        return fine_tuned(model, 2)
+
+    def build(model):
+        return torch.compile(ms.parallelize(model, GPT2_PLAN), backend="eager", fullgraph=True)
+
+    model = gpt2(dropout=0.2)
+    (want,) = ms.simulate(lambda: whole(program(ms.parallelize(copy.deepcopy(model), {}))), 1)
+    compare(program, model, build, want=want, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_inductor():
+    compare(gradients, blocks(), compiled(SEQUENCES, "inductor"), atol=1e-4)
