@@ -95,6 +95,7 @@ def _strict(name):
     return checked
 
 
+torch.cuda.nccl.version = lambda: (2, 0, 0)  # torch.profiler writes it into a trace.
 dist.init_process_group = _init_process_group
 dist.get_backend = lambda group=None: "nccl" if _on_nccl and not group else _backend(group)
 for _name in filter(functools.partial(hasattr, dist), _COLLECTIVES.split()):
