@@ -141,10 +141,12 @@ class Recording:
         running = []
         for rank in (rank for rank in ranks if rank not in self.found):
             text = self.board and self.board.read(self._key(rank))
-            run, fields = json.loads(text) if text else (None, None)
-            if run == self.run and fields is None:
+            run, fields = json.loads(text) if text else (0, None)
+            if run != self.run:
+                continue
+            if fields is None:
                 running.append(rank)
-            elif run == self.run:
+            else:
                 track = Track(*fields)
                 calls, passes = [Call(*c) for c in track.calls], [Pass(*p) for p in track.passes]
                 self.found[rank] = track._replace(calls=calls, passes=passes)
