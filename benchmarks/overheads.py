@@ -121,6 +121,32 @@ def fifty_layers(ranks: int) -> None:
     report("that step, if every kernel is watched", watched, by_hand, 5)
 
 
+def batch_norms(ranks: int) -> None:
+    """Forward and backward with their collectives, against torch's layer on the shard alone."""
+    images, last = (16, 64, 56, 56), torch.channels_last
+    cases = {
+        "BatchNorm2d, sharded by batch": (images, 0, torch.contiguous_format),
+        "BatchNorm2d, by batch with channels last": (images, 0, last),
+        "BatchNorm2d, by height": (images, 2, torch.contiguous_format),
+        "BatchNorm2d, by channel": (images, 1, torch.contiguous_format),
+        "BatchNorm1d, by batch": ((4096, 1024), 0, torch.contiguous_format),
+    }
+    for title, (shape, dim, form) in cases.items():
+        counts = tuple(ranks if d == dim else 1 for d in range(len(shape)))
+        shape = tuple(n * count for n, count in zip(shape, counts))
+        kind = torch.nn.BatchNorm2d if len(shape) == 4 else torch.nn.BatchNorm1d
+        x = ops.Identity().shard((counts,))(Tensor(torch.randn(shape)))
+        x = x.clone(memory_format=form).detach().requires_grad_()
+        shard = x.to_local().detach().requires_grad_()
+        ours = ms.parallelize(kind(shape[1]), {"": "colwise"} if dim == 1 else {})
+        report(title, with_backward(ours, x), with_backward(kind(shard.shape[1]), shard), 2, 11)
+
+
+def with_backward(layer: torch.nn.Module, x: torch.Tensor) -> Work:
+    grad = torch.sin(x.detach())
+    return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], grad)
+
+
 def random_draws(ranks: int) -> None:
     columns = ops.Identity().shard(((1, ranks),))
     x = columns(Tensor(torch.randn(2048, 1024 * ranks)))
@@ -144,6 +170,7 @@ def main() -> None:
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
     cached_operators(get_group_size())
     fifty_layers(get_group_size())
+    batch_norms(get_group_size())
     random_draws(get_group_size())
 
 

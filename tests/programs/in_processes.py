@@ -107,6 +107,7 @@ def operators(rank, world):
         def construct(self, x, ids):
             h = checkpoint(lambda x: self.dropout(self.dense(x)), x, use_reentrant=False)
             h = h + self.pooled(ids[:, None], x[:, :1], ids[:, None] % 2).sum(1)
+            h = torch.nn.functional.batch_norm(cut(h, world, 1), None, None, training=True) + h
             h = P.Concat().shard(((world, 1),) * 2)((h, h.softmax(0))).reshape(7, 12)
             top = (
                 P.ReduceMax().shard(((world, 1),))(h, 0).prod()

@@ -86,6 +86,25 @@ def test_variance_survives_a_large_offset():
         close(results, [F.layer_norm(exact, (40,))] * 2, atol=5e-3)
 
 
+@pytest.mark.parametrize("counts", [(4, 1, 1, 1), (1, 2, 2, 1)])
+@pytest.mark.parametrize("dtype, offset", [(torch.float32, 1e3), (torch.bfloat16, 1.0)])
+def test_gradients_survive_an_offset_and_an_empty_shard(dtype, offset, counts):
+    shapes = (5, 3, 9, 8), (3,), (3,), (5, 3, 9, 8)
+    x, weight, bias, grad = (torch.tensor(normal(*s, seed=i)) for i, s in enumerate(shapes))
+    x, grad = (x + offset).to(dtype), grad.to(dtype)
+
+    def gradients(place, *given):
+        leaves = [t.clone().requires_grad_() for t in given]
+        image = place(leaves[0]).clone(memory_format=torch.channels_last)
+        y = F.batch_norm(image, None, None, *leaves[1:], training=True)
+        of_weights = torch.autograd.grad(y, leaves[1:], grad, retain_graph=True)
+        return [t.float() for t in (y, *of_weights, *torch.autograd.grad(y, leaves[0], grad))]
+
+    want = gradients(lambda x: x, x.double(), weight.double(), bias.double())
+    for got in on_ranks(lambda: gradients(lambda x: cut(x, *counts), x, weight, bias), 4):
+        close(got, want, *[2e-3 if dtype == torch.float32 else 2e-2] * 2)
+
+
 def test_a_batch_of_one_value_keeps_the_statistics_finite():
     norm = nn.BatchNorm1d(2).set_train()
     close(norm(ms.Tensor([[3.0, 5.0]])), np.zeros((1, 2)))

@@ -22,8 +22,12 @@ from ..._runtime.dispatch import (
     rewrite,
 )
 from ..._runtime.redistribute import linear, unchanged
+from ..._runtime.tensor import bare
 from ..._sharding.layout import unordered
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse
+from .joint_norm import Parts, joint_moments, joint_norm
+
+_WHY = "sums the gradients of the batch's statistics"
 
 
 class _Deviations(torch.autograd.Function):
@@ -52,20 +56,11 @@ def own_moments(x: Tensor, dims: Sequence[int]) -> Tensor:
     return torch.stack([torch.full_like(centre, count), centre + shift, squares - total * shift])
 
 
-def joint_moments(parts: Tensor) -> Tensor:
-    """The joint mean and variance. No large sums are subtracted, so an offset is harmless."""
-    counts, means, squares = parts.unbind(1)
-    counts = counts.detach()
-    total = counts.sum(0)
-    mean = (counts / total * means).sum(0)
-    return torch.stack([mean, (squares + counts * (means - mean).square()).sum(0) / total])
-
-
 def _moments(ctx: LocalContext | None, x: Tensor, dims: Sequence[int]) -> Tensor:
     own = own_moments(x, dims)
     if not (ctx and ctx.axes()):
         return joint_moments(own[None])
-    peers = ctx.peers(unordered(ctx.axes()), "sums the gradients of the batch's statistics")
+    peers = ctx.peers(unordered(ctx.axes()), _WHY)
     # Each rank applies the moments to its own shard, so their gradients add up.
     return linear(joint_moments(ctx.stack(own)), unchanged, peers.all_reduce)
 
@@ -120,23 +115,37 @@ def _channel_norm(ctx: LocalContext | None, x: Tensor, *args: Any) -> Any:
     weight, bias, mean, variance, over, eps, last = args
     x, wide = x.movedim(-1, 1) if last else x, accumulator(x.dtype)
     weight, bias = (None if v is None else v.to(wide) for v in (weight, bias))
-    count, cudnn = prod(x.shape[:1] + x.shape[2:]), torch.backends.cudnn.enabled
     if over == "stored":
         y = normalised_by(x, weight, bias, mean.detach().to(wide), variance.detach().to(wide), eps)
         return y.movedim(1, -1) if last else y
-    if over == "instance":
-        y, mean, variance = standardised(ctx, x, range(2, x.ndim), eps)
-        y = affine(y, weight, bias, x.ndim - 2).to(x.dtype)
-        mean, variance = mean.flatten(1), variance.flatten(1)
-    elif is_local(ctx, x) and count > 1:
-        mean, variance = (x.new_zeros(x.shape[1], dtype=wide) for _ in range(2))
-        y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, cudnn)
-        mean, variance = mean.clone(), variance * ((count - 1) / count)
+    if over == "instance":  # Each channel of each sample is a channel of one batch.
+        folded = x.reshape(1, prod(x.shape[:2]), prod(x.shape[2:]))
+        weight, bias = (None if v is None else v.repeat(len(x)) for v in (weight, bias))
+        y, mean, variance = _over_batch(ctx, folded, weight, bias, eps)
+        y, mean, variance = y.view(x.shape), mean.view(x.shape[:2]), variance.view(x.shape[:2])
     else:
-        mean, variance = _moments(ctx, x, [0, *range(2, x.ndim)]).flatten(1)
-        y = normalised_by(x, weight, bias, mean, variance, eps)
-        mean, variance = mean.detach().clone(), variance.detach().clone()
+        y, mean, variance = _over_batch(ctx, x, weight, bias, eps)
     return y.movedim(1, -1) if last else y, mean, variance
+
+
+def _over_batch(
+    ctx: LocalContext | None, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    count, cudnn = prod(x.shape[:1] + x.shape[2:]), torch.backends.cudnn.enabled
+    if is_local(ctx, x) and count > 1:
+        mean, variance = (x.new_zeros(x.shape[1], dtype=accumulator(x.dtype)) for _ in range(2))
+        y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, cudnn)
+        return y, mean.clone(), variance * ((count - 1) / count)
+
+    def composed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        mean, variance = _moments(ctx, x, [0, *range(2, x.ndim)]).flatten(1)
+        return normalised_by(x, weight, bias, mean, variance, eps)
+
+    if ctx and ctx.axes():
+        parts = Parts(ctx.stack, ctx.peers(unordered(ctx.axes()), _WHY).all_reduce, composed)
+    else:
+        parts = Parts(lambda own: own[None], unchanged, composed)
+    return joint_norm(parts, x, weight, bias, eps)[:3]
 
 
 def channel_norm(x: Tensor, *args: Any) -> Any:
@@ -180,13 +189,23 @@ def update_statistics(running: Sequence[Any], new: Sequence[Any], count: Any, sh
 
 def synchronised(
     gather: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """For a per-rank program: the result, and the mean, variance and count of the joint batch."""
-    parts = gather(dispatch(own_moments, (x, (0, *range(2, x.ndim))))[None])
-    mean, variance = joint_moments(parts).reshape(2, -1)
-    weight, bias = weight.to(mean.dtype), bias.to(mean.dtype)
-    y = dispatch(normalised_by, (x, weight, bias, mean, variance, eps))
-    return y, mean, variance, parts[:, 0].detach().sum(0).reshape(-1)
+    return dispatch(sync_batch_norm, (x, weight, bias, gather, eps))
+
+
+def sync_batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, gather: Any, eps: float
+) -> tuple[Tensor, ...]:
+    def stack(own: Tensor) -> Tensor:
+        return bare(gather(own[None]))
+
+    def composed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        mean, variance = joint_moments(stack(own_moments(x, (0, *range(2, x.ndim))))).flatten(1)
+        return normalised_by(x, weight, bias, mean, variance, eps)
+
+    parts, wide = Parts(stack, lambda own: stack(own).sum(0), composed), accumulator(x.dtype)
+    return joint_norm(parts, x, weight.to(wide), bias.to(wide), eps)
 
 
 def _tracked(
