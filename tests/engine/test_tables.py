@@ -303,8 +303,8 @@ def test_embedding_with_a_padding_row():
 
 
 @pytest.mark.parametrize("operator", ["SUM", "MEAN", "MAX"])
-@pytest.mark.parametrize("mode", MODES)
-def test_multi_field_lookup(mode, operator):
+@pytest.mark.parametrize("mode, world", [*((mode, 3) for mode in MODES), ("table_row_slice", 4)])
+def test_multi_field_lookup(mode, world, operator):
     ids, fields = BATCHES[0], BATCHES[0] % 3 * (np.arange(12) > 0)[:, None]
     weights = normal(12, 12) * (normal(12, 12, seed=1) > -0.5)
     table, pooled = leaf(TABLE), []
@@ -323,14 +323,57 @@ def test_multi_field_lookup(mode, operator):
         both = ms.value_and_grad(lambda *a: lookup(*a).square(), None, lookup.embedding_table)
         with ms.record() as plan:
             value, grad = both(Tensor(ids), Tensor(weights), Tensor(fields))
-        if mode == "table_row_slice" and operator == "SUM":  # Only pooled rows cross.
+        if (mode, world, operator) == ("table_row_slice", 3, "SUM"):  # Only pooled rows cross.
             assert [(c.kind, c.bytes) for c in plan.collectives][:1] == [
                 ("reduce_scatter", 8 * 3 * 5 * 4)
             ]
         assert isinstance(grad, ms.RowTensor)
         return value, grad
 
-    matches(run, [out.square(), *torch.autograd.grad(out.square().sum(), table)], 3)
+    matches(run, [out.square(), *torch.autograd.grad(out.square().sum(), table)], world)
+
+
+@pytest.mark.parametrize(
+    "mode, sliced, want",
+    [
+        ("table_row_slice", False, [2 * 32, 2 * 32]),  # two rows each way
+        ("table_row_slice", True, [2 * 16, 2 * 32, 2 * 32]),  # first their ids and counts
+        ("table_column_slice", False, [4 * 4, 4 * 4]),  # four rows' norms
+        ("batch_slice", False, [4 * 16, 4 * 32]),  # four gradient rows, with ids and counts
+    ],
+)
+def test_a_pooled_lookup_sends_and_updates_each_distinct_row_once(mode, sliced, want):
+    table, rng = normal(10, 8), np.random.default_rng(0)
+    inputs = rng.choice([1, 3, 6, 8], (40, 6)), normal(40, 6), rng.integers(0, 3, (40, 6))
+
+    def run():
+        lookup = nn.MultiFieldEmbeddingLookup(
+            10, 8, 3, Tensor(table), slice_mode=mode, max_norm=2.0
+        )
+        optimizer = nn.Adagrad(lookup.trainable_params(), learning_rate=0.1, weight_decay=0.01)
+        own = [np.split(a, get_group_size())[get_rank()] if sliced else a for a in inputs]
+        with ms.record() as plan:
+            nn.TrainOneStepCell(lookup, optimizer).set_train()(*map(Tensor, own))
+        return lookup.embedding_table, [c.bytes for c in plan.collectives]
+
+    ((alone, _),) = on_ranks(run, 1, "stand_alone")
+    for trained, sent in on_ranks(run, 2, full_batch=not sliced):
+        close(trained, alone)
+        assert sent == want
+
+
+def test_embedding_bag_sends_each_distinct_row_once():
+    table, ids = leaf(normal(10, 8)), np.random.default_rng(0).choice([1, 3, 6, 8], (40, 6))
+    out = torch.nn.functional.embedding_bag(torch.tensor(ids), table)
+
+    def run():
+        rows = cut(table.detach(), 2, 1).requires_grad_()
+        with ms.record() as plan:
+            bags = torch.nn.functional.embedding_bag(Tensor(ids), rows)
+        assert [c.bytes for c in plan.collectives] == [2 * 32]
+        return bags, *torch.autograd.grad(bags.square().sum(), rows)
+
+    matches(run, [out, *torch.autograd.grad(out.square().sum(), table)], 2)
 
 
 def test_unique_and_segments_against_numpy():

@@ -14,6 +14,7 @@ from ..._runtime.dispatch import dispatch
 from ..._runtime.state import current
 from ..arguments import Rewritten, body_of, composed, functions_named
 from ..indexing.entries import Address, scattered_sums
+from ..indexing.lookup import Form, is_vocabulary, lookup
 from ..pointwise.generator import drawn_like
 from ..reduction.class_losses import is_legacy
 
@@ -132,7 +133,12 @@ def _embedding_bag(
     is_ids = input.dtype in (torch.int32, torch.int64) and weight.ndim == 2
     if scale_grad_by_freq or not (is_ids and _fits_bags(input, offsets, mode, per_sample_weights)):
         return NotImplemented
-    rows = dispatch(F.embedding, (input, weight), options)
+    if is_vocabulary(weight, input) and options["max_norm"] is None:
+        # `embedding` would sum a row for each id. Bags repeat theirs, so each goes only once.
+        form = Form(sparse=bool(options["sparse"]), outside="raise")
+        rows = dispatch(lookup, (weight, input, form))
+    else:
+        rows = dispatch(F.embedding, (input, weight), options)
     counted = (input != (-1 if padding_idx is None else padding_idx % len(weight)))[..., None]
     if mode == "max":
         best = torch.max(torch.where(counted, rows, -torch.inf), 1).values

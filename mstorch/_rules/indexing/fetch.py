@@ -18,6 +18,7 @@ from ..._runtime.redistribute import (
     Peers,
     Redistribution,
     SparseGrad,
+    counted,
     distinct,
     host_router,
     linear,
@@ -94,15 +95,17 @@ class _TakeRows(torch.autograd.Function):
         return None, None, None, None, None
 
 
-def read_here(table: Table, index: Tensor, zero_outside: bool) -> Tensor:
-    """Entries of a table whose rows this rank has."""
+def read_here(
+    table: Table, index: Tensor, zero_outside: bool, counts: Tensor | None = None
+) -> Tensor:
+    """Entries of a table whose rows this rank has; each serves `counts` ids."""
     if zero_outside and not index.is_meta:
         inside = (index >= 0) & (index < table.height)
         if not inside.all():
             places = inside.nonzero()[:, 0]
-            found = table.take(index[places])
+            found = table.take(index[places], None if counts is None else counts[places])
             return found.new_zeros(len(index), *found.shape[1:]).index_copy(0, places, found)
-    return table.take(index)
+    return table.take(index, counts)
 
 
 class _Needs:
@@ -197,6 +200,6 @@ def _foresee(
     shifts = index.new_zeros(index.shape[dim], *[1] * (index.ndim - dim - 1))
     for member, (start, length) in enumerate(zip(starts, lengths)):
         shifts[start : start + length] = member * height
-    keys, _, counts = distinct((index + shifts)[(index >= 0) & (index < height)])
+    keys, counts = counted(index + shifts, (index >= 0) & (index < height))
     edges = torch.searchsorted(keys, torch.arange(len(starts) + 1, device=keys.device) * height)
     return keys % max(height, 1), counts, edges.diff().tolist()

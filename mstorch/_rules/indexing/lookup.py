@@ -257,7 +257,7 @@ declare(
 )
 
 
-def _is_vocabulary(table: Tensor, ids: Tensor) -> bool:
+def is_vocabulary(table: Tensor, ids: Tensor) -> bool:
     """Whether a table is sharded by row among ranks that have the same ids."""
     rank = current()
     layout = layout_of(meta.known_twin(rank, table))
@@ -292,7 +292,7 @@ def _embedding(
         return NotImplemented
     if scale_grad_by_freq:
         return NotImplemented
-    form = Form(sparse=sparse, outside="raise", masked=not sparse and _is_vocabulary(weight, input))
+    form = Form(sparse=sparse, outside="raise", masked=not sparse and is_vocabulary(weight, input))
     out = dispatch(lookup, (weight, input, form), name="embedding" if form.masked else None)
     if padding_idx is None:
         return out

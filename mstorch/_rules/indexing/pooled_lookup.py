@@ -1,4 +1,7 @@
-"""Lookups that pool each sample's rows by field. A rank pools its own rows before it sends."""
+"""Lookups that pool each sample's rows by field.
+
+Either a rank pools its own rows before it sends, or it fetches each distinct row of its samples.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,11 @@ from ..._runtime.dispatch import (
     example,
     require,
 )
-from ..._runtime.redistribute import add_rows
+from ..._runtime.redistribute import add_rows, distinct
 from ..._runtime.state import current
 from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
-from ..._sharding.layout import block_of, count_of
+from ..._sharding.layout import Shape, block_of, count_of
 from ..._sharding.signature import Signature, parse
 from ..reduction.segments import segment_extreme
 from .fetch import ROWS, Table, read_here
@@ -56,6 +59,7 @@ def _pool(
     how: Pooling,
 ) -> Tensor:
     batch, index, weights = len(index), index.reshape(-1), weights.reshape(-1, 1)
+    zero_outside = how.form.outside == "zero"
     segments = _segments(fields, how.fields)
     if ctx and ROWS in ctx.layouts.cuts and not index.is_meta:
         cut, total = ctx.layouts.cuts[ROWS], ctx.signature.sizes[ROWS]
@@ -65,10 +69,25 @@ def _pool(
             mine |= (index < 0) | (index >= total)
         places = mine.nonzero()[:, 0]
         index, weights, segments = index[places] - span.start, weights[places], segments[places]
-    rows = read_here(table, index, how.form.outside == "zero")
-    if how.max_norm is not None:
+    if how.max_norm is None:
+        rows = read_here(table, index, zero_outside)
+    else:  # Each distinct row's norm is computed, and summed over its columns' ranks, once.
+        ids, positions, counts = distinct(index)
+        rows = read_here(table, ids, zero_outside, counts)
         squares = rows.square().sum(1, keepdim=True)
         rows = clipped(rows, ctx.sum(squares, ["w"], reused=True) if ctx else squares, how.max_norm)
+        rows = rows.index_select(0, positions)
+    return _pooled(ctx, rows, weights, segments, batch, how)
+
+
+def _pooled(
+    ctx: LocalContext | None,
+    rows: Tensor,
+    weights: Tensor,
+    segments: Tensor,
+    batch: int,
+    how: Pooling,
+) -> Tensor:
     rows = rows * weights.to(rows.dtype)
     if how.op == "sum":
         pooled = add_rows(batch * how.fields, segments, rows)
@@ -126,6 +145,24 @@ def _local(
     return _pool(ctx, *local_rows(ctx, table, ids, how.form), weights, fields, how)
 
 
+def _pool_rows(rows: Tensor, weights: Tensor, fields: Tensor, how: Pooling) -> Tensor:
+    batch, rows = len(rows), rows.flatten(0, 1)
+    if how.max_norm is not None:
+        rows = clipped(rows, rows.square().sum(1, keepdim=True), how.max_norm)
+    return _pooled(None, rows, weights.reshape(-1, 1), _segments(fields, how.fields), batch, how)
+
+
+def pool_rows(rows: Tensor, weights: Tensor, fields: Tensor, how: Pooling) -> Tensor:
+    """`pooled_lookup`, given the row of each entry."""
+    require(None, *_valid_fields(fields, how.fields), sync=True)
+    return _pool_rows(rows, weights, fields, how)
+
+
+def fetches_first(shape: Shape, fields: int, ranks: int) -> bool:
+    """Whether fetching a sharded table's rows sends less than pooling, even if no id repeats."""
+    return ranks > 1 and shape[0] % ranks == 0 and shape[1] <= fields * ranks
+
+
 def field_sums(weights: Tensor, fields: Tensor, count: int) -> Tensor:
     """For each sample and field, the sum of the weights in that field."""
     total = add_rows(len(fields) * count, _segments(fields, count), weights.reshape(-1))
@@ -159,6 +196,26 @@ declare(
         is_lookup=True,
         check=_check,
         arrange=_arrange,
+    ),
+)
+declare(
+    [pool_rows],
+    Rule(
+        lambda *args: parse(
+            "b k w, b k, b k -> b f w", [t.shape for t in args[:3]], "k w", f=args[3].fields
+        ),
+        [
+            example(pool_rows, Sample("b 5 3"), Sample("b 5", weights), _FIELDS, how)
+            for weights, how in (
+                ("real", Pooling(Form(), 4, "sum", 0.8)),
+                ("ties", Pooling(Form(), 3, "max")),
+            )
+        ],
+        lambda _, *args: _pool_rows(*args),
+        always_local=True,
+        check=lambda ctx, _, __, fields, how: ctx.require(
+            2, *_valid_fields(fields, how.fields), sync=True
+        ),
     ),
 )
 declare(

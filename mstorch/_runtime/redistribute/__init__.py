@@ -10,6 +10,7 @@ from .sparse import (
     Gradient,
     SparseGrad,
     add_rows,
+    counted,
     distinct,
     gather_rows,
     last_order,

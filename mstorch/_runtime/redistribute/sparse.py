@@ -34,18 +34,37 @@ def _distinct_by_one_sort(ids: np.ndarray, bits: int) -> tuple[Tensor, Tensor, T
     """With each id's place in its low bits, a plain sort does, and is quicker than argsort."""
     keys = ids << bits | np.arange(len(ids))
     keys.sort()
-    places, ordered = keys & (2**bits - 1), keys >> bits
-    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
-    counts, positions = np.diff(starts, append=len(ids)), np.empty_like(places)
-    positions[places] = np.repeat(np.arange(len(starts)), counts)
-    return torch.from_numpy(ordered[starts]), torch.from_numpy(positions), torch.from_numpy(counts)
+    (values, counts), positions = _runs(keys >> bits), np.empty_like(keys)
+    positions[keys & (2**bits - 1)] = np.arange(len(values)).repeat(counts)
+    return torch.from_numpy(values), torch.from_numpy(positions), torch.from_numpy(counts)
+
+
+def _runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of a sorted array, and their counts."""
+    is_edge = np.ones(len(ordered) + 1, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
+    edges = is_edge.nonzero()[0]
+    return ordered[edges[:-1]], edges[1:] - edges[:-1]
+
+
+def counted(keys: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The sorted distinct keys among those that a mask chooses, and how often each occurs."""
+    if not keys.is_cpu:
+        return torch.unique(keys[chosen], return_counts=True)
+    kept = keys.numpy().compress(chosen.numpy().ravel())  # torch's mask takes ten times as long.
+    kept.sort()
+    values, counts = _runs(kept)
+    return torch.from_numpy(values), torch.from_numpy(counts)
 
 
 def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
     """`table[ids] = rows`, for distinct ids."""
-    if table.device.type == "cpu" and table.dtype == torch.float32:
-        # NumPy copies a row at a time, and torch an element.
-        table.detach().numpy()[ids.numpy()] = rows.detach().numpy()
+    is_plain = table.is_cpu and table.is_contiguous() and rows.is_contiguous()
+    if is_plain and rows.numel() and table.dtype == rows.dtype == torch.float32:
+        # torch copies an element at a time. As one item, a row takes one memcpy.
+        item = np.dtype((np.void, rows.nbytes // len(rows)))
+        target, source = (t.detach().numpy().reshape(-1).view(item) for t in (table, rows))
+        target.put(ids.numpy(), source)
     else:
         table.index_copy_(0, ids, rows)
 

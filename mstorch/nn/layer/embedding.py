@@ -9,10 +9,18 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._rules.indexing.lookup import Form
-from ..._rules.indexing.pooled_lookup import Pooling, clipped, field_sums, pooled_lookup
+from ..._rules.indexing.lookup import Form, lookup
+from ..._rules.indexing.pooled_lookup import (
+    Pooling,
+    clipped,
+    fetches_first,
+    field_sums,
+    pool_rows,
+    pooled_lookup,
+)
 from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import dispatch
+from ..._runtime.state import current
 from ..._runtime.tensor import DeferredInit, Fill
 from ..._sharding.layout import Box, Shape
 from ...common.initializer import initializer
@@ -174,7 +182,7 @@ class MultiFieldEmbeddingLookup(EmbeddingLookup):
     """For each sample and field, the `SUM`, `MEAN` or `MAX` of that field's weighted rows.
 
     It takes ids, their weights (0 for padding) and their fields, each of shape (batch, entries),
-    and returns (batch, field_size, embedding_size). A rank pools its rows before it sends them.
+    and returns (batch, field_size, embedding_size).
     """
 
     OPERATOR_SUM, OPERATOR_MEAN, OPERATOR_MAX = "SUM", "MEAN", "MAX"
@@ -217,9 +225,14 @@ class MultiFieldEmbeddingLookup(EmbeddingLookup):
         how = Pooling(
             form, self.field_size, "max" if self.operator == "MAX" else "sum", self.max_norm
         )
-        out = self._pool._run(
-            pooled_lookup, self.embedding_table, input_indices, input_values, field_ids, how
-        )
+        table, rank, strategy = self.embedding_table, current(), self._pool._strategy
+        by_row = strategy and strategy.counts == _Slices(self.TABLE_ROW_SLICE)
+        ranks = rank.world if by_row and rank.config.global_view else 1
+        if fetches_first(input_indices.shape, self.field_size, ranks):
+            rows = self._pool._run(lookup, table, input_indices, form)
+            out = dispatch(pool_rows, (rows, input_values, field_ids, how))
+        else:
+            out = self._pool._run(pooled_lookup, table, input_indices, input_values, field_ids, how)
         if self.operator != "MEAN":
             return out
         totals = dispatch(field_sums, (ops.abs(input_values), field_ids, self.field_size))
