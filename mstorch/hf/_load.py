@@ -108,7 +108,7 @@ def from_pretrained(
 def _own_plan(model: Any, sizes: Mapping[str, Any]) -> Mapping[str, Any]:
     """`parallelize` warns of an empty `tp_plan`, which is no news if data parallelism is wanted."""
     tp_size = sizes.get("tp_size")
-    is_divided = any(sizes.get(name, 1) != 1 for name in ("fsdp_size", "ep_size"))
+    is_divided = any(sizes.get(f"{kind}_size", 1) != 1 for kind in ("fsdp", "ep", "cp", "pp"))
     is_wanted = tp_size == 1 or (not tp_size and is_divided)
     return {} if is_wanted and not model.tp_plan else model.tp_plan
 

@@ -173,6 +173,18 @@ def test_a_model_without_a_plan_says_so(tmp_path):
     assert max(ms.simulate(lambda: run(GPT2_PLAN), 2)) < 0.7
 
 
+@pytest.mark.filterwarnings("error:.*has no tp_plan")
+@pytest.mark.parametrize("size", ["pp_size", "cp_size"])
+def test_stages_or_sequences_alone_need_no_plan(size, tmp_path):
+    (model := gpt2().eval()).save_pretrained(tmp_path)
+
+    def run():
+        net = hf.from_pretrained(T.AutoModelForCausalLM, tmp_path, **{size: 2})
+        close(net(IDS).logits, model(IDS).logits, atol=1e-4)
+
+    ms.simulate(run, 2)
+
+
 def test_bad_input(tmp_path):
     llama(layers=1).save_pretrained(tmp_path)
     auto = T.AutoModelForCausalLM
