@@ -15,6 +15,7 @@ from ..._runtime.base.torch_private import quick_apply
 from ..._runtime.data_parallel import Refetch, refetches
 from ..._runtime.dispatch import require
 from ..._runtime.redistribute import Peers
+from ..._runtime.state import current
 from ..._sharding.layout import Shape
 
 WHY = "exchanges tokens with the ranks that have their experts"
@@ -101,7 +102,7 @@ def _compute(
         inputs[i] = tensor
     x, run = tokens.x, experts.run_masked if masked and experts.run_masked else experts.run
     experts.rows, dtype = tokens.ids.numel(), experts.dtype or x.dtype
-    if x.is_meta or not experts.rows:
+    if not experts.rows or (x.is_meta and not current().config.traces_experts):
         out = x.new_zeros((len(x), *experts.row), dtype=dtype)
     else:
         out = run(Tokens(*inputs[:3]), inputs[3:]).to(dtype)

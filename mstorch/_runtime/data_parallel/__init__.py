@@ -15,7 +15,7 @@ from .dropping import (
 from .mirror import Accumulation, Mirror, SparseGrads, Use, Uses, leaf_behind
 from .prefetch import BUCKET_BYTES
 from .reads import InputSum, mirrored_use, read
-from .reducer import ReplicaSums
+from .reducer import DEFAULT_BUCKET_BYTES, ReplicaSums
 from .replicas import Block, Replicated, ReplicaWeights, replica_axes
 from .unshard import forget_gathered
 from .unsynced import Unsynced, no_sync

@@ -31,6 +31,7 @@ class Config:
         self.is_trial: bool = get("is_trial", False)
         self.keeps_batch: bool = get("keeps_batch", False)  # no data parallelism by default
         self.decomposes: bool = self.global_view or get("decomposes", False)  # rewrites apply
+        self.traces_experts: bool = get("traces_experts", False)  # their code runs on meta too
 
         # What each rank is fed: "data_parallel" rows, the "full_batch", or counts for each input.
         full = self.is_trial or get("full_batch_by_default")
