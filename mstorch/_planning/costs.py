@@ -3,51 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import pairwise
-from math import log2, prod
+from math import prod
 from typing import Any, NamedTuple
-
-import torch
 
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Axes, Cut, Layout, count_of
 from .._sharding.redistribution import LATENCY, plan_redistribution
 from .graph import Graph, Node, NodeRole
+from .machines import Machine
 
 _BUCKET = 2**23  # bytes of gradients that the mirror sums at a time, roughly
 _COPIES = 4  # passes over a sharded parameter to get it into a bucket and out again
 _UNFUSED = 3  # how much slower a rule's local code is than the kernel that it replaces
-
-
-@dataclass(frozen=True)
-class Machine:
-    flops: float  # a second, in matrix products of float32
-    half_flops: float  # of 16-bit types
-    memory_bandwidth: float  # bytes a second, as the next two
-    bandwidth: float  # between ranks of a host
-    network_bandwidth: float  # between hosts
-    ranks_per_host: int
-    latency: float  # seconds to start a collective between two ranks
-
-    def sending(self, size: float, axes: Axes, starts: float = 1) -> float:
-        near = all(axis.stride * axis.size <= self.ranks_per_host for axis in axes)
-        speed = self.bandwidth if near else self.network_bandwidth
-        return starts * self.latency * log2(count_of(axes)) + size / speed
-
-
-MACHINES = {
-    "cpu": Machine(8e10, 8e10, 1e10, 1.5e9, 1e9, 64, 1e-3),  # a core, with gloo
-    "gpu": Machine(5e13, 5e14, 2.5e12, 3e11, 4e10, 8, 2e-5),
-}
-
-
-def machine_of(settings: Mapping[str, Any]) -> Machine:
-    given = settings.get("cost_model", {})
-    on_gpu = settings.get("device_target") != "CPU" and torch.cuda.is_available()
-    base = MACHINES[given.get("machine") or ("gpu" if on_gpu else "cpu")]
-    return replace(base, **{key: given[key] for key in vars(base) if key in given})
 
 
 class Cost(NamedTuple):

@@ -15,9 +15,10 @@ from .._sharding.layout import Layout, members
 from .._sharding.redistribution import plan_redistribution
 from .._sharding.stages import within_stage
 from .auto_sharding import planner
-from .costs import Prices, machine_of
+from .costs import Prices
 from .dry_run import DryRun, W, planned_position
 from .graph import GraphObserver
+from .machines import machine_of
 from .observer import PlanWriter
 from .open_sizes import with_open_sizes
 from .report import Plan

@@ -16,8 +16,9 @@ from .._sharding.layout import Layout
 from .._sharding.redistribution import plan_redistribution
 from .._sharding.signature import layout_of
 from .candidates import Candidates, Kind, Mesh, Option, factor_cuts_of, meshes
-from .costs import Prices, machine_of
+from .costs import Prices
 from .graph import Graph, Node, NodeRole
+from .machines import machine_of
 from .report import amount
 from .solver import GaveUpError, Program, best_of
 

@@ -6,9 +6,10 @@ from math import prod
 
 from .._runtime.pipeline import Schedule
 from .._runtime.step import Reachable
-from .costs import Machine, Prices
+from .costs import Prices
 from .dry_run import DryRun
 from .graph import GraphObserver
+from .machines import Machine
 from .report import parameter_bytes
 
 

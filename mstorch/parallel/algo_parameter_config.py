@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
-from .._planning.costs import MACHINES, machine_of
+from .._planning.machines import MACHINES, SEARCH_FIGURES, machine_named, machine_of
+from .._runtime.base import user_line
 from .._runtime.state import current
 from ..context import _OFF, _between, _checked, _known, _one_of, _Option
 
@@ -35,8 +37,8 @@ _ALGORITHM = {
 
 _COST_MODEL = {
     "device_memory_capacity": _POSITIVE,
-    "machine": _Option(None, str, f"one of {tuple(MACHINES)}", MACHINES.__contains__),
-    **dict.fromkeys(vars(MACHINES["cpu"]), _POSITIVE),
+    "machine": _Option(None, str, f"one of {tuple(MACHINES)}, or a file", bool),
+    **dict.fromkeys(SEARCH_FIGURES, _POSITIVE),
     # MindSpore's own coefficients, which have no effect.
     "costmodel_alpha": _number(1.0),
     "costmodel_beta": _number(400.0),
@@ -86,10 +88,16 @@ def reset_algo_parameters() -> None:
 def set_cost_model_context(**kwargs: Any) -> None:
     """Say what the search plans for: `device_memory_capacity`, in bytes, and the `machine`.
 
-    A machine is "cpu" or "gpu". Its figures can be replaced one by one: `flops`, `half_flops`,
-    `memory_bandwidth`, `bandwidth` and `network_bandwidth` (a second), `ranks_per_host`, and
-    `latency` (in seconds).
+    A machine is the path of a file from `mstorch.calibrate`, or "cpu" or "gpu" for nominal figures.
+    These can be replaced one by one: `flops`, `half_flops`, `memory_bandwidth`, `bandwidth` and
+    `network_bandwidth` (a second), `ranks_per_host`, and `latency` (in seconds).
     """
+    if isinstance(name := kwargs.get("machine"), (str, os.PathLike)) and name not in MACHINES:
+        try:
+            machine_named(name)
+        except ValueError as error:
+            raise ValueError(f"set_cost_model_context at {user_line()}: {error}") from None
+        kwargs["machine"] = os.path.abspath(name)
     _set("set_cost_model_context", _COST_MODEL, kwargs)
 
 

@@ -1,5 +1,6 @@
 """The search for strategies: its optimum, its memory limit, and the numbers of its plans."""
 
+import json
 import re
 import sys
 import warnings
@@ -388,3 +389,24 @@ def test_a_solver_that_runs_out_of_time_does_not_say_that_nothing_fits(monkeypat
         pytest.raises(ms.StrategyError, match=r"test_search\.py.*although there may be one"),
     ):
         explained(chain((4096, 256, 256, 256)), (4096, 256))
+
+
+def test_the_cost_model_reads_a_calibration(tmp_path):
+    sample, sizes = ROOT / "tests" / "samples" / "machine_v1.json", (256, 256, 256)
+    record = json.loads(sample.read_text())
+    used = "flops", "memory_bandwidth", "bandwidth", "latency"
+    set_cost_model_context(machine="cpu", **{k: record["measured"][k] for k in used})
+    by_hand = explained(chain(sizes), sizes[:2]).seconds
+    ms.parallel.reset_cost_model_context()
+    set_cost_model_context(machine=sample)
+    assert explained(chain(sizes), sizes[:2]).seconds == by_hand
+    set_cost_model_context(machine="cpu")
+    assert explained(chain(sizes), sizes[:2]).seconds != by_hand
+    for change, said in (
+        ({"version": 2}, "has version 2"),
+        ({"measured": {"flops": 0}}, "flops must be a number"),
+        ({"measured": {"flop": 1}}, "no figure 'flop'"),
+    ):
+        (path := tmp_path / "machine.json").write_text(json.dumps(record | change))
+        with pytest.raises(ValueError, match=said):
+            set_cost_model_context(machine=path)
