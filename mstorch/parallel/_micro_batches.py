@@ -28,7 +28,7 @@ def _is_hugging_face(module: nn.Module) -> bool:
     return hasattr(module, "config") and hasattr(module, "can_generate")
 
 
-def _changed_by_parts(model: nn.Module, given: Kwargs) -> str | None:
+def changed_by_parts(model: nn.Module, given: Kwargs) -> str | None:
     """What a model would compute otherwise on micro-batches, if that shows."""
     if any(vars(module).get("batch_first") is False for module in model.modules()):
         return "sequences, if their length comes first"
@@ -93,7 +93,7 @@ class Division:
             return
         if self._has_loose_images():
             self._warn("it cannot tell to which rows the images belong")
-        elif wanted is None and (what := _changed_by_parts(self.model, self.given)):
+        elif wanted is None and (what := changed_by_parts(self.model, self.given)):
             self._warn(f"more would change the model's {what}. Give parallelize micro_batches")
         else:
             self.count, self.factors = count, [1.0] * count

@@ -41,12 +41,17 @@ def _parts(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
             yield child, None
 
 
-def _blocks(root: nn.Module, wanted: int) -> list[nn.Module]:
-    """The repeated blocks. If those are too few, all parts count, and then parts of the largest."""
+def repeated_blocks(root: nn.Module) -> list[nn.Module]:
+    """The items of the outermost lists in which a class comes more than once."""
     parts = [(part, holder) for part, holder in _parts(root) if _size(part)]
     kinds = Counter((type(part), holder) for part, holder in parts)
     repeating = {holder for (_, holder), count in kinds.items() if holder is not None and count > 1}
-    blocks = [part for part, holder in parts if holder in repeating]
+    return [part for part, holder in parts if holder in repeating]
+
+
+def _blocks(root: nn.Module, wanted: int) -> list[nn.Module]:
+    """The repeated blocks. If those are too few, all parts count, and then parts of the largest."""
+    parts, blocks = [pair for pair in _parts(root) if _size(pair[0])], repeated_blocks(root)
     if len(blocks) < wanted:
         blocks = [part for part, holder in parts if isinstance(holder, nn.ModuleList)]
     if len(blocks) < wanted:

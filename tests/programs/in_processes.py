@@ -23,6 +23,7 @@ from mstorch._runtime.comm import NcclTransport, SharedMemoryTransport
 from mstorch._runtime.state import current
 from mstorch.communication import create_group, get_group_size, get_rank, init
 from mstorch.ops import operations as P
+from programs.calibrates import calibration
 from support import Fn, close, cut, leaf, normal, refuse_what_nccl_refuses
 
 
@@ -253,6 +254,7 @@ def main(variant):
         assert len(calls) == 5, calls
     else:
         dtensors(rank, world)
+        calibration()
     dist.barrier()
     print(f"rank {rank} passed", flush=True)
 

@@ -15,6 +15,7 @@ from mstorch._runtime.comm import MIRROR, Request
 from mstorch._runtime.state import current
 from mstorch.communication import create_group, init
 from programs import in_processes
+from programs.calibrates import calibration
 from support import close, normal
 
 variant = sys.argv[1]
@@ -54,4 +55,5 @@ in_processes.tables(rank.index, rank.world)
 if rank.world > 1:
     for check in ("training", "large_weights", "operators", "collectives", "errors_and_plans"):
         getattr(in_processes, check)(rank.index, rank.world)
+calibration()
 print("passed")
