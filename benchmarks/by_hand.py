@@ -25,6 +25,7 @@ from workloads import (
     Workload,
     device,
     local,
+    optimizers,
     trainer,
     transformer_loss,
 )
@@ -167,6 +168,30 @@ def _floor_reshard(w: Workload) -> Step:
     return step
 
 
+def _floor_layers(w: Workload) -> Step:
+    """Under autograd, with one all-reduce of all gradients and torch's fused Adam."""
+    world, p = (
+        dist.get_world_size(),
+        {name: local(a).requires_grad_() for name, a in w.weights.items()},
+    )
+    weights, (optimizer,) = list(p.values()), optimizers(w, p)
+    x, y = local(w.x, 0), local(w.y, 0)
+
+    def step() -> Tensor:
+        h = x
+        for weight, bias in zip(weights[::2], weights[1::2]):
+            h = torch.tanh(F.linear(h, weight, bias))
+        loss = F.mse_loss(h, y)
+        flat = torch.cat([grad.view(-1) for grad in torch.autograd.grad(loss / world, weights)])
+        dist.all_reduce(flat)
+        for weight, grad in zip(weights, flat.split([weight.numel() for weight in weights])):
+            weight.grad = grad.view_as(weight)
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
 def floor(w: Workload) -> Step:
     """Hand-written ``torch.distributed``, with the layouts the workload prescribes."""
     builders: dict[str, Callable[[Workload], Step]] = {
@@ -174,6 +199,7 @@ def floor(w: Workload) -> Step:
         "data_parallel": _floor_data_parallel,
         "embedding": _floor_embedding,
         "reshard": _floor_reshard,
+        "layers": _floor_layers,
         "transformer": _megatron_transformer,
     }
     return builders[w.kind](w)

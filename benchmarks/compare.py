@@ -95,6 +95,8 @@ CONTENDERS: dict[str, Contender] = {
     "mstorch": partial(_mstorch, "plain"),
     "mstorch_sharded": _mstorch_sharded,
     "mstorch_shm": partial(_mstorch, "shm", shared_memory=True),
+    "mstorch_captured": partial(_mstorch, "captured", captured=True),
+    "mstorch_captured_shm": partial(_mstorch, "captured shm", shared_memory=True, captured=True),
 }
 MAY_FAIL = {"dtensor_compile"}  # needs a compiler; an exception is reported, not fatal
 

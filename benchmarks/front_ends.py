@@ -35,7 +35,7 @@ def _mesh() -> DeviceMesh:
 
 def dtensor(w: Workload, compiled: bool = False) -> Step | None:
     """DTensor with explicit redistributions. Its embedding gradient is dense."""
-    if w.kind == "transformer":
+    if w.kind in ("transformer", "layers"):
         return None
     mesh = _mesh()
 
@@ -75,10 +75,20 @@ class _Layer(nn.Module):
         return x + torch.relu(x @ self.weight)
 
 
+def _dense(weight: NDArray[Any], bias: NDArray[Any]) -> nn.Module:
+    layer = nn.Linear(*weight.shape)
+    layer.weight, layer.bias = nn.Parameter(local(weight)), nn.Parameter(local(bias))
+    return nn.Sequential(layer, nn.Tanh())
+
+
 def _wrapped(w: Workload, wrap: Callable[[nn.Sequential], nn.Module]) -> Step | None:
-    if w.kind != "data_parallel":
+    arrays = list(w.weights.values())
+    if w.kind == "layers":
+        model = wrap(nn.Sequential(*map(_dense, arrays[::2], arrays[1::2])))
+    elif w.kind == "data_parallel":
+        model = wrap(nn.Sequential(*(_Layer(local(a)) for a in arrays)))
+    else:
         return None
-    model = wrap(nn.Sequential(*(_Layer(local(a)) for a in w.weights.values())))
     x, y = local(w.x, 0), local(w.y, 0)
     return trainer(w, dict(model.named_parameters()), lambda: F.mse_loss(model(x), y))
 

@@ -7,7 +7,17 @@ from typing import Any
 import mstorch as ms
 from mstorch import Parameter, Tensor, nn, ops
 from mstorch.communication import get_group_size, init
-from workloads import ADAGRAD_START, MOMENTUM, TABLE_LR, Step, Workload, attention, norm
+from workloads import (
+    ADAGRAD_START,
+    ADAM_EPS,
+    MOMENTUM,
+    TABLE_LR,
+    Step,
+    Workload,
+    attention,
+    local,
+    norm,
+)
 
 
 class Mlp(nn.Cell):
@@ -71,18 +81,28 @@ class Transformer(Mlp):
         return ops.mse_loss(x, y)
 
 
+def layers(w: Workload, ranks: int) -> nn.Cell:
+    arrays = list(map(Tensor, w.weights.values()))
+    pairs = zip(arrays[::2], arrays[1::2])
+    net = nn.SequentialCell([nn.Dense(64, 64, *pair, activation="tanh") for pair in pairs])
+    return nn.WithLossCell(net, nn.MSELoss())
+
+
 NETS: dict[str, Any] = {
     "mlp": Mlp,
     "data_parallel": DataParallel,
     "embedding": Embedding,
     "reshard": Reshard,
     "transformer": Transformer,
+    "layers": layers,
 }
 
 
 def training_step(w: Workload) -> nn.Cell:
     """A cell that trains the workload's model for one step on `(w.x, w.y)`."""
     net = NETS[w.kind](w, get_group_size()).set_train()
+    if w.kind == "layers":
+        return nn.TrainOneStepCell(net, nn.Adam(net.trainable_params(), w.lr, eps=ADAM_EPS))
     if w.kind != "embedding":
         return nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), w.lr, MOMENTUM))
     return TwoOptimizers(net, w.lr)
@@ -103,8 +123,12 @@ class TwoOptimizers(nn.Cell):
         return loss
 
 
-def mstorch(w: Workload, **options: Any) -> Step:
+def mstorch(w: Workload, captured: bool = False, **options: Any) -> Step:
     init()
-    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True, **options)
-    step, x, y = training_step(w), Tensor(w.x), Tensor(w.y)
+    rows = 0 if w.kind == "layers" else None
+    ms.set_auto_parallel_context(
+        parallel_mode="semi_auto_parallel", full_batch=rows is None, **options
+    )
+    step, x, y = training_step(w), Tensor(local(w.x, rows)), Tensor(local(w.y, rows))
+    step = ms.capture(step) if captured else step
     return lambda: step(x, y)

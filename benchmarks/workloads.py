@@ -15,6 +15,9 @@ The models (matrices are stored ``(in, out)``, there are no biases, ``x`` is the
 ``transformer`` (W6)
     Four blocks of causal attention and a ReLU MLP, each after a layer norm, with mean squared
     error; the heads and the MLP's hidden units are sharded; the batch is replicated.
+``layers`` (W7)
+    Fifty times ``x = tanh(linear(x, w{i}, b{i}))``, with matrices stored ``(out, in)``, mean
+    squared error and Adam; each rank passes its own rows.
 """
 
 from __future__ import annotations
@@ -35,6 +38,7 @@ from torch.distributed.tensor import DTensor
 MOMENTUM = 0.9
 TABLE_LR = 0.05
 ADAGRAD_START = 1e-6  # keeps rounding noise in near-zero gradients from becoming a full step
+ADAM_EPS = 1e-12  # so small that it matters little where a formula adds it
 HEAD_WIDTH = 32
 
 
@@ -112,6 +116,17 @@ def _transformer() -> Workload:
     return Workload("W6", "transformer", "transformer", weights, cuts, x, y, 0.01)
 
 
+def _layers() -> Workload:
+    rng, weights = np.random.default_rng(0), {}
+    for i in range(50):
+        weights[f"w{i}"], weights[f"b{i}"] = (
+            _normal(rng, 64, 64, std=0.13),
+            _normal(rng, 64, std=0.1),
+        )
+    x = _normal(rng, 32 * dist.get_world_size(), 64)
+    return Workload("W7", "small_layers", "layers", weights, {}, x, x, 0.001)
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "W1": partial(_mlp, "W1", "mlp_small", 8, 256, 256, 64),
     "W2": partial(_mlp, "W2", "mlp_large", 2, 1024, 4096, 256),
@@ -119,6 +134,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "W4": _embedding,
     "W5": _reshard,
     "W6": _transformer,
+    "W7": _layers,
 }
 
 
@@ -140,7 +156,9 @@ def local(array: NDArray[Any], axis: int | None = None) -> Tensor:
 
 
 def optimizers(w: Workload, params: Mapping[str, Tensor]) -> list[torch.optim.Optimizer]:
-    """SGD with momentum for dense weights and Adagrad for the table, as torch ships them."""
+    """Adam, or SGD with momentum and Adagrad for the table, as torch ships them."""
+    if w.kind == "layers":
+        return [torch.optim.Adam(params.values(), w.lr, eps=ADAM_EPS, fused=True)]
     dense = [p for name, p in params.items() if name != "table"]
     result: list[torch.optim.Optimizer] = [torch.optim.SGD(dense, w.lr, MOMENTUM)]
     if "table" in params:
@@ -211,6 +229,9 @@ def model_loss(
     elif kind == "data_parallel":
         for weight in p.values():
             x = x + torch.relu(x @ weight)
+    elif kind == "layers":
+        for i in range(len(p) // 2):
+            x = torch.tanh(F.linear(x, p[f"w{i}"], p[f"b{i}"]))
     elif kind == "embedding":
         rows = F.embedding(x, p["table"], sparse=not isinstance(x, DTensor))
         x = torch.relu(cut_batch(rows).flatten(1) @ p["w0"]) @ p["w1"]

@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from ._runtime.step import simulate
     from .amp import *
     from .common import *
+    from .common._capture import capture
     from .common._decorators import ms_class, ms_function
     from .common.dtype import *
     from .common.tensor import tensor
@@ -162,6 +163,7 @@ __all__ = [
     "build_searched_strategy",
     "build_train_network",
     "byte",
+    "capture",
     "cdouble",
     "cfloat",
     "checkpoint",
@@ -284,6 +286,7 @@ _DEFINED_IN = {
     "ParallelError": "_runtime.base",
     "Profiler": "profiler",
     "StrategyError": "_runtime.base",
+    "capture": "common._capture",
     "constexpr": "ops.primitive",
     "explain": "_planning.explanation",
     "grad": "ops.composite",

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import NamedTuple
 
+CAPTURE = "MSTORCH_CAPTURE"  # from `mstorch run --capture` to its ranks
+
 
 class _Names(NamedTuple):
     launcher: str

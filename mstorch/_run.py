@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from . import compat
-from ._launchers import keep_to_loopback, seat
+from ._launchers import CAPTURE, keep_to_loopback, seat
 
-USAGE = """mstorch run [-n N] [--shared-memory] [options] script.py [args ...]
-       mstorch run [-n N] [--shared-memory] [options] -m module [args ...]"""
+USAGE = """mstorch run [-n N] [--shared-memory] [--capture] [options] script.py [args ...]
+       mstorch run [-n N] [--shared-memory] [--capture] [options] -m module [args ...]"""
 _LOOPBACK = "127.0.0.1"
 _NO_PORT = None, 29500  # torchrun's default, by its version
 _LOG_FOLDER, _BIND_CORES = "MSTORCH_RANK_LOGS", "MSTORCH_BIND_CORES"  # from `run` to its ranks
@@ -40,6 +40,7 @@ def _parser() -> ArgumentParser:
     parser.prog, parser.usage = "mstorch run", USAGE
     parser.add_argument("-n", dest="ranks")
     parser.add_argument("--shared-memory", action="store_true")
+    parser.add_argument("--capture", action="store_true")
     msrun = parser.add_argument_group("msrun's options")
     msrun.add_argument("--worker_num", type=_count, help="the ranks of all hosts")
     msrun.add_argument("--local_worker_num", type=_count, help="the ranks of this host")
@@ -91,6 +92,8 @@ def _options(argv: Sequence[str]) -> Namespace:
         parser.error(f"-n takes a positive number of ranks, not {options.ranks!r}")
     if options.shared_memory:
         os.environ["MSTORCH_SHARED_MEMORY"] = "1"
+    if options.capture:
+        os.environ[CAPTURE] = "1"
     if options.ranks and not any(word.startswith("--nproc") for word in flags):
         options.nproc_per_node = options.ranks
     _follow_msrun(parser, options)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._runtime.base import Args, Kwargs, no_dispatch
+from .._runtime.capture import captured_in
 from .._runtime.state import Rank, current, position
 from .._runtime.step import input_layouts, options_of, root_call
 from .._sharding.layout import Layout, members
@@ -72,6 +73,7 @@ def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywo
     """
     run = _dry_run(net, inputs, keywords, GraphObserver, strict)
     plan, graph = run.observer.plan, run.observer.finished(run.result, run.found)
+    plan._notes += sorted(captured.refusals) if (captured := captured_in(net)) else ()
     machine = machine_of(run.rank.context.settings)
     if plan.stages:
         price_stages(run, machine, graph.states)

@@ -82,6 +82,7 @@ class Plan:
     schedule: str = ""
     bubble: float = 0.0
     stages: Sequence[Plan] = ()
+    _notes: list[str] = field(default_factory=list, init=False, compare=False)
     _stage_count: int = field(default=1, init=False, compare=False)
     _recording: Recording | None = field(default=None, init=False, compare=False)
 
@@ -115,7 +116,7 @@ class Plan:
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
         lines = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in rows]
         title = f"Plan for rank {self.rank} of {self.device_num}"
-        return "\n".join([title, *lines, self.summary, *self._stage_lines()])
+        return "\n".join([title, *lines, self.summary, *self._stage_lines(), *self._notes])
 
     def _stage_lines(self) -> list[str]:
         lines = [

@@ -11,6 +11,7 @@ import torch
 from .._planning.auto_sharding import call_root
 from .._runtime.state import current
 from .._runtime.step import recomputed
+from ._capture import capture_if_asked
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -28,7 +29,7 @@ def jit(function: Any = None, **options: Any) -> Any:
     if function is None:
         return partial(jit, **options)
     if isinstance(function, (type, torch.nn.Module)):  # Calling a Cell is a root call already.
-        return function
+        return function if isinstance(function, type) else capture_if_asked(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -37,7 +38,7 @@ def jit(function: Any = None, **options: Any) -> Any:
         is_method = args and isinstance(args[0], torch.nn.Module)
         return call_root(args[0] if is_method else function, function, args, kwargs)
 
-    return call
+    return capture_if_asked(call)
 
 
 def mutable(input_data: T, dynamic_len: bool = False) -> T:

@@ -14,6 +14,7 @@ import torch
 from .._planning.auto_sharding import call_root, saving_plan
 from .._runtime.base import map_tensors, package_of, tensors_in, user_line, with_tensors
 from .._runtime.base.torch_private import has_forward_hooks, module_tables, running_wrapper
+from .._runtime.capture import Captured
 from .._runtime.data_parallel import refuse_wrapper
 from .._runtime.pipeline import on_its_stage
 from .._runtime.state import current, local, position
@@ -62,6 +63,7 @@ class Cell(torch.nn.Module):
     _recomputes = False
     _stage: int | None = None
     _sharded: Sharded | None = None
+    _captured: Captured | None = None
     # Members that MindSpore gives every cell. A class attribute would hide a child of its name.
     _defaults: ClassVar[dict[str, object]] = {
         "cast": Cast(),
@@ -90,6 +92,8 @@ class Cell(torch.nn.Module):
         rank = local.rank
         if rank.step is not None:
             if not self._outermost:
+                if self._captured:
+                    self._captured.note_inner_call()
                 return super().__call__(*args, **kwargs)
             # A checkpoint around the outermost cell runs it again during backward.
             if not rank.step.backward:
@@ -99,11 +103,14 @@ class Cell(torch.nn.Module):
             self._outermost = True
         if rank.context.settings.get("save_graphs"):
             with saving_plan(rank, self):
-                return call_root(self, super().__call__, args, kwargs, not self.training)
-        result = call_root(self, super().__call__, args, kwargs, not self.training)
+                return (self._captured or self._call_as_root)(*args, **kwargs)
+        result = (self._captured or self._call_as_root)(*args, **kwargs)
         if not self.training and rank.step is None:
             watch_graph(rank, self, result)
         return result
+
+    def _call_as_root(self, *args: Any, **kwargs: Any) -> Any:
+        return call_root(self, super().__call__, args, kwargs, not self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run `construct` with the cell's casts, layouts, `bprop` and recomputation applied."""

@@ -12,6 +12,7 @@ from .._runtime.base.torch_private import has_multi_grad_hook
 from .._runtime.state import Rank, current, position, require_world
 from .._runtime.step import reachable, root_call
 from .._runtime.tensor import ShardedTensor, consistency, is_sharded
+from ..common._capture import capture_if_asked
 from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _guards, _state
 from ._forward import Forward, Generate, Layouts
@@ -115,7 +116,7 @@ def parallelize(
             forward.shard(rank)
             root_call.move_to_device(rank, reachable(module), may_shard=True)
     forward.install()
-    return module
+    return capture_if_asked(module)
 
 
 def _forward(

@@ -11,6 +11,7 @@ import torch
 
 from .. import amp
 from .._runtime.base import user_line
+from ..common._capture import capture_if_asked
 from ..context import ParallelMode as ParallelMode
 from ..nn.cell import Cell
 from ..nn.wrap.cell_wrapper import WithEvalCell, WithLossCell
@@ -105,7 +106,7 @@ class Model:
             raise ValueError(f"Model at {user_line()} cannot use {given} without an optimizer.")
         else:
             step = network if loss_fn is None else WithLossCell(network, loss_fn)
-        self._train_network = step
+        self._train_network = capture_if_asked(step) if isinstance(step, Cell) else step
 
     @property
     def train_network(self) -> Any:

@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import torch
 
+from emulator.graphs import CUDAGraph
+
 GPUS = int(os.environ.get("EMULATED_GPUS", 8))
 _PROPERTIES = SimpleNamespace(
     total_memory=2**36, major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120
@@ -73,6 +75,9 @@ class _Stream(torch.Stream):
     def __new__(cls, device=None):
         return super().__new__(cls, "cuda")
 
+    def wait_stream(self, other):
+        pass
+
 
 _generator = torch.Generator()
 library.set_generator(ctypes.c_void_p(_generator._cdata))
@@ -99,6 +104,8 @@ for _name, _value in {
     "max_memory_allocated": lambda device=None: library.most_allocated(),
     "reset_peak_memory_stats": lambda device=None: library.reset_peak(),
     "set_sync_debug_mode": lambda mode: library.refuse_syncs(mode == "error"),
+    "CUDAGraph": CUDAGraph,
+    "graph_pool_handle": lambda: (0, 0),
     "Stream": _Stream,
     "current_stream": _Stream,
     "stream": lambda stream: nullcontext(),

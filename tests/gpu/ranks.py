@@ -35,7 +35,7 @@ class NcclOnThreads(NcclTransport):
     def __init__(self, side):
         Transport.__init__(self, side.rank, side.world)
         self.side, self.device, self.runs_ahead = side, "cuda", True
-        self.all_gather_object = side.all_gather_object
+        self.gather_objects = side.gather_objects
         self.opened = {(self.everyone, MAIN)}
 
     def prepare(self, group, channel=MAIN):

@@ -5,6 +5,7 @@ import zlib
 import pytest
 
 MODULES = {
+    "capture": "changes hugging_face training",
     "checkpoints": "checkpoint_sharing checkpoints resuming",
     "comm": "collectives comm_functions neighbors",
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",

@@ -19,7 +19,8 @@ import mstorch as ms
 from comm import test_collectives
 from engine import test_tables, test_training
 from mstorch import Tensor, nn, ops
-from mstorch._runtime.comm import NcclTransport, SharedMemoryTransport
+from mstorch._runtime.capture import captured_in
+from mstorch._runtime.comm import DebugTransport, NcclTransport, SharedMemoryTransport
 from mstorch._runtime.state import current
 from mstorch.communication import create_group, get_group_size, get_rank, init
 from mstorch.ops import operations as P
@@ -235,6 +236,30 @@ def many_parameters():
     sys.stdout.write(f"{set(arrays)}\n")
 
 
+def captured(rank, world):
+    """Replays with messages of every size, one rank that records again, and unequal rows."""
+    mode("semi_auto_parallel")
+
+    def trained(wrap):
+        ms.set_seed(0)
+        net = nn.SequentialCell(nn.Dense(512, 600), nn.Dropout(p=0.2), nn.Dense(600, 2))
+        net[2].matmul.shard(((1, world), (1, world)))
+        loss = nn.WithLossCell(net, nn.MSELoss())
+        step = wrap(nn.TrainOneStepCell(loss, nn.Adam(net.trainable_params())).set_train())
+        found = []
+        for i in range(7):
+            x = Tensor(normal(3 - (i == 5 and rank == 0), 512, seed=10 * i + rank))
+            net[0].has_bias = 1 if i == 6 and rank == 0 else net[0].has_bias
+            found.append(step(x, x[:, :2]))
+        return [found, net.trainable_params()], step
+
+    (got, step), (want, _) = trained(ms.capture), trained(lambda step: step)
+    close(got, want, 1e-6, 1e-6)
+    (history,) = captured_in(step).histories.values()
+    is_checked = isinstance(current().transport, DebugTransport)  # Then every call is eager.
+    assert is_checked or any(case.replays for case in history.cases.values()), history.refusal
+
+
 def main(variant):
     if variant == "adopted":
         dist.init_process_group("gloo")
@@ -248,7 +273,8 @@ def main(variant):
     if variant == "strict":
         calls = refuse_what_nccl_refuses(setattr)
         current().connect(NcclTransport(current().transport, "cpu"))
-    for check in (training, large_weights, tables, operators, collectives, errors_and_plans):
+    checks = training, large_weights, tables, operators, collectives, errors_and_plans, captured
+    for check in checks:
         check(rank, world)
     if variant == "strict":
         assert len(calls) == 5, calls

@@ -56,4 +56,5 @@ if rank.world > 1:
     for check in ("training", "large_weights", "operators", "collectives", "errors_and_plans"):
         getattr(in_processes, check)(rank.index, rank.world)
 calibration()
+in_processes.captured(rank.index, rank.world)
 print("passed")

@@ -24,6 +24,7 @@ from ..._runtime.dispatch import (
     example,
     require,
 )
+from ..._runtime.state import in_captured_call
 from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Shape
@@ -115,7 +116,8 @@ def _check_range(
 class _Places:
     """The entries that lie in a shard: a view of it, and coordinates for its first dimensions.
 
-    Counting them would wait for a GPU. So where `zeros_do`, others are zeros at its first place.
+    Counting them would wait for a GPU, and give a tape sizes that vary. So where `zeros_do`, others
+    are zeros at its first place.
     """
 
     def __init__(
@@ -133,7 +135,7 @@ class _Places:
             self.columns.append(column)
         self.grid = self.columns[0].shape
         self.kept = self.outside = None
-        if inside is not None and zeros_do and x.is_cuda and x.numel():
+        if inside is not None and zeros_do and (x.is_cuda or in_captured_call()) and x.numel():
             self.columns = [column * inside for column in self.columns]
             self.outside = ~inside.reshape(-1)
         elif inside is not None:

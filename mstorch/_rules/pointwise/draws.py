@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.base import Effect, host_call
 from ..._runtime.dispatch import Rule, Sample, declare, example
-from ..._runtime.tensor.rng import BITS, new_token, random_bits, seeded_token
+from ..._runtime.tensor.rng import BITS, fill_bits, new_token, seeded_token
 from ..._sharding.layout import Box, Shape
 from .elementwise import broadcasting
 
@@ -29,17 +30,25 @@ class Recipe:
     stream: Hashable = None  # whose calls are counted
 
 
+@host_call(Effect.READS)
+def _tokens_from(token: int) -> Random:
+    return Random(token)
+
+
+@host_call(Effect.READS)
+def _next_token(tokens: Random) -> int:
+    return tokens.getrandbits(62)
+
+
 class Source:
     """Independent draws for the elements of one shard."""
 
     def __init__(self, like: Tensor, box: Box, shape: Shape, token: int) -> None:
-        self.like, self.box, self.shape, self.tokens = like, box, shape, Random(token)
+        self.like, self.box, self.shape, self.tokens = like, box, shape, _tokens_from(token)
 
     def _bits(self, dtype: torch.dtype) -> Tensor:
         out = self.like.new_empty(self.like.shape, dtype=dtype)
-        for piece, bits in random_bits(out, self.box, self.shape, self.tokens.getrandbits(62)):
-            piece.copy_(bits)
-        return out
+        return fill_bits(out, self.box, self.shape, _next_token(self.tokens))
 
     def centred(self, fine: bool = False) -> Tensor:
         """Uniform on the open interval from -1 to 1: float32, or with twice the bits float64."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._runtime.base import ShapeError, user_line
 from ..._runtime.dispatch import LocalContext, Rule, Sample, declare, dispatch, example, rewrite
 from ..._runtime.state import current
-from ..._runtime.tensor.rng import BITS, fill_mask, new_token, random_bits
+from ..._runtime.tensor.rng import BITS, fill_bits, fill_mask, new_token
 from ..._sharding.layout import Box, Shape
 from ..._sharding.signature import parse
 
@@ -117,10 +117,11 @@ rewrite(F.dropout3d, everywhere=True)(_by_channel(5, True))
 def dropout_mask(keep: Tensor, count: int) -> Tensor:
     """At least `count` random bits, eight to a byte, of which the share `keep` is set."""
     size = -(-count // 128) * 128
-    mask = keep.new_empty(size, dtype=torch.uint8)
+    bits = fill_bits(
+        keep.new_empty(size, dtype=torch.int32), _all_of((size,)), (size,), new_token()
+    )
     limit = (keep.detach().float() * 2**BITS).round() - 2 ** (BITS - 1)
-    for piece, bits in random_bits(mask, _all_of((size,)), (size,), new_token()):
-        piece.copy_(bits < limit)
+    mask = (bits < limit).to(torch.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=mask.device)
     return (mask.view(-1, 8) << places).sum(1, dtype=torch.uint8)
 

@@ -14,6 +14,7 @@ from .device import (
 )
 from .errors import IndexRangeError, ParallelError, ShapeError, StrategyError, listing
 from .frames import frames, package_of, path_to, receiver, user_line
+from .host_calls import HOST_CALLS, Effect, host_call
 from .pytree import (
     SCALARS,
     Args,

@@ -7,6 +7,8 @@ from math import prod
 import numpy as np
 import torch
 
+from .torch_private import has_kernel_mode
+
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _MOST_PINNED = 2**28  # bytes of one tensor. torch never gives pinned memory back to the system.
 
@@ -46,7 +48,7 @@ def constant(
 def lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An empty tensor that will be kept. NumPy asks Linux for huge pages, and torch does not."""
     size = prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2**22:
+    if device.type != "cpu" or size < 2**22 or has_kernel_mode():  # A tape must see it made.
         return torch.empty(shape, dtype=dtype, device=device)
     room = np.empty(size + 64, np.uint8)
     start = -room.ctypes.data % 64

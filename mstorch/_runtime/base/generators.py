@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .host_calls import Effect, host_call
 from .pytree import Args, Function, Kwargs, tensors_in
 from .torch_private import (
     SEED_BYTES,
@@ -82,6 +83,14 @@ def _with_generator(func: Overload) -> Function | None:
     return next((overload for overload in overloads if argument_types(overload) == wanted), None)
 
 
+def draws_by_default(func: Overload, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this call takes numbers from a global generator."""
+    if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        return False
+    given = dict(zip(argument_types(func), args), **kwargs)
+    return given.get("generator") is None and given.get("dropout_p", given.get("dropout")) != 0
+
+
 class DrawsFrom(QuietMode):
     """Under it, torch's random operators go on from `state`, unless they are given a generator."""
 
@@ -96,14 +105,13 @@ class DrawsFrom(QuietMode):
         self, func: Overload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         with no_dispatch():
-            if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            if draws_by_default(func, args, kwargs or {}):
                 return self._draw(func, args, kwargs or {})
             return func(*args, **kwargs or {})
 
+    @host_call(Effect.DRAWS)
     def _draw(self, func: Overload, args: Args, kwargs: Kwargs) -> object:
         given = dict(zip(argument_types(func), args), **kwargs)
-        if given.get("generator") is not None or given.get("dropout_p", given.get("dropout")) == 0:
-            return func(*args, **kwargs)
         first = next(iter(tensors_in(args)), None)
         device = given.get("device") or (torch.device("cpu") if first is None else first.device)
         if device.type == "cpu" and (overload := _with_generator(func)):

@@ -655,3 +655,67 @@ def overload_parameters(name: str) -> list[list[tuple[str, str]]]:
     schemas = _C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
     found = [[(a.name, str(a.type)) for a in s.arguments if not a.is_out] for s in schemas]
     return [overload for overload in found if any("Tensor" in kind for _, kind in overload)]
+
+
+# What a recording of a step's kernels needs.
+
+with_dispatch = _C._EnableTorchFunction  # inside `no_dispatch`
+no_autocast = _C._DisableAutocast  # on every device, and far cheaper than `torch.autocast`
+
+# GradScaler reads its flag of overflow here, and has no hook around that.
+SCALED_STEP = "_maybe_opt_step"
+
+
+def has_kernel_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
+
+
+def has_other_users(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor still lies in it."""
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
+def schema_of(overload: Overload) -> torch.FunctionSchema:
+    return overload._schema
+
+
+def direct_call(overload: Overload) -> Function:
+    """The overload without its wrapper in Python."""
+    return overload._op
+
+
+def bindings_of(overload: Overload) -> list[Function]:
+    """torch's own functions of this name. They parse arguments in a third of an overload's time."""
+    homes = _C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special
+    found = (getattr(home, overload.overloadpacket.__name__, None) for home in homes)
+    return [function for function in found if callable(function) and overload.namespace == "aten"]
+
+
+def generator_identity(generator: torch.Generator) -> int:
+    """A kernel is given a new Python object each time."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether its storage, type, sizes, strides and offset say all about its value."""
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    is_special = tensor.is_quantized or Tensor.is_nested.__get__(tensor)  # type: ignore[attr-defined]
+    is_wrapped = _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout is torch.strided and not (is_lazy or is_special or is_wrapped)
+
+
+# The attributes that hold the hooks of a tensor, of a Module and of an optimizer.
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+MODULE_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
+
+def global_module_hooks() -> list[dict[int, Function]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Function]:
+    home = sys.modules["torch.optim.optimizer"]
+    own = (getattr(optimizer, name, {}) for name in _STEP_HOOKS)
+    tables = *own, home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks
+    return [hook for table in tables for hook in table.values()]

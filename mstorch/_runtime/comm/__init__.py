@@ -12,6 +12,7 @@ from .links import link_host
 from .nccl import NcclTransport
 from .notes import Notes, post_note
 from .pairwise import SoloTransport
+from .relay import Relay, exchange, finish_message, relayed, relaying, start_message
 from .rendezvous import meeting, require_meeting
 from .scheduling import patient_threads
 from .shared_memory import SharedMemoryTransport

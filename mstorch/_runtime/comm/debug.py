@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..base import user_line
 from .agreement import agree, check_messages, check_places
-from .transport import P2P, VALUES, Group, Request, SubTransport, T, Transport, Wait
+from .transport import P2P, Group, Request, SubTransport, T, Transport, Wait
 
 
 def _described(x: Tensor) -> str:
@@ -18,7 +18,7 @@ class DebugTransport(SubTransport):
         super().__init__(parent, parent.everyone)
         self.started, self.runs_ahead = 0, False  # It counts collectives, and waits before each.
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
         what = f"a comparison among ranks {list(group or self.everyone)}"
         return agree(self.parent, f"{why} in {what} from {user_line()}", value, group)
 

@@ -11,7 +11,7 @@ from .groups import ProcessGroups, reduce_op
 from .hang_report import OUT_OF_STEP
 from .ledger import NCCL
 from .pairwise import SoloTransport, Subject
-from .transport import MAIN, VALUES, Group, Pieces, Request, T, Transport, Wait
+from .transport import MAIN, Group, Pieces, Request, T, Transport, Wait
 from .watchdog import Watchdog
 
 _CONTIGUOUS = torch.contiguous_format
@@ -54,10 +54,10 @@ class NcclTransport(Transport):
         self.device, self.runs_ahead = device, device == "cuda"
         self.groups: ProcessGroups = side.groups
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
         """NCCL's messages have no room for a stamp, so the members compare their ledgers here."""
         own = {hash(entry[:2]): entry.digest for entry in self.watchdog.ledger.of_groups()}
-        answers = self.side.all_gather_object((value, own), group, why)
+        answers = self.side.gather_objects((value, own), group, why)
         seen: dict[int, int] = {}
         if any(seen.setdefault(k, v) != v for _, theirs in answers for k, v in theirs.items()):
             raise self.watchdog.failure(OUT_OF_STEP, group or self.everyone)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base import Function, accumulator, no_dispatch, user_line
 from .agreement import other_claims
 from .cause import side_cause
-from .transport import SIDE, VALUES, Group, Pieces, Request, T, Transport, Wait
+from .transport import SIDE, Group, Pieces, Request, T, Transport, Wait
 
 Messages = list[tuple[int, Tensor]]
 
@@ -122,7 +122,7 @@ class PairwiseTransport(Transport):
 
         return wait
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
         if len(group := group or self.everyone) > 1:
             self.refuse_worker()
         gather = partial(self._gather_objects, (why, value), group)
@@ -163,7 +163,7 @@ class SoloTransport(PairwiseTransport):
     def __init__(self) -> None:
         super().__init__(0, 1)
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
         return [value]
 
     def _post(self, subject: Subject, sends: Messages, receives: Messages) -> Wait[None]:

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from ..._sharding.redistribution import all_reduce_sent
 from ..base import ParallelError, accumulator, packing, user_line
 from .cause import Cause, CollectiveEvent
+from .relay import exchange, finish_message, relaying, start_message
 from .watchdog import Watchdog
 
 T = TypeVar("T")
@@ -131,15 +132,19 @@ class Transport(ABC):
                 return self._run_as(dtype, request, cause)
         if len(group) > 1:
             self.refuse_worker()
+        start = self._relayed if relaying.relay else self.start
         if cause is None or len(group) == 1:
-            return self.start(request)
+            return start(request)
         event = self.event(cause, kind, group, request.channel, receives)
         own = group.index(self.rank)
         if kind == "all_reduce":
             event.add(all_reduce_sent(sends[0].numel(), len(group), own) * sends[0].itemsize)
         else:
             event.add(sum(x.numel() * x.itemsize for i, x in enumerate(sends) if i != own))
-        return partial(event.timed, event.timed(partial(self.start, request), "start"))
+        return partial(event.timed, event.timed(partial(start, request), "start"))
+
+    def _relayed(self, request: Request) -> Wait[Tensor]:
+        return partial(finish_message, start_message(self, request))
 
     def event(
         self, cause: Cause, kind: str, group: Group, channel: int, receives: Pieces = ()
@@ -165,12 +170,18 @@ class Transport(ABC):
     def start(self, request: Request) -> Wait[Tensor]:
         """What a transport implements. The engine calls `run`."""
 
-    @abstractmethod
     def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
         """Every member's small Python value, by way of the host and never of a GPU.
 
         All members raise unless they give the same reason.
         """
+        if relaying.relay and len(group or self.everyone) > 1:
+            return exchange(self, value, group, why)
+        return self.gather_objects(value, group, why)
+
+    @abstractmethod
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
+        """What a transport implements. The engine calls `all_gather_object`."""
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:  # noqa: B027
         """The members call this, in one order and never in backward, before they use a group."""
@@ -201,8 +212,8 @@ class SubTransport(Transport):
     def start(self, request: Request) -> Wait[Tensor]:
         return self.parent.start(request._replace(group=self._in_parent(request.group)))
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
-        return self.parent.all_gather_object(value, self._in_parent(group or self.everyone), why)
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
+        return self.parent.gather_objects(value, self._in_parent(group or self.everyone), why)
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:
         self.parent.prepare(self._in_parent(group), channel)
@@ -223,7 +234,7 @@ class DryRunTransport(Transport):
         """Its groups may be huge, and nobody waits in them."""
         return CollectiveEvent(cause, kind, len(group))
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = VALUES) -> list[T]:
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
         return [value] * len(group or self.everyone)
 
     def start(self, request: Request) -> Wait[Tensor]:

@@ -50,7 +50,7 @@ class _Silent(Transport):
             raise Uncompilable("has an exchange of its own with the other ranks")
         return request.sends[request.group.index(self.rank)].clone
 
-    def all_gather_object(self, value: T, group: Group | None = None, why: str = "") -> list[T]:
+    def gather_objects(self, value: T, group: Group | None, why: str) -> list[T]:
         raise Uncompilable("has an exchange of its own with the other ranks")
 
     def prepare(self, group: Group, channel: int = MAIN) -> None:

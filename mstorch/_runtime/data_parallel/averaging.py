@@ -17,7 +17,7 @@ from ..state import Rank
 from ..tensor import raw_grad
 from .block_gathers import OnRequest
 from .reducer import WHY, ReplicaSums
-from .replicas import Block, Copies, Replicated, ReplicaWeights
+from .replicas import Block, Copies, Replicated, ReplicaWeights, unused_and_late
 from .working import form_in_use
 
 
@@ -109,12 +109,12 @@ class Averager(ReplicaWeights):
         weights, own = sums.parameters, [_gradient_of(weight) for weight in sums.parameters]
         means = sums.finish(own)
         unused = {i for i, grad in enumerate(own) if grad is None}
-        unuseds, lates = zip(*sums.peers.all_gather_object((unused, self.late)))
-        if late := sorted(set().union(*lates)):
+        unused, late = unused_and_late(sums.peers, unused, self.late)
+        if late:
             again = self._sums_of([weights[i] for i in late]).finish([own[i] for i in late])
             for i, mean in zip(late, again):
                 means[i] = mean
-        for i in {*range(len(weights))} - unused.intersection(*unuseds):
+        for i in {*range(len(weights))} - unused:
             mean = means[i]
             whole = mean.sparse(weights[i].shape) if isinstance(mean, SparseGrad) else mean
             raw_grad.__set__(weights[i], strided_like(whole, weights[i]))

@@ -26,7 +26,7 @@ from .block_gathers import Fetch, InOrder, OnRequest
 from .dropping import drop_after_use, dropping_weights
 from .mirror import Mirror, Use
 from .reducer import WHY
-from .replicas import Block, Copies, Replicated, ReplicaWeights
+from .replicas import Block, Copies, Replicated, ReplicaWeights, unused_and_late
 from .unsynced import Unsynced, add_to_grad
 from .working import form_in_use
 
@@ -213,7 +213,7 @@ class BlockWeights(ReplicaWeights):
             return
         means, used, self.used = mirror.finish(), self.used, set()
         own = {i for i, weight in enumerate(self.model.weights) if id(weight) not in used}
-        unused = own.intersection(*self.peers(WHY).all_gather_object(own))
+        unused, _ = unused_and_late(self.peers(WHY), own, set())
         skipped = {id(self.model.weights[i]) for i in unused}
         for weight, mean in means:
             if id(weight) not in skipped:

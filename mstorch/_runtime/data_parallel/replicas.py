@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Axes, Axis, Layout, merged
-from ..base import no_dispatch, packing
+from ..base import Effect, host_call, no_dispatch, packing
 from ..base.torch_private import after_backward, in_backward, plain_torch_function, version_of
-from ..comm import MIRROR
+from ..comm import MIRROR, Group, Transport
 from ..redistribute import Peers
 from ..state import Rank
 from ..tensor import alias, held_layout, layout_of, lineage, raw_data, tag
@@ -202,3 +202,16 @@ class ReplicaWeights(ABC):
 
 def _kind(tensor: Tensor) -> str:
     return f"{tensor.dtype} {tensor.device.type}"
+
+
+def unused_and_late(peers: Peers, unused: set[int], late: set[int]) -> tuple[set[int], list[int]]:
+    """The weights that no replica has a gradient for, and those that any has added to again."""
+    return _merged_notes(peers.rank.transport, peers.group, unused, late)
+
+
+@host_call(Effect.READS)  # Its answer may stay the same when another replica's path does not.
+def _merged_notes(
+    transport: Transport, group: Group, unused: set[int], late: set[int]
+) -> tuple[set[int], list[int]]:
+    unuseds, lates = zip(*transport.all_gather_object((unused, late), group, "exchanges sizes"))
+    return unused.intersection(*unuseds), sorted(set().union(*lates))

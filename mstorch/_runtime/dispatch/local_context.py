@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Axes, Box, Layout, Shape, merged, unordered
 from ..._sharding.signature import Signature
-from ..base import IndexRangeError, user_line
+from ..base import Effect, IndexRangeError, host_call, user_line
 from ..base.torch_private import assert_async, autocast_enabled, in_backward
 from ..data_parallel import Use, mirrored_use, original_of, read, working_copy
 from ..redistribute import Peers, Redistribution, linear, unchanged
@@ -124,6 +124,7 @@ def _is_weight(x: Tensor) -> bool:
     return getattr(x, "_is_param", False) or original_of(x) is not None
 
 
+@host_call(Effect.READS)
 def require(rank: Rank | None, ids: Tensor, valid: Tensor, problem: str, sync: bool) -> None:
     """Check indices. On a GPU, unless the caller waits for it anyway, the device does the check."""
     if valid.is_meta:

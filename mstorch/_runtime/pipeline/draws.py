@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base import Effect, host_call
 from ..base.generators import State, state_of
 from ..state import Rank
 from ..tensor import generator, rng
@@ -23,11 +24,13 @@ class Draws(NamedTuple):
     counts: dict[object, int] | None = None  # of the operators that have seeds of their own
 
     @staticmethod
+    @host_call(Effect.PEEKS)
     def now(rank: Rank) -> Draws:
         of_numpy = pickle.dumps(np.random.get_state()) if "numpy.random" in sys.modules else None
         counts = dict(rank.context.streams)
         return Draws(generator.state_in_step(rank), random.getstate(), of_numpy, counts)
 
+    @host_call(Effect.NOTHING)
     def beyond(self, before: Draws, tokens: int) -> Draws | None:
         """What has changed, other than by taking that many tokens."""
         if tokens and before.of_torch:
@@ -42,6 +45,7 @@ class Draws(NamedTuple):
         )
         return changed if any(changed) else None
 
+    @host_call(Effect.DRAWS)
     def restore(self, rank: Rank) -> None:
         if self.of_torch and not rank.is_dry_run:
             with generator.private_generator(rank, True) as source:

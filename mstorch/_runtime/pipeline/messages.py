@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
+from ..base import Effect, host_call
 from ..comm import DOWN, UP, CollectiveEvent, Wait
 from .ghosts import Slot
 from .schedules import BACKWARD, FORWARD, Action
@@ -57,6 +58,11 @@ def messages_of(kind: str, part: int, edges: list[Edge]) -> list[Message]:
     if kind != BACKWARD:
         return found if kind == FORWARD else []
     return sorted((m for m in found if m.edge.slot.is_tracked), key=lambda m: -m.edge.target)
+
+
+@host_call(Effect.READS)
+def _is_set(flag: Tensor) -> bool:
+    return bool(flag.item())
 
 
 class _Opened(set[int]):
@@ -136,7 +142,7 @@ class Mailbox:
         def wait() -> Tensor | None:
             for arrived in waits:
                 arrived()
-            return data if flag.item() else None
+            return data if _is_set(flag) else None
 
         return wait
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from ..base import Kwargs
 
@@ -47,6 +48,11 @@ class Config:
         # 1 shards weights and state, 2 also accumulated gradients, 3 gathers again for backward.
         least = 2 if zero.get("gradient_accumulation_shard") else 1
         self.zero_level = max(least, int(zero.get("optimizer_level", "level1")[-1]))
+
+    @cached_property
+    def text(self) -> str:
+        """Configs with the same text have the same options."""
+        return repr(self.options)
 
     def with_options(self, **options: object) -> Config:
         return Config({**self.options, **options})

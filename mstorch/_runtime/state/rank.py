@@ -13,7 +13,7 @@ import torch
 
 from ..base import Function, Kwargs, user_line
 from ..base.torch_private import in_backward, is_profiling
-from ..comm import Cause, DryRunTransport, Group, Observer, Transport
+from ..comm import Cause, DryRunTransport, Group, Observer, Transport, relaying
 from .caches import BoundedCache, ByClass, Shared
 from .config import Config
 from .mesh import Mesh
@@ -129,6 +129,11 @@ local = _Current()
 
 def current() -> Rank:
     return local.rank
+
+
+def in_captured_call() -> bool:
+    """On all ranks alike, whether they record it or not."""
+    return relaying.relay is not None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from .inputs import (
     Report,
     dataset_counts,
     exchanged,
+    exchanged_shapes,
     input_layouts,
     is_data,
     report_rows,
@@ -14,7 +15,7 @@ from .inputs import (
 )
 from .micro import added, micro_batches, part_bounds, rows_of
 from .options import bring, options_of
-from .reachable import Reachable, reachable
+from .reachable import Reachable, globals_of, reachable
 from .recomputation import recomputed
 from .replica import in_replica, mark_result, replica_of, world_of
 from .root_call import RootCall

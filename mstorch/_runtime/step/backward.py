@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..base import ShapeError, no_dispatch, strided_like, upload, user_line
 from ..base.torch_private import run_engine
+from ..comm import relaying
 from ..data_parallel import (
     Accumulation,
     BucketStore,
@@ -83,6 +84,8 @@ def _run(
             consistency.same_step(rank, "starts backward")
         roots, starts = zip(*(_root(rank, *pair) for pair in zip(outputs, seeds, strict=True)))
     rank.notify(BackwardStarts())
+    if relaying.relay and not asked.retain_graph:
+        relaying.relay.ran_backward = True
     config, leaves = rank.config, asked.leaves
     if not config.global_view and any(map(is_global, roots)):  # They come from a wrapper's call.
         config = config.with_options(parallel_mode="semi_auto_parallel")

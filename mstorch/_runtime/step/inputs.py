@@ -5,7 +5,7 @@ from collections import UserDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple, TypeVar
 
@@ -28,15 +28,17 @@ from ..._sharding.layout import (
 from ..._sharding.named import Mapped, as_counts
 from ..base import (
     Args,
+    Effect,
     Kwargs,
     ParallelError,
+    host_call,
     map_distinct,
     map_tensors,
     no_dispatch,
     tensors_in,
     user_line,
 )
-from ..comm import DebugTransport
+from ..comm import DebugTransport, relaying
 from ..data_parallel import read
 from ..dispatch import PlanCursor, SplitInputs, redistribute
 from ..redistribute import redistribution
@@ -56,6 +58,7 @@ from ..tensor import (
 
 T = TypeVar("T")
 Inputs = tuple[Args, Kwargs]
+Counts = list[tuple[int, ...]] | None  # of the blocks of each input, unless all are replicated
 
 
 @dataclass
@@ -73,7 +76,7 @@ def is_data(tensor: Tensor) -> bool:
     return not (isinstance(tensor, ShardedTensor) and (tensor._layout or tensor._is_param))
 
 
-def dataset_counts(config: Config, shapes: list[Shape], world: int) -> list[tuple[int, ...]] | None:
+def dataset_counts(config: Config, shapes: list[Shape], world: int) -> Counts:
     """Into how many blocks the ranks' inputs are split, or None if they are replicated."""
     world = max(1, world // config.stages)  # Every stage is fed the same data.
     if isinstance(config.dataset_strategy, str):
@@ -101,15 +104,18 @@ class Report(NamedTuple):
     shapes: list[tuple[Shape, str]]  # of its inputs, with their types
     sampled: dict[int, int]
     generator: int | None = None  # its digest, once the step has begun
+    captured: int | None = None  # a digest of the shapes of the captured call that it is a part of
 
 
 class _Exchanged(list[Report]):
     """The ranks' reports for the next call, if a training loop has exchanged them already."""
 
 
-def _report(rank: Rank, tensors: Sequence[Tensor], counts: list[tuple[int, ...]] | None) -> Report:
+def _report(rank: Rank, tensors: Sequence[Tensor], counts: Counts) -> Report:
     shapes = [(global_shape(tensor), str(tensor.dtype)) for tensor in tensors]
-    return Report(shapes, _shared_blocks(rank, tensors, counts or []))
+    if relay := relaying.relay:  # A tape holds the answers, so they may not depend on values.
+        return Report(shapes, {}, captured=relay.shapes)
+    return Report(shapes, _shared_blocks(rank, tensors, counts))
 
 
 def report_rows(rank: Rank, inputs: object) -> Report:
@@ -128,6 +134,11 @@ def exchanged(rank: Rank, reports: Sequence[Report]) -> Iterator[None]:
         rank.caches[_Exchanged].clear()
 
 
+def exchanged_shapes(rank: Rank) -> str:
+    """What the next call will take the ranks' shapes to be, if it need not ask."""
+    return str([report.shapes for report in rank.caches[_Exchanged]])
+
+
 def input_layouts(rank: Rank, tensors: Sequence[Tensor], first: bool) -> list[Layout]:
     """The layout of the global value that each input is a part of."""
     shapes = [global_shape(t) for t in tensors]
@@ -138,15 +149,27 @@ def input_layouts(rank: Rank, tensors: Sequence[Tensor], first: bool) -> list[La
     if first or not answers or answers[rank.index].shapes != own.shapes:
         own = own._replace(generator=generator.digest_of_step(rank))
         answers[:] = rank.transport.all_gather_object(own, why="starts a call")
-    reports, sampled, generators = zip(*answers)
+    reports, sampled, generators, _ = zip(*answers)
     answers.clear()
     layouts = _fitted(reports, counts or [(1,) * len(shape) for shape in shapes])
     if layouts is None:
         raise _misfit(reports, bool(counts))
     for i in own.sampled:
         _check_copies(i, layouts[i], [theirs[i] for theirs in sampled])
+    if relaying.relay and _partly_shared(rank, counts):
+        _compare_blocks(rank, tensors, counts, layouts)
     generator.compare_digests(rank, generators)
     return layouts
+
+
+@host_call(Effect.READS)
+def _compare_blocks(
+    rank: Rank, tensors: Sequence[Tensor], counts: Counts, layouts: list[Layout]
+) -> None:
+    own = _shared_blocks(rank, tensors, counts)
+    sampled = rank.transport.all_gather_object(own, why="compares its inputs")
+    for i in own:
+        _check_copies(i, layouts[i], [theirs[i] for theirs in sampled])
 
 
 def _misfit(reports: Sequence[object], are_slices: bool) -> ParallelError:
@@ -159,11 +182,13 @@ def _misfit(reports: Sequence[object], are_slices: bool) -> ParallelError:
     )
 
 
-def _shared_blocks(
-    rank: Rank, tensors: Sequence[Tensor], counts: list[tuple[int, ...]]
-) -> dict[int, int]:
+def _shared_blocks(rank: Rank, tensors: Sequence[Tensor], counts: Counts) -> dict[int, int]:
     """Digests of the inputs whose blocks some ranks share, but not all. They go with the shapes."""
-    return {i: _digest(rank, tensors[i]) for i, c in enumerate(counts) if 1 < prod(c) < rank.world}
+    return {i: _digest(rank, tensors[i]) for i in _partly_shared(rank, counts)}
+
+
+def _partly_shared(rank: Rank, counts: Counts) -> list[int]:
+    return [i for i, entry in enumerate(counts or ()) if 1 < prod(entry) < rank.world]
 
 
 def _fitted(
@@ -239,6 +264,7 @@ def _mark(
     result, and sent them to the others.
     """
     batch, digests, fresh = step.parts[Batch], [], iter(values)
+    digest = (lambda _: 1) if relaying.relay else partial(_digest, rank)
     for given in inputs:
         tensor = next(fresh) if (is_given := is_data(given)) else given
         layout = layout_of(tensor)
@@ -247,13 +273,21 @@ def _mark(
                 lineage.give(tensor, 1)
         elif is_given or not (tensor.is_floating_point() or isinstance(tensor, Parameter)):
             batch.replicated.append(tensor)
-            digests.append(_digest(rank, tensor))
+            digests.append(digest(tensor))
             lineage.give(tensor, digests[-1])
     for tensor in wrapped:
         batch.replicated.append(tensor)
-        digests.append(_digest(rank, tensor))
+        digests.append(digest(tensor))
     step.place = lineage.joined(digests)
     batch.started = getattr(rank.transport, "started", 0)
+    if relaying.relay:
+        _salt_messages(rank, batch.replicated)
+
+
+@host_call(Effect.READS)
+def _salt_messages(rank: Rank, replicated: list[Tensor]) -> None:
+    assert relaying.relay
+    relaying.relay.salts[rank.transport] = lineage.joined(_digest(rank, t) for t in replicated)
 
 
 def finish_call(rank: Rank, step: StepContext, result: object) -> None:

@@ -81,7 +81,9 @@ def _parts(item: object) -> Iterable[tuple[object, object]]:
         return ("func", item.func), ("args", item.args), ("keywords", item.keywords)
     if inspect.ismethod(item):
         return ("self", item.__self__), ("func", item.__func__)
-    return _variables(item) if inspect.isfunction(item) else ()
+    if inspect.isfunction(item):
+        return _variables(item)
+    return [("", vars(item)["__wrapped__"])] if hasattr(type(item), "note_inner_call") else ()
 
 
 def _members(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
@@ -93,10 +95,10 @@ def _members(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
 
 
 @lru_cache(maxsize=1024)
-def _globals_of(code: CodeType) -> list[str]:
+def globals_of(code: CodeType) -> list[str]:
     """The globals that some code refers to. An attribute that has such a name does not count."""
     names = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
-    return names + [n for c in code.co_consts if isinstance(c, CodeType) for n in _globals_of(c)]
+    return names + [n for c in code.co_consts if isinstance(c, CodeType) for n in globals_of(c)]
 
 
 def _variables(fn: FunctionType) -> Iterator[tuple[str, object]]:
@@ -105,4 +107,4 @@ def _variables(fn: FunctionType) -> Iterator[tuple[str, object]]:
             yield name, cell.cell_contents
     yield "defaults", fn.__defaults__
     if (fn.__module__ or "").partition(".")[0] not in ("mstorch", "torch", "numpy"):
-        yield from ((name, fn.__globals__.get(name)) for name in _globals_of(fn.__code__))
+        yield from ((name, fn.__globals__.get(name)) for name in globals_of(fn.__code__))

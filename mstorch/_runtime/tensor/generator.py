@@ -19,10 +19,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..base import Function, ParallelError, no_dispatch, user_line
+from ..base import Effect, Function, ParallelError, host_call, no_dispatch, user_line
 from ..base.generators import DrawsFrom, State, get_state, set_state, state_of
 from ..base.torch_private import in_backward
-from ..comm import Notes, Wait, post_note
+from ..comm import Notes, Wait, post_note, relaying
 from ..state import BoundedCache, Rank, StepContext
 
 
@@ -45,6 +45,7 @@ class Streams(threading.local):
         self.in_use = self.has_ticket = False
         self.tokens = 0  # how many the operators have taken
         self.running: DrawsFrom | None = None
+        self.opened: _Stream | None = None  # from which that one started
         self.left: State | None = None  # where the last step that drew has left the shared stream
         self.unread: Wait[Notes] | None = None  # the notes of a step that did not wait for them
 
@@ -70,16 +71,25 @@ def begin_step(rank: Rank, step: StepContext) -> None:
     """Take the private copy, unless this program has never drawn."""
     streams = rank.caches[Streams]
     if (streams.in_use or step.first) and step.config.global_view and not rank.is_dry_run:
-        now = get_state(rank.device)
-        if now.seed not in streams.by_ticket:
-            streams.leave_ticket(rank, now, streams.find(now))
+        _take_copy(rank)
+
+
+@host_call(Effect.DRAWS)
+def _take_copy(rank: Rank) -> None:
+    streams, now = rank.caches[Streams], get_state(rank.device)
+    if now.seed not in streams.by_ticket:
+        streams.leave_ticket(rank, now, streams.find(now))
 
 
 def end_steps(rank: Rank) -> None:
     """Give the global generator its seed back, when the outermost step ends."""
+    if rank.caches[Streams].has_ticket:
+        _take_ticket_back(rank)
+
+
+@host_call(Effect.DRAWS)
+def _take_ticket_back(rank: Rank) -> None:
     streams = rank.caches[Streams]
-    if not streams.has_ticket:
-        return
     streams.has_ticket, now = False, get_state(rank.device)
     if stream := streams.by_ticket.get(now.seed):
         set_state(rank.device, now := now._replace(seed=stream.own_seeds[0]))
@@ -109,7 +119,9 @@ def _digest(state: State) -> int:
 def digest_of_step(rank: Rank) -> int | None:
     """For an exchange that the step makes anyway. Give the ranks' digests to `compare_digests`."""
     streams = rank.caches[Streams]
-    return _digest(streams.find(get_state(rank.device)).state) if streams.in_use else None
+    if relaying.relay or not streams.in_use:  # A tape holds the answers, and these would vary.
+        return None
+    return _digest(streams.find(get_state(rank.device)).state)
 
 
 def compare_digests(rank: Rank, digests: Sequence[int | None]) -> None:
@@ -180,21 +192,53 @@ def private_generator(rank: Rank, share: bool) -> Iterator[DrawsFrom]:
     if streams.running:
         yield streams.running
         return
+    source = start_drawing(rank, share)
+    try:
+        yield source
+    finally:
+        stop_drawing(rank)
+        if rank.step is None:
+            end_steps(rank)
+
+
+@host_call(Effect.DRAWS)
+def start_drawing(rank: Rank, share: bool) -> DrawsFrom:
+    streams = rank.caches[Streams]
     with no_dispatch():
         stream, streams.in_use = streams.find(get_state(rank.device)), True
         if share and rank.world > 1 and not stream.is_shared:
             stream = stream._replace(state=_of_rank_0(rank, streams, stream.state), is_shared=True)
-        streams.running = source = DrawsFrom(stream.state, rank.device)
+        streams.running, streams.opened = DrawsFrom(stream.state, rank.device), stream
+    return streams.running
+
+
+@host_call(Effect.DRAWS)
+def stop_drawing(rank: Rank) -> None:
+    streams = rank.caches[Streams]
+    source, stream, streams.running = streams.running, streams.opened, None
+    assert source and stream
+    with no_dispatch():
+        now = _moved_along(rank, get_state(rank.device), stream.state, after := source.state())
+    seeds = stream.own_seeds[0], now.gpu_seed
+    streams.leave_ticket(rank, now, _Stream(after, seeds, stream.is_shared))
+
+
+@contextmanager
+def undoing_draws(rank: Rank, failure: type[BaseException]) -> Iterator[None]:
+    """Put the generator back after this failure, and end the draws after any."""
+    streams, before = rank.caches[Streams], get_state(rank.device)
+    had_ticket, left = streams.has_ticket, streams.left
     try:
-        yield source
-    finally:
-        streams.running, after = None, source.state()
-        with no_dispatch():
-            now = _moved_along(rank, get_state(rank.device), stream.state, after)
-        seeds = stream.own_seeds[0], now.gpu_seed
-        streams.leave_ticket(rank, now, _Stream(after, seeds, stream.is_shared))
-        if rank.step is None:
-            end_steps(rank)
+        yield
+    except failure:
+        streams.running, streams.has_ticket, streams.left = None, had_ticket, left
+        set_state(rank.device, before)
+        raise
+    except BaseException:
+        if streams.running:
+            stop_drawing(rank)
+        end_steps(rank)
+        raise
 
 
 @contextmanager

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Box, Shape
-from ..base import INTEGERS, no_dispatch
+from ..base import INTEGERS, Effect, host_call, no_dispatch
+from ..comm import relaying
 from ..state import current
 from .generator import Streams, private_generator
 from .generator import shared_generator as shared_generator
@@ -36,6 +37,7 @@ def token_from(generator: torch.Generator | None) -> int:
         return torch.randint(2**62, (1,), device="cpu", generator=generator).tolist()[0]
 
 
+@host_call(Effect.DRAWS)
 def new_token() -> int:
     rank = current()
     step, source = rank.step, rank.caches[Streams].running
@@ -47,10 +49,14 @@ def new_token() -> int:
     token = token_from(source.generator)
     rank.caches[Streams].tokens += 1
     if step and not step.backward:  # A rank that has drawn on the side must not go on unnoticed.
-        step.place += token % 2**30
+        if relay := relaying.relay:
+            relay.salts[rank.transport] = relay.salts.get(rank.transport, 0) + token % 2**30
+        else:
+            step.place += token % 2**30
     return token
 
 
+@host_call(Effect.LASTS)
 def seeded_token(stream: Hashable, seeds: tuple[int, ...]) -> int:
     """The token of an operator that has seeds of its own, and whose calls `stream` counts."""
     rank = current()
@@ -127,6 +133,14 @@ def random_bits(out: Tensor, box: Box, shape: Shape, token: int) -> Iterator[tup
             yield piece, torch.as_tensor(x)
 
 
+@host_call(Effect.DRAWS)
+def fill_bits(out: Tensor, box: Box, shape: Shape, token: int) -> Tensor:
+    for piece, bits in random_bits(out, box, shape, token):
+        piece.copy_(bits)
+    return out
+
+
+@host_call(Effect.DRAWS)
 def fill_mask(out: Tensor, box: Box, shape: Shape, token: int, keep: float, kept: float) -> Tensor:
     """Give the share `keep` of the contiguous shard `out` the value `kept`, and the rest 0."""
     limit = round(keep * 2**BITS) - 2 ** (BITS - 1)

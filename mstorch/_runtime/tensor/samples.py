@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..base import INTEGERS, ParallelError, user_line
+from ..base import INTEGERS, Effect, ParallelError, host_call, user_line
 from ..comm import Group, agree
 from ..state import Rank
 from .lineage import MODULUS
@@ -47,6 +47,7 @@ def digest(tensor: Tensor, whole: bool) -> int:
     return (shape + zlib.crc32(_sample(tensor, whole).cpu().numpy().data)) % MODULUS
 
 
+@host_call(Effect.READS)
 def note_call(rank: Rank, inputs: list[Tensor]) -> None:
     """Add a finished call's inputs on a GPU to a checksum that stays on the GPU."""
     kept = rank.caches[_OnDevice]

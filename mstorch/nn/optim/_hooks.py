@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import ops
-from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.base import Effect, host_call, no_dispatch, user_line
 from ..._runtime.dispatch import resolved
 from ..._runtime.redistribute import SparseGrad
 from ..._runtime.state import current
@@ -68,6 +68,7 @@ class SubclassSupport(Grouped):
     def _set_base_target(self, value: str) -> None:
         self._target = value
 
+    @host_call(Effect.READS)
     def get_lr(self) -> Any:
         """The next step's learning rate; one for each parameter if groups have their own."""
         self._rate_read_at = self._step
@@ -76,6 +77,7 @@ class SubclassSupport(Grouped):
             return tuple(Tensor(rate, torch.float32) for rate in rates)
         return Tensor(rates[0], torch.float32)
 
+    @host_call(Effect.READS)
     def get_weight_decay(self) -> Any:
         """The next step's decay, times `loss_scale`; with groups, one for each parameter."""
         decays = self._decays_at(self._step) if self.is_group else [self._decays[-1].at(self._step)]

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ..._missing import NotOffered
-from ..._runtime.base import ParallelError, accumulator, no_dispatch, user_line
+from ..._runtime.base import Effect, ParallelError, accumulator, host_call, no_dispatch, user_line
 from ..._runtime.dispatch import after_write, before_write, resolved
 from ..._runtime.redistribute import ByHost, sparse_refusal
 from ..._runtime.state import Rank, current, position, require_world
@@ -94,6 +94,7 @@ class AdaSum(Cell):
 
     def _shared(self, rank: Rank, gradients: Sequence[Any]) -> dict[int, Layout]:
         """The layouts, by position, of the weights that several hosts hold. It checks the call."""
+        _keep_eager()
         weights, found = self.parameters, {}
         require_world(rank)
         self._check_context(rank, rank.world)
@@ -203,3 +204,8 @@ class AdaSumByDeltaWeightWrapCell(AdaSum):
                 weight.copy_(old.add_(total))
             after_write(rank, weights)
         return self.parameters
+
+
+@host_call(Effect.REFUSES)
+def _keep_eager() -> None:
+    """uses AdaSum, whose optimizer needs the running step"""

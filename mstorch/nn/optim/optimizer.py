@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime.base import ParallelError, no_dispatch, user_line
+from ..._runtime.base import Effect, ParallelError, host_call, no_dispatch, user_line
 from ..._runtime.base.torch_private import foreach_op, module_tables
 from ..._runtime.data_parallel import gather_updates, own_shards
 from ..._runtime.dispatch import after_write, before_write, laid_out_like, resolved
@@ -66,6 +66,7 @@ class Optimizer(SubclassSupport):
     A subclass may assign state of its own, such as float32 `moments1` for float16 weights.
     """
 
+    _is_host_call = True  # A replay really calls it, so its options are no part of a tape.
     _moves_all_rows = False  # whether a row changes in a step that does not look it up
     _dense_only = False  # whether a RowTensor is made dense before anything else
     _communicates = False  # then it also runs on empty shards, and in a dry run
@@ -153,6 +154,10 @@ class Optimizer(SubclassSupport):
         # Not a root call: gradients must not be sharded like a batch.
         if type(self).construct is Optimizer.construct or current().is_dry_run:
             return torch.nn.Module.__call__(self, *args, **kwargs)
+        return self._call_subclass(*args, **kwargs)
+
+    @host_call(Effect.KEEPS)
+    def _call_subclass(self, *args: Any, **kwargs: Any) -> Any:
         self._rate_read_at = None
         self._shard_own_state(current())
         result = torch.nn.Module.__call__(self, *args, **kwargs)
@@ -175,6 +180,7 @@ class Optimizer(SubclassSupport):
                 if global_shape(item) == global_shape(weight):
                     laid_out_like(rank, item, weight)
 
+    @host_call(Effect.LASTS)
     def construct(self, gradients: Any) -> Any:
         """Take one step, given a gradient for each of `parameters`. Returns True."""
         rank, gradients, count = current(), list(gradients), len(self._weights)

@@ -11,6 +11,7 @@ from ..._runtime.base.torch_private import has_hooks
 from ..._runtime.data_parallel import BucketStore, ReplicaSums, SparseGrads
 from ..._runtime.dispatch import resolved
 from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current
+from ...common._capture import capture_if_asked
 from ...common.parameter import Parameter, ParameterTuple
 from ...context import get_auto_parallel_context
 from ...ops._accumulators import as_accumulators
@@ -169,6 +170,7 @@ class TrainOneStepCell(Cell):
             self.mean, self.degree = map(
                 get_auto_parallel_context, ("gradients_mean", "device_num")
             )
+        capture_if_asked(self)
 
     def _register_all(self, attribute: str, items: Any) -> None:
         super()._register_all(attribute, items)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from ... import ops
-from ..._runtime.base import no_dispatch, user_line
+from ..._runtime.base import Effect, host_call, no_dispatch, user_line
 from ..._runtime.dispatch import resolved
 from ..._runtime.state import current
 from ...common.parameter import Parameter
@@ -192,9 +192,14 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         inverse = torch.reciprocal(scale).reshape(())
         grads = tuple(grad * inverse for grad in grads)
         overflow = self.get_overflow_status(None, grads)
-        if not self.process_loss_scale(overflow):
-            self.optimizer(grads)
+        _step_unless(self.process_loss_scale(overflow), self.optimizer, grads)
         return loss, overflow, scale
+
+
+@host_call(Effect.KEEPS)
+def _step_unless(overflow: Tensor, optimizer: Network, grads: Sequence[Any]) -> None:
+    if not overflow:
+        optimizer(grads)
 
 
 def _checked(scale: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from ..._rules.pointwise import elementwise
 from ..._rules.shape.shapes import concat
-from ..._runtime.base import ShapeError, map_tensors, user_line
+from ..._runtime.base import Effect, ShapeError, host_call, map_tensors, user_line
 from ..._runtime.dispatch import dispatch
 from ..._runtime.state import current, routed
 from ...common.dtype import dtype_to_pytype, pytype_to_dtype
@@ -285,7 +285,9 @@ class Print(Primitive):
 
 
 @routed
+@host_call(Effect.REFUSES)
 def _print(*inputs: Any) -> None:
+    """prints with ops.Print"""
     if not current().config.is_trial:
         print(*map_tensors(_shown, inputs), sep="\n")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..._runtime.base import Effect, host_call
 from ..._runtime.state import Shared, current, routed
 from ...common.tensor import Tensor
 from .._arguments import at, choice
@@ -31,6 +32,7 @@ def noted_values() -> list[tuple[str, str, torch.Tensor]]:
 
 
 @routed
+@host_call(Effect.KEEPS)
 def _note(value: torch.Tensor, kind: str, name: str) -> None:
     """Perhaps only one rank records, so the value must be whole now."""
     if not current().config.is_trial:
