@@ -122,9 +122,9 @@ class Tensor(SharedMethods, result=True):
     @property
     def shape(self) -> Any:  # type: ignore[override]
         """The global shape: a tuple, or within a plain torch Module a torch.Size."""
-        caller = sys._getframe(1)
         if dispatch_is_off():
             return raw_shape(self)
+        caller = sys._getframe(1)
         # A checkpoint compares the shapes of saved shards, once with dispatch off and once on.
         if is_checkpoint_code(caller):
             with no_dispatch():

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Cell"]
 
+_NOTHING: dict[str, object] = {}
 _WEIGHT_NAMES = ("weight", "bias", "gamma", "beta", "embedding_table")
 _FLOAT_FLAGS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _RECOMPUTE_HINTS = {
@@ -115,6 +116,8 @@ class Cell(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run `construct` with the cell's casts, layouts, `bprop` and recomputation applied."""
         plain = self._compute_dtype is None and not self._has_bprop
+        if plain and self._stage is None and not (self._sharded or self._recomputes):
+            return self.construct(*args, **kwargs)
         run = self.construct if plain else self._construct_cast
         if self._sharded:
             run = partial(self._sharded.call, run)
@@ -179,6 +182,8 @@ class Cell(torch.nn.Module):
         own = self.__dict__  # Every layer reads its weights here, so they spare torch's method.
         value = own["_parameters"].get(name) if "_parameters" in own else None
         if value is None:
+            if (child := own.get("_modules", _NOTHING).get(name)) is not None:
+                return child
             try:
                 value = super().__getattr__(name)
             except AttributeError:

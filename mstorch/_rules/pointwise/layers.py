@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.dispatch import Operand, Rule, Sample, declare, example, spellings
+from ..._runtime.tensor import raw_shape
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse, position
 
 
@@ -22,9 +23,9 @@ def _prelu_signature(input: Operand, weight: Operand) -> Signature | str:
 
 def bias_add(x: Tensor, bias: Tensor) -> Tensor:
     """Add a vector along dimension 1."""
-    if x.ndim < 2 or bias.shape != x.shape[1:2]:
+    if len(shape := raw_shape(x)) < 2 or raw_shape(bias) != shape[1:2]:
         raise RuntimeError("the bias does not fit dimension 1")
-    return x + (bias if x.ndim == 2 else bias[(..., *[None] * (x.ndim - 2))])
+    return torch.add(x, bias if len(shape) == 2 else bias[(..., *[None] * (len(shape) - 2))])
 
 
 def bias_add_last(x: Tensor, bias: Tensor) -> Tensor:

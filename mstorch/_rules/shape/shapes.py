@@ -80,7 +80,7 @@ def _write_reshaped(value: Tensor, _: int, input: Tensor, *args: Any, **kwargs: 
 
 
 def _reshape(ctx: LocalContext, input: Tensor, *_: Any, **__: Any) -> Tensor:
-    return input.reshape(ctx.output_shape())
+    return torch.reshape(input, ctx.output_shape())
 
 
 def _ravel(ctx: LocalContext, input: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ _CHEAP_NODES = {*_CASTS, "TBackward0", "TransposeBackward0", "PermuteBackward0"}
 class Use:
     """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
 
+    __slots__ = "group", "leaf", "origin", "plan", "readers", "scale", "source", "step"
+
     def __init__(self, x: Tensor, leaf: Tensor, plan: Redistribution, scale: float = 1.0) -> None:
         self.source, self.leaf, self.plan, self.readers = x, leaf, plan, 0
         self.scale = scale  # of the sum
@@ -62,7 +64,7 @@ class Uses(dict[object, Use]):
 
 def count_reader(x: Tensor, leaf: Tensor, plan: Redistribution) -> Use:
     # A working copy is not to live until backward, so its gradient goes straight to the weight.
-    source = leaf if original_of(x) is leaf and not has_hooks(x) else x
+    source = leaf if x is leaf or (original_of(x) is leaf and not has_hooks(x)) else x
     step, key = plan.rank.step, (id(source), plan.gradient, x.dtype)
     uses = step.parts[Uses] if step else {}
     use = uses[key] = uses.get(key) or Use(source, leaf, plan)
@@ -126,7 +128,8 @@ class Mirror:
             use = self.uses[number]
             total = total if use.scale == 1 else total.mul_(use.scale)
             if use.source is use.leaf:
-                total = total.to(use.leaf.device, use.leaf.dtype)
+                if total.dtype is not use.leaf.dtype or not (total.is_cpu and use.leaf.is_cpu):
+                    total = total.to(use.leaf.device, use.leaf.dtype)
                 before = raw_grad.__get__(use.leaf) if self.adds_to_grads else None
                 if before is not None and not before.is_sparse:
                     before.add_(total)

@@ -87,7 +87,12 @@ def dispatch(
             key: Any = [func, strategy.key if strategy else choice]
             for arg in args:
                 if (kind := type(arg)) in _OURS:
-                    key.append((not arg._geometry and arg._layout) or tensor_key(rank, arg))
+                    if not (where := arg._geometry):
+                        key.append(arg._layout or tensor_key(rank, arg))
+                    elif arg._layout and not where.offset:
+                        key.append((arg._layout, where))  # which equals its `tensor_key`
+                    else:
+                        key.append(tensor_key(rank, arg))
                 elif kind in SCALARS:
                     key += kind, arg
                 else:

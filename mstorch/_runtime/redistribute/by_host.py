@@ -42,8 +42,8 @@ class ByHost:
 
 
 def host_router(rank: Rank) -> HostRouter | None:
-    part = rank.step.parts.get(ByHost) if rank.step else None
-    return part.router if isinstance(part, ByHost) else None
+    step = rank.step
+    return step.parts[ByHost].router if step and ByHost in step.parts else None
 
 
 def sparse_refusal(table: Tensor) -> ParallelError:

@@ -96,8 +96,8 @@ class Dense(Cell):
         x = self.matmul(x, self.weight)
         if self.has_bias:
             x = self.bias_add(x, self.bias)
-        if self.activation is not None:
-            x = self.activation(x)
+        if (activation := self.activation) is not None:
+            x = activation(x)
         return x if len(shape) == 2 else ops.reshape(x, (*shape[:-1], self.out_channels))
 
     def extend_repr(self) -> str:
