@@ -19,7 +19,13 @@ from .._runtime.base import (
     user_line,
     with_tensors,
 )
-from .._runtime.data_parallel import Accumulation, BucketStore, Uses, forget_gathered
+from .._runtime.data_parallel import (
+    Accumulation,
+    BucketStore,
+    Uses,
+    asked_together,
+    forget_gathered,
+)
 from .._runtime.dispatch import resolved, stand_in
 from .._runtime.redistribute import HostRouter, SparseGrad
 from .._runtime.state import Rank, StepContext, current
@@ -210,7 +216,11 @@ def differentiate(
     is_outermost = not (create_graph or step.gradient_depth)
     if not step.gradient_depth:
         forget_micro_batches(step)
-    with thawed(weights), by_host(rank, weights, is_outermost) as router:
+    with (
+        thawed(weights),
+        by_host(rank, weights, is_outermost) as router,
+        asked_together(rank, weights if is_outermost and not router else ()),
+    ):
         args = _variables(rank, args, positions, create_graph or bool(weights))
         variables = tuple(args[i] for i in positions)
         job = _Differentiation(

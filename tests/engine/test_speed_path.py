@@ -176,6 +176,39 @@ def test_a_weight_with_several_readers_is_mirrored_once(width):
     same_as_one_device(run, 2)
 
 
+@pytest.mark.parametrize("twist", ["none", "inner gradient", "new data", "hook", "unused"])
+def test_small_weights_share_one_node(twist):
+    x, shapes = normal(6, 4), {"a": (4, 4), "b": (4,), "c": (4, 4), "spare": (4,)}
+
+    def run():
+        names, sent = [], []
+
+        def construct(self, x):
+            h = (cut(x, current().world, 1) @ self.a + self.b).tanh()
+            if twist == "new data":
+                self.c.data = self.c.data * 0.9
+            if twist == "inner gradient":
+                h = h + torch.autograd.grad((h @ self.c).square().sum(), self.c)[0].mean()
+            out = (h @ self.c @ self.a).square() + (0 if twist == "unused" else self.spare)
+            names.append([name for name in nodes(out) if "ReadWeight" in name])
+            return out.mean()
+
+        net = Fn(construct, **{k: normal(*s, seed=i) for i, (k, s) in enumerate(shapes.items())})
+        step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.05))
+        if twist == "hook":
+            net.b.register_hook(lambda grad: grad.square())
+        for _ in range(3):
+            with ms.record() as plan:
+                step(Tensor(x))
+            sent.append([(c.kind, c.bytes) for c in plan.collectives])
+        if current().world > 1:
+            assert names[-1].count("_ReadWeightsBackward") == 1 and sent[0] == sent[2]
+            assert len(names[-1]) == 1 + (twist in ("new data", "hook"))
+        return net.trainable_params()
+
+    same_as_one_device(run, 2)
+
+
 def test_gradients_land_in_kept_buckets_with_no_copy(monkeypatch):
     landed, start = [], buckets.Bucket.start
 

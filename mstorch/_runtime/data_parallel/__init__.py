@@ -17,6 +17,7 @@ from .prefetch import BUCKET_BYTES
 from .reads import InputSum, mirrored_use, read
 from .reducer import DEFAULT_BUCKET_BYTES, ReplicaSums
 from .replicas import Block, Replicated, ReplicaWeights, replica_axes
+from .small_weights import asked_together
 from .unshard import forget_gathered
 from .unsynced import Unsynced, no_sync
 from .weight_passes import WeightPasses, product_in_stage

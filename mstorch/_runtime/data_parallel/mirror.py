@@ -32,11 +32,12 @@ _CHEAP_NODES = {*_CASTS, "TBackward0", "TransposeBackward0", "PermuteBackward0"}
 class Use:
     """The reads of a parameter, or its cast or transpose, whose gradients one group sums."""
 
-    __slots__ = "group", "leaf", "origin", "plan", "readers", "scale", "source", "step"
+    __slots__ = "group", "late", "leaf", "origin", "plan", "readers", "scale", "source", "step"
 
     def __init__(self, x: Tensor, leaf: Tensor, plan: Redistribution, scale: float = 1.0) -> None:
         self.source, self.leaf, self.plan, self.readers = x, leaf, plan, 0
         self.scale = scale  # of the sum
+        self.late = 0  # a small weight's number, from 1. Those are summed after the others.
         self.step, self.origin = plan.rank.step, plan.rank.cause(WHY)
         self.group = plan.backward[0].group if plan.backward else ()
 
@@ -61,13 +62,24 @@ class Use:
 class Uses(dict[object, Use]):
     """Those of a step, by the id of the source and the layout of its gradient."""
 
+    def __init__(self) -> None:
+        self.small: dict[int, Tensor] = {}  # by id: the weights that may share a node
+        self.shared: dict[int, tuple[Tensor, list[Use]]] | None = None  # its outputs and their uses
+
+    def clear(self) -> None:
+        super().clear()
+        self.shared = None
+
 
 def count_reader(x: Tensor, leaf: Tensor, plan: Redistribution) -> Use:
     # A working copy is not to live until backward, so its gradient goes straight to the weight.
     source = leaf if x is leaf or (original_of(x) is leaf and not has_hooks(x)) else x
     step, key = plan.rank.step, (id(source), plan.gradient, x.dtype)
-    uses = step.parts[Uses] if step else {}
-    use = uses[key] = uses.get(key) or Use(source, leaf, plan)
+    uses = step.parts[Uses] if step else Uses()
+    if (use := uses.get(key)) is None:
+        use = uses[key] = Use(source, leaf, plan)
+        if plan.mirrors and id(x) in uses.small:
+            use.late = len(uses)
     use.readers += 1
     return use
 
@@ -87,6 +99,8 @@ class Mirror:
         self.expected, self.store = expected, store
         self.accumulation: Accumulation | None = None
         self.waiting: dict[Use, tuple[Tensor, int]] = {}  # a running sum, and how many it holds
+        # Their order must not depend on which of them have shared a node.
+        self.late: list[tuple[Use, Tensor]] = []
         self.reducer: GradientReducer | None = None
         self.uses: list[Use] = []
         self.sums: dict[int, Tensor] = {}  # by the number of the use
@@ -106,7 +120,17 @@ class Mirror:
             if count + 1 < use.readers:
                 self.waiting[use] = gradient, count + 1
                 return
-        self.put(use, gradient)
+        if use.late:
+            self.late.append((use, gradient))
+        else:
+            self.put(use, gradient)
+        if self.late and len(self.late) + len(self.uses) == self.expected:
+            self._put_late()
+
+    def _put_late(self) -> None:
+        late, self.late = self.late, []
+        for pair in sorted(late, key=lambda pair: -pair[0].late):
+            self.put(*pair)
 
     def put(self, use: Use, gradient: Tensor) -> None:
         due = self.accumulation.passed_on(use, gradient) if self.accumulation else gradient
@@ -139,7 +163,11 @@ class Mirror:
     def finish(self) -> list[tuple[Tensor, Tensor]]:
         """Each use's source with its summed gradient, unless `.grad` has taken that."""
         for use, (gradient, _) in self.waiting.items():  # Some of its readers led nowhere.
-            self.put(use, gradient)
+            if use.late:
+                self.late.append((use, gradient))
+            else:
+                self.put(use, gradient)
+        self._put_late()
         self._deliver(self.reducer.finish() if self.reducer else ())
         return [(self.uses[number].source, self.sums.pop(number)) for number in sorted(self.sums)]
 

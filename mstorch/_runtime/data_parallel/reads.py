@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..comm import MAIN, MIRROR, Wait
 from ..redistribute import Redistribution, backward_map, host_router
-from .mirror import Use, count_reader, leaf_behind, read_weight
+from .mirror import Use, Uses, count_reader, leaf_behind, read_weight
+from .small_weights import read_small
 from .unshard import unsharded
 
 
@@ -71,6 +72,8 @@ def read(plan: Redistribution, x: Tensor, may_drop: bool = True) -> Tensor:
 
 def _read(plan: Redistribution, x: Tensor, tracked: bool, may_drop: bool) -> Tensor:
     if tracked and (use := _mirrored_use(plan, x)):
+        if use.late and use.step:
+            return read_small(x, use, use.step.parts[Uses])
         return read_weight(x, use, None)
     if plan.unshards and (step := plan.rank.step) and step.config.global_view:
         gathered = unsharded(plan, x, step, may_drop)

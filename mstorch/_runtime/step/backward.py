@@ -91,6 +91,7 @@ def _run(
         config = config.with_options(parallel_mode="semi_auto_parallel")
     step, uses = StepContext(config, backward=True), rank.step.parts[Uses] if rank.step else ()
     step.place = lineage.of_all(roots) if config.global_view else 0
+    asked = _keeping_shared(rank.step, asked)
     store = asked.store or FreshBuckets(rank.caches[RecentBuckets])
     mirror = step.parts[Mirror] = Mirror(len(uses), store)
     mirror.adds_to_grads = asked.accumulate and not asked.create_graph
@@ -104,6 +105,12 @@ def _run(
         if term is not None:
             terms.setdefault(id(leaf), (leaf, []))[1].append(term)
     return terms, starts
+
+
+def _keeping_shared(step: StepContext | None, asked: _Pass) -> _Pass:
+    """Within a forward pass, the small weights' shared node draws in more than was asked."""
+    is_inner = step and step.gradient_depth and step.parts[Uses].shared
+    return asked._replace(retain_graph=True) if is_inner else asked
 
 
 def _mirrored(
