@@ -150,6 +150,8 @@ class Accelerator(accelerate.Accelerator):
         self._follow(model)
         if forward := forward_of(model):
             storage, device_placement = forward.storage, False
+            # It would compile copies that the model never calls. Blocks are compiled apart anyway.
+            self.state.dynamo_plugin.use_regional_compilation = False
             keeps_casts = isinstance(forward, LocalBatches) and not storage.compute_dtype
             if self.native_amp and storage.fsdp_size != 1 and keeps_casts:
                 warnings.warn(
