@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -77,6 +77,7 @@ def _asks_first(forward: object) -> bool:
     return forward is not None
 
 
+@cache
 def install() -> None:
     torch_private.intercept_compiled_calls(_entry, _checkpoint)
 
@@ -204,8 +205,10 @@ def _in_region(
     return Region(rank, compiler, outer).run(fn, args, kwargs)
 
 
-def _checkpoint(checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(checkpoint: Function, /, function: Any = None, *args: Any, **kwargs: Any) -> Any:
     """What is compiled in a checkpoint's forward must be compiled when backward repeats it."""
+    if function is None:  # From torch 2.14 on, that makes a decorator.
+        return checkpoint(function, *args, **kwargs)
     if region := active_region(current()):
         function = partial(_like_forward, region, function)
         return region.outside(partial(checkpoint, function), args, kwargs)
@@ -229,7 +232,6 @@ never_compile(_checkpoint)
 
 def entering_model(enter: Function) -> Function:
     """A compiled function may call a whole model, which starts a step of its own."""
-    install()  # The program may have imported dynamo, and compiled something, since the last call.
     region = active_region(current())
     if region is None or region.is_global:
         return enter

@@ -11,8 +11,8 @@ MODULES = {
     "engine": "gradients optimizer_sharding other_threads random submeshes tables training",
     "pipelines": "cells known_values schedules",
     "planning": "timeline",
-    "pytorch": """custom_functions experts fully_sharded local_batches long_sequences mixtral
-        model_changes parallelize state_that_leaves transformers""",
+    "pytorch": """compiled custom_functions experts fully_sharded local_batches long_sequences
+        mixtral model_changes parallelize state_that_leaves transformers""",
     "rules": "draws flash_attention special_values",
     "surface": "adasum amp callbacks cells dataset mint model numpy library_steps "
     "optimizer_subclasses optimizers workers wrappers",

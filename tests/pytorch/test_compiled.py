@@ -1,20 +1,27 @@
 """`torch.compile` on a parallelized model and its blocks, against one device."""
 
 import copy
+import subprocess
+import sys
 import warnings
 from collections import Counter
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import mstorch as ms
-from mstorch._runtime.compiling import Region
-from pytorch.test_parallelize import PLAN, Block, X, blocks, gradients, steps
+from mstorch._runtime.compiling import segment
+from mstorch._runtime.dispatch import RULES, Rule, dispatch
+from pytorch.test_parallelize import PLAN, Block, X, blocks, gradients
 from pytorch.tiny_models import GPT2_PLAN, fine_tuned, gpt2, llama
-from support import close, whole
+from support import close, is_emulated, whole
 
 pytestmark = pytest.mark.filterwarnings("error:Under torch.compile")
+
+needs_dynamo = pytest.mark.skipif(is_emulated(), reason="dynamo needs more than the emulator has")
 
 
 class Backend:
@@ -33,9 +40,12 @@ class Backend:
 def graphs(monkeypatch):
     """The graphs that would go to the backend. They run as they are, which saves dynamo's time."""
     seen = set()
-    monkeypatch.setattr(
-        Region, "_compile", lambda _, program: seen.add(program) or program.function
-    )
+
+    def compiled(memory, program):
+        seen.add(program)
+        return program.function
+
+    monkeypatch.setattr(segment.Memory, "compiled", compiled)
     yield seen
     assert seen
 
@@ -61,7 +71,13 @@ def compiled(plan=PLAN, backend="eager", fullgraph=True, **options):
 
 
 def trained(net):
-    return [*gradients(net), *steps(net, torch.optim.AdamW(net.parameters(), 0.01))]
+    optimizer, results = torch.optim.AdamW(net.parameters(), 0.01), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        net(X).sin().mean().backward()
+        results += whole([weight.grad for weight in net.parameters()])
+        optimizer.step()
+    return [net(X), *results, *net.parameters()]
 
 
 def _wrapped(net, parallelize, **options):
@@ -90,6 +106,7 @@ def _model(net, parallelize, **options):
     return torch.compile(parallelize(net), **options)
 
 
+@needs_dynamo
 @pytest.mark.parametrize("spell", [_wrapped, _wrapped_first, _in_place_first, _forwards, _model])
 def test_equal_blocks_share_one_graph_of_local_work(spell):
     want = whole(gradients(plain := blocks()))
@@ -129,6 +146,7 @@ def test_training_equals_one_device(graphs, plan, world, options):
     compare(trained, blocks(), compiled(plan, **options), world, atol=1e-4)
 
 
+@needs_dynamo
 def test_a_derived_backward_with_dropped_weights():
     compare(gradients, nn.Sequential(Block()), compiled({}, "aot_eager", fsdp_size=2))
 
@@ -192,6 +210,31 @@ def test_nothing_goes_stale(graphs):
     compare(program, nn.Sequential(Changing()), compiled())
 
 
+def test_slices_of_a_dataset_share_a_graph(graphs):
+    rows = torch.cat([X, -X, 2 * X])
+    compare(lambda net: [net(part) for part in rows.split(4)], blocks()[:1], compiled())
+    assert len(graphs) == 2  # one for each rank
+
+
+class Forgetful(Block):
+    """Like a model's collected outputs, its extra result is kept only in forward."""
+
+    def branch(self, x):
+        extra, kept, self.kept = self.up(x).exp(), self.kept, None
+        if kept is not None:
+            kept.append(extra)
+        return super().branch(x)
+
+
+def test_a_recomputation_repeats_the_graph_of_its_forward(graphs):
+    def program(net):
+        net[0].reentrant, net[0].kept = False, (kept := [])
+        return [*gradients(net), *kept]
+
+    compare(program, nn.Sequential(Forgetful()), compiled(strict=True))
+    assert len(graphs) == 4  # on each rank, the checkpoint and the rest of the block
+
+
 class Branching(Block):
     def forward(self, x):
         h = self.branch(x)
@@ -214,6 +257,21 @@ def test_a_break_warns_once_with_its_line_or_raises(graphs):
         compare(gradients, net, compiled())
 
 
+def test_an_operator_is_eager_on_all_ranks_if_one_cannot_trace_it(graphs, monkeypatch):
+    def kernel(x):
+        return x * bool(x.abs().max() + 1) if x.numel() else x * 1
+
+    class Sparing(Block):
+        def forward(self, x):
+            return self.down(dispatch(kernel, (self.up(x),)))
+
+    monkeypatch.setitem(RULES, kernel, Rule("... -> ...", []))
+    with pytest.warns(UserWarning, match="kernel at") as seen:
+        build = compiled({}, fullgraph=False)
+        compare(lambda net: net(X[:1]), nn.Sequential(Sparing()), build)
+    assert len(seen) == 2
+
+
 def test_past_the_recompile_limit_new_shapes_run_eagerly(graphs):
     def program(net):
         with torch._dynamo.config.patch(recompile_limit=1), torch.no_grad():
@@ -222,6 +280,23 @@ def test_past_the_recompile_limit_new_shapes_run_eagerly(graphs):
     with pytest.warns(UserWarning, match="recompile_limit"):
         compare(program, blocks(), compiled(fullgraph=False))
     assert len(graphs) == 2  # one for each rank
+
+
+def test_what_cannot_be_compiled_at_all_says_so(graphs):
+    def counted(net):
+        with FlopCounterMode(display=False):
+            return net(X)
+
+    def in_composable_checkpoint(net):
+        composable_checkpoint(net[0].up)
+        return compiled(fullgraph=False)(net)
+
+    with pytest.warns(UserWarning, match="under a dispatch mode"):
+        compare(counted, blocks(), compiled())
+    with pytest.warns(UserWarning, match="searched or loaded plan"):
+        compare(gradients, blocks(), compiled("auto", fullgraph=False))
+    with pytest.warns(UserWarning, match="is in a checkpoint"):
+        compare(gradients, blocks()[:1], in_composable_checkpoint)
 
 
 def test_llama_layers_with_checkpoints(graphs):
@@ -247,6 +322,22 @@ def test_dropout_draws_one_devices_masks_in_each_step(graphs):
     compare(program, model, build, want=want, atol=1e-4)
 
 
+@needs_dynamo
 @pytest.mark.slow
 def test_inductor():
     compare(gradients, blocks(), compiled(SEQUENCES, "inductor"), atol=1e-4)
+
+
+FIRST_USE = """
+import sys, torch, mstorch
+model = mstorch.parallelize(torch.nn.Linear(2, 2), {})
+assert "torch._dynamo" not in sys.modules
+model.compile(backend=lambda graph, _: print(graph.code) or graph, fullgraph=True)
+model(torch.ones(2, 2))
+"""
+
+
+@needs_dynamo
+@pytest.mark.slow
+def test_dynamo_may_be_imported_after_parallelize():
+    assert "aten.mm" in subprocess.check_output([sys.executable, "-c", FIRST_USE], text=True)

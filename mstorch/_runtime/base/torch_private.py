@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import partial, wraps
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
 from itertools import product
-from types import CodeType, FrameType, FunctionType, GeneratorType, SimpleNamespace
+from types import FrameType, FunctionType, GeneratorType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -229,7 +230,7 @@ class CompileOptions:
 
     def __init__(self, context: Any) -> None:
         self.fullgraph: bool = context.fullgraph
-        self.compile: Function = partial(_Interception.wrap, context)
+        self.compile: Function = partial(_Dynamo.wrap, context)
         layer = context.callback
         while layer and not hasattr(layer, "_recompile_limit"):
             layer = getattr(layer, "_torchdynamo_orig_backend", None)
@@ -249,9 +250,46 @@ class CompileOptions:
             count(1)
 
 
-class _Interception:
+class _Dynamo:
+    """Importing dynamo takes seconds, so it is changed when something else has imported it."""
+
     wrap: Function  # torch's own way from a context and a function to a compiled function
-    is_waiting = is_done = False
+
+    def __init__(self, entry: Callable[[Function, CompileOptions], Function]) -> None:
+        self.entry = entry
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "torch._dynamo":
+            return None
+        spec: Any = PathFinder.find_spec(name, torch.__path__)
+        load = spec.loader.exec_module
+
+        def load_and_change(module: object) -> None:
+            load(module)
+            self.change()
+
+        spec.loader.exec_module = load_and_change
+        return spec
+
+    def change(self) -> None:
+        frames = sys.modules["torch._dynamo.eval_frame"]
+        _Dynamo.wrap = wrap = frames._TorchDynamoContext.__call__
+        code = next(c for c in wrap.__code__.co_consts if getattr(c, "co_name", "") == _WRAPPER)
+
+        def adopted(wrapper: Any) -> object:
+            if type(wrapper) is FunctionType and wrapper.__code__ is code:
+                cells = dict(zip(code.co_freevars, wrapper.__closure__ or ()))
+                context, fn = cells["self"].cell_contents, cells["fn"]
+                if isinstance(context, frames.OptimizeContext) and not context.export:
+                    fn.cell_contents = self.entry(fn.cell_contents, CompileOptions(context))
+            return wrapper
+
+        frames._TorchDynamoContext.__call__ = lambda context, fn: adopted(wrap(context, fn))
+        for wrapper in gc.get_referrers(code):
+            adopted(wrapper)
+
+
+_WRAPPER = "compile_wrapper"
 
 
 def intercept_compiled_calls(
@@ -260,38 +298,13 @@ def intercept_compiled_calls(
     """Make all results of `torch.compile`, old and new, call `entry(fn, options)` in place of `fn`.
 
     torch has no hook between the wrapper, which knows the backend, and the function. Checkpoints
-    call `around_checkpoint(torch's, *args)`. Importing dynamo takes seconds, so all this waits.
+    call `around_checkpoint(torch's, *args)`. Call this once.
     """
-    state, original = _Interception, torch.compile
-    if state.is_done or ("torch._dynamo" not in sys.modules and state.is_waiting):
-        return
-    if "torch._dynamo" not in sys.modules:
-
-        @wraps(original)
-        def compile(*args: Any, **kwargs: Any) -> Any:
-            torch.compile = original
-            importlib.import_module("torch._dynamo")
-            intercept_compiled_calls(entry, around_checkpoint)
-            return original(*args, **kwargs)
-
-        torch.compile, state.is_waiting = compile, True
-        return
-    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    state.is_done, state.wrap = True, frames._TorchDynamoContext.__call__
-    codes = (c for c in state.wrap.__code__.co_consts if isinstance(c, CodeType))
-    code = next(c for c in codes if c.co_name == "compile_wrapper")
-
-    def adopted(wrapper: Any) -> Any:
-        if getattr(wrapper, "__code__", None) is code:
-            cells = dict(zip(code.co_freevars, wrapper.__closure__))
-            context, fn = cells["self"].cell_contents, cells["fn"]
-            if isinstance(context, frames.OptimizeContext) and not context.export:
-                fn.cell_contents = entry(fn.cell_contents, CompileOptions(context))
-        return wrapper
-
-    frames._TorchDynamoContext.__call__ = lambda context, fn: adopted(state.wrap(context, fn))
-    for wrapper in gc.get_referrers(code):
-        adopted(wrapper if isinstance(wrapper, FunctionType) else None)
+    if "torch._dynamo" in sys.modules:
+        importlib.import_module("torch._dynamo")  # Another thread may be in the middle of that.
+        _Dynamo(entry).change()
+    else:
+        sys.meta_path.insert(0, _Dynamo(entry))
     # `checkpoint` is imported by name, but looks up what it is to call in this attribute.
     if inner := getattr(checkpoint.checkpoint, "__wrapped__", None):
         vars(inner)["__dynamo_disable"] = partial(around_checkpoint, inner)
@@ -365,6 +378,12 @@ def without_function_modes(kind: type) -> Iterator[None]:
     finally:
         for mode in reversed(taken):
             _C._push_on_torch_function_stack(mode)
+
+
+def leave_function_modes(_: object) -> None:
+    """As a node's pre-hook, it spares that node their cost. Autograd restores them for the next."""
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
 
 
 class KernelsSeeShards(TorchDispatchMode):

@@ -16,7 +16,6 @@ from ..._sharding.layout import Layout
 from ..base import SCALARS, Args, Function, Kwargs, no_dispatch
 from ..base.torch_private import acts_as_plain, autocast_enabled, dispatch_is_off, with_dispatch
 from ..data_parallel import leaf_behind, original_of
-from ..dispatch import Strategy
 from ..state import Rank
 from ..tensor import Geometry, ShardedTensor, is_unplaced, layout_of
 
@@ -28,6 +27,7 @@ T = TypeVar("T")
 READS_VALUES = "needs a tensor's values in Python"
 WRITES = "writes to a tensor from outside the graph"
 
+_OURS = ShardedTensor.classes
 _DEVICES = "cpu", "cuda"
 _CONSTANTS = torch.device, torch.memory_format, torch.layout, Layout, Rank, Enum, int, str, complex
 _HOLE = torch.empty(0, device="cpu")
@@ -58,7 +58,9 @@ class Modes(NamedTuple):
             casts = dict(self.autocast)
             for kind in _DEVICES:
                 if kind in casts or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, casts.get(kind), kind in casts))
+                    # Its cache would take each input of a trace for a weight.
+                    how = kind, casts.get(kind), kind in casts
+                    stack.enter_context(torch.autocast(*how, cache_enabled=False))
             yield
 
 
@@ -117,7 +119,7 @@ def constant_key(value: object) -> object:
     if kind in SCALARS:
         return kind, value
     if isinstance(value, (tuple, list)):
-        return kind, *map(constant_key, value)
+        return kind, *[Tensor if type(x) in _OURS else constant_key(x) for x in value]
     if isinstance(value, Tensor):
         return Tensor
     if isinstance(value, (float, np.generic)):
@@ -126,8 +128,6 @@ def constant_key(value: object) -> object:
         return *value, *map(constant_key, value.values())
     if isinstance(value, slice):
         return kind, *map(_bound_key, (value.start, value.stop, value.step))
-    if isinstance(value, Strategy):
-        return value.key
     if isinstance(value, _CONSTANTS):
         return kind, value
     raise Uncompilable(f"takes a {kind.__name__}")

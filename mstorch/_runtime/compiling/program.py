@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx
 
 from ..._sharding.layout import Layout
 from ..base import Function, no_dispatch
-from ..base.torch_private import quick_apply
+from ..base.torch_private import in_checkpoint, leave_function_modes, quick_apply
 from ..tensor import Geometry, lineage, tag
 
 if TYPE_CHECKING:
@@ -74,6 +74,9 @@ class Program:
                     values.append(make(values[index] if values else torch.empty(0)))
         drawn = [torch.tensor(tokens, device="cpu")] if self.used[0] else []
         outs = compiled(*drawn, *_plain([*compress(values, self.used[1:])], None))
+        # A recomputation, which starts inside that node, needs the step's mode.
+        if (node := outs[0].grad_fn if outs else None) and not in_checkpoint():
+            node.register_prehook(leave_function_modes)
         results, descent = _plain(outs[: len(self.outputs)], self), lineage.of_all(inputs.values())
         for i, (result, (is_ours, layout, where)) in enumerate(zip(results, self.outputs)):
             if is_ours:

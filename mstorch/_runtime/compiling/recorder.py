@@ -148,7 +148,7 @@ class Recorder(QuietMode):
             func = aten.clone.default if func is aten.lift_fresh.default else func
             given = dict(zip(argument_types(func), args), **kwargs)
             self._check(func, args, given)
-            with self._keeping_generators() if _draws(func, given) else nullcontext():
+            with _keeping_generators() if _draws(func, given) else nullcontext():
                 result = func(*args, **kwargs)
             if not _are_meta(tensors_in(result)):
                 self._add(func, args, kwargs, result)
@@ -169,16 +169,16 @@ class Recorder(QuietMode):
             raise Uncompilable("has a backward in Python")
         if _draws(func, given) and (given.get("generator") or not self.may_draw):
             raise Uncompilable("draws random numbers")
+        if given.get("storage_offset") is not None and self._is_outer(args[0]):
+            raise Uncompilable("depends on where an input lies in its memory")
         for target in tensors_in([given.get(name) for name in _written(func, given)]):
-            if any(shares_storage(target, tensor) for tensor in self.inputs):
+            if self._is_outer(target):
                 raise Uncompilable(WRITES)
             if target.requires_grad and not torch.is_grad_enabled():
                 raise Uncompilable("writes to an activation under no_grad")
 
-    @staticmethod
-    def _keeping_generators() -> AbstractContextManager[object]:
-        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        return torch.random.fork_rng(gpus)
+    def _is_outer(self, tensor: Tensor) -> bool:
+        return any(shares_storage(tensor, given) for given in self.inputs)
 
     def linear(self, x: Tensor, there: Map, back: Map) -> Tensor:
         tracked = x.requires_grad and torch.is_grad_enabled()
@@ -228,6 +228,11 @@ class Recorder(QuietMode):
             if not node.users:
                 self.graph.erase_node(node)
         return fx.GraphModule(torch.nn.Module(), self.graph).forward, used
+
+
+def _keeping_generators() -> AbstractContextManager[object]:
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    return torch.random.fork_rng(gpus)
 
 
 def _are_meta(tensors: Sequence[Tensor]) -> bool:

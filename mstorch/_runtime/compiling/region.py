@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from inspect import unwrap
 from typing import TypeVar
@@ -32,7 +32,8 @@ from ..base import (
     tensors_in,
     user_line,
 )
-from ..base.torch_private import CompileOptions, shares_storage
+from ..base.torch_private import CompileOptions, in_backward, in_checkpoint, shares_storage
+from ..comm import agree
 from ..dispatch import (
     REWRITES,
     RULES,
@@ -43,12 +44,12 @@ from ..dispatch import (
     redistribute,
     resolve,
     stand_in,
+    written,
 )
 from ..state import Rank, current
-from ..tensor import is_global, pending_of
+from ..tensor import is_global, layout_of, pending_of
 from .paths import WRITES, Call, Modes, Uncompilable, constant_key, hollow, is_weight
-from .program import Program
-from .segment import Segment, is_ours, is_promised, surroundings
+from .segment import Memory, Segment, is_ours, is_promised, surroundings
 from .wanted import Wrap
 
 T = TypeVar("T")
@@ -56,7 +57,8 @@ F = TypeVar("F", bound=Function)
 
 _KNOWN_WITHOUT_VALUES = """dtype device layout ndim dim ndimension itemsize element_size numel size
     shape requires_grad is_floating_point is_complex get_device result_type is_cpu is_cuda is_meta
-    is_sparse is_nested is_quantized is_mps is_xpu is_xla __hash__ __len__ stride is_contiguous"""
+    is_sparse is_nested is_quantized is_mps is_xpu is_xla __hash__ __len__ stride is_contiguous
+    is_conj is_neg is_signed has_names"""
 _NEED_THE_GRAPH = "backward", "grad", "register_hook"
 _OPERATORS = {unwrap(redistribute)}
 
@@ -74,18 +76,10 @@ class Compiler:
     options: CompileOptions
     wrap: Wrap  # for any model that it calls
     is_off: bool = False  # whether its latest forward ran eagerly
+    root: tuple[object, ...] = ()  # the settings of that forward, from which its path starts
 
 
-@dataclass
-class _Memory:
-    """What a compiler has met on one rank."""
-
-    calls: dict[object, Call] = field(default_factory=dict)
-    functions: dict[Program, Function] = field(default_factory=dict)
-    variants: int = 0  # how many compiled calls have left the known paths
-
-
-class _Memories(WeakKeyDictionary[Compiler, _Memory]):
+class _Memories(WeakKeyDictionary[Compiler, Memory]):
     pass
 
 
@@ -137,12 +131,15 @@ class Region:
         self.rank, self.compiler, self.step = rank, compiler, rank.step
         self.thread = threading.get_ident()
         self.outermost: Region | None = outer and (outer.outermost or outer)
-        self.memory = rank.caches[_Memories].setdefault(compiler, _Memory())
+        known = rank.caches[_Memories]
+        self.memory = known.get(compiler) or known.setdefault(compiler, Memory(compiler.options))
         self.is_global = bool(rank.step and rank.config.global_view)
-        config = rank.config
-        self.root = config.strict, config.wide_sums, config.mode, not rank.step
+        if not (in_backward() and compiler.root):  # Backward has lost the model's own options.
+            config = rank.config
+            compiler.root = config.strict, config.wide_sums, config.mode, not rank.step
+        self.root = compiler.root
         self.segment: Segment | None = None
-        self.is_variant = False
+        self.surroundings, self.is_variant = surroundings(), False
 
     def run(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         before, self.rank.router = self.rank.router, self
@@ -193,27 +190,31 @@ class Region:
         self.flush()
         report(self.compiler, f"the call at {user_line()} {what}")
 
-    def _compile(self, program: Program) -> Function:
-        if program not in self.memory.functions:
-            self.memory.functions[program] = self.compiler.options.compile(program.function)
-        return self.memory.functions[program]
-
     def call(self, func: Function, run: Function, args: Args, kwargs: Kwargs) -> object:
-        tensors, info = tensors_in((args, kwargs)), op_info(func)
+        tensors = tensors_in((args, kwargs) if kwargs else args)
         if not any(map(is_promised, tensors)) and self._stays_outside(func, tensors):
-            if info.is_inplace:
-                self.writing(tensors[:1])
+            if op_info(func).is_inplace and tensors:
+                self.writing([tensors[0], *tensors_in(args[:1]), *written(func, args, kwargs)])
             with self.suspended():
                 return run(*args, **kwargs)
-        if self.segment and self.segment.surroundings != surroundings():
+        if self.surroundings != (now := surroundings()):
             self.flush()
-        segment = self.segment = self.segment or Segment(self.rank, self._compile, self._interrupt)
+            if in_checkpoint() and now[0] != self.surroundings[0]:  # Backward would not compile it.
+                self.compiler.is_off = True
+                why = "is in a checkpoint that `torch.utils.checkpoint.checkpoint` has not begun"
+                return self._give_up(why, run, args, kwargs)
+            self.surroundings = now
+        segment = self.segment = self.segment or Segment(self.rank, self.memory, self._interrupt)
         try:
             call = self._find(segment, func, run, (args, kwargs), tensors)
-        except Uncompilable as why:
-            return self._break(name_of_function(func), str(why), run, args, kwargs)
+        except Uncompilable as refusal:
+            return self._break(name_of_function(func), str(refusal), run, args, kwargs)
         if call is None:
-            return self._give_up(run, args, kwargs)
+            why = (
+                f"meets new shapes, modes or constants after {self.memory.variants} others, which "
+                "is torch's recompile_limit"
+            )
+            return self._give_up(why, run, args, kwargs)
         if call.refusal:
             return self._break(name_of_function(func), call.refusal, run, args, kwargs)
         is_shared = bool(call.draws) and (self.is_global or any(map(is_global, tensors)))
@@ -239,9 +240,11 @@ class Region:
         tensors: list[Tensor],
     ) -> Call | None:
         """The call's place in the tree, or None if this compiler has met too many."""
-        modes, how = Modes.now(), constant_key(run.args[1:]) if isinstance(run, partial) else None
+        modes, (args, kwargs) = Modes.now(), arguments
+        strategy = run.args[1] if isinstance(run, partial) else None
         start = segment.last or (*self.root, torch.get_default_dtype(), segment.surroundings[1])
-        parts = [start, func, how, modes, constant_key(arguments)]
+        parts = [start, func, strategy and strategy.key, modes, constant_key(args)]
+        parts.append(constant_key(kwargs) if kwargs else None)
         with no_dispatch():
             slots = [segment.slot(tensor, parts) for tensor in tensors]
         key = *parts, *slots
@@ -252,10 +255,14 @@ class Region:
         if not (call := self.rank.caches[_Calls].get(key)):
             may_draw = not (self.is_global or any(map(is_global, tensors)))
             call = Call(segment.last, run, hollow(arguments), slots, segment.size, modes, may_draw)
-            call.refusal = _refusal(func, arguments[1], tensors)
+            call.refusal = _refusal(func, kwargs, tensors)
             if not call.refusal:
                 segment.learn(call)
             self.rank.caches[_Calls][key] = call
+        if any(map(_is_sharded, tensors)):  # A rank with an empty shard may take another path.
+            refusals = agree(self.rank.transport, "compiles an operator", call.refusal)
+            if refusal := max(refusals):
+                call.refusal, segment.trace = refusal, None
         return self.memory.calls.setdefault(key, call)
 
     def _may_vary(self) -> bool:
@@ -265,13 +272,10 @@ class Region:
             self.memory.variants += 1
         return region.is_variant
 
-    def _give_up(self, run: Function, args: Args, kwargs: Kwargs) -> object:
+    def _give_up(self, why: str, run: Function, args: Args, kwargs: Kwargs) -> object:
+        """The rest of the compiled call is eager."""
         result, self.rank.router = self.outside(run, args, kwargs), None
-        report(
-            self.compiler,
-            f"the block at {user_line()} has been compiled for {self.memory.variants} shapes, "
-            "modes or constants, which is torch's recompile_limit, and now meets another",
-        )
+        report(self.compiler, f"the block at {user_line()} {why}")
         return result
 
     # What the engine asks of a router:
@@ -327,20 +331,28 @@ class Region:
 
 def _refusal(func: Function, kwargs: Kwargs, tensors: Sequence[Tensor]) -> str:
     """What a trace would not notice, or must not even try."""
-    info, name, rule = op_info(func), name_of_function(func), RULES.get(func)
+    info, name = op_info(func), name_of_function(func)
     if info.access or name in _NEED_THE_GRAPH:
         return "needs a tensor's memory or its place in autograd's graph"
     if (info.is_inplace or kwargs.get("inplace")) and tensors and not is_promised(tensors[0]):
         return WRITES
     if info.reshapes or kwargs.get("out") is not None or name.startswith(("_foreach", "_fused")):
         return "changes its arguments"
-    # A rule may read indices with `tolist` or `numpy`, which no dispatch mode sees.
-    has_code = func in REWRITES or bool(rule and rule.local)
-    if has_code and any(map(is_global, tensors)) and any(map(_holds_indices, tensors)):
-        return "depends on the values of its indices"
-    return ""
+    return "depends on the values of its indices" if _may_read_indices(func, tensors) else ""
 
 
-def _holds_indices(tensor: Tensor) -> bool:
+def _may_read_indices(func: Function, tensors: Sequence[Tensor]) -> bool:
+    """A rule's code does that with `tolist` or `numpy`, which no dispatch mode sees."""
     with no_dispatch():
-        return tensor.dtype in (torch.int32, torch.int64)
+        has_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
+    return bool(_has_code(func) and has_indices and tensors[1:]) and any(map(is_global, tensors))
+
+
+def _has_code(func: Function) -> bool:
+    is_kernel = str(getattr(func, "__module__", "")).startswith("mstorch._rules")
+    return is_kernel or func in REWRITES or bool(func in RULES and RULES[func].local)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    layout = layout_of(tensor) or getattr(pending_of(tensor), "layout", None)
+    return bool(layout and layout.axes)

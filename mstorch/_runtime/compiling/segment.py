@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 from weakref import ref
@@ -14,8 +14,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._sharding.layout import Layout
-from ..base import Function, tensors_in, with_tensors
-from ..base.torch_private import detached_as, saved_tensors_hooks, without_function_modes
+from ..base import Function, no_dispatch, tensors_in, with_tensors
+from ..base.torch_private import (
+    CompileOptions,
+    detached_as,
+    in_backward,
+    saved_tensors_hooks,
+    without_function_modes,
+)
 from ..dispatch import replace_with, resolve, without_tripwire
 from ..state import Rank
 from ..tensor import Pending, ShardedTensor, generator, pending_of
@@ -71,11 +77,32 @@ def surroundings() -> tuple[tuple[Function, Function] | None, bool]:
     return saved_tensors_hooks(), torch.is_inference_mode_enabled()
 
 
+@dataclass
+class Memory:
+    """What one compiler has met on one rank."""
+
+    options: CompileOptions
+    calls: dict[object, Call] = field(default_factory=dict)
+    variants: int = 0  # how many compiled calls have left the known paths
+    functions: dict[Program, Function] = field(default_factory=dict)
+    returned: dict[Call, tuple[int, ...]] = field(default_factory=dict)  # by the latest forward
+
+    def compiled(self, program: Program) -> Function:
+        if program not in self.functions:
+            self.functions[program] = self.options.compile(program.function)
+        return self.functions[program]
+
+    def to_return(self, last: Call, held: tuple[int, ...]) -> tuple[int, ...]:
+        """A recomputation must save what its forward saved, even if hooks then kept more."""
+        if not in_backward():
+            self.returned[last] = held
+        earlier = self.returned.get(last, held)
+        return earlier if set(earlier).issuperset(held) else held
+
+
 class Segment:
-    def __init__(
-        self, rank: Rank, compile: Callable[[Program], Function], interrupt: Callable[[], None]
-    ) -> None:
-        self.rank, self.step, self.compile, self.interrupt = rank, rank.step, compile, interrupt
+    def __init__(self, rank: Rank, memory: Memory, interrupt: Callable[[], None]) -> None:
+        self.rank, self.step, self.memory, self.interrupt = rank, rank.step, memory, interrupt
         self.surroundings = surroundings()
         self.last: Call | None = None
         self.size = 0  # how many slots are taken
@@ -132,7 +159,7 @@ class Segment:
                 pending.views = views = views or _Views(call, operands)
             self.promised.append(ref(tensor))
             made.append(tensor)
-        return with_tensors(call.returned, made)
+        return made[0] if type(call.returned) is Tensor else with_tensors(call.returned, made)
 
     def run(self) -> None:
         """Give their values to the results that the program still holds."""
@@ -143,19 +170,20 @@ class Segment:
         pairs = [(tensor, cast(Promised, tensor._pending)) for tensor in alive]
         outputs = {pending.slot: tensor for tensor, pending in pairs if not pending.views}
         with self._as_it_began():
-            program = self._program(last, tuple(outputs))
+            program = self._program(last, slots := self.memory.to_return(last, tuple(outputs)))
             with Modes(program.tracked, (), True).entered():
-                values = program.run(self.compile(program), self.inputs, self.tokens)
-                for tensor, value in zip(outputs.values(), values):
-                    _become(tensor, value)
+                values = program.run(self.memory.compiled(program), self.inputs, self.tokens)
+                for slot, value in zip(slots, values):
+                    if slot in outputs:
+                        _become(outputs[slot], value)
             for tensor, pending in pairs:
                 if views := pending.views:
                     replace_with(tensor, views.again[pending.slot - views.call.first_result])
         self.inputs, self.trace = {}, None
 
     def _program(self, last: Call, slots: tuple[int, ...]) -> Program:
-        with Modes(False, (), True).entered():
-            key = slots, *[(t.stride(), t.storage_offset()) for t in self.inputs.values()]
+        with no_dispatch():
+            key = slots, *[tensor.stride() for tensor in self.inputs.values()]
         if key not in last.programs:
             last.programs[key] = self._traced().program(last, slots)
         return last.programs[key]

@@ -24,7 +24,7 @@ from .inplace import (
     run,
 )
 from .local_context import LocalContext, require
-from .op_info import Access, name_of_function, op_info
+from .op_info import Access, name_of_function, op_info, written
 from .op_plan import OpPlan, arrangement, name_of
 from .operate import Constrained, SplitInputs, redistribute
 from .pending import PartialSum, resolve, resolve_all, resolved
