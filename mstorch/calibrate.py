@@ -11,7 +11,6 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from math import log2
 from pathlib import Path
 from statistics import median
@@ -60,20 +59,25 @@ class _Bench:
     def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.rand(shape, device=self.rank.device).to(dtype)
 
+    def products(self, side: int, dtype: torch.dtype = torch.float32) -> _Work:
+        """A linear layer's three. Results have their room, as fresh pages cost very unevenly."""
+        a, b, out = (self.random(side, side, dtype=dtype) for _ in range(3))
+        return lambda: [torch.mm(*pair, out=out) for pair in ((a, b.T), (a, b), (a.T, b))]
+
     def flops(self, dtype: torch.dtype) -> float:
         """Matrices grow only while that is quick: a CPU may emulate a 16-bit type."""
         for side in (self.side // 8, self.side // 4, self.side // 2, self.side):
-            a, b = (self.random(side, side, dtype=dtype) for _ in "ab")
-            work = partial(_layer_products, a, b)
+            work = self.products(side, dtype)
             if min(self._run(work, 1) for _ in range(2)) > _ROUND_SECONDS:
                 break
         return 6 * side**3 / self.seconds(work)[0]
 
     def memory_bandwidth(self) -> float:
-        """Results are new tensors, as a step's are, and they outlive the next operator."""
-        terms = [self.random(self.elements) for _ in range(9)]
-        (seconds,) = self.seconds(lambda: [a + b for a, b in pairwise(terms)])
-        return 3 * 8 * terms[0].nbytes / seconds
+        """The tensors are too many for a cache."""
+        rooms = [self.random(self.elements) for _ in range(12)]
+        triples = list(zip(rooms[::3], rooms[1::3], rooms[2::3]))
+        (seconds,) = self.seconds(lambda: [torch.add(a, b, out=out) for a, b, out in triples])
+        return sum(room.nbytes for room in rooms) / seconds
 
     def overhead(self) -> float:
         """As in a transformer, few of the operators have weights."""
@@ -85,8 +89,8 @@ class _Bench:
 
     def latency(self, group: Group) -> float:
         """In a step the ranks arrive at different times, and one that has waited must wake up."""
-        a, x = self.random(self.side // 4, self.side // 4), self.random(len(group))
-        work, meet = partial(_layer_products, a, a), partial(self._sum, x, group)
+        work = self.products(self.side // 4)
+        meet = partial(self._sum, self.random(len(group)), group)
         alone, least, both = self.seconds(work, meet, lambda: (work(), meet()))
         return max(least, both - alone) / log2(len(group))
 
@@ -106,15 +110,10 @@ class _Bench:
         return 3 * x.nbytes * (count - 1) / count / sum(self.seconds(*works))
 
     def overlap(self, group: Group) -> float:
-        x, a = self.random(self.elements), self.random(self.side // 2, self.side // 2)
-        work, summing = partial(_layer_products, a, a), partial(self._sum, x, group)
+        work = self.products(self.side // 2)
+        summing = partial(self._sum, self.random(self.elements), group)
         *apart, together = self.seconds(work, summing, partial(summing, work))
         return min(1, max(0, (sum(apart) - together) / min(apart)))
-
-
-def _layer_products(a: Tensor, b: Tensor) -> object:
-    """A linear layer's, in forward and backward."""
-    return a @ b.T, a @ b, a.T @ b
 
 
 def _probes(bench: _Bench) -> dict[str, Callable[[], float]]:

@@ -289,7 +289,9 @@ class _Step:
         return _total([Work(seconds), *map(self._message_work, messages)])
 
     def _message_work(self, message: Message) -> Work:
-        (tp, cp, _), (kind, size, amount) = self.choice.split, message
+        (tp, cp, _), (kind, size, amount, regroups) = self.choice.split, message
+        if regroups and cp > 1 and self.rows == 1:  # One row's parts are in order already.
+            return Work()
         is_ring, sent = kind != "all_to_all", amount.at(self.rows)
         stride = 1 if is_ring and size == tp else tp if size <= cp else tp * cp
         seconds = _collective(self.machine, sent, stride, size, is_ring)

@@ -62,6 +62,8 @@ def _with_infinities(values: dict[str, Any]) -> object:
 
 
 def _check_depth(values: dict[str, Any]) -> None:
+    if isinstance(depth := values.get("num_hidden_layers"), int) and depth < 0:
+        raise Refusal(f"Its num_hidden_layers is {depth}.")
     for key, value in values.items():
         if isinstance(value, dict):
             _check_depth(value)

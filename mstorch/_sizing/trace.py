@@ -54,6 +54,7 @@ class Message(NamedTuple):
     kind: str
     group_size: int
     sent: Amount
+    regroups: bool = False  # whether it only brings rows' parts of sequences into another order
 
 
 class Weight(NamedTuple):
@@ -238,7 +239,8 @@ class _Tracer:
             self.freed(ticket)
         for event, (home, in_backward) in self.events.items():
             if (sent := self.amount(event.sent)).per_row or not in_backward:
-                home.messages.append(Message(event.kind, event.group_size, sent))
+                regroups = event.kind == "all_to_all" and "redistributes" in event.cause.why
+                home.messages.append(Message(event.kind, event.group_size, sent, regroups))
         order = self.trace.order
         order[:] = [
             (name, part) for name, part in order if name or not all(map(_is_idle, part.spans))
