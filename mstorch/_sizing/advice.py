@@ -56,8 +56,8 @@ def _notes(model: Any, ranking: Ranking) -> list[str]:
         notes.append("All experts are taken to be chosen equally often.")
     if not ranking.takes_parts:
         notes.append("Micro-batches would change this model's loss, so there are none.")
-    for estimator in filter(None, list(ranking.estimators.values())[:1]):
-        if idle := [name for name in estimator.trace.weights if name not in estimator.last_reads]:
+    for traced in filter(None, list(ranking.traces.values())[:1]):
+        if idle := [name for name in traced.trace.weights if name not in traced.last_reads]:
             notes.append(f"Weights such as {idle[0]} are stored, but the planned batch uses none.")
     for (tp, cp, ep), why in list(ranking.failures.items())[:1]:
         more = f", and {len(ranking.failures) - 1} more," * (len(ranking.failures) > 1)

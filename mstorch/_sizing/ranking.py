@@ -8,10 +8,11 @@ from math import gcd, inf, isqrt
 
 from ..parallel._experts.layers import follows_transformers
 from ..parallel._micro_batches import changed_by_parts
-from .estimate import Estimate, Estimator
+from .estimate import Estimate, estimate
 from .models import batch_for, brief, tensor_plan
 from .request import MOST_DEVICES, Choice, Refusal, Request, Split
 from .skeleton import Skeleton
+from .step import Traced
 from .trace import trace
 
 _LEAST_TOKENS = 16  # of a rank's part of a sequence
@@ -34,7 +35,7 @@ class Ranking:
 
     def __init__(self, skeleton: Skeleton, request: Request, say: Callable[[str], None]) -> None:
         self.skeleton, self.request, self.say, model = skeleton, request, say, skeleton.full
-        self.estimators: dict[Split, Estimator | None] = {}
+        self.traces: dict[Split, Traced | None] = {}
         self.failures: dict[Split, str] = {}
         self.tried = 0
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
@@ -46,17 +47,17 @@ class Ranking:
         self.takes_parts = changed_by_parts(model, batch) in (None, "dropout masks")
         self.recomputes = bool(model.supports_gradient_checkpointing and skeleton.blocks)
 
-    def _estimator(self, split: Split) -> Estimator | None:
-        if split not in self.estimators:
+    def _traced(self, split: Split) -> Traced | None:
+        if split not in self.traces:
             self.say(f"tracing tp_size={split.tp}, cp_size={split.cp}, ep_size={split.ep}")
             try:
                 found = trace(self.skeleton, split, self.request.length, self.request.dtype)
-                self.estimators[split] = Estimator(self.request, self.skeleton, found)
+                self.traces[split] = Traced(self.skeleton, found)
             except Refusal:
                 raise
             except Exception as error:  # The model's own code may raise anything.
-                self.estimators[split], self.failures[split] = None, brief(error)
-        return self.estimators[split]
+                self.traces[split], self.failures[split] = None, brief(error)
+        return self.traces[split]
 
     def _rows_of_splits(self, devices: int) -> Iterator[list[Split]]:
         """Each list has a growing `cp`. Tensor parallelism stays within a host."""
@@ -76,7 +77,7 @@ class Ranking:
             if has_blocks and devices // pp % split.ep == 0 and rest // pp <= self.request.batch:
                 yield pp, rest // pp
 
-    def _estimates(self, estimator: Estimator, split: Split, pp: int, dp: int) -> list[Estimate]:
+    def _estimates(self, traced: Traced, split: Split, pp: int, dp: int) -> list[Estimate]:
         copies, batch, found = dp * split.cp, self.request.batch, list[Estimate]()
         counts = _some(_divisors(batch // dp)) if self.takes_parts else [1]
         in_host = gcd(copies, self.request.machine.ranks_per_host // split.tp)
@@ -86,7 +87,9 @@ class Ranking:
             for count, recomputes in product(counts, (False, True)[: 1 + self.recomputes]):
                 if recomputes and found[-1].memory <= self.request.memory:
                     continue
-                found.append(estimator(Choice(split, pp, dp, fsdp, count, recomputes)))
+                found.append(
+                    estimate(self.request, traced, Choice(split, pp, dp, fsdp, count, recomputes))
+                )
                 fitted = not recomputes and found[-1].memory <= self.request.memory
                 if fitted and pp == 1:  # With no bubble to shrink, more parts only take longer.
                     break
@@ -102,17 +105,17 @@ class Ranking:
                 meshes = list(self._meshes(split, devices))
                 if not meshes:
                     continue
-                if not (estimator := self._estimator(split)):
+                if not (traced := self._traced(split)):
                     break
-                own = [e for mesh in meshes for e in self._estimates(estimator, split, *mesh)]
+                own = [e for mesh in meshes for e in self._estimates(traced, split, *mesh)]
                 found += own
                 if (merit := min(map(self._merit, own))) >= best:
                     break
                 best = merit
         return found
 
-    def _merit(self, estimate: Estimate) -> tuple[float, float]:
-        return max(estimate.memory, self.request.memory), estimate.seconds
+    def _merit(self, found: Estimate) -> tuple[float, float]:
+        return max(found.memory, self.request.memory), found.seconds
 
     def enough_devices(self, least: float) -> int | None:
         """The first of twice, four times and so on as many with which something fits.
@@ -136,8 +139,8 @@ class Ranking:
 def best_of(estimates: list[Estimate], limit: int) -> list[Estimate]:
     """Those that fit, quickest first, without variations on a quicker one's sizes."""
     best: dict[object, Estimate] = {}
-    for estimate in sorted(estimates, key=lambda e: (e.seconds, e.memory)):
-        split, pp, _, fsdp, *_ = estimate.choice
-        if estimate.memory <= limit:
-            best.setdefault((split, pp, fsdp != 1), estimate)
+    for found in sorted(estimates, key=lambda e: (e.seconds, e.memory)):
+        split, pp, _, fsdp, *_ = found.choice
+        if found.memory <= limit:
+            best.setdefault((split, pp, fsdp != 1), found)
     return list(best.values())

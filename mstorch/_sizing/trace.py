@@ -1,6 +1,6 @@
 """One training step of a skeleton, as rank 0 runs it: what it allocates, computes and sends.
 
-A trace has no data parallelism of its own, and leaves weights' gradients out; `estimate` adds both.
+A trace has no data parallelism of its own, and leaves weights' gradients out. Estimates add both.
 It serves every batch size: its number of rows has a prime factor that the model's sizes lack, so an
 amount grows with the batch exactly if that prime divides it.
 """

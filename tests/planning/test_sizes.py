@@ -17,9 +17,10 @@ T = pytest.importorskip("transformers")
 
 from mstorch._sizing import models, trace  # noqa: E402
 from mstorch._sizing.advice import code_for  # noqa: E402
-from mstorch._sizing.estimate import Estimator  # noqa: E402
+from mstorch._sizing.estimate import estimate as estimate_of  # noqa: E402
 from mstorch._sizing.request import Choice, Request, Split  # noqa: E402
 from mstorch._sizing.skeleton import Skeleton  # noqa: E402
+from mstorch._sizing.step import Traced  # noqa: E402
 
 MACHINE = ROOT / "tests" / "samples" / "machine_v1.json"
 LLAMA = {
@@ -38,10 +39,10 @@ def config_of(values):
     return T.AutoConfig.for_model(**values)
 
 
-def estimated(skeleton, choice, machine=MACHINES["cpu"]):
-    request = Request(choice.stage_ranks * choice.pp, 2**40, BATCH, LENGTH, torch.float32, machine)
-    found = trace.trace(skeleton, choice.split, LENGTH, torch.float32)
-    return Estimator(request, skeleton, found)(choice)
+def estimated(skeleton, choice, dtype=torch.float32):
+    request = Request(choice.stage_ranks * choice.pp, 2**40, BATCH, LENGTH, dtype, MACHINES["cpu"])
+    found = trace.trace(skeleton, choice.split, LENGTH, dtype)
+    return estimate_of(request, Traced(skeleton, found), choice)
 
 
 def seeded(values):
@@ -49,9 +50,9 @@ def seeded(values):
     return T.AutoModelForCausalLM.from_config(config_of(values)).train()
 
 
-def pasted(values, choice):
+def pasted(values, choice, dtype=torch.float32):
     model = seeded(values)
-    exec(code_for(model, choice, torch.float32), {"torch": torch, "mstorch": ms, "model": model})
+    exec(code_for(model, choice, dtype), {"torch": torch, "mstorch": ms, "model": model})
     return model
 
 
@@ -83,15 +84,17 @@ def test_the_code_runs_and_sends_what_was_estimated(values, choice):
     assert estimate.sent == pytest.approx(max(plan.bytes_per_rank for plan in plans), rel=0.06)
 
 
-@pytest.mark.parametrize(("parts", "recomputes"), [(1, False), (2, True)])
-def test_memory_is_the_allocator_s_peak(parts, recomputes):
+@pytest.mark.parametrize(
+    ("parts", "recomputes", "dtype"), [(1, True, torch.float32), (4, False, torch.bfloat16)]
+)
+def test_memory_is_the_allocator_s_peak(parts, recomputes, dtype):
     choice = Choice(Split(), 1, 1, 1, parts, recomputes)
-    model = pasted(LLAMA, choice)
+    model = pasted(LLAMA, choice, dtype)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
         loss_of(model)
     events = sorted(seen.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     growth = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    estimate = estimated(Skeleton(models.build(config_of(LLAMA))), choice)
+    estimate = estimated(Skeleton(models.build(config_of(LLAMA))), choice, dtype)
     assert estimate.state == 3 * sum(weight.nbytes for weight in model.parameters())
     assert estimate.memory - estimate.state == pytest.approx(growth, rel=0.06)
 
