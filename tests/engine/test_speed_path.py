@@ -281,7 +281,7 @@ def test_caches_stay_bounded_and_nothing_keeps_a_steps_tensors(monkeypatch):
     gc.disable()
     try:
         for sizes in on_ranks(run, 2, full_batch=False):
-            assert sizes[1] < sizes[5] < sizes[40] == sizes[-1]
+            assert sizes[0] < sizes[3] < sizes[40] == sizes[-1]
     finally:
         gc.enable()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from random import Random
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 from weakref import ref
 
 K = TypeVar("K")
@@ -41,6 +41,10 @@ class BoundedCache(dict[K, V]):
         return value
 
 
+class _Step(Protocol):
+    first: bool
+
+
 class PlanCache(dict[K, V]):
     """Its room follows the net: `SHAPES` times what a new shape of input adds, within limits.
 
@@ -53,9 +57,9 @@ class PlanCache(dict[K, V]):
     def __init__(self) -> None:
         self.limit, self._added, self._random = CACHE_LIMIT, 0, Random(0)
         self._keys: list[K] = []
-        self._step: ref[object] | None = None  # the latest that has added entries
+        self._step: ref[_Step] | None = None  # the latest that has added entries
 
-    def put(self, key: K, value: V, step: object) -> V:
+    def put(self, key: K, value: V, step: _Step | None) -> V:
         if key not in self:
             self._count(step)
             self._make_room(key)
@@ -66,8 +70,8 @@ class PlanCache(dict[K, V]):
         super().clear()
         self._keys = []
 
-    def _count(self, step: object) -> None:
-        if step is None:
+    def _count(self, step: _Step | None) -> None:
+        if step is None or step.first:  # Much of what a first step adds serves every shape.
             return
         if self._step is None or self._step() is not step:
             self._step, self._added = ref(step), 0
