@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -53,7 +54,7 @@ class Meter(QuietMode):
 
     def __init__(self, books: Books) -> None:
         super().__init__()
-        self.books = books
+        self.books, self.watched = books, list[object]()
         # The engine learns shapes and strides from empty meta tensors, which take no memory in a
         # real run either. One that is written to was meant as a real tensor.
         self.sketches = weakref.WeakSet[torch.UntypedStorage]()
@@ -69,6 +70,9 @@ class Meter(QuietMode):
                 self._note(name, tensors_in((args, kwargs)), outputs)
         return result
 
+    def _freed(self, ticket: object, _: object) -> None:
+        self.books.freed(ticket)
+
     def _note(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         given = {t.untyped_storage() for t in inputs if t.layout is torch.strided}
         made = dict.fromkeys(t.untyped_storage() for t in outputs)
@@ -83,7 +87,7 @@ class Meter(QuietMode):
             self.sketches.difference_update(new)
         for storage in new:
             ticket = self.books.allocated(storage.nbytes(), name in _SUMS)
-            weakref.finalize(storage, self.books.freed, ticket)
+            self.watched.append(weakref.ref(storage, partial(self._freed, ticket)))
         if (new or is_write) and "empty" not in name:
             takes_form = name.startswith("new_") or name.endswith("_like")
             read = outputs if name in _LOOKUPS else [] if takes_form else inputs

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import product
 from math import gcd, inf, isqrt
 
 from ..parallel._experts.layers import follows_transformers
@@ -16,7 +15,6 @@ from .step import Traced
 from .trace import trace
 
 _LEAST_TOKENS = 16  # of a rank's part of a sequence
-_MOST_OPTIONS = 12  # of one size
 
 
 def _divisors(number: int) -> list[int]:
@@ -24,10 +22,10 @@ def _divisors(number: int) -> list[int]:
     return sorted({*low, *(number // n for n in low)})
 
 
-def _some(options: list[int]) -> list[int]:
+def _some(options: list[int], most: int) -> list[int]:
     """Both ends, and others evenly between them."""
     last = len(options) - 1
-    return sorted({options[last * i // (_MOST_OPTIONS - 1)] for i in range(_MOST_OPTIONS)})
+    return sorted({options[last * i // (most - 1)] for i in range(most) if options})
 
 
 class Ranking:
@@ -66,7 +64,7 @@ class Ranking:
             cps = _divisors(gcd(devices // tp, length)) if self.has_sequence else [1]
             # Without an ep_size, a model's own plan spreads its experts over the tp_size ranks.
             eps = [n for n in _divisors(gcd(devices, self.experts or 1)) if n > tp and n % tp == 0]
-            for ep in (1, *eps):
+            for ep in (1, *_some(eps, 4)):
                 yield [Split(tp, cp, ep) for cp in cps if cp == 1 or length >= cp * _LEAST_TOKENS]
 
     def _meshes(self, split: Split, devices: int) -> Iterator[tuple[int, int]]:
@@ -78,23 +76,29 @@ class Ranking:
                 yield pp, rest // pp
 
     def _estimates(self, traced: Traced, split: Split, pp: int, dp: int) -> list[Estimate]:
-        copies, batch, found = dp * split.cp, self.request.batch, list[Estimate]()
-        counts = _some(_divisors(batch // dp)) if self.takes_parts else [1]
+        copies = dp * split.cp
         in_host = gcd(copies, self.request.machine.ranks_per_host // split.tp)
-        shardings = [n for n in _divisors(copies)[:-1] if n == 1 or n % max(in_host, 2) == 0]
-        for fsdp in [*_some(shardings or [1]), -1][: None if copies > 1 else 1]:
-            fitted = False
-            for count, recomputes in product(counts, (False, True)[: 1 + self.recomputes]):
-                if recomputes and found[-1].memory <= self.request.memory:
-                    continue
-                found.append(
-                    estimate(self.request, traced, Choice(split, pp, dp, fsdp, count, recomputes))
-                )
-                fitted = not recomputes and found[-1].memory <= self.request.memory
-                if fitted and pp == 1:  # With no bubble to shrink, more parts only take longer.
-                    break
+        groups = [n for n in _divisors(copies)[1:-1] if n % in_host == 0]
+        sizes = [1, *_some(groups, 6), -1] if copies > 1 else [1]
+        choices = (Choice(split, pp, dp, fsdp, 1, False) for fsdp in sizes)
+        found = [each for choice in choices for each in self._variants(traced, choice)]
         self.tried += len(found)
         return found
+
+    def _variants(self, traced: Traced, plain: Choice) -> Iterator[Estimate]:
+        """With more and more micro-batches, and with recomputation where that is needed."""
+        request, limit = self.request, self.request.memory
+        counts = _some(_divisors(request.batch // plain.dp), 12) if self.takes_parts else [1]
+        for count in counts:
+            yield (found := estimate(request, traced, plain._replace(micro_batches=count)))
+            if found.state > limit:  # No variant fits, and only the leanest is of interest.
+                leanest = plain._replace(micro_batches=counts[-1], recomputes=self.recomputes)
+                yield estimate(request, traced, leanest)
+                return
+            if found.memory > limit and self.recomputes:
+                yield estimate(request, traced, found.choice._replace(recomputes=True))
+            if found.memory <= limit and plain.pp == 1:  # More parts have no bubble to shrink.
+                return
 
     def estimates(self, devices: int) -> list[Estimate]:
         """Sequences are divided further only while that makes the step fit, or quicker."""

@@ -20,9 +20,12 @@ class Work(NamedTuple):
     behind: float = 0  # for those that run while the rank computes
     sent: float = 0
 
+    def times(self, count: int) -> Work:
+        return self if count == 1 else Work(*(count * value for value in self))
 
-def _total(works: Iterable[Work], times: float = 1) -> Work:
-    return Work(*(sum(column) * times for column in zip(*works)))
+
+def _total(works: Iterable[Work]) -> Work:
+    return Work(*map(sum, zip(*works)))
 
 
 class Duration(NamedTuple):
@@ -43,6 +46,7 @@ class Timing:
     def __init__(self, step: Step, machine: Machine) -> None:
         self.step, self.choice, self.rows, self.machine = step, step.choice, step.rows, machine
         self.segments = {segment: self._segment(segment) for segment in step.traced.segments}
+        self.upkeep = {name: self._upkeep(name) for name in step.held}
 
     def of(self, stages: list[Stage]) -> tuple[Duration, float, float]:
         """The step, the bubble of its slowest stage, and the most bytes that a rank sends."""
@@ -69,12 +73,12 @@ class Timing:
 
     def _each(self, stage: Stage) -> Work:
         """For each micro-batch."""
-        works = [_total([self.segments[segment]], count) for segment, count in stage.runs]
+        works = [self.segments[segment].times(count) for segment, count in stage.runs]
         sizes = stage.entering.at(self.rows), stage.leaving.at(self.rows)
         return _total([*works, *map(self._between_stages, filter(None, sizes))])
 
     def _once(self, stage: Stage) -> Work:
-        return _total(_total([self._upkeep(name)], count) for name, count in stage.stored.items())
+        return _total(self.upkeep[name].times(count) for name, count in stage.stored.items())
 
     def _between_stages(self, size: float) -> Work:
         seconds = _travel(self.machine, size, self.choice.stage_ranks, 2, False)

@@ -279,5 +279,7 @@ def trace(skeleton: Skeleton, split: Split, length: int, dtype: torch.dtype) -> 
         parallelize(model, own | changes if tp > 1 else {}, tp, cp_size=cp, ep_size=ep)
         options = {**options_of(model), "device_num": world, "global_rank": 0}
         call = root_call.RootCall(model, tracer.step, (), batch)
-        DryRun(call, options | {"traces_experts": True}, PlanWriter, planner)
-    return tracer.finished()
+        run = DryRun(call, options | {"traces_experts": True}, PlanWriter, planner)
+    found = tracer.finished()
+    run.rank.caches.clear()  # They are in cycles through autograd, which Python cannot collect.
+    return found
