@@ -8,22 +8,21 @@ from typing import Any
 
 LIMIT = 2.0  # longer bars are cut off here; their labels keep the true ratio
 COLOURS = {"mstorch": "#d9531e", "mstorch_sharded": "#d9531e", "mstorch_shm": "#f2a03d"}
+COLOURS |= {"mstorch_captured": "#7a2e9e", "mstorch_captured_shm": "#b784d1"}
 
 
 def label(name: str, backend: str) -> str:
-    labels = {
-        "mstorch": f"mstorch, {backend}",
-        "mstorch_sharded": f"mstorch sharded, {backend}",
-        "mstorch_shm": "mstorch, shared memory",
-    }
-    return labels.get(name, name)
+    if name not in COLOURS:
+        return name
+    transport = "shared memory" if name.endswith("_shm") else backend
+    return f"{name.removesuffix('_shm').replace('_', ' ')}, {transport}"
 
 
 def draw(results: Mapping[str, Mapping[str, Any]], path: Path, ranks: int, backend: str) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 2.3 * -(-len(results) // 3) + 0.5), layout="constrained")
+    figure = Figure(figsize=(14, 2.6 * -(-len(results) // 3) + 0.5), layout="constrained")
     panels = figure.subplots(-(-len(results) // 3), min(3, len(results)), squeeze=False).flatten()
     for panel in panels[len(results) :]:
         panel.remove()
@@ -41,12 +40,12 @@ def draw(results: Mapping[str, Mapping[str, Any]], path: Path, ranks: int, backe
             title=title,
             xlim=(0, LIMIT * 1.25),
             xticks=[0, 1, 2],
-            ylim=(len(names) - 7.5, len(names) - 0.5),
+            ylim=(len(names) - 9.5, len(names) - 0.5),
         )
         panel.spines[["top", "right"]].set_visible(False)
     figure.suptitle(
         f"Step time over hand-written torch.distributed on {backend} ({ranks} ranks); "
-        "shorter is faster"
+        "decoding over transformers' own; shorter is faster"
     )
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mstorch"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -9,13 +9,14 @@ it does not cover. The mean over the ranks of the returned losses must be the gl
 loss, so a rank may return either that or the mean over its own equal share of the batch.
 ``--extra`` names a file whose ``CONTENDERS`` dict adds more contenders.
 
-``mstorch_sharded`` is mstorch with a sharded optimizer, and ``mstorch_shm`` is mstorch on its
-shared-memory transport. All contenders but that last one use gloo (NCCL with ``--device cuda``),
-whatever ``MSTORCH_SHARED_MEMORY`` says.
+``mstorch_sharded`` is mstorch with a sharded optimizer, ``_captured`` is under `mstorch.capture`,
+and ``_shm`` is on the shared-memory transport. All others use gloo (NCCL with ``--device cuda``),
+whatever ``MSTORCH_SHARED_MEMORY`` says. The workload ``D`` is decoding: see `decoding.py`.
 
 Every contender must reproduce the losses of an unsharded model before it is timed.
 Timing is interleaved round by round; a round counts as long as its slowest rank, and the
-ratio shown is the median of the per-round ratios to ``floor``.
+ratio shown is the median of the per-round ratios to ``floor``. On 2 CPU ranks, the last lines
+say which of the targets in `targets.py` the run has met.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ import os
 import runpy
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ from chart import draw, label
 from mstorch._runtime.comm import SharedMemoryTransport
 from mstorch._runtime.state import Rank, acting_as, new_rank
 from mstorch.communication import init
+from peaks import peak_bytes
+from targets import verdicts
 from workloads import (
     WORKLOADS,
     Contender,
@@ -56,6 +59,8 @@ from workloads import (
 
 CHECK_STEPS = 5
 CHECK_RTOL = 1e-4
+DECODING = "D"
+KEYS = [*WORKLOADS, DECODING]
 
 
 @cache
@@ -69,19 +74,35 @@ def _rank(name: str, shared_memory: bool) -> Rank:
     return rank
 
 
-def _mstorch(name: str, w: Workload, shared_memory: bool = False, **options: Any) -> Step | None:
+def _on_own_rank(
+    build: Callable[..., Step],
+    name: str,
+    subject: object,
+    shared_memory: bool = False,
+    **options: Any,
+) -> Step | None:
     rank = _rank(name, shared_memory)
     if shared_memory and not isinstance(rank.transport, SharedMemoryTransport):
         return None
     with acting_as(rank):
-        step = with_mstorch.mstorch(w, **options)
+        step = build(subject, **options)
     return acting_as(rank)(step)
+
+
+def _variants(build: Callable[..., Step], prefix: str = "") -> dict[str, Contender]:
+    options = {
+        "mstorch": {},
+        "mstorch_shm": {"shared_memory": True},
+        "mstorch_captured": {"captured": True},
+        "mstorch_captured_shm": {"captured": True, "shared_memory": True},
+    }
+    return {name: partial(_on_own_rank, build, prefix + name, **o) for name, o in options.items()}
 
 
 def _mstorch_sharded(w: Workload) -> Step | None:
     if w.kind != "data_parallel":
         return None
-    return _mstorch("sharded", w, enable_parallel_optimizer=True)
+    return _on_own_rank(with_mstorch.mstorch, "sharded", w, enable_parallel_optimizer=True)
 
 
 CONTENDERS: dict[str, Contender] = {
@@ -92,11 +113,8 @@ CONTENDERS: dict[str, Contender] = {
     "ddp": front_ends.ddp,
     "fsdp2": front_ends.fsdp2,
     "tensor_parallel": front_ends.tensor_parallel,
-    "mstorch": partial(_mstorch, "plain"),
     "mstorch_sharded": _mstorch_sharded,
-    "mstorch_shm": partial(_mstorch, "shm", shared_memory=True),
-    "mstorch_captured": partial(_mstorch, "captured", captured=True),
-    "mstorch_captured_shm": partial(_mstorch, "captured shm", shared_memory=True, captured=True),
+    **_variants(with_mstorch.mstorch),
 }
 MAY_FAIL = {"dtensor_compile"}  # needs a compiler; an exception is reported, not fatal
 
@@ -131,28 +149,35 @@ def _seconds_per_step(step: Step, count: int) -> float:
     return _across_ranks((time.perf_counter() - start) / count, dist.ReduceOp.MAX)
 
 
-def compare(w: Workload, contenders: Mapping[str, Contender], rounds: int) -> dict[str, Any]:
-    """Check every contender's losses, then time them in interleaved rounds."""
-    expected = _losses(unsharded(w))
-    _say(f"{w.key} {w.name}: loss {expected[0]:.5f} -> {expected[-1]:.5f}")
+def _tokens(step: Step) -> list[float]:
+    return [step().flatten().tolist() for _ in range(2)][-1]
+
+
+def compare(
+    subject: object,
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    outcome: Callable[[Step], list[float]],
+    expected: list[float],
+) -> dict[str, Any]:
+    """Check every contender's outcome, then time them in interleaved rounds."""
     steps: dict[str, Step] = {}
     report: dict[str, Any] = {}
     for name, build in contenders.items():
-        start = time.perf_counter()
         try:
-            step = build(w)
+            step = build(subject)
             if step is None:
                 continue
-            losses = _losses(step)
+            dist.barrier()
+            start, found = time.perf_counter(), outcome(step)
         except Exception as error:
             if name not in MAY_FAIL:
                 raise
             report[name] = {"error": repr(error)[:300]}
-            _say(f"  {name:<18} failed: {report[name]['error']}")
+            _say(f"  {name:<22} failed: {report[name]['error']}")
             continue
-        np.testing.assert_allclose(losses, expected, rtol=CHECK_RTOL, err_msg=f"{w.key} {name}")
-        steps[name] = step
-        report[name] = {"losses": losses, "setup_s": time.perf_counter() - start}
+        steps[name], report[name] = step, {"first_calls_s": time.perf_counter() - start}
+        np.testing.assert_allclose(found, expected, rtol=CHECK_RTOL, err_msg=name)
 
     names = list(steps)
     counts = {n: max(1, round(0.15 / _seconds_per_step(steps[n], 2))) for n in names}
@@ -166,10 +191,32 @@ def compare(w: Workload, contenders: Mapping[str, Contender], rounds: int) -> di
         ratio = statistics.median(a / b for a, b in zip(ms, times["floor"], strict=True))
         report[name] |= {"median_ms": median, "ratio": ratio, "rounds_ms": ms}
         _say(
-            f"  {name:<18}{median:9.1f} ms {ratio:6.2f}x floor"
-            f"  (range {min(ms):.1f}-{max(ms):.1f}, setup {report[name]['setup_s']:.1f} s)"
+            f"  {name:<22}{median:9.1f} ms {ratio:6.2f}x floor  "
+            f"(range {min(ms):.1f}-{max(ms):.1f}, first calls {report[name]['first_calls_s']:.1f} s)"
         )
+    steps.clear()
+    for name in (name for name in ("mstorch", "mstorch_captured") if name in report):
+        gc.collect()
+        report[name]["peak_bytes"] = peak_bytes(lambda n=name: outcome(contenders[n](subject)))
     return report
+
+
+def training(key: str, contenders: Mapping[str, Contender], rounds: int) -> dict[str, Any]:
+    w = WORKLOADS[key]()
+    expected = _losses(unsharded(w))
+    _say(f"{key} {w.name}: loss {expected[0]:.5f} -> {expected[-1]:.5f}")
+    return {f"{key} {w.name}": compare(w, contenders, rounds, _losses, expected)}
+
+
+def _decoding(skipped: set[str], rounds: int) -> dict[str, Any]:
+    import decoding  # It needs transformers.
+
+    every = {"floor": decoding.with_transformers, **_variants(decoding.with_mstorch, "decoding ")}
+    contenders = {name: build for name, build in every.items() if name not in skipped}
+    _say(f"{DECODING} decoding: {decoding.NEW_TOKENS} tokens")
+    with decoding.saved_model() as folder:
+        expected = _tokens(decoding.one_device(folder))
+        return {f"{DECODING} decoding": compare(folder, contenders, rounds, _tokens, expected)}
 
 
 def table(results: Mapping[str, Mapping[str, Any]], backend: str) -> str:
@@ -188,7 +235,7 @@ def table(results: Mapping[str, Mapping[str, Any]], backend: str) -> str:
 def main() -> None:
     """Command-line entry point; run it under torchrun."""
     parser = argparse.ArgumentParser(description="Compare parallel training steps.")
-    parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, e.g. W1,W4")
+    parser.add_argument("--only", default=",".join(KEYS), help="workloads, e.g. W1,W4")
     parser.add_argument("--skip", default="", help="contenders to leave out, comma-separated")
     parser.add_argument("--extra", action="append", default=[], help="file with CONTENDERS")
     parser.add_argument("--json", type=Path, help="write the results here")
@@ -201,8 +248,8 @@ def main() -> None:
     contenders = dict(CONTENDERS)
     for path in args.extra:
         contenders |= runpy.run_path(path)["CONTENDERS"]
-    if not set(keys) <= set(WORKLOADS):
-        parser.error(f"--only takes {', '.join(WORKLOADS)}")
+    if not set(keys) <= set(KEYS):
+        parser.error(f"--only takes {', '.join(KEYS)}")
     if not skipped <= set(contenders) - {"floor"}:
         parser.error(f"--skip takes {', '.join(n for n in contenders if n != 'floor')}")
     contenders = {name: c for name, c in contenders.items() if name not in skipped}
@@ -214,9 +261,13 @@ def main() -> None:
     dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
     results = {}
     for key in keys:
-        w = WORKLOADS[key]()
-        results[f"{key} {w.name}"] = compare(w, contenders, args.rounds)
+        if key == DECODING:
+            results |= _decoding(skipped, args.rounds)
+        else:
+            results |= training(key, contenders, args.rounds)
     _say(f"\n{table(results, dist.get_backend())}")
+    if dist.get_world_size() == 2 and args.device == "cpu":
+        _say("\n".join(["", *verdicts(results)]))
     if dist.get_rank() == 0:
         if args.json:
             args.json.write_text(json.dumps(results, indent=2) + "\n")

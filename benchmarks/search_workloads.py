@@ -13,10 +13,10 @@ from functools import partial
 import torch
 
 import mstorch as ms
-from compare import compare
+from compare import training
 from mstorch.communication import init
 from with_mstorch import training_step
-from workloads import WORKLOADS, Step, Workload
+from workloads import Step, Workload
 
 
 def contender(mode: str, w: Workload) -> Step:
@@ -38,7 +38,7 @@ def main(keys: str = "W1,W2,W3,W5", rounds: str = "31") -> None:
         "searched": partial(contender, "dynamic_programming"),
     }
     for key in keys.split(","):
-        compare(WORKLOADS[key](), contenders, int(rounds))
+        training(key, contenders, int(rounds))
 
 
 if __name__ == "__main__":
