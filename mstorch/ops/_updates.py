@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,10 +18,13 @@ from .._runtime.dispatch import laid_out_like, resolved
 from .._runtime.redistribute import Peers
 from .._runtime.state import Rank, current
 from .._runtime.step import shard_like
-from .._runtime.tensor import global_shape, held_layout, layout_of, meta, replace_data
+from .._runtime.tensor import global_shape, held_layout, layout_of, meta, raw_shape, replace_data
 from .._sharding.layout import Axes, unordered
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
+
+_FORM = attrgetter("_layout", "_pending", "dtype", "is_cpu", "is_sparse")
+_LAYOUT, _PENDING = attrgetter("_layout"), attrgetter("_pending")
 
 
 def _matches(tensor: Any, weight: Any) -> bool:
@@ -29,6 +33,18 @@ def _matches(tensor: Any, weight: Any) -> bool:
         return False
     alike = tensor._layout or global_shape(tensor) == global_shape(weight)
     return bool(alike) and tensor.dtype == weight.dtype and tensor.device == weight.device
+
+
+def all_match(tensors: Sequence[object], weights: Sequence[torch.Tensor]) -> bool:
+    """Whether each is ready for its weight's update, found with no Python call for each."""
+    try:
+        forms = list(map(_FORM, tensors))
+        if forms != list(map(_FORM, weights)) or any(map(_PENDING, weights)):
+            return False
+    except AttributeError:  # a plain tensor, rows, or None
+        return False
+    is_laid_out = all(map(_LAYOUT, weights))
+    return is_laid_out or list(map(raw_shape, tensors)) == list(map(raw_shape, weights))
 
 
 def gradient_for(rank: Rank, grad: Any, weight: Any) -> Any:

@@ -109,6 +109,8 @@ class Recorder(QuietMode):
             with self.noting():
                 self._lift(args[0])
             return args[0]
+        if func.is_view and not args[0].requires_grad:  # Most operators are, and need no entry.
+            return func(*args, **kwargs)
         if in_backward() and not keeps_graph():
             self.relay.ran_backward = True
         entry = None
@@ -146,6 +148,9 @@ class Recorder(QuietMode):
         return self.memories.view(item)
 
     def _begin(self, func: Overload, args: Args, kwargs: Kwargs) -> Entry | None:
+        if func.is_view:
+            self.memories.view(args[0])  # It may be a weight that is only seen here.
+            return None
         kernel, line = kernel_of(func), user_line()
         if "c10d" in func.namespace:
             raise Refusal("calls torch.distributed itself", line)

@@ -194,6 +194,8 @@ class Tape:
 
 def mapped(change: Callable[[object], object], value: object) -> object:
     """Change all that is no plain tuple, named tuple, list or dict."""
+    if not isinstance(value, (tuple, list, dict)):
+        return change(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         kind: Function = type(value)
         return kind(*[mapped(change, item) for item in value])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial, reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..._runtime.redistribute import ByHost, SparseGrad, put_rows
 from ..._runtime.state import Rank, current
 from ..._runtime.tensor import Role, global_shape, is_unplaced, layout_of, replace_data, tag
 from ...common.parameter import Parameter, ParameterTuple, like
-from ...ops._updates import centralized, gradient_for, state_for
+from ...ops._updates import all_match, centralized, gradient_for, state_for
 from .._types import LearningRate, WeightDecay
 from ._groups import require
 from ._hooks import SubclassSupport, decayed_rows
@@ -26,6 +27,8 @@ __all__ = ["Optimizer", "opt_init_args_register"]
 
 
 Shards = list[torch.Tensor]
+
+_FORM = attrgetter("dtype", "is_cpu")
 
 
 def opt_init_args_register(fn: Any) -> Any:
@@ -123,7 +126,8 @@ class Optimizer(SubclassSupport):
     def _state(self, rank: Rank, weights: Shards) -> list[Shards]:
         """For each slot, the shards that go with these weights."""
         fit = partial(state_for, rank, keeps_width=self._is_state_given)
-        return [list(map(fit, slot, weights)) for slot in self._slots]
+        ready = [not rank.is_dry_run and all_match(slot, weights) for slot in self._slots]
+        return [[*(s if fits else map(fit, s, weights))] for s, fits in zip(self._slots, ready)]
 
     def _update(self, step: int, lr: float, weights: Shards, grads: Shards, *state: Shards) -> None:
         """Take step number `step`, from 1, in place. It must not write to `grads`."""
@@ -188,9 +192,13 @@ class Optimizer(SubclassSupport):
         step = self._step
         rates, decays = self._rates_at(step), self._decays_at(step)
         with no_dispatch(), torch.no_grad():
-            held = [resolved(rank, weight) for weight in self._weights]
+            held = list(self._weights)
+            is_ready = not rank.is_dry_run and all_match(gradients, held)
+            held = held if is_ready else [resolved(rank, weight) for weight in held]
             weights = own_shards(rank, held, gradients)
-            grads = [gradient_for(rank, grad, weight) for grad, weight in zip(gradients, weights)]
+            grads = gradients
+            if not (is_ready and weights is held):
+                grads = [gradient_for(rank, *pair) for pair in zip(gradients, weights)]
             slots = self._state(rank, weights)
             before_write(rank, held)
             wide = _widened(weights, grads, slots) if self._is_state_given and slots else weights
@@ -219,19 +227,20 @@ class Optimizer(SubclassSupport):
         """Update the tables one by one, and the rest in batches that share their settings."""
         batches: dict[Any, list[int]] = defaultdict(list)
         dry = current().is_dry_run
-        for i, (weight, grad, setting) in enumerate(zip(weights, grads, self._settings)):
+        sizes, forms = map(torch.Tensor.numel, weights), map(_FORM, weights)
+        for i, (grad, setting, size, form) in enumerate(zip(grads, self._settings, sizes, forms)):
             options = rates[i], decays[i], setting.centralizes
-            shared = self._communicates or setting.centralizes
-            if grad is None or not weight.is_floating_point():
+            if grad is None or not form[0].is_floating_point:
                 continue
-            if not shared and (dry or not weight.numel()):
+            if (dry or not size) and not (self._communicates or setting.centralizes):
                 continue
-            if isinstance(grad, SparseGrad):
+            if type(grad) is SparseGrad:
+                weight = weights[i]
                 if not self._dense_only:
                     self._update_rows(step, *options, weight, grad, [slot[i] for slot in slots])
                     continue
                 grads[i] = grad.dense(tuple(weight.shape)).to(weight.dtype)
-            batches[options, weight.dtype, weight.device].append(i)
+            batches[options, form].append(i)
         for (options, *_), chosen in batches.items():
             lists = ([items[i] for i in chosen] for items in (weights, grads, *slots))
             self._update_dense(step, *options, *lists)
@@ -256,8 +265,8 @@ class Optimizer(SubclassSupport):
         if weights[0].is_meta:
             return
         # The fused kernels walk memory in order.
-        ordered = [weight.contiguous() for weight in weights]
-        self._update(step, lr, ordered, [grad.contiguous() for grad in grads], *state)
+        ordered, grads = (list(map(torch.Tensor.contiguous, each)) for each in (weights, grads))
+        self._update(step, lr, ordered, grads, *state)
         for weight, updated in zip(weights, ordered):
             if updated is not weight:
                 weight.copy_(updated)
