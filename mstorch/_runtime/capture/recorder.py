@@ -1,5 +1,6 @@
 """Writing a tape while a call really runs, below the tensors' class and below autograd."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -95,10 +96,12 @@ class Recorder(QuietMode):
             if torch.is_inference_mode_enabled() and (whole := composite_kernel(func)):
                 with self:
                     return whole(*args, **kwargs)
-            self.is_paused = True
+            self.is_paused, watcher = True, sys.getprofile()
+            sys.setprofile(None)  # It would be told of each of the recorder's own calls.
             try:
                 return self._run(func, args, kwargs)
             finally:
+                sys.setprofile(watcher)
                 self.is_paused = False
 
     def _run(self, func: Overload, args: Args, kwargs: Kwargs) -> object:
