@@ -192,7 +192,7 @@ def compare(
         report[name] |= {"median_ms": median, "ratio": ratio, "rounds_ms": ms}
         _say(
             f"  {name:<22}{median:9.1f} ms {ratio:6.2f}x floor  "
-            f"(range {min(ms):.1f}-{max(ms):.1f}, first calls {report[name]['first_calls_s']:.1f} s)"
+            f"(range {min(ms):.1f}-{max(ms):.1f}, first {report[name]['first_calls_s']:.1f} s)"
         )
     steps.clear()
     for name in (name for name in ("mstorch", "mstorch_captured") if name in report):

@@ -15,6 +15,7 @@ _USAGE = f"""usage: {_run.USAGE}
 It takes torchrun's options and msrun's, and a `python` or `pytest` command in a script's place.
 N is 1 by default. Without options such as --nnodes or --rdzv-endpoint, the ranks meet on loopback.
 With --shared-memory, CPU ranks of one host exchange data through memory instead of gloo.
+With --capture, each jit function, training step and parallelized Module is recorded and replayed.
 `plan` ranks the ways to parallelize a Hugging Face model, from its config alone.
 `checkpoint` checks and lists a checkpoint, or writes it as one .ckpt or .safetensors file.
 """

@@ -8,6 +8,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -93,7 +94,7 @@ def _options(argv: Sequence[str]) -> Namespace:
     if options.shared_memory:
         os.environ["MSTORCH_SHARED_MEMORY"] = "1"
     if options.capture:
-        os.environ[CAPTURE] = "1"
+        os.environ[CAPTURE] = "asked"
     if options.ranks and not any(word.startswith("--nproc") for word in flags):
         options.nproc_per_node = options.ranks
     _follow_msrun(parser, options)
@@ -190,3 +191,9 @@ def run_rank(kind: str, target: str, *args: str) -> None:
     else:
         sys.path[0] = os.path.dirname(os.path.abspath(target))
         runpy.run_path(target, run_name="__main__")
+    if os.environ.get(CAPTURE) == "asked":
+        warnings.warn(
+            f"--capture had no effect: {target} has no jit function, training step or parallelized "
+            "Module. mstorch.capture takes any other step.",
+            stacklevel=1,
+        )

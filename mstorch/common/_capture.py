@@ -62,7 +62,10 @@ def capture(step: F) -> F:
 
 def capture_if_asked(step: F) -> F:
     """Under `mstorch run --capture`."""
-    return _captured(step, False) if os.environ.get(CAPTURE) == "1" else step
+    if os.environ.get(CAPTURE, "") in ("", "0"):
+        return step
+    os.environ[CAPTURE] = "used"
+    return _captured(step, False)
 
 
 def _captured(step: F, is_asked_for: bool) -> F:

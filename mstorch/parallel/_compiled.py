@@ -25,7 +25,7 @@ from .._runtime.compiling import (
 )
 from .._runtime.dispatch import PlanCursor, without_tripwire
 from .._runtime.redistribute import host_router
-from .._runtime.state import Rank, current
+from .._runtime.state import Rank, current, in_captured_call
 from .._runtime.step import in_replica
 from .._runtime.tensor import is_global
 
@@ -195,8 +195,8 @@ def _in_region(
         return fn(*args, **kwargs)
     if not torch_private.in_backward():  # A recomputation must save what its forward has saved.
         with without_tripwire():
-            is_watched = torch_private.has_dispatch_mode()
-        obstacle = "runs under a dispatch mode" if is_watched else _obstacle(rank)
+            is_watched = in_captured_call() or torch_private.has_dispatch_mode()
+        obstacle = "is captured, or under a dispatch mode" if is_watched else _obstacle(rank)
         compiler.is_off = bool(obstacle)
         if obstacle:
             report(compiler, f"the call at {user_line()} {obstacle}", is_break=not is_watched)

@@ -114,6 +114,25 @@ def test_an_activation_that_a_module_keeps_has_its_gradient():
     twice(program, runs=5, warns="stores a tensor", tolerance=1e-5)
 
 
+def test_a_tensor_that_the_step_leaves_for_its_optimizer():
+    class Scaled(ms.nn.Optimizer):
+        def construct(self, grads):
+            ms.ops.assign_sub(self.parameters[0], grads[0] / self.size)
+
+    def program(capture):
+        weight = ms.Parameter(rows(3), "w")
+        optimizer = Scaled(0.1, [weight])
+
+        @capture
+        def step(x):
+            optimizer.size = x.norm()
+            optimizer([x])
+
+        return [step(rows(3, seed=i)) or weight.asnumpy() for i in range(6)]
+
+    twice(program, 1, runs=6, warns="hands size to its optimizer")
+
+
 def test_sparse_rows_stay_eager():
     def program(capture):
         table = ms.nn.EmbeddingLookup(12, 3, slice_mode="table_row_slice")
@@ -121,7 +140,7 @@ def test_sparse_rows_stay_eager():
         step = capture(ms.nn.TrainOneStepCell(net, ms.nn.Adagrad(net.trainable_params())))
         return [step((rows(4, 2, seed=i // 4).abs() * 3).long()) for i in range(6)]
 
-    twice(program, runs=6, warns="not captured", **semi())
+    twice(program, runs=6, warns="sizes depend on the ids", **semi())
 
 
 def test_a_number_that_is_new_in_each_call():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.base import no_dispatch
+from ..._runtime.base import Effect, host_call, no_dispatch
 from ..._runtime.base.torch_private import has_hooks
 from ..._runtime.data_parallel import SparseGrads
 from ..._runtime.dispatch import LocalContext
@@ -53,6 +53,7 @@ class Table:
         table, ctx, step = self.tensor, self.ctx, self.rank.step
         tracked = table.requires_grad and torch.is_grad_enabled()
         if self.sparse and self.axis == 0 and tracked and takes_rows(table):
+            _sized_by_ids()
             if step:
                 step.parts[SparseGrads].tables.add(id(table))
             plan = ctx and ctx.redistributions[0]
@@ -67,6 +68,11 @@ class Table:
         out = entries.view((*batch, *entries.shape[1:]))
         before = range(len(batch), len(batch) + self.axis)
         return out.movedim(tuple(before), tuple(range(self.axis))).contiguous() if before else out
+
+
+@host_call(Effect.REFUSES)
+def _sized_by_ids() -> None:
+    """looks up a sharded or sparse table, whose sizes depend on the ids"""
 
 
 class _TakeRows(torch.autograd.Function):
@@ -112,6 +118,7 @@ class _Needs:
     """The distinct rows that some ids name, sorted, and so grouped by the rank that has them."""
 
     def __init__(self, index: Tensor, bounds: Sequence[int], own: int) -> None:
+        _sized_by_ids()
         self.ids, self.positions, self.counts = distinct(index.reshape(-1))
         if index.is_meta:
             self.edges = _most_edges(index.numel(), bounds, own)

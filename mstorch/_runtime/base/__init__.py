@@ -1,10 +1,11 @@
 """Errors, the user's frames, nested arguments, and torch's private names."""
 
-from . import generators, packing, torch_private
+from . import generators, kernel_facts, packing, torch_private
 from .custom_functions import is_function_input, refuse_custom_functions
 from .device import (
     INTEGERS,
     accumulator,
+    autocasts,
     clock,
     constant,
     lasting,
@@ -13,7 +14,7 @@ from .device import (
     upload,
 )
 from .errors import IndexRangeError, ParallelError, ShapeError, StrategyError, listing
-from .frames import frames, package_of, path_to, receiver, user_line
+from .frames import frames, package_of, path_to, receiver, user_level, user_line
 from .host_calls import HOST_CALLS, Effect, host_call
 from .pytree import (
     SCALARS,

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import torch
 
-from .torch_private import has_kernel_mode
+from .torch_private import autocast_enabled, has_dispatch_mode
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _MOST_PINNED = 2**28  # bytes of one tensor. torch never gives pinned memory back to the system.
@@ -16,6 +16,12 @@ _MOST_PINNED = 2**28  # bytes of one tensor. torch never gives pinned memory bac
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are summed."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The kinds of device on which autocast is on, each with its type."""
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda")) if autocast_enabled() else ()
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
 
 
 def clock() -> float:
@@ -48,7 +54,7 @@ def constant(
 def lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An empty tensor that will be kept. NumPy asks Linux for huge pages, and torch does not."""
     size = prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2**22 or has_kernel_mode():  # A tape must see it made.
+    if device.type != "cpu" or size < 2**22 or has_dispatch_mode():  # A tape must see it made.
         return torch.empty(shape, dtype=dtype, device=device)
     room = np.empty(size + 64, np.uint8)
     start = -room.ctypes.data % 64

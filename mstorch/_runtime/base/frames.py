@@ -41,6 +41,12 @@ def user_line(frame: FrameType | None = None) -> str:
     return "<unknown>:0"
 
 
+def user_level() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's line."""
+    levels = enumerate(frames(sys._getframe(1)), 1)
+    return next((level for level, frame in levels if package_of(frame) not in _LIBRARIES), 1)
+
+
 def receiver(frame: FrameType) -> object:
     """The first argument of a frame's function, which for a method is its object."""
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None

@@ -88,7 +88,8 @@ def draws_by_default(func: Overload, args: Args, kwargs: Kwargs) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
         return False
     given = dict(zip(argument_types(func), args), **kwargs)
-    return given.get("generator") is None and given.get("dropout_p", given.get("dropout")) != 0
+    rates = [given.get(name) for name in ("dropout_p", "dropout") if name in argument_types(func)]
+    return given.get("generator") is None and all(rates)
 
 
 class DrawsFrom(QuietMode):

@@ -408,10 +408,6 @@ def argument_types(overload: Overload) -> dict[str, str]:
     return {argument.name: str(argument.type) for argument in overload._schema.arguments}
 
 
-def written_arguments(overload: Overload) -> list[str]:
-    return [a.name for a in overload._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
 def composite_kernel(overload: Overload) -> Function | None:
     """The C++ that makes an operator of others. `decompose` would prefer a slow one in Python."""
     key = _C.DispatchKey.CompositeImplicitAutograd
@@ -683,10 +679,6 @@ no_autocast = _C._DisableAutocast  # on every device, and far cheaper than `torc
 
 # GradScaler reads its flag of overflow here, and has no hook around that.
 SCALED_STEP = "_maybe_opt_step"
-
-
-def has_kernel_mode() -> bool:
-    return _C._len_torch_dispatch_stack() > 0
 
 
 def has_other_users(storage: torch.UntypedStorage) -> bool:

@@ -11,9 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..base import Args, Function, Kwargs, no_dispatch, tensors_in, user_line
+from ..base import Args, Function, Kwargs, autocasts, no_dispatch, tensors_in, user_line
 from ..base.torch_private import (
-    autocast_enabled,
     keeps_graph,
     never_compile,
     next_node_number,
@@ -88,12 +87,6 @@ def _is_covered(rank: Rank) -> bool:
     return is_inner or rank.is_dry_run or rank.config.is_trial
 
 
-def _casts(rank: Rank) -> tuple[tuple[str, torch.dtype], ...]:
-    """Where autocast is on, and its type there."""
-    kinds = sorted({rank.device.type, "cpu"}) if autocast_enabled() else ()
-    return tuple((k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k))
-
-
 class _Call:
     def __init__(
         self, function: Function, rank: Rank, history: History, args: Args, kwargs: Kwargs
@@ -103,7 +96,7 @@ class _Call:
             self.arguments = arguments = Arguments(args, kwargs)
             shapes = [(*Tensor.size(t), -1) for t in arguments.tensors if not layout_of(t)]
         self.relay = Relay(hash(tuple(shapes)))
-        self.config, self.casts = rank.config, _casts(rank)
+        self.config, self.casts = rank.config, autocasts()
         modes = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from weakref import ref
 
-from ..base import user_line
+from ..base import user_level, user_line
 from ..state import BoundedCache, local
 from .arguments import Arguments
 from .comparison import difference
@@ -118,7 +118,7 @@ class History:
     def warn(self, refusal: Refusal) -> None:
         if not self.refusal:
             self.refusal = f"{self.name} is not captured, and runs eagerly: {refusal}."
-            warnings.warn(self.refusal, stacklevel=2)
+            warnings.warn(self.refusal, stacklevel=user_level())
 
     def conclude(self, case: Case, recording: Recording, rivals: list[Recording]) -> None:
         """`rivals` are the earlier recordings of the same situation. Dispatch must be off."""

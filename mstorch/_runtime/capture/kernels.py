@@ -1,66 +1,17 @@
-"""What a tape needs to know of an ATen operator, and the cheapest ways to call it."""
+"""The cheapest ways to call an ATen operator."""
 
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..base import INTEGERS, Args, Function, Kwargs, tensors_in
+from ..base import INTEGERS, Args, Function, Kwargs
 from ..base.torch_private import Overload, QuietMode, bindings_of, direct_call, schema_of
 from ..state import BoundedCache
 from .tape import mapped
 
-_STATISTICS = "running_mean", "running_var"  # Norms change these, and no schema says so.
-_BLANKS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
-_FILLED_LIKE = "zeros_like ones_like full_like new_zeros new_ones new_full"
 _SAMPLED = 512  # elements that are compared one by one, besides the sum of all
-_READS = "_local_scalar_dense equal allclose is_nonzero"
-_SIZED_BY_VALUES = "_unique _unique2 unique_dim unique_consecutive _pack_padded_sequence _ctc_loss"
-
-
-class Kernel(NamedTuple):
-    written: tuple[tuple[int, str], ...]  # the positions and names of what it changes
-    is_blank: bool  # it only allocates
-    takes_form: bool  # it reads the shape and type of its argument, and no value
-    reads_value: bool  # into Python
-    is_seeded: bool
-    only_reshapes: bool  # in place
-
-
-@cache
-def kernel_of(op: Overload) -> Kernel:
-    name, arguments = op.overloadpacket.__name__, schema_of(op).arguments
-    written = tuple(
-        (i, arg.name)
-        for i, arg in enumerate(arguments)
-        if (arg.alias_info and arg.alias_info.is_write)
-        or (arg.name in _STATISTICS and "backward" not in name)
-    )
-    return Kernel(
-        written,
-        is_blank=name in _BLANKS.split(),
-        takes_form=name in (*_BLANKS.split(), *_FILLED_LIKE.split()),
-        reads_value=name in _READS.split(),
-        is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
-        only_reshapes=torch.Tag.inplace_view in op.tags,
-    )
-
-
-def written_by(op: Overload, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    places = kernel_of(op).written
-    if places and places[0][1] in _STATISTICS:
-        given = dict(zip((arg.name for arg in schema_of(op).arguments), args), **kwargs)
-        places = places if given.get("training", True) else ()
-    return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
-
-
-def is_sized_by_values(op: Overload, args: Args, kwargs: Kwargs) -> bool:
-    if op is torch.ops.aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-    is_tagged = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-    return is_tagged or op.overloadpacket.__name__ in _SIZED_BY_VALUES.split()
 
 
 class _Reached(Exception):

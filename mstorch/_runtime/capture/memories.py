@@ -56,11 +56,11 @@ class Memories:
         storage = _storage_of(tensor)
         return storage in self.numbers or storage in self.given
 
-    def outside(self, tensor: Tensor) -> int | None:
-        """The number of its memory, if that is used and was there before the call."""
+    def number_of(self, tensor: Tensor, origin: Origin) -> int | None:
+        """That of its memory, if the call has used it, and it has this origin."""
         is_plain = is_plain_memory(tensor) and not _has_own_kernels(type(tensor))
         number = self.numbers.get(Tensor.untyped_storage(tensor)) if is_plain else None
-        return number if number is not None and self.all[number].origin is Origin.OUTSIDE else None
+        return number if number is not None and self.all[number].origin is origin else None
 
     def view(self, tensor: Tensor, origin: Origin = Origin.OUTSIDE) -> View:
         """`origin` is that of its memory, if the recording has not seen that yet."""

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from ..base import Args, Effect, Function, Kwargs, no_dispatch, tensors_in, user_line
 from ..base.generators import draws_by_default
+from ..base.kernel_facts import is_sized_by_values, kernel_of, written_by
 from ..base.torch_private import (
     Overload,
     QuietMode,
@@ -20,7 +21,7 @@ from ..base.torch_private import (
 )
 from ..comm import Relay, Request, exchange, finish_message, start_message
 from ..state import local
-from .kernels import is_sized_by_values, kernel_of, out_form, quick_form, written_by
+from .kernels import out_form, quick_form
 from .memories import Memories, is_exact
 from .tape import (
     Context,

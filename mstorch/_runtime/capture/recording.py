@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import Function, tensors_in, user_line
+from ..base import Effect, Function, tensors_in, user_line
 from ..comm import Relay
 from ..data_parallel import Unsynced
 from ..state import Rank
@@ -22,7 +22,7 @@ from .guards import Changes, Guards, changes_in, places_of
 from .recorder import Recorder
 from .rewriting import Work
 from .survey import Survey
-from .tape import Origin, Part, Refusal
+from .tape import Origin, Part, Refusal, Same
 from .watcher import Watcher
 
 _BYTES_OF_ENTRY = 3000  # with its views, constants and code; measured with tracemalloc
@@ -143,17 +143,31 @@ class Recording:
             recorder.refuse("changes an argument, other than in a tensor's values")
         if self.rank.caches[Unsynced]:
             recorder.refuse("leaves gradients for a later call to sum")
+        self._check_host_calls()
         known = set(map(id, self.grads.leaves))
         for key, leaf in recorder.memories.leaves.items():
             if key not in known and raw_grad.__get__(leaf) is not None:
                 recorder.refuse("trains a tensor that it does not find among its variables")
+
+    def _check_host_calls(self) -> None:
+        """A replay gives a host call its arguments, and nothing that Python has left for it."""
+        memories = self.recorder.memories
+        for entry in (entry for entry in self.tape.entries if entry.effect is Effect.KEEPS):
+            given = {view.memory for view in entry.views}
+            objects = [item.value if isinstance(item, Same) else item for item in entry.args]
+            for path, tensor in Survey({"": objects}).tensors.items():
+                if memories.number_of(tensor, Origin.MADE) not in (None, *given):
+                    name = path.rpartition(".")[2]
+                    self.recorder.refuse(
+                        f"hands {name} to its optimizer as an attribute", entry.line
+                    )
 
     def _guard(self) -> None:
         survey, memories = Survey(self.roots, self.watcher.names()), self.recorder.memories
         self.used: dict[int, list[Tensor]] = {}  # the user's tensors, by lasting memory
         tensors, leaves = {}, set(map(id, self.grads.leaves))
         for path, tensor in survey.tensors.items():
-            number = memories.outside(tensor)
+            number = memories.number_of(tensor, Origin.OUTSIDE)
             if number is not None:
                 self.used.setdefault(number, []).append(tensor)
             if number is not None or id(tensor) in leaves:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..base import Effect
+from ..base.kernel_facts import kernel_of
 from ..base.torch_private import Overload
 from ..comm import exchange, finish_message, start_message
 from ..tensor import generator
-from .kernels import kernel_of
 from .recorder import READS_VALUE, read_values
 from .tape import Entry, Expected, Origin, Refusal, Symbol, Tape, View, views_in
 

@@ -181,7 +181,7 @@ class Survey:
         if "param_groups" in vars(optimizer):
             self.tables.append(Table(path, vars(optimizer), {"param_groups": groups}, True, False))
         weights = [_Visit(f"{path}'s weights", group["params"]) for group in groups]
-        return [*weights, _Visit(f"{path}.state", [*optimizer.state.values()], is_live=True)]
+        return [*weights, _Visit(path, vars(optimizer), is_live=True)]
 
     def _function(self, function: FunctionType) -> list[_Visit]:
         visit, parts = _Visit("", function), list[_Visit]()
@@ -231,6 +231,8 @@ def _innermost(hook: Function) -> Function:
 
 def name_in(table: Table, key: object) -> str:
     path = table.path.removesuffix("._modules").removesuffix("._parameters")
+    if isinstance(key, Tensor):
+        return path
     if isinstance(key, str) and (table.are_attributes or not table.is_whole or path != table.path):
         return f"{path}.{key}".lstrip(".")
     return path if key == "" else f"{path}[{key!r}]"

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..base import SCALARS, Args, Function, Kwargs, no_dispatch
-from ..base.torch_private import acts_as_plain, autocast_enabled, dispatch_is_off, with_dispatch
+from ..base import SCALARS, Args, Function, Kwargs, autocasts, no_dispatch
+from ..base.torch_private import acts_as_plain, dispatch_is_off, with_dispatch
 from ..data_parallel import leaf_behind, original_of
 from ..state import Rank
 from ..tensor import Geometry, ShardedTensor, is_unplaced, layout_of
@@ -46,9 +46,7 @@ class Modes(NamedTuple):
 
     @staticmethod
     def now() -> Modes:
-        kinds = filter(torch.is_autocast_enabled, _DEVICES) if autocast_enabled() else None
-        casts = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds) if kinds else ()
-        return Modes(torch.is_grad_enabled(), casts, dispatch_is_off())
+        return Modes(torch.is_grad_enabled(), autocasts(), dispatch_is_off())
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -12,6 +12,8 @@ from torch import Tensor, fx
 
 from ..._sharding.layout import Box, Shape
 from ..base import Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
+from ..base.generators import draws_by_default
+from ..base.kernel_facts import is_sized_by_values, kernel_of, written_by
 from ..base.torch_private import (
     Overload,
     QuietMode,
@@ -19,7 +21,6 @@ from ..base.torch_private import (
     in_custom_function,
     root_of,
     shares_storage,
-    written_arguments,
 )
 from ..comm import MAIN, Group, Request, Transport, Wait
 from ..redistribute import Map
@@ -28,8 +29,6 @@ from .paths import READS_VALUES, WRITES, Uncompilable
 
 T = TypeVar("T")
 aten = torch.ops.aten
-
-_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class Source(NamedTuple):
@@ -163,7 +162,7 @@ class Recorder(QuietMode):
                 self._note(out, self.graph.call_function(getitem, (node, i)))
 
     def _check(self, func: Overload, args: Args, given: Kwargs) -> None:
-        if _reads_values(func, args):
+        if kernel_of(func).reads_value or is_sized_by_values(func, args, given):
             raise Uncompilable(READS_VALUES)
         if self.tracked and in_custom_function():
             raise Uncompilable("has a backward in Python")
@@ -171,7 +170,7 @@ class Recorder(QuietMode):
             raise Uncompilable("draws random numbers")
         if given.get("storage_offset") is not None and self._is_outer(args[0]):
             raise Uncompilable("depends on where an input lies in its memory")
-        for target in tensors_in([given.get(name) for name in _written(func, given)]):
+        for target in written_by(func, (), given):
             if self._is_outer(target):
                 raise Uncompilable(WRITES)
             if target.requires_grad and not torch.is_grad_enabled():
@@ -240,17 +239,4 @@ def _are_meta(tensors: Sequence[Tensor]) -> bool:
 
 
 def _draws(func: Overload, given: Kwargs) -> bool:
-    is_idle = "dropout_p" in argument_types(func) and not given.get("dropout_p")
-    return torch.Tag.nondeterministic_seeded in func.tags and not is_idle
-
-
-def _reads_values(func: Overload, args: Args) -> bool:
-    if func is aten.index.Tensor:
-        return any(index.itemsize == 1 for index in tensors_in(args[1]))
-    return not _DATA_DEPENDENT.isdisjoint(func.tags)
-
-
-def _written(func: Overload, given: Kwargs) -> list[str]:
-    """No schema says that a norm changes its statistics."""
-    learns = given.get("training") or given.get("use_input_stats")
-    return written_arguments(func) + (["running_mean", "running_var"] if learns else [])
+    return bool(given.get("generator")) or draws_by_default(func, (), given)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..base import Args, Function, Kwargs, tensors_in
+from ..base.kernel_facts import STATISTICS
 from ..base.torch_private import schemas_of
 
 
@@ -51,7 +52,6 @@ _WRITING_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow i
 _WRITING_OPERATORS += " ilshift irshift"
 _RANDOM_IN_PYTHON = ["dropout", "gumbel_softmax", "multi_head_attention", "fractional_max_pool"]
 _RANDOM_IN_PYTHON += ["uniform_", "normal_"]
-_STATISTICS = ("running_mean", "running_var")  # Norms change these, and no schema says so.
 
 
 class OpInfo(NamedTuple):
@@ -87,12 +87,12 @@ def _written(func: Function, name: str) -> list[tuple[int, str]]:
     """The positions and names of the parameters that some form of the function changes."""
     if inspect.isfunction(func):
         words = inspect.signature(func, follow_wrapped=False).parameters
-        return [(i, word) for i, word in enumerate(words) if word in _STATISTICS]
+        return [(i, word) for i, word in enumerate(words) if word in STATISTICS]
     found = {
         (i, arg.name)
         for schema, _ in schemas_of(func, name)
         for i, arg in enumerate(schema.arguments)
-        if (arg.alias_info and arg.alias_info.is_write) or arg.name in _STATISTICS
+        if (arg.alias_info and arg.alias_info.is_write) or arg.name in STATISTICS
         if not arg.is_out or hasattr(func, "op")  # For torch's own functions, `out=` is apart.
     }
     return sorted(found)
