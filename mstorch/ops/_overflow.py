@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._runtime.base import no_dispatch
+from .._runtime.base import Effect, host_call, no_dispatch
 from .._runtime.dispatch import resolved
 from .._runtime.redistribute import Peers
 from .._runtime.state import Rank, current, require_world
@@ -60,8 +60,14 @@ class Register:
 
 def report_to_register(rank: Rank, results: object) -> None:
     if (register := rank.caches[Register]).is_watching:
+        _keep_eager()
         found = overflows(results)
         register.flag = found if register.flag is None else found | register.flag
+
+
+@host_call(Effect.REFUSES)
+def _keep_eager() -> None:
+    """reports to the overflow register"""
 
 
 def as_status(tensor: T) -> T:

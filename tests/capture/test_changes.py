@@ -181,6 +181,24 @@ def test_a_step_that_sets_the_mode_sets_it_in_a_replay():
     twice(program, 1)
 
 
+def test_a_flag_that_the_step_reads_and_then_clears():
+    def program(capture):
+        state = types.SimpleNamespace(is_fresh=True)
+
+        @capture
+        def step(x):
+            y, state.is_fresh = x * (2 if state.is_fresh else 3), False
+            return y
+
+        found = []
+        for i in range(6):
+            state.is_fresh = state.is_fresh or i < 4
+            found.append(step(rows(2, seed=i)))
+        return found
+
+    twice(program, 1, runs=5)
+
+
 def test_a_new_strategy_is_followed():
     def program(capture):
         net = Fn(lambda cell, x: cell.mul(x, cell.w), w=rows(4, 4).numpy(), mul=ms.ops.MatMul())
@@ -230,6 +248,16 @@ def test_a_branch_on_a_mask_is_checked_in_each_call():
         return [[step(rows(4, 3, seed=i), mask) for i, mask in enumerate(masks)], net.w]
 
     twice(program, runs=6, **semi())
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, ms.Tensor])
+def test_sizes_that_torch_reads_from_a_tensor(kind):
+    def program(capture):
+        step = capture(lambda x, ends: [part.sum() for part in torch.tensor_split(x, ends)])
+        ends = [kind([1 + i // 4, 4]).cpu() for i in range(5)]
+        return [step(kind(rows(6, seed=i).numpy()), at) for i, at in enumerate(ends)]
+
+    twice(program, 1, runs=4)
 
 
 def test_arguments_that_share_memory_with_each_other_and_the_step():

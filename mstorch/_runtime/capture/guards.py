@@ -4,6 +4,7 @@ import gc
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter, is_
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -118,11 +119,18 @@ class Guards:
         return None
 
 
-def settings_in(first: Changes, second: Changes) -> list[tuple[dict[object, object], object, bool]]:
-    """The flags that a step sets each time, such as by `model.train()`. A replay sets them too."""
+class Flag(NamedTuple):
+    """One that a step flips in each call, as `model.train()` may. A replay does so too."""
+
+    holder: dict[object, object]
+    key: object
+    value: bool
+
+
+def flags_in(first: Changes, second: Changes) -> list[Flag]:
     return [
-        (table.holder, place[1], value)
+        Flag(table.holder, place[1], value)
         for place, (table, value) in second.items()
         if isinstance(value, bool) and isinstance(table.holder, dict)
-        if place in first and first[place][1] is value
+        if place in first and first[place][1] is value and table.held.get(place[1]) is (not value)
     ]

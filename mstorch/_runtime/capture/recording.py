@@ -18,7 +18,7 @@ from ..tensor import raw_grad
 from .arguments import Arguments
 from .frames import Frame
 from .grads import Grads
-from .guards import Changes, Guards, changes_in, places_of
+from .guards import Changes, Flag, Guards, changes_in, places_of
 from .recorder import Recorder
 from .rewriting import Work
 from .survey import Survey
@@ -51,10 +51,14 @@ class Situation:
     def __init__(self, guards: Guards, grads: Grads, pins: list[tuple[int, Tensor]]) -> None:
         self.guards, self.grads = guards, grads
         self.pins = pins  # tensors in an argument that the step also reaches in another way
+        self.flags: list[Flag] = []
 
     def change(self, arguments: Arguments) -> str | None:
         if any(arguments.tensors[number] is not tensor for number, tensor in self.pins):
             return "an argument"
+        for holder, key, value in self.flags:
+            if holder.get(key) is value:  # The step may have read it first.
+                return str(key)
         return self.guards.change() or (None if self.grads.fit() else "a weight's .grad")
 
 

@@ -18,7 +18,7 @@ from . import cuda_graphs
 from .arguments import Arguments
 from .boundary import Backward, Gradients, connected, freed
 from .frames import filled
-from .guards import settings_in
+from .guards import flags_in
 from .hosts import Diverged
 from .pool import Pool, lives_of, places_for
 from .program import Program
@@ -40,11 +40,13 @@ class Replay:
         places = places_for(work, lives, pool.device)
         self.programs = [Program(work, lives, places, part) for part in range(len(work.parts))]
         self.situation, self.frame, self.size = recording.situation, tape.frame, recording.size
-        self.settings = settings_in(earlier.changes, recording.changes)
+        self.situation.flags = flags_in(earlier.changes, recording.changes)
         written = {view.memory for entry in work.entries for view in entry.writes}
         self.written = [
             t for n in written for t in recording.used.get(n, ()) if not t.is_inference()
         ]
+        sources = (tape.memories[number].source for number in written)
+        self.given = [source[1] for source in sources if source and source[0] == "argument"]
         self.tracked, self.leaves, self.seeds = recording.tracked, recording.leaves, recording.seeds
         self.has_trial = work.trial > 0
         self.draws = any(entry.draws for entry in work.entries)
@@ -72,11 +74,11 @@ class Replay:
         grads, relay.keeps = self.situation.grads, self.has_trial
         results, new_grads, carried = self._run(0, arguments.tensors, grads.take(), (), ())
         grads.put(new_grads)
-        for holder, key, value in self.settings:
+        for holder, key, value in self.situation.flags:
             holder[key] = value
-        if self.written:
+        if self.written or self.given:
             torch.autograd.graph.increment_version(self.written)
-            after_write(self.rank, self.written)
+            after_write(self.rank, [*self.written, *(arguments.tensors[i] for i in self.given)])
         if self.tracked:
             self._connect(results, relay, carried, arguments, again)
         results = [armed(self.rank, result) for result in results]

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base import HOST_CALLS, Args, Effect, Function, Kwargs, package_of, tensors_in
 from ..base.torch_private import dispatch_is_off
+from ..dispatch import KERNEL_CALL
 from ..state import local
 from ..tensor import ShardedTensor
 from . import optimizers
@@ -28,6 +29,8 @@ Known = dict[CodeType, tuple[Function, Effect]]
 _HANDS_OUT = {"numpy", "__dlpack__", "_to_dlpack"}
 _SEEDS = {"manual_seed", "seed", "set_state", "set_offset"}
 _KNOWN_NATIVE = {"", "torch", "numpy", "optree", *sys.stdlib_module_names}
+_TAKE_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_TAKE_SIZES = {"tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _OPTIONS = {"lr", "weight_decay", "momentum", "betas", "eps"}
 
 
@@ -76,7 +79,7 @@ class Watcher:
         profiler = sys.getprofile()
         sys.setprofile(self.notice)
         try:
-            with _ListsOfTensors(self.recorder):
+            with _UnseenReads(self.recorder):
                 yield
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
@@ -125,7 +128,10 @@ class Watcher:
 
     def _native(self, caller: FrameType, function: object) -> None:
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-        if issubclass(type(owner), Tensor):
+        if name in _TAKE_SIZES and caller.f_code is KERNEL_CALL:
+            for tensor in _read_unseen(function, caller.f_locals["shards"]):
+                self.recorder.read(tensor)
+        elif issubclass(type(owner), Tensor):
             assert isinstance(owner, Tensor)
             self._on_tensor(caller, owner, name)
         elif type(owner) is torch.Generator and name in _SEEDS:
@@ -155,8 +161,17 @@ def _home_of(function: object) -> str:
     return (getattr(function, "__module__", None) or "").partition(".")[0]
 
 
-class _ListsOfTensors(TorchFunctionMode):
-    """`torch.tensor([a, b])` reads its items with no kernel and no call."""
+def _read_unseen(func: object, args: Args) -> list[Tensor]:
+    """The tensors whose values a function takes straight from memory, with no kernel."""
+    name = getattr(func, "__name__", "")
+    if name in _TAKE_LISTS:
+        return tensors_in([arg for arg in args if isinstance(arg, (tuple, list))])
+    sizes = args[1:2] if name in _TAKE_SIZES else ()
+    return [tensor for tensor in sizes if isinstance(tensor, Tensor)]
+
+
+class _UnseenReads(TorchFunctionMode):
+    """For plain tensors. The engine passes on ours with dispatch off, where no mode is asked."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -165,9 +180,7 @@ class _ListsOfTensors(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        is_made = func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-        if is_made and not self.recorder.is_paused:
-            for tensor in tensors_in([arg for arg in args if isinstance(arg, (tuple, list))]):
-                if not isinstance(tensor, ShardedTensor):
-                    self.recorder.read(tensor)
+        for tensor in () if self.recorder.is_paused else _read_unseen(func, args):
+            if not isinstance(tensor, ShardedTensor):
+                self.recorder.read(tensor)
         return func(*args, **kwargs or {})

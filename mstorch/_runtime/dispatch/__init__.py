@@ -11,7 +11,7 @@ from .bypass import (
     without_tripwire,
 )
 from .entry import Intercept, dispatch, follow, watch_for_own_tensors, watch_for_sequences
-from .execute import Fallback, OpEvent
+from .execute import KERNEL_CALL, Fallback, OpEvent
 from .inplace import (
     Replaced,
     after_write,

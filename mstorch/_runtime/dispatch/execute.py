@@ -103,6 +103,9 @@ def execute(
     return result
 
 
+KERNEL_CALL = execute.__code__  # A recording finds a kernel's arguments in its `shards`.
+
+
 def _writes_parameter(args: Args, kwargs: Kwargs | None) -> bool:
     return getattr(tensors_in((args, kwargs))[0], "_is_param", False)
 
