@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -77,6 +78,11 @@ def main() -> None:
         plain = trainer(copy.deepcopy(model).cuda(), batch)
         torch.testing.assert_close(float(ours()), float(plain()), rtol=2e-2, atol=0)
         compare(f"Llama, {kind}-parallel on {world} GPU(s)", ours, plain, *timing)
+        for graphs, name in enumerate(["captured", "captured, with CUDA graphs"]):
+            os.environ["MSTORCH_CUDA_GRAPHS"], captured = str(graphs), ms.capture(ours)
+            for _ in range(4):
+                captured()
+            compare(f"  {name}", captured, plain, *timing)
 
     rows, length = options.tokens
     x = torch.randn(rows, options.width // 64, length, 64, device="cuda", dtype=torch.bfloat16)

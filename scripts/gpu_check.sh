@@ -56,6 +56,7 @@ part "rules" 330 "${pytest[@]}" tests/gpu/test_rules.py &
 part "devices" 330 "${pytest[@]}" tests/gpu --ignore=tests/gpu/test_{rules,jobs}.py &
 part "engine" 330 "${pytest[@]}" tests/{engine,comm,rules} &
 part "surface" 330 "${pytest[@]}" tests/{surface,pytorch,checkpoints} &
+MSTORCH_CUDA_GRAPHS=1 part "capture with CUDA graphs" 330 "${pytest[@]}" tests/capture &
 part "jobs on NCCL and gloo" 330 "${pytest[@]}" tests/gpu/test_jobs.py &
 wait
 timed 1

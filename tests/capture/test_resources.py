@@ -1,6 +1,7 @@
 """What a replay runs, sends and keeps."""
 
 import gc
+import re
 import weakref
 from collections import Counter
 
@@ -54,6 +55,24 @@ def test_a_replay_sends_the_eager_messages_and_computes_gradients_in_their_bucke
     for names in ms.simulate(run, 2):
         assert names["mm"] == 14 and names["tanh"] == 5
         assert names["t"] == names["transpose"] == 0 and names["copy_"] <= 2
+
+
+def test_a_profile_names_the_line_of_a_replayed_collective():
+    def run():
+        model = ms.capture(ms.parallelize(nets.Net(depth=1), nets.PLAN))
+        with torch.no_grad():
+            for _ in range(3):
+                model(*nets.batch())
+            if ms.communication.get_rank():
+                return model(*nets.batch())
+            with profile(activities=[ProfilerActivity.CPU]) as profiled:
+                model(*nets.batch())
+        return [event.name for event in profiled.events() if "mstorch" in event.name]
+
+    names = ms.simulate(run, 2)[0]
+    assert [re.sub(r"\d+", "N", name) for name in names] == [
+        f"mstorch: {verb} all_reduce at nets.py:N (replayed)" for verb in ("start", "wait for")
+    ]
 
 
 def peak_of(calls):

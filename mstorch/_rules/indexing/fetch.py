@@ -145,6 +145,7 @@ def _most_edges(count: int, bounds: Sequence[int], own: int) -> list[int]:
 
 def fetch(ctx: LocalContext, table: Table, index: Tensor) -> Tensor:
     """This rank's block of the result, for an `index` of rows of the global table."""
+    _sized_by_ids()
     rank, (axes, bounds) = ctx.rank, ctx.layouts.cuts[ROWS]
     peers = ctx.peers(axes, "exchanges the rows of a sharded table")
     own, given, out = peers.index, ctx.layouts.inputs[1], ctx.layouts.outputs[0]

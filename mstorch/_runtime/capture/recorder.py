@@ -303,6 +303,7 @@ class Recorder(QuietMode):
         request = entry.args[1]
         assert isinstance(request, Request) and isinstance(entry.result, Symbol)
         entry.writes = views_in(request.receives or (request.sends if request.scratch else ()))
+        entry.args = *entry.args[:2], f"{request.kind} at {entry.line} (replayed)"
         self.flights[entry.result] = entry
 
     def _land(self, entry: Entry, result: object) -> object:
@@ -311,7 +312,7 @@ class Recorder(QuietMode):
         if not isinstance(symbol, Symbol) or symbol not in self.flights:
             raise Refusal("waits for a message of an earlier call", entry.line)
         start = self.flights.pop(symbol)
-        entry.reads, entry.writes = start.reads, start.writes
+        entry.args, entry.reads, entry.writes = (symbol, start.args[2]), start.reads, start.writes
         self.symbols = {key: pair for key, pair in self.symbols.items() if pair[0] != symbol}
         request = start.args[1]
         return None if isinstance(request, Request) and request.receives else result

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from torch import Tensor
 
 from ..base import Effect, host_call, packing
+from ..base.torch_private import is_profiling, profiler_range
 
 if TYPE_CHECKING:
     from .transport import Group, Request, Transport, Wait
@@ -59,7 +60,11 @@ def relayed(relay: Relay) -> Iterator[None]:
 
 
 @host_call(Effect.READS)
-def start_message(transport: Transport, request: Request) -> Wait[Tensor]:
+def start_message(transport: Transport, request: Request, label: str = "") -> Wait[Tensor]:
+    """A replay gives a `label`, for torch's profiler."""
+    if label and is_profiling():
+        with profiler_range(f"mstorch: start {label}"):
+            return start_message(transport, request)
     relay = relaying.relay
     assert relay
     relay.count += 1
@@ -74,7 +79,10 @@ def start_message(transport: Transport, request: Request) -> Wait[Tensor]:
 
 
 @host_call(Effect.READS)
-def finish_message(wait: Wait[Tensor]) -> Tensor:
+def finish_message(wait: Wait[Tensor], label: str = "") -> Tensor:
+    if label and is_profiling():
+        with profiler_range(f"mstorch: wait for {label}"):
+            return wait()
     return wait()
 
 
