@@ -80,9 +80,12 @@ def _configs(config: Any) -> Iterator[Any]:
 
 
 def _has_loss(kind: object) -> bool:
+    """Some models without a head take labels all the same."""
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return False
-    return not {"labels", "return_loss"}.isdisjoint(inspect.signature(kind.forward).parameters)
+    takes, name = inspect.signature(kind.forward).parameters, kind.__name__
+    has_head = not name.endswith("Model") or "Head" in name
+    return "return_loss" in takes or ("labels" in takes and has_head)
 
 
 def _model_class(config: Any) -> Any:

@@ -110,6 +110,20 @@ def test_one_block_of_each_kind_stands_for_all():
     assert (got.memory, got.seconds) == pytest.approx((want.memory, want.seconds), rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        (LLAMA | {"architectures": ["LlamaModel"]}, "LlamaForCausalLM"),
+        (LLAMA | {"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
+        ({"model_type": "bert"}, "BertForMaskedLM"),
+        ({"model_type": "clip"}, "CLIPModel"),
+        ({"model_type": "gemma3"}, "Gemma3ForConditionalGeneration"),
+    ],
+)
+def test_the_class_that_is_planned_has_a_loss(values, name):
+    assert models._model_class(config_of(values)).__name__ == name
+
+
 @pytest.fixture
 def plan(tmp_path, monkeypatch, capsys):
     """Runs the command. Returns its exit status or message, its output and its progress."""
