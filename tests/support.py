@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import mstorch as ms
 from mstorch import nn
+from mstorch._runtime import comm
 from mstorch._runtime.comm import groups
 from mstorch._runtime.state import current
 from mstorch._sharding.layout import Cut, Layout, matrix_axes, merged
@@ -136,6 +137,11 @@ def launch(ranks, script, *args, timeout=200, check=True, cwd=None, options=(), 
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def with_spare_cores():
+    """Before `init`. Large buckets then go round gloo's ring, as on a larger machine."""
+    comm.are_crowded = lambda cores: False
 
 
 def refuse_what_nccl_refuses(patch, device="cpu"):

@@ -10,7 +10,7 @@ import torch
 import mstorch as ms
 from engine import test_planner, test_training
 from mstorch import Tensor, nn
-from mstorch._runtime.comm import DebugTransport, Request, links
+from mstorch._runtime.comm import Cores, DebugTransport, Request, are_crowded, links
 from mstorch._runtime.state import acting_as, current, new_rank
 from mstorch.communication import get_rank, init
 from mstorch.ops import operations as P
@@ -185,3 +185,10 @@ def test_a_parameter_that_only_one_rank_uses(way, transport):
     want = [np.array([3, 6]), np.array([3, 3]), np.zeros(2)]
     options = {"transport": transport, "all_reduce_fusion_config": [1, 2]}
     matches(run, want, 2, mode="data_parallel", **options)
+
+
+def test_ranks_are_crowded_if_they_fill_one_host():
+    both, first, second = (Cores("a", frozenset(cores), 1) for cores in ({0, 1}, {0}, {1}))
+    assert are_crowded([both, both]) and are_crowded([first, second])
+    assert not are_crowded([both]) and not are_crowded([first, second._replace(host="b")])
+    assert are_crowded([both._replace(threads=2)])

@@ -223,6 +223,7 @@ def other_buckets(width):
     """They are large enough for gloo's ring, and no message goes before them."""
 
     def program(odd):
+        current().transport.is_crowded = False
         net = Fn(lambda self, x, k: x @ getattr(self, k), a=normal(600, 600), b=normal(600, width))
         for key in ("a", "b", "a", "b", "b" if odd() else "a"):
             out = net(drifts.batch(0, 600), key)

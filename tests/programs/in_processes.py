@@ -25,7 +25,7 @@ from mstorch._runtime.state import current
 from mstorch.communication import create_group, get_group_size, get_rank, init
 from mstorch.ops import operations as P
 from programs.calibrates import calibration
-from support import Fn, close, cut, leaf, normal, refuse_what_nccl_refuses
+from support import Fn, close, cut, leaf, normal, refuse_what_nccl_refuses, with_spare_cores
 
 
 def mode(name, **options):
@@ -263,6 +263,7 @@ def captured(rank, world):
 def main(variant):
     if variant == "adopted":
         dist.init_process_group("gloo")
+        with_spare_cores()
     os.environ["MSTORCH_SHARED_MEMORY"] = str(int(variant == "shared_memory"))
     init(check_collectives=variant == "adopted")
     assert isinstance(current().transport, SharedMemoryTransport) == (variant == "shared_memory")

@@ -16,11 +16,12 @@ from mstorch._runtime.state import current
 from mstorch.communication import create_group, init
 from programs import in_processes
 from programs.calibrates import calibration
-from support import close, normal
+from support import close, normal, with_spare_cores
 
 variant = sys.argv[1]
 if variant == "adopted":
     dist.init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+with_spare_cores()
 ms.set_context(device_target="GPU")
 init("gloo" if variant == "gloo" else None)
 rank = current()

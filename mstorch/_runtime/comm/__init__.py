@@ -14,7 +14,7 @@ from .notes import Notes, post_note
 from .pairwise import SoloTransport
 from .relay import Relay, exchange, finish_message, relayed, relaying, start_message
 from .rendezvous import meeting, require_meeting
-from .scheduling import patient_threads
+from .scheduling import Cores, are_crowded, patient_threads
 from .shared_memory import SharedMemoryTransport
 from .threads import Scheduler, Stopped, simulated_transports
 from .transport import (

@@ -59,6 +59,7 @@ class GlooTransport(PairwiseTransport):
         # gloo aborts the process if a message finds its buffer gone, as after a failed step.
         self.flying: dict[int, tuple[_Works, Sequence[int]]] = {}
         self.has_rings = registered and dist.get_backend() != "nccl"  # They use the default one.
+        self.is_crowded = False  # whether the ranks are on one host, and use all of its cores
         self.rings: dict[Group, _Rings] = defaultdict(_Rings)
         self.unsent = torch.empty(1, device="cpu")  # waits for a message that never comes
         if registered:
@@ -72,12 +73,17 @@ class GlooTransport(PairwiseTransport):
             self.groups.get(group, channel)
 
     def start(self, request: Request) -> Wait[Tensor]:
-        """A large bucket goes round gloo's ring, which works in place and on its own thread."""
+        """A large bucket goes round gloo's ring, which works in place and on its own thread.
+
+        Where that thread would only take a core from a rank, direct messages are cheaper.
+        """
         x, group = request.sends[0], request.group
         if x.is_cuda:
             return through_host(self.start, request)
         bucket = request.scratch and request.channel == MIRROR and x.nbytes >= _RING_BYTES
         is_float = x.dtype in (torch.float32, torch.float64)
+        if bucket and self.is_crowded and len(group) > 1:
+            return self._all_reduce_in_shares(request)
         if not (bucket and is_float and self.groups and self.has_rings):
             return super().start(request)
         # The ring has no stamps, so a byte that has them goes to each member beside it.

@@ -1,9 +1,13 @@
-"""How the kernel schedules gloo's threads."""
+"""The cores on which gloo's threads run, and how the kernel schedules them."""
 
 import os
+import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+import torch
 
 
 @contextmanager
@@ -19,3 +23,22 @@ def patient_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+class Cores(NamedTuple):
+    """What a rank may use."""
+
+    host: str
+    numbers: frozenset[int]
+    threads: int
+
+    @staticmethod
+    def own() -> "Cores":
+        numbers = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+        return Cores(socket.gethostname(), frozenset(numbers), torch.get_num_threads())
+
+
+def are_crowded(ranks: Sequence[Cores]) -> bool:
+    cores = frozenset[int]().union(*(rank.numbers for rank in ranks))
+    is_one_host = len({rank.host for rank in ranks}) == 1
+    return is_one_host and len(cores) <= sum(rank.threads for rank in ranks)

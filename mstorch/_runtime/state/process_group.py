@@ -144,7 +144,9 @@ def _connect(rank: Rank, on_nccl: bool, limit: float, check: bool) -> None:
     side = comm.GlooTransport(backend)
     watchdog, seed = side.watchdog, torch.initial_seed()
     own = watchdog.listen(), os.urandom(16), seed, switched_on(SHARED_MEMORY), check
-    addresses, passwords, seeds, in_memory, checks = zip(*side.all_gather_object(own))
+    answers = side.all_gather_object((*own, comm.Cores.own()))
+    addresses, passwords, seeds, in_memory, checks, cores = zip(*answers)
+    side.is_crowded = comm.are_crowded(cores)
     watchdog.start(addresses, passwords[0], rank.device)
     rank.mesh.job, rank.mesh.updates = hashlib.sha256(passwords[0]).hexdigest()[:12], 0
     rank.mesh.board = comm.Board(job_store(f"mstorch/{rank.mesh.job}"))
