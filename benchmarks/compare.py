@@ -196,8 +196,8 @@ def compare(
         )
     steps.clear()
     for name in (name for name in ("mstorch", "mstorch_captured") if name in report):
-        gc.collect()
-        report[name]["peak_bytes"] = peak_bytes(lambda n=name: outcome(contenders[n](subject)))
+        work = partial(lambda build: outcome(build(subject)), contenders[name])
+        report[name]["peak_bytes"] = peak_bytes(work, device().type)
     return report
 
 

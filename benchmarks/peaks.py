@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
-from itertools import accumulate
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
-from workloads import device
+_START = "start of the measurement"
 
 
-def peak_bytes(work: Callable[[], object]) -> int:
+def measure_from_here() -> None:
+    """On a CPU, within `peak_bytes`: earlier peaks do not count."""
+    gc.collect()
+    with record_function(_START):
+        pass
+
+
+def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
     """`work` must make all its tensors itself."""
-    if device().type == "cuda":
+    gc.collect()
+    if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before, _ = torch.cuda.memory_allocated(), work()
         return torch.cuda.max_memory_allocated() - before
@@ -26,5 +34,14 @@ def peak_bytes(work: Callable[[], object]) -> int:
     profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     with patch("mstorch._runtime.base.device.np", in_torch), profiler:
         work()
-    events = (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]")
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    events = list(profiler.profiler.kineto_results.experimental_event_tree())
+    for event in events:
+        events += event.children
+    sizes: dict[int, int] = {}  # by address. An earlier model's tensors may be freed meanwhile.
+    level = peak = 0
+    for event in sorted(events, key=lambda event: event.start_time_ns):
+        if event.name == "[memory]":
+            address, size = event.extra_fields.ptr, max(event.extra_fields.alloc_size, 0)
+            level, sizes[address] = level + size - sizes.get(address, 0), size
+        peak = level if event.name == _START else max(peak, level)
+    return peak

@@ -10,7 +10,6 @@ medians of steps that take turns, and need a quiet machine.
 from __future__ import annotations
 
 import argparse
-import gc
 import io
 import json
 import runpy
@@ -21,18 +20,16 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 import transformers
-from torch.profiler import ProfilerActivity, profile, record_function
 
 import mstorch
 from mstorch._sizing.command import main as plan_command
 from mstorch.communication import get_group_size, get_rank, init
+from peaks import measure_from_here, peak_bytes
 
 TOLERANCE = 0.1
 Plan = dict[str, Any]
@@ -118,30 +115,16 @@ def training_step(answer: dict[str, Any], plan: Plan) -> Callable[[], None]:
 
 
 def with_peak(answer: dict[str, Any], plan: Plan) -> tuple[Callable[[], None], int]:
-    """The profiler runs from before the model exists, so that it has seen every tensor."""
-    gc.collect()
-    # mstorch takes large buffers from NumPy, where the profiler would miss them.
-    in_torch = SimpleNamespace(
-        uint8=torch.uint8, empty=lambda n, t: torch.empty(n, dtype=t).numpy()
-    )
-    profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
-    with patch("mstorch._runtime.base.device.np", in_torch), profiler as seen:
-        step = training_step(answer, plan)
-        step()
-        gc.collect()
-        with record_function("measured step"):
-            step()
-    events = list(seen.profiler.kineto_results.experimental_event_tree())
-    for event in events:
-        events += event.children
-    sizes: dict[int, int] = {}  # by address. An earlier model's tensors may be freed meanwhile.
-    level = peak = 0
-    for event in sorted(events, key=lambda event: event.start_time_ns):
-        if event.name == "[memory]":
-            address, size = event.extra_fields.ptr, max(event.extra_fields.alloc_size, 0)
-            level, sizes[address] = level + size - sizes.get(address, 0), size
-        peak = level if event.name == "measured step" else max(peak, level)
-    return step, max(on_all_ranks(peak))
+    steps = []
+
+    def two_steps() -> None:
+        steps.append(training_step(answer, plan))
+        steps[0]()
+        measure_from_here()
+        steps[0]()
+
+    peak = peak_bytes(two_steps)
+    return steps[0], max(on_all_ranks(peak))
 
 
 def seconds_of(step: Callable[[], None]) -> float:

@@ -105,8 +105,10 @@ class Plan:
 
     @property
     def summary(self) -> str:
+        count = len(self.collectives)
+        sending = "1 collective sends" if count == 1 else f"{count} collectives send"
         return (
-            f"Per rank: {len(self.collectives)} collectives send {amount(self.bytes_per_rank)}, "
+            f"Per rank: {sending} {amount(self.bytes_per_rank)}, "
             f"{amount(self.flops_per_rank, 'FLOP', 1000)}, "
             f"{amount(self.parameter_bytes_per_rank)} of parameters"
         )
