@@ -73,7 +73,7 @@ def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywo
     """
     run = _dry_run(net, inputs, keywords, GraphObserver, strict)
     plan, graph = run.observer.plan, run.observer.finished(run.result, run.found)
-    plan._notes += sorted(captured.refusals) if (captured := captured_in(net)) else ()
+    plan._notes = sorted(captured.refusals) if (captured := captured_in(net)) else ()
     machine = machine_of(run.rank.context.settings)
     if plan.stages:
         price_stages(run, machine, graph.states)

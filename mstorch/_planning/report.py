@@ -82,7 +82,7 @@ class Plan:
     schedule: str = ""
     bubble: float = 0.0
     stages: Sequence[Plan] = ()
-    _notes: list[str] = field(default_factory=list, init=False, compare=False)
+    _notes: Sequence[str] = field(default=(), init=False, compare=False)
     _stage_count: int = field(default=1, init=False, compare=False)
     _recording: Recording | None = field(default=None, init=False, compare=False)
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import tracemalloc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -168,6 +169,7 @@ def test_a_rank_reads_only_its_shard_even_if_the_file_is_replaced(tmp_path, monk
     assert table.nbytes >= _live._WORTH_DEFERRING
     save_checkpoint({"w": table}, path)
     read_into = _disk.FileReader.read_into
+    monkeypatch.setattr(_disk, "_open", weakref.WeakSet())  # Earlier tests' files count to a limit.
 
     def counted(source, out, start):
         read.append(len(out))

@@ -68,7 +68,9 @@ class PairwiseTransport(Transport):
         if kind == "all_reduce" and len(group) > 2:
             return self._all_reduce_in_shares(request)
         if not receives:  # Between two ranks, an all-reduce sends the same bytes in one round.
-            return self._reduce(request, sends)
+            in_place = kind == "all_reduce" and request.scratch and len(group) > 1
+            in_place = in_place and sends[0].is_contiguous() and not sends[0].requires_grad
+            return self._reduce(request, sends, sends[0] if in_place else None)
         arrived = self._swap(Subject(kind, channel, place), sends, receives, group)
         own = group.index(self.rank)
         receives[own].copy_(sends[own])
