@@ -32,30 +32,31 @@ def capture(step: F) -> F:
         A new function, or the same Cell or Module, which is changed in place.
 
     Example:
-        ```python
-        import torch
-        import mstorch as ms
-
-        model = torch.nn.Linear(4, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-        @ms.capture
-        def train(x, y):
-            optimizer.zero_grad()
-            loss = (model(x) - y).square().mean()
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
-
-
-        for x in torch.randn(10, 8, 4):
-            loss = train(x, x[:, :1])
-        ```
+        >>> import torch
+        >>> import mstorch as ms
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> @ms.capture
+        ... def train(x, y):
+        ...     print("Python runs")
+        ...     optimizer.zero_grad()
+        ...     loss = (model(x) - y).square().mean()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.detach()
+        >>> losses = [train(x, x[:, :1]) for x in torch.randn(10, 8, 4)]
+        Python runs
+        Python runs
+        Python runs
     """
     if isinstance(step, type) or not callable(step):
         raise TypeError(
             f"capture at {user_line()} takes a function, a Cell or a Module, not {step!r}."
+        )
+    if getattr(step, "_is_never_root", False):
+        raise TypeError(
+            f"capture at {user_line()} got a {type(step).__name__}, which is no step by itself. "
+            "Capture the function or the Cell that holds the whole step."
         )
     return _captured(step, True)
 

@@ -1,4 +1,4 @@
-"""MindSpore's compiler directives. Everything runs eagerly, so they do little or nothing."""
+"""MindSpore's compiler directives. Nothing is compiled, so they do little or nothing."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def jit(*, fn: F, **options: Any) -> F: ...
 @overload
 def jit(function: None = None, **options: Any) -> Callable[[F], F]: ...
 def jit(function: Any = None, **options: Any) -> Any:
-    """Run the function eagerly, as one root call. MindSpore's options have no effect."""
+    """Run the function as one step: eagerly, or captured under `mstorch run --capture`.
+
+    MindSpore's options have no effect.
+    """
     function = options.pop("fn", function)
     if function is None:
         return partial(jit, **options)

@@ -60,6 +60,7 @@ class Cell(torch.nn.Module):
     _is_cell = True  # so that tensors' methods have MindSpore's meanings in it
     _casting = False
     _outermost = False
+    _is_never_root = False  # Its `__call__` makes no root call, as an optimizer's.
     _has_bprop = False
     _recomputes = False
     _stage: int | None = None

@@ -25,6 +25,8 @@ __all__ = [
 class LearningRateSchedule(Cell):
     """Base class of schedules. Define `construct(global_step)` to return that step's rate."""
 
+    _is_never_root = True
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not a root call: the step number must not be sharded like a batch.
         return torch.nn.Module.__call__(self, *args, **kwargs)

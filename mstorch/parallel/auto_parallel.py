@@ -65,6 +65,9 @@ class AutoParallel(Cell):
         self._own_options.update(changed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._captured or self._call_as_root)(*args, **kwargs)
+
+    def _call_as_root(self, *args: Any, **kwargs: Any) -> Any:
         rows = isinstance(self.network, Cell) and not self.network.training
         run = super(Cell, self).__call__
         return call_root(self, run, args, kwargs, rows, self._own_options)

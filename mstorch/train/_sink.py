@@ -14,6 +14,8 @@ from ..nn.cell import Cell
 class _Fed(Cell):
     """MindSpore wraps the step in a cell that feeds it, so programs find it at `.network`."""
 
+    _is_never_root = True
+
     def __init__(self, step: torch.nn.Module) -> None:
         super().__init__(auto_prefix=False)
         self.network, self.training = step, True

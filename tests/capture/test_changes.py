@@ -116,6 +116,43 @@ def test_modes_and_shapes_each_keep_their_tape():
     twice(program, runs=11)
 
 
+def test_types_layouts_and_the_context():
+    def program(capture):
+        net = Fn(lambda cell, x: x.to(cell.w.dtype).cumsum(0) * cell.w, w=rows(4).numpy())
+        net, found = capture(net), []
+
+        def calls(prepare):
+            found.extend(net(prepare(rows(4, 4, seed=len(found)))) for _ in range(4))
+
+        with torch.no_grad():
+            calls(lambda x: cut(x, 2, 1))
+            calls(lambda x: cut(x, 1, 2))
+            calls(torch.Tensor.half)
+            net.to(torch.float64)
+            calls(torch.Tensor.half)
+            ms.set_auto_parallel_context(full_batch=False)
+            calls(lambda x: (x + get_rank()).half())
+        assert found[-5].dtype == torch.float64 and found[-1].shape == (8, 4)
+        return found
+
+    twice(program, runs=3 + 3 + 3 + 2 + 3, **semi())
+
+
+def test_a_wrapper_with_its_own_options():
+    def program(capture):
+        net = ms.nn.Dense(4, 6)
+        net.matmul.shard(((2, 1), (1, 1)))
+        parallel, found = capture(ms.AutoParallel(net)), []
+        with torch.no_grad():
+            for is_whole in (True, False):
+                parallel.full_batch = is_whole
+                found += [parallel(rows(4, 4, seed=i)) for i in range(5)]
+        assert found[0].shape == (4, 6) and found[-1].shape == (8, 6)
+        return found
+
+    twice(program, runs=6)
+
+
 SCALE = 1.0
 
 

@@ -34,6 +34,16 @@ def test_a_cache_that_grows_is_named():
     twice(program, runs=5, warns="a cache that grows")
 
 
+def test_experts_stay_eager():
+    def program(capture):
+        model = tiny_models.mixtral(num_hidden_layers=1).eval()
+        model = capture(ms.parallelize(model, {}, ep_size=2))
+        with torch.no_grad():
+            return [model(IDS.roll(i // 3), use_cache=False).logits for i in range(4)]
+
+    twice(program, runs=4, warns="not captured")
+
+
 @pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"tp_size": 1, "fsdp_size": 2}, {"pp_size": 2}])
 def test_a_training_step_with_a_mask(sizes):
     def program(capture):

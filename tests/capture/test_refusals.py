@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import mstorch as ms
 from capture.twice import rows, semi, twice
+from mstorch._runtime.capture import captured
 from mstorch.communication import get_rank
 from pipelines import nets
 from support import Fn, cut
@@ -151,6 +152,16 @@ def test_a_number_that_is_new_in_each_call():
     twice(program, 1, runs=9, warns="argument 1")
 
 
+def test_a_refused_step_stops_recording_new_shapes(monkeypatch):
+    made, recording = [], captured.Recording
+    monkeypatch.setattr(captured, "Recording", lambda *args: made.append(1) or recording(*args))
+    step = ms.capture(lambda x: x * x.sum().item())
+    with pytest.warns(UserWarning, match="not captured"):
+        for length in sorted([*range(1, 10)] * 4):
+            step(rows(length))
+    assert len(made) == 2 * 4
+
+
 def test_a_part_of_another_step():
     def program(capture):
         inner = capture(ms.nn.Dense(2, 2))
@@ -171,6 +182,8 @@ def test_what_capture_does_not_take():
     line = inspect.currentframe().f_lineno + 2
     with pytest.raises(TypeError, match=f"test_refusals.py:{line} takes a function"):
         ms.capture(ms.nn.Dense)
+    with pytest.raises(TypeError, match="Adam, which is no step"):
+        ms.capture(ms.nn.Adam(ms.nn.Dense(2, 2).trainable_params()))
 
 
 def test_a_replay_checks_indices_and_goes_on_afterwards():

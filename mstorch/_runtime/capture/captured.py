@@ -127,7 +127,7 @@ class _Call:
             with no_dispatch():
                 if replayed := self._replayed(case):
                     return replayed[0]
-                is_due = case.is_worth_recording(arguments)
+                is_due = history.is_worth_recording(case, arguments)
             if case.changes_arguments:
                 self._miss(_MOST_CHANGES, "changes an argument, such as a cache that grows")
             return self._recorded(case) if is_due else self._eagerly()
@@ -184,7 +184,7 @@ class _Call:
                 continue
             if replay is not case.replays[0]:
                 case.replays = [replay, *(other for other in case.replays if other is not replay)]
-            case.tries = case.strikes = history.misses = 0
+            case.tries = case.strikes = history.misses = history.refused_keys = 0
             history.shelf.touch(case)
             return [result]
         return []

@@ -4,6 +4,7 @@ import gc
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter, is_
+from sys import getsizeof
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from .survey import ATOMS, Survey, Table, contents, name_in
 
 _ABSENT = object()
 _SMALL_ARRAY = 2**12  # bytes
+_BYTES_OF_TABLE = 300  # besides its copy: its path, and its share of the lists
 _flags = attrgetter("requires_grad", *TENSOR_HOOKS)
 
 Changes = dict[tuple[int, object], tuple[Table, object]]  # by holder and key, with the new value
@@ -70,6 +72,11 @@ class Guards:
             if has_constants or array.nbytes <= _SMALL_ARRAY
         ]
         self._list_objects()
+
+    @property
+    def size(self) -> int:
+        """Its own bytes."""
+        return sum(getsizeof(table.held) + _BYTES_OF_TABLE for table in self.tables)
 
     def _list_objects(self) -> None:
         changed = {holder for holder, _ in self.ignored}

@@ -19,6 +19,7 @@ from .tape import Refusal
 CACHE_BYTES = 2**28  # of all tapes of a rank, besides the one that was used last
 _MOST_REPLAYS, _MOST_CANDIDATES = 8, 4  # for one key
 _STRIKES = 2  # The first recording may still see the engine prepare something.
+_MOST_REFUSED_KEYS = 4
 _TRIES = 8  # recordings in a row that lead to no replay
 
 
@@ -38,7 +39,8 @@ class Case:
 
     @property
     def size(self) -> int:
-        return sum(r.size for r in self.replays) + sum(r.size for r in self.candidates)
+        tapes = sum(r.size for r in self.replays) + sum(r.size for r in self.candidates)
+        return tapes + (self.refused.guards.size if self.refused else 0)
 
     def holds(self, situation: Situation, arguments: Arguments) -> bool:
         if (changed := situation.change(arguments)) is not None:
@@ -99,7 +101,7 @@ class Shelf:
             total -= size
             if oldest := kept():  # A cycle of more shapes than fit must not record all the time.
                 oldest.replays, oldest.candidates, oldest.drops = [], [], oldest.drops + 1
-                oldest.pause, oldest.tries = 4**oldest.drops, 0
+                oldest.pause, oldest.tries, oldest.refused = 4**oldest.drops, 0, None
 
 
 class History:
@@ -108,9 +110,15 @@ class History:
         self.cases: BoundedCache[object, Case] = BoundedCache()
         self.calls = 0
         self.misses = 0  # calls in a row that were not even recorded
+        self.refused_keys = 0  # since the last replay
         self.last_parts: dict[object, object] = {}  # of the last new key
         self.keeps_activations = self.is_differentiated = False
         self.refusal = ""  # the first
+
+    def is_worth_recording(self, case: Case, arguments: Arguments) -> bool:
+        """What has kept several keys from being captured is likely to keep the next."""
+        is_hopeless = self.refused_keys >= _MOST_REFUSED_KEYS and not (case.tries or case.replays)
+        return not is_hopeless and case.is_worth_recording(arguments)
 
     def note_backward(self, _: object = None) -> None:
         self.is_differentiated = True
@@ -132,6 +140,7 @@ class History:
                 refusal = found.with_traceback(None)
         case.strikes += refusal is not None
         if refusal and case.strikes >= _STRIKES:
+            self.refused_keys += case.refused is None
             case.refused, case.candidates = recording.situation, []
             self.warn(refusal)
         elif case.tries >= _TRIES:

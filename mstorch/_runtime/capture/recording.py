@@ -101,7 +101,7 @@ class Recording:
         """The bytes that the tape alone holds."""
         memories = self.tape.memories
         held = (m.size for m in memories if m.origin is Origin.CONSTANT or m.value is not None)
-        return _BYTES_OF_ENTRY * len(self.tape.entries) + sum(held)
+        return _BYTES_OF_ENTRY * len(self.tape.entries) + sum(held) + self.situation.guards.size
 
     @contextmanager
     def part(self) -> Iterator[None]:

@@ -75,7 +75,8 @@ class GlooTransport(PairwiseTransport):
     def start(self, request: Request) -> Wait[Tensor]:
         """A large bucket goes round gloo's ring, which works in place and on its own thread.
 
-        Where that thread would only take a core from a rank, direct messages are cheaper.
+        Where that thread would only take a core from a rank, direct messages are cheaper. Starting
+        those early hides nothing, and each bucket in flight would hold a buffer for its share.
         """
         x, group = request.sends[0], request.group
         if x.is_cuda:
@@ -83,7 +84,7 @@ class GlooTransport(PairwiseTransport):
         bucket = request.scratch and request.channel == MIRROR and x.nbytes >= _RING_BYTES
         is_float = x.dtype in (torch.float32, torch.float64)
         if bucket and self.is_crowded and len(group) > 1:
-            return self._all_reduce_in_shares(request)
+            return lambda: self._all_reduce_in_shares(request)()
         if not (bucket and is_float and self.groups and self.has_rings):
             return super().start(request)
         # The ring has no stamps, so a byte that has them goes to each member beside it.

@@ -47,6 +47,8 @@ class SummedAcrossHosts(WeakKeyDictionary[object, Collection[torch.Tensor]]):
 class AdaSum(Cell):
     """What the two wrappers share."""
 
+    _is_never_root = True
+
     _is_adasum = True  # so that a root call that can reach it keeps the hosts' gradients apart
 
     def __init__(self, optimizer: Optimizer) -> None:

@@ -70,6 +70,7 @@ class Optimizer(SubclassSupport):
     """
 
     _is_host_call = True  # A replay really calls it, so its options are no part of a tape.
+    _is_never_root = True
     _moves_all_rows = False  # whether a row changes in a step that does not look it up
     _dense_only = False  # whether a RowTensor is made dense before anything else
     _communicates = False  # then it also runs on empty shards, and in a dry run

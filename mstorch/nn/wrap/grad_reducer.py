@@ -34,6 +34,8 @@ class DistributedGradReducer(Cell):
     through unchanged.
     """
 
+    _is_never_root = True
+
     def __init__(
         self,
         parameters: Iterable[Any],
@@ -103,6 +105,8 @@ class DistributedGradReducer(Cell):
 
 class PipelineGradReducer(Cell):
     """Divides gradients by `scale_sense`. A pipeline has already summed its micro-batches'."""
+
+    _is_never_root = True
 
     def __init__(
         self, parameters: Iterable[Any], scale_sense: float = 1.0, opt_shard: bool | None = None
