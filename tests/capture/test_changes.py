@@ -135,12 +135,12 @@ def test_types_layouts_and_the_context():
         assert found[-5].dtype == torch.float64 and found[-1].shape == (8, 4)
         return found
 
-    twice(program, runs=3 + 3 + 3 + 2 + 3, **semi())
+    twice(program, runs=5 * 3, **semi())
 
 
 def test_a_wrapper_with_its_own_options():
     def program(capture):
-        net = ms.nn.Dense(4, 6)
+        net = ms.nn.Dense(4, 6).set_train()
         net.matmul.shard(((2, 1), (1, 1)))
         parallel, found = capture(ms.AutoParallel(net)), []
         with torch.no_grad():
@@ -150,7 +150,7 @@ def test_a_wrapper_with_its_own_options():
         assert found[0].shape == (4, 6) and found[-1].shape == (8, 6)
         return found
 
-    twice(program, runs=6)
+    twice(program, runs=5)
 
 
 SCALE = 1.0

@@ -138,7 +138,7 @@ def with_examples():
 
 ENTRY_POINTS = """parallelize explain record verify simulate local_map shard reshard Primitive.shard
     Cell.shard Layout AutoParallel Model set_auto_parallel_context init save load from_pretrained
-    full_state_dict data_shard""".split()  # noqa: SIM905
+    full_state_dict data_shard capture""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", ENTRY_POINTS)

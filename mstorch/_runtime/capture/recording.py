@@ -25,7 +25,7 @@ from .survey import Survey
 from .tape import Origin, Part, Refusal, Same
 from .watcher import Watcher
 
-_BYTES_OF_ENTRY = 3000  # with its views, constants and code; measured with tracemalloc
+_BYTES_OF_ENTRY = 3000  # a generous estimate, with its views, constants and code
 
 
 def _states(generators: Sequence[object]) -> list[object]:
