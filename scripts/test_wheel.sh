@@ -25,6 +25,7 @@ python -m pytest --quiet --numprocesses 2 \
   tests/engine/test_optimizer_sharding.py::test_training_equals_one_device \
   tests/engine/test_tables.py::test_two_way_sharding_and_accumulation \
   tests/engine/test_views.py::test_snippets_leave_what_they_leave_on_one_device \
+  tests/capture/test_{changes,refusals}.py \
   tests/checkpoints/test_{checkpoints,released_pickles}.py \
   tests/pipelines/test_known_values.py \
   tests/pipelines/test_schedules.py::test_each_action_comes_once_and_the_schedule_ends \

@@ -10,7 +10,7 @@ import torch
 import mstorch as ms
 from engine import test_planner, test_training
 from mstorch import Tensor, nn
-from mstorch._runtime.comm import Cores, DebugTransport, Request, are_crowded, links
+from mstorch._runtime.comm import MIRROR, Cores, DebugTransport, Request, are_crowded, links
 from mstorch._runtime.state import acting_as, current, new_rank
 from mstorch.communication import get_rank, init
 from mstorch.ops import operations as P
@@ -192,3 +192,23 @@ def test_ranks_are_crowded_if_they_fill_one_host():
     assert are_crowded([both, both]) and are_crowded([first, second])
     assert not are_crowded([both]) and not are_crowded([first, second._replace(host="b")])
     assert are_crowded([both._replace(threads=2)])
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_crowded_ranks_hold_no_buffers_for_buckets_in_flight(world):
+    terms = torch.randn(world, 2, 2**20 + 1, generator=torch.Generator().manual_seed(0))
+
+    def run():
+        transport = current().transport
+        transport.is_crowded = True
+        waits = [
+            transport.start(
+                Request("all_reduce", transport.everyone, [x], channel=MIRROR, scratch=True)
+            )
+            for x in terms[get_rank()].clone()
+        ]
+        return len(transport.flying), torch.stack([wait() for wait in waits])
+
+    for flying, sums in ms.simulate(run, world, "gloo"):
+        assert flying == 0
+        close(sums, terms.sum(0))
