@@ -69,7 +69,8 @@ def compiled():
     plain, plan, backend = blocks(), {"*.up": "colwise", "*.down": "colwise"}, Backend()
     got = program(copy.deepcopy(plain), torch.compile, lambda net: ms.parallelize(net, plan))
     close(got, program(plain, lambda fn, **_: fn, lambda net: net), atol=1e-3)
-    assert [bool(graph["mstorch.redistribute"]) for graph in backend.graphs] == [True] * 2
+    # The loss, and later blocks with and without their norm, which is eager on sharded features.
+    assert [bool(graph["mstorch.redistribute"]) for graph in backend.graphs] == [True] * 3
 
 
 torch.manual_seed(0)

@@ -341,3 +341,19 @@ model(torch.ones(2, 2))
 @pytest.mark.slow
 def test_dynamo_may_be_imported_after_parallelize():
     assert "aten.mm" in subprocess.check_output([sys.executable, "-c", FIRST_USE], text=True)
+
+
+@needs_dynamo
+@pytest.mark.parametrize("world, width", [(2, 6), (3, 2)])
+def test_a_softmax_along_a_sharded_dimension_is_in_the_graph(world, width, graphs):
+    class Scores(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y.softmax(-1) + y.log_softmax(-1) * y.logsumexp(-1, True)
+
+    def build(net):
+        compile_each(ms.parallelize(net, {"0": "colwise"}))
+        return net
+
+    torch.manual_seed(0)
+    compare(trained, nn.Sequential(Scores(X.shape[-1], width)), build, world, atol=1e-4)

@@ -108,7 +108,12 @@ class LocalContext:
         `fmax` may drop NaN, and is cheaper on GPUs.
         """
         why = f"takes the {op.removeprefix('f')} along a sharded dimension"
-        return self.peers(unordered(self.axes(factors)), why).all_reduce(x, op)
+        reduce = partial(self.peers(unordered(self.axes(factors)), why).all_reduce, op=op)
+        return (
+            tracer.linear(x.detach(), reduce, unchanged)
+            if (tracer := self.rank.tracer)
+            else reduce(x)
+        )
 
     def stack(self, x: Tensor) -> Tensor:
         """The values of the ranks that share the custom factors, along a new first dimension."""
