@@ -85,7 +85,9 @@ class _Bench:
         net = nn.Sequential(*(layer for _ in range(_CHAIN) for layer in (nn.Linear(8, 8), *others)))
         net, x = parallelize(net, {}), torch.ones(self.rank.world, 4, 8)
         with net.no_sync():  # type: ignore[operator]
-            return self.seconds(lambda: net(x).backward(x))[0] / len(net)
+            (seconds,) = self.seconds(lambda: net(x).backward(x))
+        net.zero_grad()  # Else its gradients would wait for their sum to the end of the process.
+        return seconds / len(net)
 
     def latency(self, group: Group) -> float:
         """In a step the ranks arrive at different times, and one that has waited must wake up."""
