@@ -32,7 +32,7 @@ _C: Any = torch._C
 
 # Engine code must see a tensor as its local shard, under neither the subclass nor the mode.
 no_dispatch = _C.DisableTorchFunction
-with_dispatch = _C._EnableTorchFunction
+with_dispatch = _C._EnableTorchFunction  # inside `no_dispatch`
 no_python_kernels = _C._DisableTorchDispatch
 dispatch_is_off = torch._C._is_torch_function_all_disabled
 
@@ -674,7 +674,6 @@ def overload_parameters(name: str) -> list[list[tuple[str, str]]]:
 
 # What a recording of a step's kernels needs.
 
-with_dispatch = _C._EnableTorchFunction  # inside `no_dispatch`
 no_autocast = _C._DisableAutocast  # on every device, and far cheaper than `torch.autocast`
 
 # GradScaler reads its flag of overflow here, and has no hook around that.

@@ -109,11 +109,7 @@ class LocalContext:
         """
         why = f"takes the {op.removeprefix('f')} along a sharded dimension"
         reduce = partial(self.peers(unordered(self.axes(factors)), why).all_reduce, op=op)
-        return (
-            tracer.linear(x.detach(), reduce, unchanged)
-            if (tracer := self.rank.tracer)
-            else reduce(x)
-        )
+        return linear(torch.detach(x), reduce, unchanged)
 
     def stack(self, x: Tensor) -> Tensor:
         """The values of the ranks that share the custom factors, along a new first dimension."""
