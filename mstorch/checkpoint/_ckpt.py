@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple
@@ -17,7 +16,7 @@ import torch
 
 from ._disk import Extent, FileReader, Sink
 from ._protobuf import field, fields_of, text_of, varint
-from ._stored import Slice, StoredTensor, bytes_of
+from ._stored import Slice, Values, bytes_of
 
 _NAMES = "Float16 Float32 Float64 BFloat16 Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Bool"
 _DTYPES = {n: getattr(torch, n.lower()) for n in (*_NAMES.split(), "Complex64", "Complex128")}
@@ -31,7 +30,7 @@ _MOST_BYTES = 2**29  # in one entry; a larger tensor goes on in the next
 _CRC_MARK, _CRC_SIZE = b"crc_num", 17
 
 
-def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool, resume: str) -> None:
+def write(file: BinaryIO, values: Values, crc: bool, resume: str) -> None:
     sink = Sink(file)
     out = sink if crc else file
     for name, value in values.items():
@@ -92,10 +91,10 @@ def _end_of_entries(source: FileReader, crc: bool) -> int:
     return end
 
 
-def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
+def read(source: FileReader, crc: bool) -> Values:
     extents = fields_of(source, Extent(0, _end_of_entries(source, crc)), {_ENTRY})[_ENTRY]
     entries = [_entry(source, extent) for extent in extents]
-    values: dict[str, StoredTensor | str] = {}
+    values: Values = {}
     for (name, kind, dims, note), run in groupby(entries, lambda entry: entry[:4]):
         data = [entry.content for entry in run]
         if kind == "str":

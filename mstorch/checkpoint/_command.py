@@ -10,8 +10,8 @@ from pathlib import Path
 from ._files import is_model_folder, read_file, write_file
 from ._folder import Saved, exists, open_saved
 from ._placements import Placements
-from ._slices import Values, merge_files, merge_folder
-from ._stored import StoredTensor, stacked
+from ._slices import merge_files, merge_folder
+from ._stored import StoredTensor, Values, stacked
 from ._strategy_files import read_strategies
 
 

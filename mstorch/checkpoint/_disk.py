@@ -130,10 +130,14 @@ class FileReader:
         except CheckpointError:
             raise
         except FROM_BAD_DATA as error:
-            reason = error if isinstance(error, ValueError) else repr(error)
             raise CheckpointError(
-                f"{self.path}, read at {user_line()}, is truncated or corrupt: {reason}."
+                f"{self.path}, read at {user_line()}, is truncated or corrupt: {reason_in(error)}."
             ) from error
+
+
+def reason_in(error: Exception) -> str:
+    """As text: a frame that kept its own error would be in a cycle, and keep its files open."""
+    return str(error) if isinstance(error, ValueError) else f"a field is amiss ({error!r})"
 
 
 def _stamp(descriptor: int) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from .._runtime.base import no_dispatch, user_line
 from . import _ckpt, _safetensors
 from ._background import wait_for_saves
 from ._disk import Draft, Extent, FileReader, drafting
-from ._stored import CheckpointError, StoredTensor, resume_in
+from ._stored import CheckpointError, StoredTensor, Values, resume_in
 
 FORMATS: dict[str, Any] = {"ckpt": _ckpt, "safetensors": _safetensors}
 PathLike = str | os.PathLike[str]
@@ -33,7 +33,7 @@ def is_model_folder(path: PathLike) -> bool:
     return Path(path, _MODEL).is_file() or Path(path, _MODEL_INDEX).is_file()
 
 
-def _read_model_folder(folder: Path) -> dict[str, StoredTensor | str]:
+def _read_model_folder(folder: Path) -> Values:
     if (folder / _MODEL).is_file():
         return read_file(folder / _MODEL)
     index = FileReader(folder / _MODEL_INDEX)
@@ -43,7 +43,7 @@ def _read_model_folder(folder: Path) -> dict[str, StoredTensor | str]:
         return {name: files[file][name] for name, file in places.items()}
 
 
-def read_file(path: PathLike, crc: bool = False) -> dict[str, StoredTensor | str]:
+def read_file(path: PathLike, crc: bool = False) -> Values:
     """What a file or a model folder holds. Its structure is checked now, its data read later.
 
     A checksum that is there is always checked. With `crc`, a file without one is warned of.
@@ -56,7 +56,7 @@ def read_file(path: PathLike, crc: bool = False) -> dict[str, StoredTensor | str
         return reader(source, crc)
 
 
-def check_writable(path: PathLike, values: Mapping[str, StoredTensor | str]) -> None:
+def check_writable(path: PathLike, values: Values) -> None:
     for name, value in values.items():
         if isinstance(value, StoredTensor) and value.dtype not in _format(path).NAMES:
             raise TypeError(f"{path}, at {user_line()}, cannot hold {name}, of {value.dtype}.")
@@ -69,9 +69,7 @@ def check_writable(path: PathLike, values: Mapping[str, StoredTensor | str]) -> 
 
 
 @contextmanager
-def drafted(
-    path: PathLike, values: Mapping[str, StoredTensor | str], crc: bool, resume: str
-) -> Iterator[Draft]:
+def drafted(path: PathLike, values: Values, crc: bool, resume: str) -> Iterator[Draft]:
     """A complete file that is not yet committed. It is written one tensor at a time."""
     kind = _format(path)
     with drafting(Path(os.path.realpath(path))) as draft:
@@ -81,8 +79,22 @@ def drafted(
         yield draft
 
 
-def write_file(path: PathLike, values: Mapping[str, StoredTensor | str]) -> None:
+def write_file(path: PathLike, values: Values) -> None:
     """Write what was read from other files. `path` keeps what it held unless all goes well."""
-    check_writable(path, values)
-    with drafted(path, values, False, resume_in(values.values())) as draft:
-        draft.commit()
+    write_files([(path, values)], ())
+
+
+def write_files(files: Iterable[tuple[PathLike, Values]], sources: Iterable[PathLike]) -> None:
+    """Any of the `sources` is replaced last, since it is not sure to be held open."""
+    needed, waiting = set(map(os.path.realpath, sources)), []
+    with ExitStack() as later:
+        for path, values in files:
+            check_writable(path, values)
+            writing = drafted(path, values, False, resume_in(values.values()))
+            if os.path.realpath(path) in needed:
+                waiting.append(later.enter_context(writing))
+            else:
+                with writing as draft:
+                    draft.commit()
+        for draft in waiting:
+            draft.commit()

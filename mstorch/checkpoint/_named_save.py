@@ -20,8 +20,7 @@ from ._files import check_writable, drafted
 from ._live import held_by, is_lazy, redistributed
 from ._participants import Participants
 from ._replicas import config_for, fingerprints, is_common, is_laid_out, refuse_drift
-from ._slices import Values
-from ._stored import CheckpointError, Slice, StoredTensor
+from ._stored import CheckpointError, Slice, StoredTensor, Values
 
 
 def _to_store(rank: Rank, name: Any, value: Any) -> StoredTensor | str:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ._disk import Extent, FileReader
-from ._stored import Slice, StoredTensor, bytes_of
+from ._stored import Slice, StoredTensor, Values, bytes_of
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -43,7 +43,7 @@ def _crc(name: str, tensor: torch.Tensor, before: int) -> int:
     return value
 
 
-def write(file: BinaryIO, values: Mapping[str, StoredTensor | str], crc: bool, resume: str) -> None:
+def write(file: BinaryIO, values: Values, crc: bool, resume: str) -> None:
     """The tensors are read in the order of their names."""
     tensors = {name: value for name, value in values.items() if isinstance(value, StoredTensor)}
     notes = {
@@ -82,7 +82,7 @@ def _verify(tensors: Mapping[str, StoredTensor], expected: int) -> None:
         raise ValueError("it fails its CRC check")
 
 
-def read(source: FileReader, crc: bool) -> dict[str, StoredTensor | str]:
+def read(source: FileReader, crc: bool) -> Values:
     room = int.from_bytes(source.read(Extent(0, 8)), "little")
     if room > _MOST_HEADER or source.read(Extent(8, 1)) != b"{":
         raise ValueError("it does not start with a safetensors header")

@@ -14,11 +14,19 @@ from .._sharding.layout import Box, Layout, block_of
 from ._background import wait_for_saves
 from ._files import FORMATS, PathLike, read_file
 from ._placements import Placements
-from ._stored import CheckpointError, Slice, StoredTensor, bytes_of, full_box, joined, resume_in
+from ._stored import (
+    CheckpointError,
+    Slice,
+    StoredTensor,
+    Values,
+    bytes_of,
+    full_box,
+    joined,
+    resume_in,
+)
 from ._strategy_files import AnyStrategies
 from ._unnoted import Survey, differ, is_foreign
 
-Values = dict[str, StoredTensor | str]
 _COUNTERS = ("global_step", "step_num", "epoch_num")
 _OF_SAVE = "slices of the save "  # how the origin of a joined tensor begins
 

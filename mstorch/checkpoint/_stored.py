@@ -136,6 +136,9 @@ class StoredTensor:
         return replace(self, fetch=data.__getitem__)
 
 
+Values = dict[str, StoredTensor | str]  # what a file holds, by name
+
+
 def resume_in(values: Iterable[object]) -> str:
     """The notes that came with tensors from a file, stored or as Parameters."""
     notes = (v.resume if isinstance(v, StoredTensor) else getattr(v, "_resume", "") for v in values)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .._planning import strategy_file
 from .._planning.strategy_file import Strategies
 from .._runtime.base import StrategyError, listing, user_line
-from ._disk import FROM_BAD_DATA, Extent, FileReader
+from ._disk import FROM_BAD_DATA, Extent, FileReader, reason_in
 from ._files import PathLike
 from ._placements import MOST_RANKS, Placement, Placements, placement
 from ._protobuf import field, fields_of, text_of, varint
@@ -119,8 +119,7 @@ def _mindspore_entries(source: FileReader) -> list[tuple[int, str, Placement]] |
         is_theirs = isinstance(data, dict) and "format" not in data and _JSON_KEYS & data.keys()
         return _by_stage(_from_json(data)) if is_theirs else None
     except FROM_BAD_DATA as error:
-        reason = error if isinstance(error, ValueError) else f"a field is amiss ({error!r})"
-        raise _refusal(source.path, f"is truncated or corrupt: {reason}") from error
+        raise _refusal(source.path, f"is truncated or corrupt: {reason_in(error)}") from error
 
 
 def _joined(path: PathLike, found: list[tuple[int, str, Placement]]) -> Placements:

@@ -17,20 +17,19 @@ from .._planning import group_file, strategy_file
 from .._runtime.base import no_dispatch, user_line
 from .._runtime.state import current
 from .._sharding.layout import Cut, Layout, block_of, count_of, matrix_axes, merged
-from ..checkpoint._files import PathLike, write_file
+from ..checkpoint._files import PathLike, write_file, write_files
 from ..checkpoint._live import held_by
 from ..checkpoint._named import as_parameter, load_by_name, refuse_encryption
 from ..checkpoint._needed_ranks import ranks_needed
 from ..checkpoint._placements import Placement, Placements
 from ..checkpoint._slices import (
-    Values,
     join_slices,
     merge_files,
     merge_folder,
     noted_layout,
     shards_for,
 )
-from ..checkpoint._stored import CheckpointError, StoredTensor, stacked
+from ..checkpoint._stored import CheckpointError, StoredTensor, Values, stacked
 from ..checkpoint._strategy_files import AnyStrategies, merged_stages, read_strategies
 from ..checkpoint._unnoted import is_foreign, require_equal_copies, require_unequal_blocks
 from ..common.parameter import Parameter
@@ -208,10 +207,12 @@ def transform_checkpoints(
     check_types("transform_checkpoints", ckpt_prefix=(ckpt_prefix, str))
     check_format("transform_checkpoints", output_format)
     target = _target(dst_strategy_file)
-    _, values = merge_folder(src_checkpoints_dir, _strategies(src_strategy_file))
-    for rank in range(target.device_num if target else 1):
-        path = Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
-        write_file(path, shards_for(values, target, rank))
+    sources, values = merge_folder(src_checkpoints_dir, _strategies(src_strategy_file))
+    paths = {
+        rank: Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
+        for rank in range(target.device_num if target else 1)
+    }
+    write_files(((paths[i], shards_for(values, target, i)) for i in paths), sources.values())
 
 
 rank_list_for_convert = rank_list_for_transform
@@ -264,9 +265,10 @@ def load_distributed_checkpoint(
     if network is None and dst_safetensors_dir is not None:
         target = _target(predict_strategy)
         _check_rank(rank_id or 0, target)
-        for index in range(target.device_num if target else 1) if rank_id is None else [rank_id]:
-            path = Path(dst_safetensors_dir, f"rank_{index}", f"net.{output_format}")
-            write_file(path, shards_for(values, target, index))
+        ranks = range(target.device_num if target else 1) if rank_id is None else [rank_id]
+        paths = {i: Path(dst_safetensors_dir, f"rank_{i}", f"net.{output_format}") for i in ranks}
+        written = ((paths[i], shards_for(values, target, i)) for i in paths)
+        write_files(written, checkpoint_filenames or ())
         return True
     check_types(what, network=(network, torch.nn.Module))
     assert network is not None

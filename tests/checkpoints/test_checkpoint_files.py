@@ -1,11 +1,13 @@
 """MindSpore's `.ckpt` and `.safetensors` files."""
 
 import errno
+import gc
 import os
 import pickle
 import tracemalloc
 import warnings
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -74,6 +76,23 @@ def test_a_ckpt_file_has_the_bytes_that_mindspore_writes(tmp_path):
     w = ms.Parameter(np.arange(6, dtype=np.float16).reshape(2, 3), "w")
     save_checkpoint([w], tmp_path / "a", append_dict={"epoch": 7, "note": "hi"}, crc_check=True)
     assert (tmp_path / "a.ckpt").read_bytes() == (SAMPLES / "mindspore.ckpt").read_bytes()
+
+
+@FORMATS
+def test_a_damaged_file_does_not_stay_open(tmp_path, monkeypatch, format):
+    """Only so many files are held open, and garbage would take the place of those in use."""
+    path = tmp_path / f"a.{format}"
+    save_checkpoint({"w": torch.tensor(normal(2, 3))}, path)
+    path.write_bytes(path.read_bytes()[:-3])
+    monkeypatch.setattr(_disk, "_open", weakref.WeakSet())
+    gc.disable()
+    try:
+        with suppress(CheckpointError):
+            load_checkpoint(path)
+            pytest.fail("it was read")
+        assert not _disk._open
+    finally:
+        gc.enable()
 
 
 @FORMATS

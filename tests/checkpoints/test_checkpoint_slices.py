@@ -11,7 +11,7 @@ import torch
 
 import mstorch as ms
 from mstorch import _cli, checkpoint, nn, ops
-from mstorch.checkpoint import CheckpointError, _stored
+from mstorch.checkpoint import CheckpointError, _disk, _stored
 from mstorch.common.initializer import initializer
 from mstorch.communication import get_rank
 from mstorch.train import serialization as files
@@ -113,6 +113,20 @@ def test_transforms(job, tmp_path):
     files.transform_checkpoints(folder, tmp_path, "whole", old)
     resumes(lambda cell: files.load_checkpoint(tmp_path / "rank_0/whole0.ckpt", cell), None, 1)
     assert files.rank_list_for_transform(3, old, old) == [3]
+
+
+def test_a_transform_in_place_of_more_files_than_are_held_open(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(_disk, "_MOST_OPEN", 0)
+    paths, new = [tmp_path / f"rank_{i}" / f"a{i}.ckpt" for i in range(4)], job[0] / "new"
+    files.transform_checkpoints(job[0], tmp_path, "a", None, job[0] / "old")
+    files.transform_checkpoints(tmp_path, tmp_path, "a", None, new)
+    resumes(lambda cell: files.load_distributed_checkpoint(cell, paths[:3]), None, 1)
+
+    write = {"predict_strategy": job[0] / "old", "dst_safetensors_dir": tmp_path}
+    files.load_distributed_checkpoint(None, paths[:3], **write)
+    paths = [path.with_name("net.safetensors") for path in paths]
+    files.load_distributed_checkpoint(None, paths, **write | {"predict_strategy": new})
+    resumes(lambda cell: files.load_distributed_checkpoint(cell, paths[:3]), None, 1)
 
 
 def test_merging_slices(job):
