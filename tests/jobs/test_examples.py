@@ -133,6 +133,10 @@ def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path, request):
         assert shown in printed
 
 
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
+
+
 def test_the_operator_table_is_what_the_rules_give():
     script = [sys.executable, ROOT / "scripts" / "operator_table.py"]
     printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout

@@ -4,6 +4,7 @@ Imports are most of a short program's cost, so this makes them once and forks th
 print goes to `out` beside each, and their exit statuses are printed as JSON.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -32,6 +33,10 @@ def run(script, rank, world, port):
     os.environ["MSTORCH_TIMEOUT"] = "120"
     os.chdir(script.parent)
     run_rank("script", str(script))
+    # Unloading torch and transformers would take longer than most pages do.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def main(folder):
