@@ -35,7 +35,7 @@ def _programs(operations: Sequence[object]) -> tuple[object, ...]:
     """Those that are not mstorch's own transforms, which are functions of the row and its key."""
     found: list[object] = []
     for operation in operations:
-        if type(operation).__module__.startswith(f"{__package__}."):
+        if str(type(operation).__module__).startswith(f"{__package__}."):
             found += _programs(getattr(operation, "transforms", ()))
         else:
             found.append(operation)

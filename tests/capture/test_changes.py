@@ -332,3 +332,18 @@ def test_a_copy_of_a_captured_model_has_its_own_tapes():
                 twin.weight.mul_(2)
                 close([twin(x) for _ in range(4)][-1], F.linear(x, twin.weight, twin.bias))
             close(net(x), before)
+
+
+def test_an_object_whose_class_has_no_module_name():
+    class Proxy:  # So are wrapt's proxies, and the functions of many compiled packages.
+        __module__ = property(lambda _: "elsewhere")
+        factor = 2.0
+
+    def program(capture):
+        proxy = Proxy()
+        step = capture(lambda x: (cut(x, 2) * proxy.factor).sum())
+        before = [step(rows(4, seed=i)) for i in range(4)]
+        proxy.factor = 3.0
+        return before, step(rows(4))
+
+    twice(program, runs=4, **semi())

@@ -335,3 +335,13 @@ def test_random_crops_reach_every_place():
 def test_bad_arguments_name_the_line(make, words):
     with pytest.raises(ValueError, match=rf"test_dataset\.py.*{words}"):
         table(make())
+
+
+def test_map_takes_a_callable_whose_class_has_no_module_name():
+    class Compiled:  # So are the functions of many packages that Cython has built.
+        __module__ = property(lambda _: "elsewhere")
+
+        def __call__(self, value):
+            return value + 1
+
+    assert column(numbers(3, shuffle=False).map(Compiled())) == [1, 2, 3]

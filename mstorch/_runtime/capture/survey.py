@@ -42,11 +42,16 @@ def is_library(module: str) -> bool:
     return package != "__main__" and path.startswith(_LIBRARY_FOLDERS)
 
 
+def _home(kind: type) -> str:
+    """In a proxy's class or that of Cython's functions, `__module__` is a descriptor."""
+    return str(kind.__module__)
+
+
 def is_opaque(kind: type) -> bool:
     """Whether its instances are machinery, such as files, loggers and the engine's caches."""
     if issubclass(kind, (Module, Namespace, SimpleNamespace, UserDict, torch.amp.GradScaler)):
         return False
-    home = str(kind.__module__)
+    home = _home(kind)
     is_engine = home.startswith(("mstorch._", "mindspore._"))
     return is_engine or home.partition(".")[0] in _MACHINERY
 
@@ -106,7 +111,7 @@ class Survey:
             self._tensor(path, item)
         elif isinstance(item, np.ndarray):
             self.arrays[path] = item
-        elif isinstance(item, random.Random) or type(item).__module__.startswith("numpy.random"):
+        elif isinstance(item, random.Random) or _home(type(item)).startswith("numpy.random"):
             self.generators.append(item)
         elif isinstance(item, Optimizer):
             return self._optimizer(path, item)
@@ -197,8 +202,8 @@ class Survey:
 
     def _namespace(self, owner: ModuleType | type) -> list[_Visit]:
         """A class or a Python module of the user's."""
-        name, is_class = owner.__name__, isinstance(owner, type)
-        if is_library(str(owner.__module__) if is_class else name):
+        name = owner.__name__
+        if is_library(_home(owner) if isinstance(owner, type) else name):
             return []
         held: dict[object, object] = {
             key: value
