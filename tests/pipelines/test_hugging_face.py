@@ -1,10 +1,14 @@
 """Unedited Hugging Face models in stages, alone and with the other kinds of parallelism."""
 
 import copy
+import dataclasses
+import functools
 import random
+import weakref
 
 import pytest
 import torch
+from transformers import T5Config, T5ForConditionalGeneration
 
 import mstorch as ms
 from pipelines.nets import SCHEDULES
@@ -91,6 +95,43 @@ def test_the_callers_count_of_labels_holds_for_the_whole_batch():
         return model(IDS, labels=IDS.masked_fill(MASK == 0, -100), num_items_in_batch=40).loss
 
     same_as_plain(use, llama(), 2, pp_size=2, micro_batches=3)
+
+
+def test_an_encoder_and_a_decoder_without_a_cache():
+    def use(model):
+        result = model(IDS, labels=IDS.masked_fill(MASK == 0, -100), use_cache=False)
+        result.loss.backward()
+        return result.loss, result.logits, [p.grad for p in model.parameters()]
+
+    sizes = {"vocab_size": 51, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
+    config = T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    same_as_plain(use, T5ForConditionalGeneration(config), 2, pp_size=2, micro_batches=3)
+
+
+@pytest.mark.filterwarnings("error:.*(one stage at work|follows the schedule)")
+def test_the_last_stage_keeps_no_logits_that_the_model_does_not_return():
+    def run(drops):
+        model, logits, kept = copy.deepcopy(start), [], []
+
+        def head(x, head=model.lm_head.forward):
+            kept.append(sum(ref() is not None for ref in logits))
+            logits.append(weakref.ref((result := head(x)).to_local().untyped_storage()))
+            return result
+
+        @functools.wraps(forward := model.forward)
+        def without_logits(*args, **kwargs):
+            return dataclasses.replace(forward(*args, **kwargs), logits=None)
+
+        model.forward = without_logits if drops else forward
+        model.lm_head.forward = head
+        ms.parallelize(model, {}, pp_size=2, micro_batches=4)
+        (loss := model(ids, labels=ids).loss).backward()
+        close(loss, start(ids, labels=ids).loss)
+        return kept
+
+    start, ids = llama().train(), torch.randint(51, (4, 5))
+    assert ms.simulate(lambda: run(False), 2)[1] == [0, 1, 2, 3]
+    assert ms.simulate(lambda: run(True), 2)[1] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}])
