@@ -99,18 +99,10 @@ def from_pretrained(
         )
     if plan == "auto":  # The first call shards the weights, and needs their values.
         ranks.together(partial(_fill, ranks.rank, sources))
-    parallelize(model, _own_plan(model, ours) if plan is None else plan, **ours)
+    parallelize(model, model.tp_plan if plan is None else plan, **ours)
     if plan != "auto":
         ranks.together(partial(_fill, ranks.rank, sources))
     return result
-
-
-def _own_plan(model: Any, sizes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`parallelize` warns of an empty `tp_plan`, which is no news if data parallelism is wanted."""
-    tp_size = sizes.get("tp_size")
-    is_divided = any(sizes.get(f"{kind}_size", 1) != 1 for kind in ("fsdp", "ep", "cp", "pp"))
-    is_wanted = tp_size == 1 or (not tp_size and is_divided)
-    return {} if is_wanted and not model.tp_plan else model.tp_plan
 
 
 def _fill(rank: Rank, sources: list[tuple[Tensor, StoredTensor]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -131,6 +132,8 @@ def _forward(
     styles = {} if isinstance(plan, str) else resolve(module, plan, sizes.ep)
     shards = any(style != Style() for style in styles.values())
     checked = checked_sizes(world, sizes, storage.fsdp_size, shards)
+    if not plan and plan is getattr(module, "tp_plan", None) and world > 1:
+        _report_empty_plan(module, sizes, storage)
     is_staged = sizes.pp > 1 or how.micro_batches is not None or how.stages is not None
     if is_staged and local_batches:
         raise ParallelError(
@@ -155,6 +158,18 @@ def _forward(
             f"parallelize at {user_line()}: plan='auto' takes no {name}. Give a plan, or {{}}."
         )
     return Forward(module, storage)
+
+
+def _report_empty_plan(module: torch.nn.Module, sizes: Sizes, storage: Storage) -> None:
+    """Unless the sizes show that no tensor parallelism is expected."""
+    is_divided = {sizes.cp, sizes.ep, sizes.pp, storage.fsdp_size} != {1}
+    if not (is_divided if sizes.tp is None else sizes.tp == 1):
+        warnings.warn(
+            f"parallelize at {user_line()}: {type(module).__name__} has no tp_plan of its own, so "
+            "no weight is sharded by it. Write a plan or give an fsdp_size; for data parallelism, "
+            "pass {}.",
+            stacklevel=1,
+        )
 
 
 def _prepare(rank: Rank, module: torch.nn.Module, layouts: Layouts) -> None:

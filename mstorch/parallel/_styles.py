@@ -17,7 +17,6 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._runtime.base import StrategyError, user_line
 from .._runtime.base.torch_private import module_tables
-from .._runtime.state import current, position
 from .._sharding.arrange import Counts, Malformed, check_counts
 from .._sharding.layout import Axes, Axis, matrix_axes, merged
 
@@ -211,12 +210,6 @@ def _report_shortfall(
         raise StrategyError(
             f"{where} would shard nothing: no pattern of the model's tp_plan, such as "
             f"{next(iter(plan))!r}, matches a submodule of this {kind}. Write a plan for its names."
-        )
-    if not plan and plan is getattr(root, "tp_plan", None) and position(current())[1] > 1:
-        warnings.warn(
-            f"{where}: {kind} has no tp_plan of its own, so no weight is sharded by it. Write a "
-            "plan or give an fsdp_size; for data parallelism, pass {}.",
-            stacklevel=1,
         )
     planned = {id(w) for name in found for w in weights_of(target_of(root, name))}
     left = {

@@ -174,13 +174,14 @@ def test_a_model_without_a_plan_says_so(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*has no tp_plan")
-@pytest.mark.parametrize("size", ["pp_size", "cp_size"])
-def test_stages_or_sequences_alone_need_no_plan(size, tmp_path):
+@pytest.mark.parametrize("size", ["pp_size", "cp_size", "fsdp_size"])
+def test_the_other_sizes_alone_need_no_plan(size, tmp_path):
     (model := gpt2().eval()).save_pretrained(tmp_path)
 
     def run():
         net = hf.from_pretrained(T.AutoModelForCausalLM, tmp_path, **{size: 2})
         close(net(IDS).logits, model(IDS).logits, atol=1e-4)
+        ms.parallelize(other := gpt2(), other.tp_plan, **{size: 2})
 
     ms.simulate(run, 2)
 
