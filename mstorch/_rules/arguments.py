@@ -2,27 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from types import FunctionType, NotImplementedType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.base import Function, no_dispatch, tensors_in
-from .._runtime.dispatch import Operand, rewrite, spellings, takes
+from .._runtime.base import Args, Function, no_dispatch, tensors_in
+from .._runtime.dispatch import (
+    LocalContext,
+    Operand,
+    Rule,
+    RuleCall,
+    declare,
+    example,
+    rewrite,
+    spellings,
+    takes,
+)
 from .._runtime.state import current
 from .._runtime.tensor import held_layout
+from .._sharding.arrange import Arrangement, by_inputs, by_strategy
+from .._sharding.layout import Box, Shape
 
 Rewritten = Tensor | NotImplementedType  # the result of a rewrite that may decline
 
 
-def count_operands(values: Iterable[object]) -> int:
-    """How many tensors a signature function finds among these arguments, in lists too."""
-    return sum(
-        count_operands(value) if isinstance(value, (tuple, list)) else type(value) is Operand
-        for value in values
-    )
+def operands_in(value: object) -> list[Operand]:
+    """The tensors that a signature function finds in an argument, or in nested lists of them."""
+    if isinstance(value, (tuple, list)):
+        return [operand for item in value for operand in operands_in(item)]
+    return [value] if isinstance(value, Operand) else []
+
+
+def listed(args: Sequence[Any]) -> Sequence[Any]:
+    """Values that torch takes either one by one, or in one list."""
+    return args[0] if args and isinstance(args[0], (tuple, list)) else args
+
+
+def usual_layouts(call: RuleCall, pinned: bool = False) -> Arrangement:
+    """What the call would get if its rule had no `arrange`."""
+    if call.counts is None:
+        return by_inputs(call.signature, call.held, pinned)
+    return by_strategy(call.signature, call.counts, call.world)
+
+
+def place_of(ctx: LocalContext | None, x: Tensor) -> tuple[Box, Shape]:
+    """The box of the first input's shard `x`, and the global shape. One device has no context."""
+    if ctx:
+        return ctx.box(), ctx.held[0].shape
+    return tuple(slice(0, n) for n in x.shape), tuple(x.shape)
+
+
+def declare_each(name: str, rule_for: Callable[..., Rule], *calls: Args) -> None:
+    """Give each spelling its `rule_for(func, *examples)`. The first has the calls as examples."""
+    for i, func in enumerate(spellings(name)):
+        declare([func], rule_for(func, *(example(func, *call) for call in calls if not i)))
 
 
 def functions_named(name: str) -> list[Function]:

@@ -27,13 +27,13 @@ from ..._runtime.base import Args, Function, Kwargs, tensors_in, user_line, with
 from ..._runtime.dispatch import LocalContext, Operand, Rule, declare, example
 from ..._sharding.layout import Shape, unordered
 from ..._sharding.signature import Dim, Dims, Mismatch, Signature, declaration, parse, position
-from ..arguments import functions_named
+from ..arguments import functions_named, operands_in
 
 Pattern = list[str]
 Condition = Callable[..., object]  # of a call's arguments, by name
 
 
-class _Form(NamedTuple):
+class _ParsedForm(NamedTuple):
     parameters: list[str]
     patterns: dict[str, Pattern]  # of the tensors
     defaults: dict[str, tuple[int, ...]]  # of the dimensions
@@ -41,9 +41,9 @@ class _Form(NamedTuple):
 
 
 @cache
-def _form(text: str) -> _Form:
+def _form(text: str) -> _ParsedForm:
     left, right = text.split("->")
-    form = _Form([], {}, {}, [part.split() for part in right.split(",")])
+    form = _ParsedForm([], {}, {}, [part.split() for part in right.split(",")])
     for parameter in left.split(","):
         name, colon, pattern = parameter.partition(":")
         name, equals, default = name.strip().partition("=")
@@ -53,19 +53,13 @@ def _form(text: str) -> _Form:
     return form
 
 
-def _operands(value: object) -> list[Operand]:
-    if isinstance(value, (tuple, list)):
-        return [operand for item in value for operand in _operands(item)]
-    return [value] if isinstance(value, Operand) else []
-
-
 def _on_meta(value: object) -> object:
     if isinstance(value, Operand):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    return [*map(_on_meta, value)] if _operands(value) and isinstance(value, Sequence) else value
+    return [*map(_on_meta, value)] if operands_in(value) and isinstance(value, Sequence) else value
 
 
-def _worked_on(form: _Form, named: Kwargs, ndim: int) -> set[int]:
+def _worked_on(form: _ParsedForm, named: Kwargs, ndim: int) -> set[int]:
     """The dimensions that the parameters `dim...` name. None and () name all."""
     found: set[int] = set()
     for name in (name for name in form.parameters if name.startswith("dim")):
@@ -84,9 +78,9 @@ def _fitted(pattern: Pattern, ndim: int, spelt: dict[str, Pattern]) -> Pattern:
     return tokens
 
 
-def _bind_inputs(form: _Form, named: Kwargs) -> tuple[Signature, Pattern]:
+def _bind_inputs(form: _ParsedForm, named: Kwargs) -> tuple[Signature, Pattern]:
     """A signature whose output has the dimensions `...`, and what `~` stands for."""
-    given = [(form.patterns[key], t) for key, value in named.items() for t in _operands(value)]
+    given = [(form.patterns[key], t) for key, value in named.items() for t in operands_in(value)]
     ndim = next((t.ndim for pattern, t in given if "~" in pattern), 0)
     worked = _worked_on(form, named, ndim) if ndim else ()
     along = ["_" if d in worked else f"d{d}" for d in range(ndim)]
@@ -121,11 +115,11 @@ def _bind_result(pattern: Pattern, shape: Shape, inputs: Signature, along: Patte
     return tuple(dims)
 
 
-def _by_name(form: _Form, args: Args, kwargs: Kwargs) -> Kwargs | None:
+def _by_name(form: _ParsedForm, args: Args, kwargs: Kwargs) -> Kwargs | None:
     """A call's arguments, if its tensors are those of the form."""
     named = {**dict(zip(form.parameters, args)), **kwargs}
-    tensors = {name for name, value in named.items() if _operands(value)}
-    if tensors - form.patterns.keys() or _operands(args[len(form.parameters) :]):
+    tensors = {name for name, value in named.items() if operands_in(value)}
+    if tensors - form.patterns.keys() or operands_in(args[len(form.parameters) :]):
         return None
     # A list of numbers in a tensor's place, one for each sample, cannot be sharded.
     others = [named.get(name) for name in form.patterns.keys() - tensors]
@@ -133,7 +127,7 @@ def _by_name(form: _Form, args: Args, kwargs: Kwargs) -> Kwargs | None:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _BatchedOp:
     func: Function
     forms: Mapping[str, Condition | None]
     on_meta: Function
@@ -219,7 +213,7 @@ def batched(
     conditions = dict.fromkeys(forms.split("|")) if isinstance(forms, str) else forms
     for name in names.split():
         for i, func in enumerate(functions_named(name)):
-            entry = _Entry(func, conditions, on_meta or func, may_fail, filler)
+            entry = _BatchedOp(func, conditions, on_meta or func, may_fail, filler)
             examples = [] if i else [example(func, *args, **kwargs)]
             local = None if view else entry.local  # A view takes an empty shard as it is.
             declare([func], Rule(entry.signature, examples, local, always_local=True, view=view))

@@ -50,12 +50,12 @@ class Experts:
     # Like `run`, but it passes over the number after its last expert, and never waits for a GPU.
     run_masked: Callable[[Tokens, Sequence[Tensor]], Tensor] | None = None
     idle: Collection[int] = ()  # the places of weights that it never uses, which get no gradient
-    elsewhere: Callable[[], Holders] | None = None  # if they are spread beyond the running mesh
+    elsewhere: Callable[[], Holders] | None = None  # if some lie outside the running mesh
     rows: int = 0  # how many this rank has computed in the latest call
 
 
 class _Entering(torch.autograd.Function):
-    """Every input gets a gradient, also on a rank that has not used it. Others wait for that."""
+    """Every input gets a gradient even on a rank that has not used it, since the ranks sum them."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, held: list[Refetch], *inputs: Tensor) -> tuple[Tensor, ...]:

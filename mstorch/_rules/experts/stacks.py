@@ -28,7 +28,7 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, independent
 from ..._sharding.signature import Signature, declaration, names, parse
-from ..shape.slices import along, assign_
+from ..shape.slices import write_along
 
 _KERNEL_TYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -97,7 +97,7 @@ def _grouped_mm(
     return dispatch(grouped_product, (input, mat2, offs), name="grouped_mm")
 
 
-def is_spread_stack(x: Tensor) -> bool:
+def is_sharded_stack(x: Tensor) -> bool:
     """Whether a running model has a weight here whose matrices lie on different ranks."""
     if not (current().step and (layout := layout_of(x)) and len(layout.cuts) > 2):
         return False
@@ -123,12 +123,8 @@ def _one_signature(stack: Operand, index: int) -> Signature:
     )
 
 
-def _write_one(value: Tensor, _: int, stack: Tensor, index: int) -> None:
-    dispatch(assign_, (stack, along(stack.ndim, 0, index), value), name="setitem")
-
-
 def kept_by(cut: Cut, index: int, length: int) -> Cut:
-    """A dimension that lies whole on the ranks whose block of `cut` has `index`."""
+    """All of a dimension on the ranks whose block of `cut` has `index`, and none elsewhere."""
     return Cut(cut.axes, tuple(length * (bound > index) for bound in cut.bounds))
 
 
@@ -176,7 +172,7 @@ declare(
         [example(one_of, Sample("5 a b"), 3)],
         _local_one,
         arrange=_one_layouts,
-        write_back=_write_one,
+        write_back=lambda value, _, stack, index: write_along(value, stack, 0, index),
         view=True,
     ),
 )

@@ -29,7 +29,8 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse
-from ..reduction.reductions import Carry
+from ..arguments import usual_layouts
+from ..pointwise.elementwise import Carry
 
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
@@ -113,15 +114,15 @@ def _check_range(
     (partial(ctx.require, input) if ctx else partial(require, None))(ids, valid, problem, False)
 
 
-class _Places:
+class _OwnEntries:
     """The entries that lie in a shard: a view of it, and coordinates for its first dimensions.
 
-    Counting them would wait for a GPU, and give a tape sizes that vary. So where `zeros_do`, others
-    are zeros at its first place.
+    Counting them would wait for a GPU, and give a captured step sizes that vary. So with `may_pad`,
+    the entries of other shards are kept there, as zeros that address the shard's first element.
     """
 
     def __init__(
-        self, ctx: LocalContext | None, x: Tensor, index: Tensor, address: Address, zeros_do: bool
+        self, ctx: LocalContext | None, x: Tensor, index: Tensor, address: Address, may_pad: bool
     ) -> None:
         shape = ctx.held[0].shape if ctx else x.shape
         self.address, self.columns, inside = address, [], None
@@ -135,7 +136,7 @@ class _Places:
             self.columns.append(column)
         self.grid = self.columns[0].shape
         self.kept = self.outside = None
-        if inside is not None and zeros_do and (x.is_cuda or in_captured_call()) and x.numel():
+        if inside is not None and may_pad and (x.is_cuda or in_captured_call()) and x.numel():
             self.columns = [column * inside for column in self.columns]
             self.outside = ~inside.reshape(-1)
         elif inside is not None:
@@ -187,7 +188,7 @@ def _positions(inside: Tensor, shard: Tensor) -> Tensor:
 
 
 def _pick(ctx: LocalContext | None, x: Tensor, index: Tensor, address: Address) -> Tensor:
-    places = _Places(ctx, x, index, address, zeros_do=True)
+    places = _OwnEntries(ctx, x, index, address, may_pad=True)
     if address.elements and places.kept is places.outside is None and index.numel():
         return torch.gather(x, address.axes[0], places.columns[0])
     return places.entries(places.view[places.coordinates()])
@@ -203,7 +204,7 @@ def _last_wins(flat: Tensor, rows: Tensor) -> Tensor:
 def _put_(
     ctx: LocalContext | None, x: Tensor, index: Tensor, values: Tensor, address: Address, op: str
 ) -> Tensor:
-    places = _Places(ctx, x, index, address, zeros_do=op in ("add", "sub"))
+    places = _OwnEntries(ctx, x, index, address, may_pad=op in ("add", "sub"))
     view, at, rows = places.view, places.coordinates(), places.rows(values.to(x.dtype))
     if op in ("add", "sub"):
         view.index_put_(at, rows if op == "add" else -rows, accumulate=True)
@@ -215,12 +216,12 @@ def _put_(
         view.index_put_(at, _last_wins(flat.contiguous(), rows))
         return x
     old = view.clone().flatten(0, len(at) - 1)
-    spread = flat.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
+    targets = flat.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
     if op == "div":
-        divisors = torch.ones_like(old).scatter_reduce(0, spread, rows, "prod")
+        divisors = torch.ones_like(old).scatter_reduce(0, targets, rows, "prod")
         new = torch.div(old, divisors, rounding_mode=None if x.is_floating_point() else "trunc")
     else:
-        new = old.scatter_reduce(0, spread, rows, _REDUCTIONS[op])
+        new = old.scatter_reduce(0, targets, rows, _REDUCTIONS[op])
     view.copy_(new.reshape(view.shape))
     return x
 
@@ -286,11 +287,7 @@ def scattered_sums(index: Tensor, values: Tensor, address: Address, shape: Shape
 
 def _arrange_put(request: RuleCall, pinned: bool) -> Arrangement:
     """Only the target's factors stay sharded: a shard needs every entry that may fall in it."""
-    signature = request.signature
-    if request.counts is None:
-        cuts = arrange.by_inputs(signature, request.held, pinned).cuts
-    else:
-        cuts = arrange.by_strategy(signature, request.counts, request.world).cuts
+    signature, cuts = request.signature, usual_layouts(request, pinned).cuts
     kept = {dim.factor for dim in signature.inputs[0]}
     return arrange.arrange(signature, {f: c for f, c in cuts.items() if f in kept}, request.world)
 

@@ -114,7 +114,7 @@ def read_here(
     return table.take(index, counts)
 
 
-class _Needs:
+class _DistinctRows:
     """The distinct rows that some ids name, sorted, and so grouped by the rank that has them."""
 
     def __init__(self, index: Tensor, bounds: Sequence[int], own: int) -> None:
@@ -126,7 +126,7 @@ class _Needs:
             self.edges = torch.searchsorted(self.ids, self.ids.new_tensor(bounds)).tolist()
         self.sizes = [stop - start for start, stop in pairwise(self.edges)]
 
-    def spread(self, rows: Tensor) -> Tensor:
+    def per_id(self, rows: Tensor) -> Tensor:
         """One entry for each id, given the rows. Ids outside the table get zeros."""
         below, above = self.edges[0], len(self.ids) - self.edges[-1]
         if (below or above) and not rows.is_meta:
@@ -153,7 +153,7 @@ def fetch(ctx: LocalContext, table: Table, index: Tensor) -> Tensor:
     if independent(out.axes + axes):
         return table.shaped(_fetch_for_all(peers, table, index, bounds), index.shape)
     if out.cuts[batch] == given.cuts:
-        needs = _Needs(index, bounds, own)
+        needs = _DistinctRows(index, bounds, own)
         served, counts, sends = _ask(peers, needs, table.height)
         served = served - bounds[own]
     else:
@@ -163,15 +163,15 @@ def fetch(ctx: LocalContext, table: Table, index: Tensor) -> Tensor:
         starts, lengths = [s.start - origin for s in spans], [s.stop - s.start for s in spans]
         served, counts, sends = _foresee(index - bounds[own], dim, starts, lengths, table.height)
         index = index.narrow(dim, min(starts[own], index.shape[dim]), lengths[own])
-        needs = _Needs(index, bounds, own)
+        needs = _DistinctRows(index, bounds, own)
     rows = peers.all_to_all(table.take(served, counts), sends, needs.sizes)
-    return table.shaped(needs.spread(rows), index.shape)
+    return table.shaped(needs.per_id(rows), index.shape)
 
 
 def _fetch_for_all(peers: Peers, table: Table, index: Tensor, bounds: Sequence[int]) -> Tensor:
     """Every member has the same ids and wants every entry."""
     own = peers.index
-    needs = _Needs(index, bounds, own)
+    needs = _DistinctRows(index, bounds, own)
     if index.is_meta:
         needs.sizes[own] = min(index.numel(), table.height)
     start, size = sum(needs.sizes[:own]), needs.sizes[own]
@@ -181,10 +181,10 @@ def _fetch_for_all(peers: Peers, table: Table, index: Tensor, bounds: Sequence[i
         lambda x: peers.all_gather(x, needs.sizes),
         lambda x: x[start : start + size].detach(),
     )
-    return needs.spread(rows)
+    return needs.per_id(rows)
 
 
-def _ask(peers: Peers, needs: _Needs, height: int) -> tuple[Tensor, Tensor, list[int]]:
+def _ask(peers: Peers, needs: _DistinctRows, height: int) -> tuple[Tensor, Tensor, list[int]]:
     """Each member knows only its own ids: it sends each owner the distinct ones, with counts."""
     own = peers.index
     if needs.ids.is_meta:

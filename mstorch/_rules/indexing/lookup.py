@@ -164,22 +164,23 @@ def _arrange(request: RuleCall) -> Arrangement:
     axes, held, ids = layouts.cuts[ROWS].axes, request.held[1], layouts.inputs[1]
     first = [dim.factor for dim in request.signature.inputs[0]].index(ROWS)
     term = layouts.outputs[0].with_partial(axes)
-    shares = {arrange.scattered(term, first + d): d for d in range(len(ids.shape))}
-    kept = [
+    # The results can be sharded along the table's axes in each of the ids' dimensions.
+    scattered = {arrange.scattered(term, first + d): d for d in range(len(ids.shape))}
+    kept = [  # the dimension in which the ids already are, if they are
         d for d, cut in enumerate(held.cuts) if cut.axes == axes and held is ids.with_cut(d, cut)
     ]
     if request.out_counts is not None:
         (final,) = arrange.final_layouts([term], request.out_counts)
     elif kept and request.counts is None:
         final = term.summed.with_cut(first + kept[0], held.cuts[kept[0]])
-        shares[final] = kept[0]
+        scattered[final] = kept[0]
     elif term.shape and not ids.axes and term.shape[0] % (term.counts[0] * count_of(axes)) == 0:
         final = arrange.scattered(term, 0)
     else:
         final = term.summed
     delivered = term.summed
-    if final in shares:
-        wanted = ids.with_cut(shares[final], final.cuts[first + shares[final]])
+    if final in scattered:  # Then each rank fetches only the rows of its own block of the result.
+        wanted = ids.with_cut(scattered[final], final.cuts[first + scattered[final]])
         delivered = final
         if held.axes or cost(ids, wanted):
             ids = wanted
@@ -192,13 +193,13 @@ def _arrange(request: RuleCall) -> Arrangement:
     )
 
 
-def _facts(ctx: LocalContext, form: Form, ids: Layout) -> tuple[int, int, slice]:
+def _extents(ctx: LocalContext, form: Form, ids: Layout) -> tuple[int, int, slice]:
     columns = ids.box(ctx.rank.index)[-1] if ids.shape else slice(None)
     return ctx.held[0].shape[form.axis], ids.shape[-1] if ids.shape else 1, columns
 
 
 def check_ids(ctx: LocalContext, table: Tensor, ids: Tensor, form: Form) -> None:
-    if validity := _validity(ids, form, *_facts(ctx, form, ctx.held[1])):
+    if validity := _validity(ids, form, *_extents(ctx, form, ctx.held[1])):
         ctx.require(
             1, ids, *validity, sync=form.sparse or (ROWS in ctx.layouts.cuts and not form.masked)
         )
@@ -207,7 +208,7 @@ def check_ids(ctx: LocalContext, table: Tensor, ids: Tensor, form: Form) -> None
 def local_rows(ctx: LocalContext, table: Tensor, ids: Tensor, form: Form) -> tuple[Table, Tensor]:
     """This rank's part of the table, and the rows of the global table that its ids name."""
     source = Table(ctx.rank, table, form.axis % table.ndim, form.sparse, ctx)
-    return source, _rows_of(ids, form, *_facts(ctx, form, ctx.layouts.inputs[1]))
+    return source, _rows_of(ids, form, *_extents(ctx, form, ctx.layouts.inputs[1]))
 
 
 def _own_rows(ctx: LocalContext, table: Table, index: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..._runtime.dispatch import Renamed, dispatch, rewrite
 from ..._runtime.state import current
 from ..._runtime.tensor import is_global
 from ..._runtime.tensor.semantics import MINDSPORE, meant_by
-from ..experts.stacks import is_spread_stack, one_of
+from ..experts.stacks import is_sharded_stack, one_of
 from ..shape.slices import assign_, subscript
 from .entries import Address, pick, put_
 from .lookup import Form, lookup
@@ -127,7 +127,7 @@ class Selection:
     def read(self, x: Tensor, run: Callable[..., Any] | None = None) -> Any:
         """What the slices and ints select. `run` applies them under a primitive's strategy."""
         items = tuple(self.items)
-        if self.takes_one and not run and is_spread_stack(x):
+        if self.takes_one and not run and is_sharded_stack(x):
             return dispatch(one_of, (x, items[0]), name="getitem")
         part = run(subscript, x, items) if run else dispatch(subscript, (x, items), name="getitem")
         return dispatch(torch.flip, (part, tuple(self.backwards))) if self.backwards else part

@@ -144,6 +144,10 @@ def _joint_mask(pairs: Tensor | None, padding: Tensor | None, query: Tensor) -> 
     return sum(terms[1:], terms[0]).to(query.dtype) if terms else None
 
 
+def _flops(out: Tensor, query: Tensor, key: Tensor, *_: object) -> int:
+    return 2 * (query.numel() + out.numel()) * key.shape[-2]
+
+
 _HEADS, _QUERIES, _KEYS = Sample("b h 3 4"), Sample("b 6 3 4"), Sample("b 3 5 4")
 
 declare(
@@ -158,7 +162,7 @@ declare(
                 attention, _HEADS, Sample("b 1 5 4"), Sample("b 1 5 2"), None, False, None, True
             ),
         ],
-        flops=lambda out, q, k, v, *_: 2 * (q.numel() + out.numel()) * k.shape[-2],
+        flops=_flops,
         ignores_floats=True,
         strides="input",
     ),
@@ -174,7 +178,7 @@ declare(
             ),
         ],
         on_shards,
-        flops=lambda out, q, k, v, *_: 2 * (q.numel() + out.numel()) * k.shape[-2],
+        flops=_flops,
         always_local=True,
         ignores_floats=True,
     ),

@@ -103,11 +103,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operands, needs, twice = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad[1:],
-            torch.is_grad_enabled(),
-        )
+        operands, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        twice = torch.is_grad_enabled()
         with no_dispatch(), without_autocast(grad):
             totals = [
                 torch.zeros_like(t, dtype=accumulator(t.dtype)) if is_needed else None

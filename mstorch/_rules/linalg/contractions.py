@@ -24,6 +24,7 @@ from ..._runtime.dispatch import (
 )
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Signature, declaration, parse
+from ..arguments import listed
 from ..pointwise.elementwise import Carry
 
 
@@ -46,18 +47,14 @@ def _bound(equation: str, shapes: Sequence[Shape]) -> Signature | None:
     return parse(declaration(loose, [out]), shapes, replicated=" ".join(repeated))
 
 
-def _listed(operands: Sequence[Any]) -> Sequence[Any]:
-    return operands[0] if isinstance(operands[0], (tuple, list)) else operands
-
-
 def _einsum_signature(equation: Any, *operands: Any) -> Signature | None:
     if not isinstance(equation, str) or not operands:
         return None
-    return _bound(equation, [operand.shape for operand in _listed(operands)])
+    return _bound(equation, [operand.shape for operand in listed(operands)])
 
 
 def _einsum_flops(out: Tensor, equation: str, *operands: Any) -> int:
-    signature = _bound(equation, [tuple(operand.shape) for operand in _listed(operands)])
+    signature = _bound(equation, [tuple(operand.shape) for operand in listed(operands)])
     return 2 * prod(signature.sizes.values()) if signature else out.numel()
 
 

@@ -22,7 +22,7 @@ STATISTICS = 8  # Ascend repeats each row's maximum and sum this often.
 
 
 @dataclass(frozen=True)
-class Form:
+class FlashForm:
     """What is constant in a call.
 
     `order` names the dimensions: Batch, Sequence, Number of heads and Depth; H is N and D merged,
@@ -48,14 +48,14 @@ class Extras(NamedTuple):
     key_ends: Any = None
 
 
-class Sizes(NamedTuple):
+class HeadSizes(NamedTuple):
     batch: int
     heads: int
     length: int
     depth: int
 
 
-def sizes_of(shape: tuple[int, ...], form: Form, depth: int = 0, heads: int = 0) -> Sizes:
+def sizes_of(shape: tuple[int, ...], form: FlashForm, depth: int = 0, heads: int = 0) -> HeadSizes:
     """A tensor's sizes. A merged dimension is taken apart by the `heads` or the `depth`."""
     if len(shape) != len(form.order):
         raise Mismatch(f"The layout {form.order} has {len(form.order)} dimensions.")
@@ -64,10 +64,12 @@ def sizes_of(shape: tuple[int, ...], form: Form, depth: int = 0, heads: int = 0)
         at["N"], at["D"] = heads or at["H"] // max(depth, 1), depth or at["H"] // max(heads, 1)
         if at["N"] * at["D"] != at["H"]:
             raise Mismatch(f"A width of {at['H']} does not hold whole heads.")
-    return Sizes(at.get("B", 1), at["N"], at["S"], at["D"])
+    return HeadSizes(at.get("B", 1), at["N"], at["S"], at["D"])
 
 
-def all_sizes(shapes: list[tuple[int, ...]], form: Form) -> tuple[Sizes, Sizes, Sizes]:
+def _all_sizes(
+    shapes: list[tuple[int, ...]], form: FlashForm
+) -> tuple[HeadSizes, HeadSizes, HeadSizes]:
     """Those of the queries, the keys and the values."""
     q = sizes_of(shapes[0], form, heads=form.heads)
     k = sizes_of(shapes[1], form, depth=q.depth)
@@ -84,13 +86,13 @@ def all_sizes(shapes: list[tuple[int, ...]], form: Form) -> tuple[Sizes, Sizes, 
 
 @dataclass(frozen=True)
 class _Led(Signature):
-    """Only the queries have factors. `follow` tells how all the inputs go with them."""
+    """A strategy describes only the queries. `follow` has the factors that all inputs take on."""
 
     follow: tuple[Dims, ...] = ()
     key_heads: int = 1
 
 
-def _dims(order: str, sizes: Sizes, heads: str, length: str | None) -> Dims:
+def _dims(order: str, sizes: HeadSizes, heads: str, length: str | None) -> Dims:
     named = {
         "B": Dim("b", sizes.batch),
         "S": Dim(length, sizes.length),
@@ -102,7 +104,7 @@ def _dims(order: str, sizes: Sizes, heads: str, length: str | None) -> Dims:
     return tuple(named[letter] for letter in order)
 
 
-def _of_scores(name: str, operand: Operand, q: Sizes, width: int) -> Dims:
+def _of_scores(name: str, operand: Operand, q: HeadSizes, width: int) -> Dims:
     """The dimensions of a tensor that has an element for each query and key, or broadcasts."""
     full = Dim("b", q.batch), Dim("h", q.heads), Dim("l", q.length), Dim(None, width)
     dims = {4: full, 3: (full[0], *full[2:]), 2: full[2:]}.get(operand.ndim, ())
@@ -111,8 +113,8 @@ def _of_scores(name: str, operand: Operand, q: Sizes, width: int) -> Dims:
     return tuple(dim if n == dim.size else Dim(None, 1) for n, dim in zip(operand.shape, dims))
 
 
-def _signature(query: Operand, key: Operand, value: Operand, form: Form, *rest: Any) -> _Led:
-    q, k, v = all_sizes([query.shape, key.shape, value.shape], form)
+def _signature(query: Operand, key: Operand, value: Operand, form: FlashForm, *rest: Any) -> _Led:
+    q, k, v = _all_sizes([query.shape, key.shape, value.shape], form)
     extras, order = Extras(*rest), form.order
     follow = [_dims(order, q, "h", "l"), _dims(order, k, "g", None), _dims(order, v, "g", None)]
     widths = {"real_shift": k.length, "drop_mask": -(-k.length // 8), "attn_mask": k.length}
@@ -130,14 +132,14 @@ def _signature(query: Operand, key: Operand, value: Operand, form: Form, *rest: 
     return _Led((follow[0], *others), (result,), factors, follow=tuple(follow), key_heads=k.heads)
 
 
-def statistics_order(order: str) -> str:
+def _statistics_order(order: str) -> str:
     return "TND" if "T" in order else "BNSD"
 
 
-def _statistics_signature(query: Operand, key: Operand, form: Form, *rest: Any) -> _Led:
+def _statistics_signature(query: Operand, key: Operand, form: FlashForm, *rest: Any) -> _Led:
     led = _signature(query, key, key, form, *rest)
     q = sizes_of(query.shape, form, heads=form.heads)._replace(depth=STATISTICS)
-    result = _dims(statistics_order(form.order), q, "h", "l")
+    result = _dims(_statistics_order(form.order), q, "h", "l")
     inputs, follow = ((*both[:2], *both[3:]) for both in (led.inputs, led.follow))
     return replace(led, inputs=inputs, outputs=(result, result), follow=follow)
 
@@ -205,13 +207,13 @@ def _in_order(x: Tensor, order: str) -> Tensor:
     return (x[0] if "T" in order else x).contiguous()
 
 
-class _Shard:
+class _QueryBlock:
     """Where a rank's queries lie among all, and which keys they see."""
 
-    def __init__(self, ctx: LocalContext | None, tensors: list[Tensor], form: Form) -> None:
+    def __init__(self, ctx: LocalContext | None, tensors: list[Tensor], form: FlashForm) -> None:
         shapes = [t.shape for t in ctx.layouts.inputs[:2]] if ctx else [t.shape for t in tensors]
         self.form, self.device = form, tensors[0].device
-        self.q, self.k, _ = all_sizes([*shapes[:2], shapes[1]], form)
+        self.q, self.k, _ = _all_sizes([*shapes[:2], shapes[1]], form)
         cuts, index = (ctx.layouts.cuts, ctx.rank.index) if ctx else ({}, 0)
         self.box = tuple(cuts.get(f, Cut.even(n)).span(index) for f, n in zip("bhl", self.q))
         width = self.q.depth if "H" in form.order else 1
@@ -284,42 +286,42 @@ def _four_dims(x: Tensor) -> Tensor:
 
 
 def _attend(
-    ctx: LocalContext | None, query: Tensor, key: Tensor, value: Tensor, form: Form, *rest: Any
+    ctx: LocalContext | None, query: Tensor, key: Tensor, value: Tensor, form: FlashForm, *rest: Any
 ) -> Tensor:
-    shard, extras, drops = _Shard(ctx, [query, key], form), Extras(*rest), form.keep < 1
+    block, extras, drops = _QueryBlock(ctx, [query, key], form), Extras(*rest), form.keep < 1
     of_values = ctx.layouts.inputs[2].shape if ctx else value.shape
-    depths = shard.q.depth, shard.q.depth, sizes_of(of_values, form, heads=shard.k.heads).depth
+    depths = block.q.depth, block.q.depth, sizes_of(of_values, form, heads=block.k.heads).depth
     q, k, v = (_by_head(t, form.order, n) for t, n in zip((query, key, value), depths))
-    causal = not drops and shard.is_causal(extras)
-    mask = None if causal else shard.mask(extras, q.dtype)
+    causal = not drops and block.is_causal(extras)
+    mask = None if causal else block.mask(extras, q.dtype)
     # No fused kernel of CUDA's takes both a mask and fewer key heads.
-    k, v = (shard.for_heads(t, drops or mask is not None) for t in (k, v))
+    k, v = (block.for_heads(t, drops or mask is not None) for t in (k, v))
     if drops:
         wide = accumulator(q.dtype)
         weights = masked_softmax(q.to(wide) @ k.to(wide).mT * form.scale, mask)
-        out = shard.dropped(weights, extras.kept).to(v.dtype) @ v
+        out = block.dropped(weights, extras.kept).to(v.dtype) @ v
     else:
         out = attention(q, k, v, mask, causal, form.scale, k.shape[1] != q.shape[1])
     return _in_order(out, form.order)
 
 
 def _statistics(
-    ctx: LocalContext | None, query: Tensor, key: Tensor, form: Form, *rest: Any
+    ctx: LocalContext | None, query: Tensor, key: Tensor, form: FlashForm, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    shard, wide = _Shard(ctx, [query, key], form), accumulator(query.dtype)
+    block, wide = _QueryBlock(ctx, [query, key], form), accumulator(query.dtype)
     with torch.no_grad():
-        q, k = (_by_head(t, form.order, shard.q.depth).to(wide) for t in (query, key))
-        scores = q @ shard.for_heads(k, True).mT * form.scale
-        if (mask := shard.mask(Extras(*rest), wide)) is not None:
+        q, k = (_by_head(t, form.order, block.q.depth).to(wide) for t in (query, key))
+        scores = q @ block.for_heads(k, True).mT * form.scale
+        if (mask := block.mask(Extras(*rest), wide)) is not None:
             scores = scores + (torch.where(mask, 0, -torch.inf) if mask.dtype != wide else mask)
         top = scores.amax(-1, True).clamp(min=torch.finfo(wide).min)
         both = top, (scores - top).exp().sum(-1, True)
-        order = statistics_order(form.order)
+        order = _statistics_order(form.order)
         first, second = (_in_order(t.expand(-1, -1, -1, STATISTICS), order) for t in both)
     return first, second
 
 
-def _check_alone(form: Form, *tensors: Any) -> None:
+def _check_alone(form: FlashForm, *tensors: Any) -> None:
     """A call on one device has no signature to check its shapes."""
     operands = [None if t is None else Operand(tuple(t.shape)) for t in tensors]
     query, key, value = filter(None, operands[:3])
@@ -330,18 +332,22 @@ def _check_alone(form: Form, *tensors: Any) -> None:
         raise ShapeError(f"Attention at {user_line()} cannot take {shapes}.\n{problem}") from None
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, form: Form, *rest: Any) -> Tensor:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, form: FlashForm, *rest: Any
+) -> Tensor:
     """`rest` are the `Extras`."""
     _check_alone(form, query, key, value, *rest)
     return _attend(None, query, key, value, form, *rest)
 
 
-def softmax_statistics(query: Tensor, key: Tensor, form: Form, *rest: Any) -> tuple[Tensor, Tensor]:
+def softmax_statistics(
+    query: Tensor, key: Tensor, form: FlashForm, *rest: Any
+) -> tuple[Tensor, Tensor]:
     """Each query's largest score, and its sum of `exp(score - largest)`."""
     return _statistics(None, query, key, form, *rest)
 
 
-def _flops(out: Tensor, query: Tensor, key: Tensor, value: Tensor, form: Form, *_: Any) -> int:
+def _flops(out: Tensor, query: Tensor, key: Tensor, value: Tensor, form: FlashForm, *_: Any) -> int:
     return 2 * (query.numel() + out.numel()) * key.shape[form.order.replace("T", "S").index("S")]
 
 
@@ -353,15 +359,21 @@ declare(
     Rule(
         _signature,
         [
-            example(flash_attention, *[_BY_HEAD] * 3, Form("BNSD", 4, 0.5), None, None, _MASK),
-            example(flash_attention, *[_BY_HEAD] * 3, Form("BNSD", 4, after=0)),
+            example(flash_attention, *[_BY_HEAD] * 3, FlashForm("BNSD", 4, 0.5), None, None, _MASK),
+            example(flash_attention, *[_BY_HEAD] * 3, FlashForm("BNSD", 4, after=0)),
             example(
-                flash_attention, _WIDE, _NARROW, _NARROW, Form("BSH", 12, 1.0, 0.8), None, _BITS
+                flash_attention,
+                _WIDE,
+                _NARROW,
+                _NARROW,
+                FlashForm("BSH", 12, 1.0, 0.8),
+                None,
+                _BITS,
             ),
             example(
                 flash_attention,
                 *(Sample("l b 12"), Sample("5 b 6"), Sample("5 b 3")),
-                Form("SBH", 6, 0.7, 0.9, 2, 1, True),
+                FlashForm("SBH", 6, 0.7, 0.9, 2, 1, True),
                 Sample("1 6 l 5"),
             ),
         ],
@@ -376,7 +388,7 @@ declare(
     [softmax_statistics],
     Rule(
         _statistics_signature,
-        [example(softmax_statistics, _WIDE, _NARROW, Form("BSH", 12, 0.5, after=0))],
+        [example(softmax_statistics, _WIDE, _NARROW, FlashForm("BSH", 12, 0.5, after=0))],
         _statistics,
         always_local=True,
         arrange=_arrange,

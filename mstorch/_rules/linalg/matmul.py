@@ -12,7 +12,14 @@ from torch import Tensor
 
 from ..._runtime.base import no_dispatch
 from ..._runtime.base.torch_private import autocast_enabled, quick_apply, will_run
-from ..._runtime.data_parallel import InputSum, Use, WeightPasses, leaf_behind, product_in_stage
+from ..._runtime.data_parallel import (
+    InputSum,
+    WeightPasses,
+    WeightProduct,
+    leaf_behind,
+    outer_sums,
+    product_in_stage,
+)
 from ..._runtime.dispatch import (
     LocalContext,
     Operand,
@@ -59,10 +66,8 @@ def _signature(
 
 def _is_blockwise(request: RuleCall) -> bool:
     """MindSpore's ((a, b), (a, b)) on a * b devices: both inputs are gathered along k."""
-    counts, factors = (
-        request.counts,
-        [[d.factor for d in dims] for dims in request.signature.inputs],
-    )
+    counts = request.counts
+    factors = [[d.factor for d in dims] for dims in request.signature.inputs]
     if counts is None or factors != [["m", "k"], ["k", "n"]] or len(counts) != 2:
         return False
     same = len(counts[0]) == 2 and counts[0] == counts[1] and min(counts[0]) >= 1
@@ -85,21 +90,12 @@ def _arrange(request: RuleCall) -> Arrangement:
     return layouts
 
 
-class _Product(torch.autograd.Function):
+class _MirroredProduct(WeightProduct):
     """An activation times a weight, whose backward makes the most of the sums that follow it.
 
     Given an `InputSum`, the activation's gradient is summed while the weight's is computed. Given
     a `Use`, the weight's is computed in its place in a mirror bucket.
     """
-
-    @staticmethod
-    def forward(
-        ctx: Any, a: Tensor, b: Tensor, facts: tuple[bool, InputSum | None, Use | None]
-    ) -> Tensor:
-        ctx.facts = facts
-        ctx.save_for_backward(a, b)
-        out = torch.matmul(a, torch.t(b) if facts[0] else b)
-        return out if out.ndim == 2 else out.detach()  # It must not be a view.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -112,18 +108,12 @@ class _Product(torch.autograd.Function):
                 return grad_a, None, None
             wait = input_sum and grad_a is not None and input_sum.start(grad_a)
             place = mirror and mirror.landing(use, b)
-            grad_b = _outer_sums(grad, a, place) if transpose_b else _outer_sums(a, grad, place)
+            grad_b = outer_sums(grad, a, place) if transpose_b else outer_sums(a, grad, place)
             passed_on = use.hand_over(grad_b, mirror) if use else grad_b
             return wait() if wait else grad_a, passed_on, None
 
 
-def _outer_sums(left: Tensor, right: Tensor, out: Tensor | None) -> Tensor:
-    if left.ndim > 2:
-        left, right = torch.flatten(left, 0, -2), torch.flatten(right, 0, -2)
-    return torch.mm(torch.t(left), right, out=out)
-
-
-_product = quick_apply(_Product)
+_product = quick_apply(_MirroredProduct)
 
 
 def _is_worth_a_node(ctx: LocalContext, input: Tensor, other: Tensor) -> bool:

@@ -26,6 +26,7 @@ from ..._runtime.tensor import held_layout, is_global
 from ..._sharding import arrange
 from ..._sharding.layout import Cut
 from ..._sharding.signature import Signature, parse
+from ..arguments import usual_layouts
 from ..shape.slices import write_piece
 
 
@@ -41,13 +42,9 @@ def _unpack_signature(x: Operand, sizes: tuple[int, ...]) -> Signature:
 
 
 def _unpack_layouts(request: RuleCall) -> arrange.Arrangement:
-    signature = request.signature
-    if request.counts is None:
-        layouts = arrange.by_inputs(signature, request.held)
-    else:
-        layouts = arrange.by_strategy(signature, request.counts, request.world)
+    layouts = usual_layouts(request)
     (given,) = layouts.inputs
-    cuts = (Cut.even(dims[-1].size, given.cuts[-1].axes) for dims in signature.outputs)
+    cuts = (Cut.even(dims[-1].size, given.cuts[-1].axes) for dims in request.signature.outputs)
     return replace(layouts, outputs=tuple(given.with_cut(len(given.cuts) - 1, c) for c in cuts))
 
 

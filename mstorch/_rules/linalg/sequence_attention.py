@@ -35,7 +35,7 @@ from ..._sharding.signature import Dim, Dims, Signature, parse
 from ..arguments import Rewritten
 from .attention import attention, attention_signature
 from .blocked_attention import Blocks, masked_softmax, narrowed, on_shards, without_autocast
-from .routes import Route, Share
+from .head_exchange import HeadExchange, Share
 
 _MASK_ELEMENTS = {"cpu": 2**22, "cuda": 2**27}  # that exist at a time
 _LEAST_ROWS = 64
@@ -43,7 +43,7 @@ _ALIGNMENT = 16  # CUDA's kernel would copy a mask whose rows start elsewhere.
 
 
 @dataclass(frozen=True)
-class Form:
+class _Spec:
     """The constants of a call."""
 
     keys: int  # how many there are in all
@@ -65,7 +65,7 @@ def _with_dim(dims: Dims, at: int, dim: Dim) -> Dims:
 
 
 def _signature(
-    q: Operand, k: Operand, v: Operand, mask: Operand | None, form: Form
+    q: Operand, k: Operand, v: Operand, mask: Operand | None, form: _Spec
 ) -> Signature | None:
     """Any rank may need any part of the mask, which models build on every rank anyway."""
     base = attention_signature(q, k, v, mask, form.causal, form.scale, form.grouped)
@@ -81,7 +81,7 @@ def _signature(
     )
 
 
-def shares_of(
+def _shares_of(
     heads: int, key_heads: int, bounds: Sequence[int], keys: int, causal: bool
 ) -> tuple[list[Share], list[Share]]:
     """Each rank's queries, and the keys for them."""
@@ -127,10 +127,10 @@ def _made_again(make: partial[Tensor], source: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Work:
+class _OwnQueries:
     """One rank's share of a call."""
 
-    form: Form
+    form: _Spec
     runs: Sequence[range]
     mask: Tensor | None  # for its heads
     mask_like: Tensor  # empty, and of the type in which masks are added
@@ -182,7 +182,7 @@ def _joined(parts: list[Tensor], dim: int) -> Tensor:
     return torch.cat(parts, dim) if parts[1:] else parts[0]
 
 
-def _dropout(ctx: LocalContext, form: Form, heads: range, width: int) -> Blocks | None:
+def _dropout(ctx: LocalContext, form: _Spec, heads: range, width: int) -> Blocks | None:
     if form.keep == 1:
         return None
     layout = ctx.layouts.outputs[0]
@@ -192,18 +192,18 @@ def _dropout(ctx: LocalContext, form: Form, heads: range, width: int) -> Blocks 
     return Blocks(form.causal, scale, 1, form.keep, new_token(), box, (*shape, form.keys))
 
 
-def _whole(
-    ctx: LocalContext | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form
+def _with_all_tokens(
+    ctx: LocalContext | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: _Spec
 ) -> Tensor:
     arguments = q, k, v, mask, form.causal, form.scale, form.grouped
     return attention(*arguments) if form.keep == 1 else on_shards(ctx, *arguments, form.keep)
 
 
 def _local(
-    ctx: LocalContext, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, form: Form
+    ctx: LocalContext, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, form: _Spec
 ) -> Tensor:
     if not ctx.axes():
-        return _whole(ctx, query, key, value, mask, form)
+        return _with_all_tokens(ctx, query, key, value, mask, form)
     peers = ctx.peers(ctx.axes(), "attends along a sharded sequence")
     query, key, value = narrowed(query, key, value)
     heads, key_heads = query.shape[-3], key.shape[-3]
@@ -211,25 +211,25 @@ def _local(
         _dropout(ctx, form, range(0), query.shape[-1])
         return attention(query, key, value, mask, False, None)
     of_queries, of_keys = (layout.cuts[-2].bounds for layout in ctx.layouts.inputs[:2])
-    shares, key_shares = shares_of(heads, key_heads, of_queries, form.keys, form.causal)
-    queries, own = Route(peers, heads, of_queries, shares), shares[peers.index]
+    shares, key_shares = _shares_of(heads, key_heads, of_queries, form.keys, form.causal)
+    queries, own = HeadExchange(peers, heads, of_queries, shares), shares[peers.index]
     (like,) = narrowed((query if mask is None or mask.dtype == torch.bool else mask).new_empty(0))
     if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1:
         mask = mask[..., own.heads.start : own.heads.stop, :, :]
     dropout = _dropout(ctx, form, own.heads, query.shape[-1])
-    work = _Work(form, own.runs, mask, like, dropout)
+    work = _OwnQueries(form, own.runs, mask, like, dropout)
     with without_autocast(query):
         compute = partial(work, queries.to_shares(query))
         both = torch.cat([key, value], -1)
-        out = Route(peers, key_heads, of_keys, key_shares).compute_with(both, compute)
+        out = HeadExchange(peers, key_heads, of_keys, key_shares).compute_with(both, compute)
     return queries.to_blocks(out)
 
 
-def sequence_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> Tensor:
-    return _whole(None, q, k, v, mask, form)
+def sequence_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: _Spec) -> Tensor:
+    return _with_all_tokens(None, q, k, v, mask, form)
 
 
-def _flops(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> int:
+def _flops(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: _Spec) -> int:
     return 2 * (q.numel() + out.numel()) * form.keys
 
 
@@ -240,12 +240,12 @@ declare(
     Rule(
         _signature,
         [
-            example(sequence_attention, _SELF, _SELF, _SELF, None, Form(7, True)),
+            example(sequence_attention, _SELF, _SELF, _SELF, None, _Spec(7, True)),
             example(
-                sequence_attention, _QUERIES, _KEYS, _KEYS, Sample("6 7 5"), Form(5, grouped=True)
+                sequence_attention, _QUERIES, _KEYS, _KEYS, Sample("6 7 5"), _Spec(5, grouped=True)
             ),
             example(
-                sequence_attention, _QUERIES, _KEYS, _KEYS, None, Form(5, True, 0.3, True, 0.5)
+                sequence_attention, _QUERIES, _KEYS, _KEYS, None, _Spec(5, True, 0.3, True, 0.5)
             ),
         ],
         _local,
@@ -279,7 +279,7 @@ def _attention(
     is_decoding = not is_sequence(query, -2) and query.shape[-2] <= query.shape[-1]
     if is_decoding and not (is_causal or dropout_p or heads % key_heads):
         return _where_the_keys_are(query, key, value, attn_mask, scale)
-    form = Form(key.shape[-2], is_causal, scale, enable_gqa, 1 - dropout_p)
+    form = _Spec(key.shape[-2], is_causal, scale, enable_gqa, 1 - dropout_p)
     return dispatch(sequence_attention, (query, key, value, attn_mask, form), name="attention")
 
 
@@ -317,12 +317,12 @@ def _product_signature(a: Operand, b: Operand, dim: int) -> Signature:
 def _local_product(ctx: LocalContext, a: Tensor, b: Tensor, dim: int) -> Tensor:
     peers = ctx.peers(ctx.axes(), "gathers keys or values along a sharded sequence")
     bounds, heads, (a, b) = ctx.layouts.inputs[1].cuts[dim].bounds, b.shape[-3], narrowed(a, b)
-    route = Route(
+    exchange = HeadExchange(
         peers, heads, bounds, [Share(range(heads), [range(bounds[-1])])] * peers.size, False
     )
     if dim == -2:
-        return route.compute_with(b, partial(torch.matmul, a))
-    return route.compute_with(b.mT, lambda keys: torch.matmul(a, keys.mT))
+        return exchange.compute_with(b, partial(torch.matmul, a))
+    return exchange.compute_with(b.mT, lambda keys: torch.matmul(a, keys.mT))
 
 
 def _product_flops(out: Tensor, a: Tensor, b: Tensor, dim: int) -> int:

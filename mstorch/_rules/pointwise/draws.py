@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from ..._runtime.base import Effect, host_call
-from ..._runtime.dispatch import Rule, Sample, declare, example
+from ..._runtime.dispatch import LocalContext, Rule, Sample, declare, example
 from ..._runtime.tensor.rng import BITS, fill_bits, new_token, seeded_token
 from ..._sharding.layout import Box, Shape
+from ..arguments import place_of
 from .elementwise import broadcasting
 
 
@@ -115,37 +116,30 @@ def poisson(source: Source, rate: Tensor) -> Tensor:
     return high
 
 
-def _drawn(box: Box, shape: Shape, like: Tensor, recipe: Recipe, *tensors: Tensor) -> Tensor:
+def _drawn(ctx: LocalContext | None, like: Tensor, recipe: Recipe, *tensors: Tensor) -> Tensor:
     token = new_token() if recipe.seeds is None else seeded_token(recipe.stream, recipe.seeds)
-    source = Source(like, box, shape, token)
+    source = Source(like, *place_of(ctx, like), token)
     return recipe.distribution(source, *map(torch.detach, tensors)).to(like.dtype)
-
-
-def _positions(box: Box, shape: Shape, like: Tensor) -> Tensor:
-    return torch.arange(box[0].start, box[0].stop, dtype=like.dtype, device=like.device)
-
-
-def _all_of(like: Tensor) -> tuple[Box, Shape]:
-    return tuple(slice(0, n) for n in like.shape), tuple(like.shape)
 
 
 def uniform_draws(like: Tensor, recipe: Recipe, *tensors: Tensor) -> Tensor:
     """Draws, shaped by the recipe. By this name dispatch knows to share rank 0's generator."""
-    return _drawn(*_all_of(like), like, recipe, *tensors)
+    return _drawn(None, like, recipe, *tensors)
+
+
+def _positions(ctx: LocalContext | None, like: Tensor) -> Tensor:
+    (span,), _ = place_of(ctx, like)
+    return torch.arange(span.start, span.stop, dtype=like.dtype, device=like.device)
 
 
 def positions(like: Tensor) -> Tensor:
     """0, 1, 2 and so on."""
-    return _positions(*_all_of(like), like)
+    return _positions(None, like)
 
 
 def count_below(edges: Tensor, levels: Tensor) -> Tensor:
     """For each level, how many of its row's rising edges lie below it."""
     return torch.searchsorted(edges.contiguous(), levels.contiguous())
-
-
-def _in_box(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda ctx, *args: compute(ctx.box(), ctx.held[0].shape, *args)
 
 
 declare(
@@ -156,16 +150,14 @@ declare(
             example(uniform_draws, Sample("a b c"), Recipe(normal)),
             example(uniform_draws, Sample("a b"), Recipe(bernoulli), Sample("b", "unit")),
         ],
-        _in_box(_drawn),
+        _drawn,
         always_local=True,
         ignores_floats=True,
     ),
 )
 declare(
     [positions],
-    Rule(
-        "n -> n", [example(positions, Sample("n", "int"))], _in_box(_positions), always_local=True
-    ),
+    Rule("n -> n", [example(positions, Sample("n", "int"))], _positions, always_local=True),
 )
 declare(
     [count_below],

@@ -16,10 +16,7 @@ from ..._runtime.state import current
 from ..._runtime.tensor.rng import BITS, fill_bits, fill_mask, new_token
 from ..._sharding.layout import Box, Shape
 from ..._sharding.signature import parse
-
-
-def _all_of(shape: Shape) -> Box:
-    return tuple(slice(0, n) for n in shape)
+from ..arguments import place_of
 
 
 def _drop(x: Tensor, keep: float, with_mask: bool, box: Box, shape: Shape) -> Any:
@@ -33,7 +30,7 @@ def _drop(x: Tensor, keep: float, with_mask: bool, box: Box, shape: Shape) -> An
 
 
 def dropout(x: Tensor, keep: float, with_mask: bool) -> Any:
-    return _drop(x, keep, with_mask, _all_of(x.shape), tuple(x.shape))
+    return _drop(x, keep, with_mask, *place_of(None, x))
 
 
 def _local(ctx: LocalContext, x: Tensor, keep: float, with_mask: bool) -> Any:
@@ -70,11 +67,11 @@ def _aten_dropout(input: Tensor, p: float, train: bool) -> Any:
 def _drop_planes(
     ctx: LocalContext | None, x: Tensor, keep: float, dims: int, with_mask: bool
 ) -> Any:
-    shape, box = (ctx.held[0].shape, ctx.box()) if ctx else (x.shape, _all_of(x.shape))
-    scale, mask = _drop(x.new_ones(x.shape[:dims]), keep, True, box[:dims], tuple(shape[:dims]))
-    spread = (..., *[None] * (x.ndim - dims))
-    out = x * scale[spread].to(x.dtype)
-    return (out, mask[spread].expand(x.shape).bool()) if with_mask else out
+    box, shape = place_of(ctx, x)
+    scale, mask = _drop(x.new_ones(x.shape[:dims]), keep, True, box[:dims], shape[:dims])
+    planes = (..., *[None] * (x.ndim - dims))
+    out = x * scale[planes].to(x.dtype)
+    return (out, mask[planes].expand(x.shape).bool()) if with_mask else out
 
 
 def plane_dropout(x: Tensor, keep: float, dims: int, with_mask: bool) -> Any:
@@ -116,10 +113,8 @@ rewrite(F.dropout3d, everywhere=True)(_by_channel(5, True))
 
 def dropout_mask(keep: Tensor, count: int) -> Tensor:
     """At least `count` random bits, eight to a byte, of which the share `keep` is set."""
-    size = -(-count // 128) * 128
-    bits = fill_bits(
-        keep.new_empty(size, dtype=torch.int32), _all_of((size,)), (size,), new_token()
-    )
+    bits = keep.new_empty(-(-count // 128) * 128, dtype=torch.int32)
+    bits = fill_bits(bits, *place_of(None, bits), new_token())
     limit = (keep.detach().float() * 2**BITS).round() - 2 ** (BITS - 1)
     mask = (bits < limit).to(torch.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=mask.device)
@@ -127,9 +122,9 @@ def dropout_mask(keep: Tensor, count: int) -> Tensor:
 
 
 def _masked(ctx: LocalContext | None, x: Tensor, mask: Tensor, keep: Tensor) -> Tensor:
-    shape, box = (ctx.held[0].shape, ctx.box()) if ctx else (x.shape, _all_of(x.shape))
+    box, shape = place_of(ctx, x)
     if mask.ndim != 1 or 8 * len(mask) < prod(shape):
-        raise ShapeError(f"The mask at {user_line()} has too few bits for shape {tuple(shape)}.")
+        raise ShapeError(f"The mask at {user_line()} has too few bits for shape {shape}.")
     at = torch.zeros((), dtype=torch.int64, device=x.device)
     for span, length in zip(box, shape):
         at = at[..., None] * length + torch.arange(span.start, span.stop, device=x.device)

@@ -19,7 +19,7 @@ from ..._runtime.dispatch import (
     rewrite,
     spellings,
 )
-from ..arguments import count_operands
+from ..arguments import operands_in
 
 _UNARY = """abs absolute neg negative positive square sign sgn exp exp2 expm1 sin cos tan sinh cosh
     tanh asinh atan erf erfc sigmoid ceil floor round trunc frac isnan isinf isfinite nan_to_num
@@ -53,7 +53,7 @@ _CASTS += " cfloat cdouble chalf"
 
 
 def broadcasting(*args: Any, **kwargs: Any) -> str:
-    return ", ".join(["..."] * count_operands([*args, *kwargs.values()])) + " -> ..."
+    return ", ".join(["..."] * len(operands_in([*args, *kwargs.values()]))) + " -> ..."
 
 
 def _unless_bare(*args: Any, **kwargs: Any) -> str | None:

@@ -47,7 +47,7 @@ class _Deviations(torch.autograd.Function):
             return (x - centre).mul_(2 * grad[1]).add_(grad[0]).to(x.dtype), None, None
 
 
-def own_moments(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _own_moments(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The count, mean and sum of squared deviations over `dims`, along a new first dimension."""
     dims, count = tuple(dims), prod(x.shape[d] for d in dims)
     centre = x.detach().sum(dims, keepdim=True, dtype=accumulator(x.dtype)) / max(count, 1)
@@ -57,7 +57,7 @@ def own_moments(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def _moments(ctx: LocalContext | None, x: Tensor, dims: Sequence[int]) -> Tensor:
-    own = own_moments(x, dims)
+    own = _own_moments(x, dims)
     if not (ctx and ctx.axes()):
         return joint_moments(own[None])
     peers = ctx.peers(unordered(ctx.axes()), _WHY)
@@ -73,7 +73,7 @@ def standardised(
     return (x - mean) * (variance + eps).rsqrt(), mean.detach().clone(), variance.detach().clone()
 
 
-def normalised_by(
+def _normalised_by(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
     """Batch normalisation with given statistics, which may have gradients."""
@@ -116,7 +116,7 @@ def _channel_norm(ctx: LocalContext | None, x: Tensor, *args: Any) -> Any:
     x, wide = x.movedim(-1, 1) if last else x, accumulator(x.dtype)
     weight, bias = (None if v is None else v.to(wide) for v in (weight, bias))
     if over == "stored":
-        y = normalised_by(x, weight, bias, mean.detach().to(wide), variance.detach().to(wide), eps)
+        y = _normalised_by(x, weight, bias, mean.detach().to(wide), variance.detach().to(wide), eps)
         return y.movedim(1, -1) if last else y
     if over == "instance":  # Each channel of each sample is a channel of one batch.
         folded = x.reshape(1, prod(x.shape[:2]), prod(x.shape[2:]))
@@ -139,7 +139,7 @@ def _over_batch(
 
     def composed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         mean, variance = _moments(ctx, x, [0, *range(2, x.ndim)]).flatten(1)
-        return normalised_by(x, weight, bias, mean, variance, eps)
+        return _normalised_by(x, weight, bias, mean, variance, eps)
 
     if ctx and ctx.axes():
         parts = Parts(ctx.stack, ctx.peers(unordered(ctx.axes()), _WHY).all_reduce, composed)
@@ -190,7 +190,7 @@ def update_statistics(running: Sequence[Any], new: Sequence[Any], count: Any, sh
 def synchronised(
     gather: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, ...]:
-    """For a per-rank program: the result, and the mean, variance and count of the joint batch."""
+    """In the local view: the result, and the mean, variance and count of the joint batch."""
     return dispatch(sync_batch_norm, (x, weight, bias, gather, eps))
 
 
@@ -201,8 +201,8 @@ def sync_batch_norm(
         return bare(gather(own[None]))
 
     def composed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        mean, variance = joint_moments(stack(own_moments(x, (0, *range(2, x.ndim))))).flatten(1)
-        return normalised_by(x, weight, bias, mean, variance, eps)
+        mean, variance = joint_moments(stack(_own_moments(x, (0, *range(2, x.ndim))))).flatten(1)
+        return _normalised_by(x, weight, bias, mean, variance, eps)
 
     parts, wide = Parts(stack, lambda own: stack(own).sum(0), composed), accumulator(x.dtype)
     return joint_norm(parts, x, weight.to(wide), bias.to(wide), eps)

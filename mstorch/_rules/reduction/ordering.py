@@ -75,8 +75,8 @@ def top(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
         steps = torch.arange(length, device=x.device)
         earliest = torch.where(_same(keys, edge), steps, length).topk(k, largest=False).values
         tied = _same(values, edge)
-        turns = (tied.cumsum(-1) - 1).clamp(min=0)
-        places = torch.where(tied, earliest.gather(-1, turns), places).sort().values
+        nth = (tied.cumsum(-1) - 1).clamp(min=0)
+        places = torch.where(tied, earliest.gather(-1, nth), places).sort().values
         order = keys.gather(-1, places).argsort(stable=True, descending=largest)
         places = places.gather(-1, order)
     places = places.movedim(-1, dim)

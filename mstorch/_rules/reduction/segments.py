@@ -11,7 +11,8 @@ from ..._runtime.base import accumulator
 from ..._runtime.dispatch import LocalContext, Operand, Rule, Sample, declare, example, require
 from ..._runtime.redistribute import add_rows, distinct
 from ..._sharding.signature import Mismatch, Signature, declaration, names, parse
-from .reductions import Carry, neutral
+from ..pointwise.elementwise import Carry
+from .reductions import neutral
 
 
 def segment_extreme(

@@ -25,7 +25,7 @@ from ..._sharding.signature import Signature, declaration, names
 from .reductions import Dims, custom_dims, extreme, reduced, reduction
 
 
-def _spread_arguments(
+def _variance_arguments(
     dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Dims, float, bool]:
     """torch's several forms of `var` as (dim, correction, keepdim)."""
@@ -35,12 +35,12 @@ def _spread_arguments(
     return dim, 1.0 if correction is None else float(correction), keepdim
 
 
-def _spread_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
-    dim, _, keepdim = _spread_arguments(*args, **kwargs)
+def _variance_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
+    dim, _, keepdim = _variance_arguments(*args, **kwargs)
     return reduced(input, dim, keepdim, "custom")
 
 
-def _spread(root: bool) -> Callable[..., Tensor]:
+def _variance(root: bool) -> Callable[..., Tensor]:
     """The mean is taken first: the mean square less the squared mean would lose digits."""
 
     def local(ctx: LocalContext, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -49,7 +49,7 @@ def _spread(root: bool) -> Callable[..., Tensor]:
         count = prod(ctx.signature.inputs[0][d].size for d in dims)
         deviations = x - ctx.sum(x.sum(dims, keepdim=True), reused=True) / count
         squares = ctx.sum((deviations.abs() if x.is_complex() else deviations).square().sum(dims))
-        result = squares / max(count - _spread_arguments(*args, **kwargs)[1], 0)
+        result = squares / max(count - _variance_arguments(*args, **kwargs)[1], 0)
         if root:  # As in torch, the gradient at 0 is 0.
             zero = result == 0
             result = torch.where(zero, 0, torch.where(zero, 1, result).sqrt())
@@ -58,11 +58,11 @@ def _spread(root: bool) -> Callable[..., Tensor]:
     return local
 
 
-def _with_mean(spread: Any) -> Callable[..., Any]:
+def _with_mean(func: Any) -> Callable[..., Any]:
     def compose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        dim, correction, keepdim = _spread_arguments(*args, **kwargs)
+        dim, correction, keepdim = _variance_arguments(*args, **kwargs)
         options = {"correction": correction, "keepdim": keepdim}
-        return dispatch(spread, (input, dim), options), dispatch(torch.mean, (input, dim, keepdim))
+        return dispatch(func, (input, dim), options), dispatch(torch.mean, (input, dim, keepdim))
 
     return compose
 
@@ -103,17 +103,17 @@ _X, _CUBE = Sample("a b"), Sample("a b c")
 declare(
     spellings("var"),
     Rule(
-        _spread_signature,
+        _variance_signature,
         [example(torch.var, _CUBE, (0, 2), correction=0, keepdim=True)],
-        _spread(False),
+        _variance(False),
     ),
 )
 declare(
     spellings("std"),
     Rule(
-        _spread_signature,
+        _variance_signature,
         [example(torch.std, Sample("a 5")), example(torch.std, Sample("a b", "ties"), 1, False)],
-        _spread(True),
+        _variance(True),
     ),
 )
 declare(

@@ -56,8 +56,9 @@ from ..._runtime.tensor import (
 from ..._sharding import arrange
 from ..._sharding.layout import Cut, Layout, chunk_bounds
 from ..._sharding.signature import Dim, Signature, declaration, names, parse
-from ..arguments import Rewritten
+from ..arguments import Rewritten, usual_layouts
 from ..pointwise.elementwise import broadcasting
+from .shapes import write_reshaped
 
 
 def fold(x: Tensor) -> Tensor:
@@ -72,10 +73,7 @@ def _fold_signature(x: Operand) -> Signature:
 
 
 def _fold_layouts(request: RuleCall) -> arrange.Arrangement:
-    if request.counts is None:
-        layouts = arrange.by_inputs(request.signature, request.held)
-    else:
-        layouts = arrange.by_strategy(request.signature, request.counts, request.world)
+    layouts = usual_layouts(request)
     (out,), axes = layouts.outputs, layouts.inputs[0].cuts[1].axes
     return replace(layouts, outputs=(out.with_cut(0, out.cuts[0].refined(axes)),))
 
@@ -98,10 +96,6 @@ def _local_fold(ctx: LocalContext, x: Tensor) -> Tensor:
     return torch.cat([piece for i in batch for piece in pieces[i :: len(x)]])
 
 
-def _write_rows(value: Tensor, _: int, x: Tensor) -> None:
-    dispatch(Tensor.copy_, (x, dispatch(torch.reshape, (value, global_shape(x)))))
-
-
 declare(
     [fold],
     Rule(
@@ -110,7 +104,7 @@ declare(
         _local_fold,
         arrange=_fold_layouts,
         flops=lambda *_: 0,
-        write_back=_write_rows,
+        write_back=write_reshaped,
     ),
 )
 

@@ -26,6 +26,7 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
+from ..arguments import declare_each, listed
 from ..indexing.lookup import Form, lookup
 from ..spatial.windows import each
 
@@ -78,8 +79,7 @@ declare(
 
 def _tiled(least: bool) -> Any:
     def compose(x: Tensor, *sizes: Any, **kwargs: Any) -> Any:
-        sizes = sizes or tuple(kwargs.values())
-        dims = sizes[0] if sizes and isinstance(sizes[0], (tuple, list)) else sizes
+        dims = listed(sizes or tuple(kwargs.values()))
         if least and len(dims) < x.ndim:
             return NotImplemented
         return dispatch(torch.tile, (x, tuple(map(int, dims))))
@@ -121,16 +121,11 @@ def _repeat_interleave(
     return dispatch(lookup, (input, ids, Form(dim)))
 
 
-def _flipped(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[int]:
-    dims = args or tuple(kwargs.values())
-    return dims[0] if isinstance(dims[0], (tuple, list)) else dims
-
-
 def _flip_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
     if not input.ndim:
         return None
-    factors = names(input.ndim)
-    custom = " ".join(factors[position(dim, input.ndim)] for dim in _flipped(args, kwargs))
+    factors, dims = names(input.ndim), listed(args or tuple(kwargs.values()))
+    custom = " ".join(factors[position(dim, input.ndim)] for dim in dims)
     return parse(declaration([factors], [factors]), [input.shape], custom=custom)
 
 
@@ -151,7 +146,7 @@ def _flip(ctx: LocalContext, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
     peers = ctx.peers(ctx.axes(), "flips a sharded dimension")
     opposite = peers.size - 1 - peers.index
     traded = peers.permute(input, opposite, opposite, ctx.output_shape())
-    return torch.flip(traded, tuple(_flipped(args, kwargs)))
+    return torch.flip(traded, tuple(listed(args or tuple(kwargs.values()))))
 
 
 declare(
@@ -182,20 +177,20 @@ def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
     return input
 
 
-def _triangle_rule(func: Any) -> Rule:
+def _triangle_rule(func: Any, *examples: Any) -> Rule:
     def local(ctx: LocalContext, input: Tensor, diagonal: int = 0) -> Tensor:
         rows, columns = ctx.box()[-2:]
         return func(input, diagonal + rows.start - columns.start)
 
     return Rule(
         lambda input, diagonal=0: parse("... m n -> ... m n", [input.shape], custom="m n"),
-        [example(func, Sample("a b c"), 1)] if func in (torch.tril, torch.triu) else [],
+        examples,
         local,
     )
 
 
-for _func in spellings("tril triu"):
-    declare([_func], _triangle_rule(_func))
+declare_each("tril", _triangle_rule, (Sample("a b c"), 1))
+declare_each("triu", _triangle_rule, (Sample("a b c"), 1))
 
 
 def fill_where(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
@@ -224,11 +219,8 @@ def one_hot(ids: Tensor, on: Tensor, off: Tensor, depth: int, axis: int) -> Tens
 
 
 def _one_hot_signature(ids: Operand, on: Operand, off: Operand, depth: int, axis: int) -> Signature:
-    plain, at = (
-        parse("..., , -> ...", [ids.shape, on.shape, off.shape]),
-        position(axis, ids.ndim + 1),
-    )
-    dims = plain.outputs[0]
+    plain = parse("..., , -> ...", [ids.shape, on.shape, off.shape])
+    dims, at = plain.outputs[0], position(axis, ids.ndim + 1)
     output = (*dims[:at], Dim("class", depth), *dims[at:])
     return Signature(plain.inputs, (output,), {**plain.sizes, "class": depth})
 

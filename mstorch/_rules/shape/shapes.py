@@ -28,7 +28,7 @@ from ..._runtime.dispatch import (
 from ..._runtime.tensor import global_shape
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse, position
-from ..arguments import count_operands
+from ..arguments import declare_each, listed, operands_in
 
 
 def sketch(func: Any, shape: Shape, args: Any, kwargs: Any) -> Any:
@@ -64,16 +64,16 @@ def _regrouped(old: Shape, new: Shape) -> Signature:
 def _reshape_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
         given = (*args, *kwargs.values())
-        if count_operands(given) or any(isinstance(value, torch.dtype) for value in given):
+        if operands_in(given) or any(isinstance(value, torch.dtype) for value in given):
             return None
         return _regrouped(input.shape, tuple(sketch(func, input.shape, args, kwargs).shape))
 
     local = _ravel if func.__name__ == "ravel" else _reshape
     rule = Rule(signature, examples, local, always_local=True, shards_inputs_only=True)
-    return replace(rule, view=True, write_back=_write_reshaped)
+    return replace(rule, view=True, write_back=write_reshaped)
 
 
-def _write_reshaped(value: Tensor, _: int, input: Tensor, *args: Any, **kwargs: Any) -> None:
+def write_reshaped(value: Tensor, _: int, input: Tensor, *args: Any, **kwargs: Any) -> None:
     if value.dtype != input.dtype:  # `view(dtype)` has changed only the last dimension.
         value = dispatch(Tensor.view, (dispatch(Tensor.contiguous, (value,)), input.dtype))
     dispatch(Tensor.copy_, (input, dispatch(torch.reshape, (value, global_shape(input)))))
@@ -97,14 +97,12 @@ _RESHAPES: dict[str, list[Any]] = {
     "unsqueeze": [(Sample("a b"), 1)],
 }
 for _name, _calls in _RESHAPES.items():
-    for _func in spellings(_name):
-        _shown = [example(_func, *call) for call in _calls] if _func is spellings(_name)[0] else []
-        declare([_func], _reshape_rule(_func, *_shown))
+    declare_each(_name, _reshape_rule, *_calls)
 
 
 def _permutation_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> str | None:
-        if count_operands((*args, *kwargs.values())):
+        if operands_in((*args, *kwargs.values())):
             return None
         order = sketch(func, tuple(range(2, input.ndim + 2)), args, kwargs).shape
         factors = names(input.ndim)
@@ -128,18 +126,12 @@ _PERMUTATIONS = {
     "t": (),
 }
 for _name, _args in _PERMUTATIONS.items():
-    _first, *_rest = spellings(_name)
-    declare(
-        [_first],
-        _permutation_rule(_first, example(_first, Sample("a b c" if _args else "a b"), *_args)),
-    )
-    for _func in _rest:
-        declare([_func], _permutation_rule(_func))
+    declare_each(_name, _permutation_rule, (Sample("a b c" if _args else "a b"), *_args))
 
 
 def _expand_signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
     sizes = args or (kwargs["size"],)
-    if count_operands(sizes):
+    if operands_in(sizes):
         return None
     shape = tuple(sketch(Tensor.expand, input.shape, sizes, {}).shape)
     old = (None,) * (len(shape) - input.ndim) + input.shape
@@ -239,10 +231,10 @@ def _cat(tensors: Sequence[Any], dim: int = 0, **kwargs: Any) -> Any:
     if len(kept) < len(tensors) and any(t.ndim > 1 for t in kept):
         dtype = reduce(torch.promote_types, (t.dtype for t in tensors))
         return dispatch(concat, (dim, *(t.to(dtype) for t in kept)), name="cat")
-    return Renamed(concat, _spread_out, "cat")
+    return Renamed(concat, _unlisted, "cat")
 
 
-def _spread_out(tensors: Sequence[Tensor], dim: int = 0, **kwargs: int) -> tuple[Any, ...]:
+def _unlisted(tensors: Sequence[Tensor], dim: int = 0, **kwargs: int) -> tuple[Any, ...]:
     return kwargs.get("axis", dim), *tensors
 
 
@@ -257,7 +249,7 @@ def _broadcast_tensors(*tensors: Tensor) -> Any:
 
 @rewrite(torch.meshgrid)
 def _meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
-    vectors = tensors[0] if isinstance(tensors[0], (tuple, list)) else tensors
+    vectors = listed(tensors)
     if indexing not in (None, "ij", "xy") or any(t.ndim > 1 for t in vectors):
         return NotImplemented
     dims = list(range(len(vectors)))

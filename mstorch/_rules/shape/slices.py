@@ -25,11 +25,10 @@ from ..._runtime.dispatch import (
     spellings,
 )
 from ..._runtime.tensor import global_shape
-from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Dims, Mismatch, Signature, position
-from ..arguments import count_operands
+from ..arguments import declare_each, operands_in, usual_layouts
 from .shapes import sketch
 
 # For each dimension a position, an ascending range of them, or `...` for all. None adds one.
@@ -142,20 +141,16 @@ def _local_assign(ctx: LocalContext, x: Tensor, items: Items, value: Any) -> Ten
 def _balanced(layout: Layout) -> Layout:
     """A part that lies mostly on a few ranks is rebalanced, so that the others are not idle."""
 
-    def spread(cut: Cut) -> Cut:
+    def balanced(cut: Cut) -> Cut:
         even = Cut.even(cut.bounds[-1], cut.axes)
         longest = max(stop - start for start, stop in pairwise(cut.bounds))
         return even if longest > 1.5 * even.bounds[1] else cut
 
-    return Layout(layout.world, map(spread, layout.cuts))
+    return Layout(layout.world, map(balanced, layout.cuts))
 
 
 def _arrange(request: RuleCall) -> Arrangement:
-    signature = request.signature
-    if request.counts is None:
-        layouts = arrange.by_inputs(signature, request.held)
-    else:
-        layouts = arrange.by_strategy(signature, request.counts, request.world)
+    signature, layouts = request.signature, usual_layouts(request)
     if signature.custom.isdisjoint(layouts.cuts):
         return layouts
     # One rank has the position that an int selects, and the others add zeros.
@@ -163,12 +158,11 @@ def _arrange(request: RuleCall) -> Arrangement:
         layout.with_partial(signature.lacking(dims, layouts.cuts))
         for layout, dims in zip(layouts.outputs, signature.outputs)
     )
-    finals = tuple(map(_balanced, outputs))  # and summed, since a view cannot stay pending
+    finals = tuple(map(_balanced, outputs))  # That also sums them: a view cannot stay pending.
     stay = finals == outputs or request.out_counts is not None
     return replace(layouts, outputs=outputs, finals=None if stay else finals)
 
 
-_X = Sample("a b c")
 _TARGET = Sample("7 b 5", "weights")
 
 declare(
@@ -205,10 +199,13 @@ def along(ndim: int, dim: int, item: Any) -> Items:
     return tuple(item if d == dim % ndim else ... for d in range(ndim))
 
 
+def write_along(value: Tensor, x: Tensor, dim: int, item: int | range) -> None:
+    dispatch(assign_, (x, along(x.ndim, dim, item), value), name="setitem")
+
+
 def write_piece(value: Tensor, x: Tensor, dim: int, start: int) -> None:
     """Assign to one of the pieces into which `x` was split."""
-    span = range(start, start + global_shape(value)[dim])
-    dispatch(assign_, (x, along(x.ndim, dim, span), value), name="setitem")
+    write_along(value, x, dim, range(start, start + global_shape(value)[dim]))
 
 
 def _split_dim(input: Tensor | Operand, args: Any, kwargs: Any) -> int:
@@ -236,7 +233,7 @@ def _select(input: Tensor, dim: int, index: int) -> Any:
 
 def _split_rule(func: Any, *examples: Any) -> Rule:
     def signature(input: Operand, *args: Any, **kwargs: Any) -> Signature | None:
-        if count_operands((*args, *kwargs.values())):
+        if operands_in((*args, *kwargs.values())):
             return None
         pieces, dims = sketch(func, input.shape, args, kwargs), _dims(input.shape)
         at = _split_dim(input, args, kwargs)
@@ -250,10 +247,8 @@ def _split_rule(func: Any, *examples: Any) -> Rule:
         return Signature((dims,), outputs, _sizes(dims), frozenset([f"d{at}"]))
 
     def write_back(value: Tensor, index: int, input: Tensor, *args: Any, **kwargs: Any) -> None:
-        at, pieces = (
-            _split_dim(input, args, kwargs),
-            sketch(func, global_shape(input), args, kwargs),
-        )
+        at = _split_dim(input, args, kwargs)
+        pieces = sketch(func, global_shape(input), args, kwargs)
         start = int(pieces[index].storage_offset()) // pieces[index].stride(at)
         write_piece(value, input, at, start)
 
@@ -270,37 +265,26 @@ def _local_split(func: Any, ctx: LocalContext, input: Tensor, *_: Any, **__: Any
     return torch.split(input, sizes, at)
 
 
-_SPLITS = {
-    "split": (Sample("a 7"), [4, 0, 3], 1),
-    "split_with_sizes": (Sample("5"), [2, 3]),
-    "chunk": (Sample("a b"), 3, 0),
-    "tensor_split": (Sample("a b"), 2, -1),
-}
-for _name, _call in _SPLITS.items():
-    _first, *_rest = spellings(_name)
-    declare([_first], _split_rule(_first, example(_first, *_call)))
-    for _func in _rest:
-        declare([_func], _split_rule(_func))
+declare_each("split", _split_rule, (Sample("a 7"), [4, 0, 3], 1))
+declare_each("split_with_sizes", _split_rule, (Sample("5"), [2, 3]))
+declare_each("chunk", _split_rule, (Sample("a b"), 3, 0))
+declare_each("tensor_split", _split_rule, (Sample("a b"), 2, -1))
 
 
 def _unbind_signature(input: Operand, dim: int = 0) -> Signature:
     at, dims = position(dim, input.ndim), _dims(input.shape)
     rest = (*dims[:at], *dims[at + 1 :])
-    whole = (*dims[:at], Dim(None, input.shape[at]), *dims[at + 1 :])
-    return Signature((whole,), (rest,) * input.shape[at], _sizes(rest))
-
-
-def _write_unbound(value: Tensor, index: int, input: Tensor, dim: int = 0) -> None:
-    dispatch(assign_, (input, along(input.ndim, dim, index), value), name="setitem")
+    replicated = (*dims[:at], Dim(None, input.shape[at]), *dims[at + 1 :])
+    return Signature((replicated,), (rest,) * input.shape[at], _sizes(rest))
 
 
 declare(
     spellings("unbind"),
     Rule(
         _unbind_signature,
-        [example(torch.unbind, _X, 1)],
+        [example(torch.unbind, Sample("a b c"), 1)],
         view=True,
-        write_back=_write_unbound,
+        write_back=lambda value, index, input, dim=0: write_along(value, input, dim, index),
         shards_inputs_only=True,
     ),
 )

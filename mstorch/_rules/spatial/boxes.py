@@ -11,6 +11,7 @@ from ..._runtime.base import accumulator, constant
 from ..._runtime.dispatch import LocalContext, Operand, Rule, Sample, declare, example, require
 from ..._sharding.layout import block_of
 from ..._sharding.signature import Mismatch, Signature, parse
+from ..arguments import place_of
 from .windows import hollow
 
 Taps = tuple[Tensor, Tensor]  # positions and weights, by box, result and tap
@@ -77,7 +78,7 @@ def suppress_boxes(boxes: Tensor, threshold: float) -> tuple[Tensor, Tensor, Ten
     areas = (high - low).prod(-1)
     hides = (common / (areas[:, None] + areas - common) > threshold).triu(1)
     stays = hides.new_ones(len(boxes))
-    # Each round settles at least the next box, and in practice a few rounds settle all.
+    # Each round decides at least the next box, and in practice a few rounds decide all.
     while not boxes.is_meta and not torch.equal(stays, then := ~hides[stays].any(0)):
         stays = then
     return boxes, torch.arange(len(boxes), dtype=torch.int32, device=boxes.device), stays
@@ -154,11 +155,11 @@ def _sampled(images: Tensor, origin: Any, ids: Tensor, rows: Taps, columns: Taps
 
 def _global_extent(ctx: LocalContext | None, images: Tensor, ids: Tensor) -> tuple[Any, Any]:
     """The shape of all the images, and where this rank's part begins. Checks the ids."""
-    shape = ctx.held[0].shape if ctx else tuple(images.shape)
+    box, shape = place_of(ctx, images)
     rank = ctx.rank if ctx and ctx.axes(["r"]) else None
     valid = (ids >= 0) & (ids < shape[0])
     require(rank, ids, valid, f"is not one of the {shape[0]} images.", sync=False)
-    return shape, [span.start for span in ctx.box()] if ctx else [0] * 4
+    return shape, [span.start for span in box]
 
 
 def _roi_align(

@@ -20,7 +20,7 @@ from .replicas import Block, Replicated, ReplicaWeights, replica_axes
 from .small_weights import asked_together
 from .unshard import forget_gathered
 from .unsynced import Unsynced, no_sync
-from .weight_passes import WeightPasses, product_in_stage
+from .weight_passes import WeightPasses, WeightProduct, outer_sums, product_in_stage
 from .working import check_writes, form_in_use, original_of, working_copy
 from .wrappers import refuse_wrapper
 from .zero import gather_updates, nearest, own_shards, stored_layout

@@ -1,7 +1,7 @@
-"""The weight's half of a product's backward, on a pipeline's stage.
+"""The weight's half of a product's backward, above all on a pipeline's stage.
 
 Micro-batches add to one gradient, so the product adds in place. Under a zero-bubble schedule that
-half waits, since no other stage does for it.
+half is put off, since no other stage waits for it.
 """
 
 from dataclasses import dataclass, field
@@ -18,20 +18,29 @@ from ..tensor import raw_grad
 
 @dataclass
 class WeightPasses:
-    """A stage's."""
+    """How a stage treats its weights' gradients, and those that it has put off."""
 
     postpones: bool = False  # in the running call
     is_adding: bool = False  # whether the running backward pass is the pipeline's own
     waiting: list[Tensor] = field(default_factory=list)  # a backward from these does the work
 
 
+def outer_sums(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+    """The sum of the outer products of two tensors' rows, perhaps put in `out` or added to it."""
+    if left.ndim > 2:
+        left, right = torch.flatten(left, 0, -2), torch.flatten(right, 0, -2)
+    if add and out is not None:
+        return out.addmm_(torch.t(left), right)
+    return torch.mm(torch.t(left), right, out=out)
+
+
 def _gradient(passes: WeightPasses, factors: list[Tensor], weight: Tensor | None) -> Tensor | None:
     """What autograd has to take to the weight, which is nothing if that has a gradient already."""
-    left, right = (torch.flatten(t, 0, -2) if t.ndim > 2 else t for t in factors)
+    left, right = factors
     total = None if weight is None or not passes.is_adding else raw_grad.__get__(weight)
     if total is None or total.is_sparse or torch.is_grad_enabled():
-        return torch.mm(torch.t(left), right)
-    total.addmm_(torch.t(left), right)
+        return outer_sums(left, right)
+    outer_sums(left, right, total, add=True)
     return None
 
 
@@ -51,30 +60,34 @@ class _Later(torch.autograd.Function):
         return found, None, None
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, is_transposed: bool, *facts: object) -> Tensor:
-        ctx.is_transposed, ctx.facts = is_transposed, facts
-        ctx.save_for_backward(a, b)
-        out = torch.matmul(a, torch.t(b) if is_transposed else b)
-        return out if out.ndim == 2 else out.detach()  # It must not be a view.
+class WeightProduct(torch.autograd.Function):
+    """An activation times a weight, transposed if `facts[0]`. Subclasses define backward."""
 
     @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, facts: tuple[object, ...]) -> Tensor:
+        ctx.facts = facts
+        ctx.save_for_backward(a, b)
+        out = torch.matmul(a, torch.t(b) if facts[0] else b)
+        return out if out.ndim == 2 else out.detach()  # It must not be a view.
+
+
+class _StageProduct(WeightProduct):
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), (passes, weight, later) = ctx.saved_tensors, ctx.facts
+        (a, b), (is_transposed, passes, weight, later) = ctx.saved_tensors, ctx.facts
         with no_dispatch():
             is_due = will_run(ctx.next_functions[0][0])
-            grad_a = torch.matmul(grad, b if ctx.is_transposed else b.t()) if is_due else None
-            factors, grad_b = [grad, a] if ctx.is_transposed else [a, grad], None
+            grad_a = torch.matmul(grad, b if is_transposed else b.t()) if is_due else None
+            factors, grad_b = [grad, a] if is_transposed else [a, grad], None
             if later is None:
                 grad_b = _gradient(passes, factors, weight)
             elif passes.is_adding:
                 later[1][:] = map(torch.detach, factors)
                 passes.waiting.append(later[0])
-        return grad_a, grad_b, None, None, None, None
+        return grad_a, grad_b, None
 
 
-_later, _product = quick_apply(_Later), quick_apply(_Product)
+_later, _product = quick_apply(_Later), quick_apply(_StageProduct)
 
 
 def product_in_stage(rank: Rank, a: Tensor, b: Tensor, is_transposed: bool) -> Tensor | None:
@@ -82,9 +95,9 @@ def product_in_stage(rank: Rank, a: Tensor, b: Tensor, is_transposed: bool) -> T
     passes = rank.caches[WeightPasses]
     if not (passes.postpones and a.requires_grad):
         is_plain = b.is_leaf and not autocast_enabled()
-        return _product(a, b, is_transposed, passes, b, None) if is_plain else None
+        return _product(a, b, (is_transposed, passes, b, None)) if is_plain else None
     if torch.is_autocast_enabled(kind := rank.device.type) and b.dtype != torch.float64:
         a, b = (t.to(torch.get_autocast_dtype(kind)) for t in (a, b))
     factors: list[Tensor] = []
     later = _later(b, passes, factors), factors
-    return _product(a, torch.detach(b), is_transposed, passes, None, later)
+    return _product(a, torch.detach(b), (is_transposed, passes, None, later))

@@ -115,13 +115,13 @@ class FlashAttentionScore(Primitive):
         top, total = _statistics(query, key, form, extras._replace(kept=None))
         return top, total, out.new_zeros((1,)), out
 
-    def _form(self, is_masked: bool) -> rule.Form:
+    def _form(self, is_masked: bool) -> rule.FlashForm:
         mode, band = self.sparse_mode, [self.pre_tokens, self.next_tokens]
         limits: list[int | None] = [None, None if mode <= _FULL_MASK else 0]
         if mode == _BAND or (mode == _DEFAULT and is_masked):
             limits = [n if n < _ALL else None for n in band]
         constants = self.input_layout, self.head_num, self.scale_value, self.keep_prob
-        return rule.Form(*constants, limits[0], limits[1], mode > _CAUSAL)
+        return rule.FlashForm(*constants, limits[0], limits[1], mode > _CAUSAL)
 
     def _check(self, extras: rule.Extras, padding_mask: object) -> None:
         mode, is_packed = self.sparse_mode, "T" in self.input_layout
@@ -163,7 +163,7 @@ class FlashAttentionScore(Primitive):
                 ) from None
 
 
-def _statistics(query: Any, key: Any, form: rule.Form, extras: rule.Extras) -> Sequence[Any]:
+def _statistics(query: Any, key: Any, form: rule.FlashForm, extras: rule.Extras) -> Sequence[Any]:
     @cache
     def compute() -> list[torch.Tensor]:
         both = dispatch(rule.softmax_statistics, (query, key, form, *extras))

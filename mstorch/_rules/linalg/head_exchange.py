@@ -1,4 +1,4 @@
-"""Moving heads and tokens between the ranks that share a sequence, and again for backward."""
+"""Exchanging heads and tokens between the ranks that share a sequence, and again for backward."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route:
+class HeadExchange:
     """One all-to-all, from all heads of a block of tokens on each rank to its share."""
 
     peers: Peers
@@ -43,7 +43,7 @@ class Route:
         return sum(len(s.heads) * s.tokens for s in self.shares) > self.heads * self.bounds[-1]
 
     @property
-    def moves(self) -> bool:
+    def communicates(self) -> bool:
         return any(
             len(share.heads) < self.heads or list(share.runs) != [range(*self.bounds[i : i + 2])]
             for i, share in enumerate(self.shares)
@@ -79,7 +79,7 @@ class Route:
         return share
 
     def back(self, share: Tensor) -> Tensor:
-        """The adjoint of `there`, and its inverse unless the route `duplicates`."""
+        """The adjoint of `there`, and its inverse unless it `duplicates`."""
         low, high = self.bounds[self.peers.index : self.peers.index + 2]
         block, adds = self._empty(share, self.heads, high - low), self.duplicates
         places = self._sent(block.zero_() if adds else block)
@@ -97,10 +97,10 @@ class Route:
         return block
 
     def to_shares(self, block: Tensor) -> Tensor:
-        return linear(block, self.there, self.back) if self.moves else block
+        return linear(block, self.there, self.back) if self.communicates else block
 
     def to_blocks(self, share: Tensor) -> Tensor:
-        return linear(share, self.back, self.there) if self.moves else share
+        return linear(share, self.back, self.there) if self.communicates else share
 
     def compute_with(self, block: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
         """`compute` of this rank's share. If shares overlap, autograd saves only the block."""
@@ -128,9 +128,9 @@ class _FetchAgain(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, out: Tensor, block: Tensor, facts: tuple[Route, weakref.ref[_Fetched]]
+        ctx: Any, out: Tensor, block: Tensor, facts: tuple[HeadExchange, weakref.ref[_Fetched]]
     ) -> Tensor:
-        ctx.route, ctx.fetched = facts
+        ctx.exchange, ctx.fetched = facts
         ctx.save_for_backward(block)
         return torch.detach(out)
 
@@ -138,7 +138,7 @@ class _FetchAgain(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (block,) = ctx.saved_tensors
         with no_dispatch():
-            share = ctx.route.there(block)
+            share = ctx.exchange.there(block)
         if fetched := ctx.fetched():
             fetched.share = share
         return grad, None, None
