@@ -14,26 +14,20 @@ from .._runtime.state import current
 
 LEVELS = ("O0", "O1", "O2", "O3", "auto")
 
-_HALF_CELLS = "Conv1d Conv2d Conv3d Conv1dTranspose Conv2dTranspose Conv3dTranspose Dense"
-_HALF_PRIMITIVES = (
-    "Conv2D Conv3D Conv2DTranspose Conv3DTranspose Conv2DBackpropInput MatMul BatchMatMul PReLU "
-    "ReLU Ger"
-)
-_FULL_CELLS = "BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm LayerNorm"
-
-
-def _classes(module: Any, names: str) -> list[type]:
-    return [getattr(module, name) for name in names.split() if hasattr(module, name)]
-
 
 def get_white_list() -> list[type]:
     """The cells and primitives that level O1 runs in half precision."""
-    return _classes(nn, _HALF_CELLS) + _classes(ops, _HALF_PRIMITIVES)
+    return [
+        *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Conv1dTranspose, nn.Conv2dTranspose),
+        *(nn.Conv3dTranspose, nn.Dense, ops.Conv2D, ops.Conv3D, ops.Conv2DTranspose),
+        *(ops.Conv3DTranspose, ops.Conv2DBackpropInput, ops.MatMul, ops.BatchMatMul, ops.PReLU),
+        *(ops.ReLU, ops.Ger),
+    ]
 
 
 def get_black_list() -> list[type]:
     """The cells that level O2 keeps in float32."""
-    return _classes(nn, _FULL_CELLS)
+    return [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.LayerNorm]
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:

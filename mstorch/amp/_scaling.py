@@ -9,6 +9,7 @@ import torch
 
 from .._runtime.base import user_line
 from .._runtime.state.resumable import Resumable, State
+from ..common._checks import require
 from ..common.parameter import Parameter
 from ..common.sparse_tensor import RowTensor
 from ..common.tensor import Tensor
@@ -27,11 +28,6 @@ _MOST_OVERFLOWS = 1000  # in a row
 def all_finite(inputs: Any) -> Any:
     """Whether no rank holds an infinity or a NaN in these tensors. All ranks must call it."""
     return torch.logical_not(overflows(inputs))
-
-
-def _require(owner: Any, holds: bool, what: str) -> None:
-    if not holds:
-        raise ValueError(f"{type(owner).__name__} at {user_line()} needs {what}.")
 
 
 def _times(value: Any, factor: Any) -> Any:
@@ -64,7 +60,7 @@ class StaticLossScaler(LossScaler):
     """A loss scaler with a constant scale."""
 
     def __init__(self, scale_value: float) -> None:
-        _require(self, scale_value >= 1, f"a scale of at least 1, not {scale_value}")
+        require(self, scale_value >= 1, f"a scale of at least 1, not {scale_value}")
         self.scale_value = Parameter(Tensor(float(scale_value)), "scale_value", False)
 
     def scale(self, inputs: Any) -> Any:
@@ -104,7 +100,7 @@ class DynamicLossScaler(StaticLossScaler):
 
     def __init__(self, scale_value: float, scale_factor: int, scale_window: int) -> None:
         super().__init__(scale_value)
-        _require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
+        require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
         self.scale_factor, self.scale_window = scale_factor, scale_window
         self.counter = Parameter(Tensor(0, torch.int32), "counter")
         self._state = ScalerState(self.scale_value, self.counter)
@@ -148,7 +144,7 @@ class FixedLossScaleManager(LossScaleManager):
     """
 
     def __init__(self, loss_scale: float = 128.0, drop_overflow_update: bool = True) -> None:
-        _require(self, loss_scale >= 1, f"a scale of at least 1, not {loss_scale}")
+        require(self, loss_scale >= 1, f"a scale of at least 1, not {loss_scale}")
         self._loss_scale, self._drops = loss_scale, drop_overflow_update
 
     def get_loss_scale(self) -> float:
@@ -170,8 +166,8 @@ class DynamicLossScaleManager(LossScaleManager):
     def __init__(
         self, init_loss_scale: float = 2**24, scale_factor: float = 2, scale_window: int = 2000
     ) -> None:
-        _require(self, init_loss_scale >= 1, f"a scale of at least 1, not {init_loss_scale}")
-        _require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
+        require(self, init_loss_scale >= 1, f"a scale of at least 1, not {init_loss_scale}")
+        require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
         self.loss_scale = init_loss_scale
         self.scale_factor, self.scale_window = scale_factor, scale_window
         self._good = self._bad = 0  # steps in a row

@@ -58,9 +58,11 @@ def setitem(self: Any, index: Any, value: Any) -> None:
     if dispatch_is_off():
         return _SETITEM(self, index, value)
     caller = sys._getframe(1)
-    owed, index = self._pending, as_meant(index, lambda: caller)
-    if isinstance(owed, Replaced) and not (owed.read or is_copy(owed.result) or ghost_of(self)):
-        self = owed.result
+    pending, index = self._pending, as_meant(index, lambda: caller)
+    if isinstance(pending, Replaced) and not (
+        pending.read or is_copy(pending.result) or ghost_of(self)
+    ):
+        self = pending.result
     elif _is_recorded(self) and meant_by(caller) == MINDSPORE:
         copy = torch.clone(self)
         replace_with(self, copy)

@@ -166,8 +166,8 @@ class GlobalTensor(ShardedTensor):
         with no_dispatch():
             tensor = self._finished()
             if is_sharded(tensor):
-                whole = Layout.replicated(tensor._layout.shape, tensor._layout.world)
-                tensor = read(redistribution(current(), tensor._layout, whole), tensor)
+                target = Layout.replicated(tensor._layout.shape, tensor._layout.world)
+                tensor = read(redistribution(current(), tensor._layout, target), tensor)
             return alias(tensor)
 
     def to_dtensor(self) -> Any:
@@ -180,11 +180,11 @@ class GlobalTensor(ShardedTensor):
 
     def _host(self) -> torch.Tensor:
         with no_dispatch(), torch.no_grad():
-            whole = self.full_tensor().detach()
-            if whole.is_meta:
-                whole = meta.global_value(current(), self)
-            whole = whole.to_dense().cpu().resolve_conj().resolve_neg()
-            return whole.float() if whole.dtype == torch.bfloat16 else whole
+            value = self.full_tensor().detach()
+            if value.is_meta:
+                value = meta.global_value(current(), self)
+            value = value.to_dense().cpu().resolve_conj().resolve_neg()
+            return value.float() if value.dtype == torch.bfloat16 else value
 
     def asnumpy(self) -> np.ndarray:
         """A copy of the global value. If the tensor is sharded, every rank must call this."""

@@ -16,6 +16,7 @@ from .._runtime.state import current
 from .._runtime.tensor import deferred_tensor
 from .._runtime.tensor.rng import centred, new_token, random_bits
 from .._sharding.layout import Box, Shape
+from ._checks import require
 from .dtype import pytype_to_dtype
 from .tensor import Tensor
 
@@ -73,16 +74,11 @@ class Initializer:
     def _tensor(self, shape: Any, dtype: Any) -> Tensor:
         shape, allowed = _checked_shape(shape), self._dimensions
         wanted = f"{allowed[0]} or more" if allowed[-1] > 5 else " or ".join(map(str, allowed))
-        _require(self, len(shape) in allowed, f"{wanted} dimensions: {shape}")
+        require(self, len(shape) in allowed, f"{wanted} dimensions: {shape}")
         dtype = torch.float32 if dtype is None else pytype_to_dtype(dtype)
         with no_dispatch():
             token = new_token() if self._draws else None
             return cast(Tensor, deferred_tensor(current(), shape, dtype, self._fill, token))
-
-
-def _require(init: Initializer, holds: bool, what: str) -> None:
-    if not holds:
-        raise ValueError(f"{type(init).__name__} at {user_line()} needs {what}.")
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -147,7 +143,7 @@ class Normal(_Random):
     """A normal distribution with standard deviation `sigma` around `mean`."""
 
     def __init__(self, sigma: float = 0.01, mean: float = 0.0) -> None:
-        _require(self, sigma >= 0, f"sigma >= 0, not {sigma}")
+        require(self, sigma >= 0, f"sigma >= 0, not {sigma}")
         self.sigma, self.mean = sigma, mean
 
     def _shaped(self, uniform: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -222,7 +218,7 @@ class HeUniform(_Scaled):
     def __init__(
         self, negative_slope: float = 0, mode: str = "fan_in", nonlinearity: Any = "leaky_relu"
     ) -> None:
-        _require(self, mode in ("fan_in", "fan_out"), f"the mode fan_in or fan_out, not {mode!r}")
+        require(self, mode in ("fan_in", "fan_out"), f"the mode fan_in or fan_out, not {mode!r}")
         self.negative_slope, self.nonlinearity = negative_slope, nonlinearity
         self.mode, self.gain = mode, torch.nn.init.calculate_gain(nonlinearity, negative_slope)
 
@@ -242,12 +238,12 @@ class VarianceScaling(_Scaled):
     def __init__(
         self, scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
     ) -> None:
-        _require(self, scale > 0, f"scale > 0, not {scale}")
+        require(self, scale > 0, f"scale > 0, not {scale}")
         for given, known in (
             (mode, ("fan_in", "fan_out", "fan_avg")),
             (distribution, ("uniform", "truncated_normal", "untruncated_normal")),
         ):
-            _require(self, given in known, f"one of {', '.join(known)}, not {given!r}")
+            require(self, given in known, f"one of {', '.join(known)}, not {given!r}")
         self.scale, self.mode, self.distribution = scale, mode, distribution
         self._gaussian = distribution != "uniform"
 
@@ -291,7 +287,7 @@ class Sparse(Initializer):
     _dimensions = range(2, 3)
 
     def __init__(self, sparsity: float, sigma: float = 0.01) -> None:
-        _require(self, 0 <= sparsity <= 1, f"a sparsity between 0 and 1, not {sparsity}")
+        require(self, 0 <= sparsity <= 1, f"a sparsity between 0 and 1, not {sparsity}")
         self.sparsity, self.sigma = sparsity, sigma
 
     def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
@@ -316,7 +312,7 @@ class Dirac(Initializer):
 
     def _tensor(self, shape: Any, dtype: Any) -> Tensor:
         divides = self.groups > 0 and sum(_checked_shape(shape)[:1]) % self.groups == 0
-        _require(self, divides, f"groups that divide the first size of {shape}, not {self.groups}")
+        require(self, divides, f"groups that divide the first size of {shape}, not {self.groups}")
         return super()._tensor(shape, dtype)
 
     def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:

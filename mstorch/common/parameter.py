@@ -65,7 +65,7 @@ class Parameter(Tensor):
 
     _is_param = True
     _was_made_frozen = False
-    # The end of a name that a container has guessed, and that end in the release: see `nn._names`.
+    # If a container has guessed its name: that guess, and its name in version 0.1. See `nn._names`.
     _spellings = ("", "")
 
     # Programs copy these from a weight to its state. They have no effect.
@@ -250,7 +250,7 @@ def thawed(weights: Sequence[object]) -> Iterator[None]:
 
 
 def released_name(tensor: object, name: str) -> str:
-    """What the release called a tensor that is `name` now."""
+    """What version 0.1 called a tensor that is `name` now."""
     now, then = getattr(tensor, "_spellings", ("", ""))
     is_guessed = name.endswith(now) and name != then  # A program may have renamed it.
     return name.removesuffix(now) + then if is_guessed else name

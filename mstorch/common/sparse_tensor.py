@@ -31,6 +31,9 @@ class RowTensor:
     lookup of a row; where the ranks have merged duplicates, all but the first are zeros.
     """
 
+    _layout: Layout | None = None
+    _gathered: SparseGrad | None = None
+
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
         ids, values = _plain(indices), _plain(values)
         self.dense_shape = tuple(shape)
@@ -41,18 +44,11 @@ class RowTensor:
                     f"of shape {tuple(ids.shape)} and values of shape {tuple(values.shape)}."
                 )
             self._rows = SparseGrad(ids.long(), values)
-        self._layout: Layout | None = None
-        self._gathered: SparseGrad | None = None
 
     @classmethod
     def _of(cls, rows: SparseGrad, shape: Sequence[int], layout: Layout | None) -> RowTensor:
         self = cls.__new__(cls)
-        self._rows, self.dense_shape, self._layout, self._gathered = (
-            rows,
-            tuple(shape),
-            layout,
-            None,
-        )
+        self._rows, self.dense_shape, self._layout = rows, tuple(shape), layout
         return self
 
     @classmethod
@@ -136,9 +132,8 @@ class RowTensor:
             total = self._rows.merged().values.to(accumulator(self.dtype)).square().sum()
             if self._layout and self._layout.axes:
                 group = rank.mesh.group(unordered(self._layout.axes))
-                total = Peers(rank, group, "sums the squares of a sparse gradient").all_reduce(
-                    total
-                )
+                peers = Peers(rank, group, "sums the squares of a sparse gradient")
+                total = peers.all_reduce(total)
             return self._tagged(total)
 
     def _scaled(self, op: Any, factor: Any) -> Any:

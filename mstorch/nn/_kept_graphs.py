@@ -13,10 +13,10 @@ from .._runtime.state import Rank
 _MOST_GRAPHS = 8
 
 
-class _Graph:
+class _KeptGraph:
     """It lives as long as the autograd node whose hook it is, or until backward reaches that."""
 
-    def __init__(self, kept: "WeakSet[_Graph]") -> None:
+    def __init__(self, kept: "WeakSet[_KeptGraph]") -> None:
         self.kept = kept
         kept.add(self)
 
@@ -24,7 +24,7 @@ class _Graph:
         self.kept.discard(self)
 
 
-class _KeptGraphs(WeakKeyDictionary[object, WeakSet[_Graph] | None]):
+class _KeptGraphs(WeakKeyDictionary[object, WeakSet[_KeptGraph] | None]):
     """For each cell, until it has had its warning."""
 
 
@@ -37,7 +37,7 @@ def watch_graph(rank: Rank, cell: object, result: object) -> None:
     cells = rank.caches[_KeptGraphs]
     if (kept := cells[cell] if cell in cells else cells.setdefault(cell, WeakSet())) is None:
         return
-    graph = _Graph(kept)
+    graph = _KeptGraph(kept)
     for node in nodes:
         node.register_prehook(graph)
     if len(kept) > _MOST_GRAPHS:

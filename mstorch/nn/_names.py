@@ -2,9 +2,9 @@
 
 A name is the attribute path, with one exception. MindSpore's containers do not know where they
 stand, and guess it from the names of the parameters that they hold. So what is appended to an empty
-`self.layers` is `0.weight` until an outer cell renames it. The release named it `layers.0.weight`,
-which the parameter remembers: its files still load, and it takes that name again if another
-parameter has the shorter one.
+`self.layers` is `0.weight` until an outer cell renames it. Version 0.1 named it `layers.0.weight`,
+which the parameter remembers: files of that version still load, and it takes that name again if
+another parameter has the shorter one.
 """
 
 from __future__ import annotations

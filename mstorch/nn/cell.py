@@ -60,7 +60,7 @@ class Cell(torch.nn.Module):
     _is_cell = True  # so that tensors' methods have MindSpore's meanings in it
     _casting = False
     _outermost = False
-    _is_never_root = False  # Its `__call__` makes no root call, as an optimizer's.
+    _is_never_root = False  # Its inputs, such as gradients, must not be sharded like a batch.
     _has_bprop = False
     _recomputes = False
     _stage: int | None = None
@@ -102,6 +102,8 @@ class Cell(torch.nn.Module):
                 self._outermost = False
                 return super().__call__(*args, **kwargs)
         elif not self._outermost:
+            if self._is_never_root:
+                return super().__call__(*args, **kwargs)
             self._outermost = True
         if rank.context.settings.get("save_graphs"):
             with saving_plan(rank, self):
@@ -124,8 +126,8 @@ class Cell(torch.nn.Module):
             run = partial(self._sharded.call, run)
         if self._recomputes:
             run = partial(recomputed, self, run)
-        is_whole = self._has_bprop or self._recomputes  # Such a cell cannot be taken apart.
-        if self._stage is not None or (is_whole and local.rank.router):
+        is_unit = self._has_bprop or self._recomputes  # A pipeline cannot take such a cell apart.
+        if self._stage is not None or (is_unit and local.rank.router):
             return on_its_stage(self, run, args, kwargs)
         return run(*args, **kwargs)
 

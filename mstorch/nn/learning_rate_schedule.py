@@ -27,10 +27,6 @@ class LearningRateSchedule(Cell):
 
     _is_never_root = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Not a root call: the step number must not be sharded like a batch.
-        return torch.nn.Module.__call__(self, *args, **kwargs)
-
 
 def _periods(global_step: Any, steps: int) -> Any:
     step = global_step if isinstance(global_step, torch.Tensor) else Tensor(global_step)

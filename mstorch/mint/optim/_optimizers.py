@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ..._runtime.base.torch_private import foreach_op, fused_adam, fused_sgd
+from ...common._checks import require
 from ...common.parameter import Parameter
-from ...nn.optim._groups import host_scalar, read, require
+from ...nn.optim._groups import host_scalar, read
 from ...nn.optim.optimizer import Optimizer, Shards
 
 Group = dict[str, Any]

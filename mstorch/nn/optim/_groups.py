@@ -15,6 +15,7 @@ from ..._runtime.base import no_dispatch, package_of, user_line
 from ..._runtime.comm import SoloTransport
 from ..._runtime.state import acting_as, new_rank
 from ..._runtime.tensor import Role
+from ...common._checks import require
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from .._types import LearningRate, WeightDecay
@@ -37,11 +38,6 @@ def read(scalar: Any, exact: float | None = None) -> float:
     with no_dispatch():
         value = torch.Tensor.tolist(scalar.view(-1))[0]
     return exact if exact is not None and np.float32(exact) == value else value
-
-
-def require(cell: Cell, holds: bool, what: str) -> None:
-    if not holds:
-        raise ValueError(f"{type(cell).__name__} at {user_line()} needs {what}.")
 
 
 class _Schedule(Cell):
@@ -76,9 +72,7 @@ class Rate:
         if not self.varies:
             return self.given if self.held is None else read(self.held, self.given)
         if not isinstance(self.given, list):
-            with acting_as(
-                new_rank(SoloTransport(), {}, {})
-            ):  # Keeps the schedule out of the net's plan.
+            with acting_as(new_rank(SoloTransport(), {}, {})):  # out of the net's plan
                 return float(self.given(Tensor(step, torch.int32)))
         if step >= len(self.given):
             raise ValueError(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ...common._checks import require
 from ...ops import _formulas
 from .._types import LearningRate, WeightDecay
-from ._groups import require
 from .optimizer import Optimizer, Shards
 
 __all__ = ["Adadelta"]

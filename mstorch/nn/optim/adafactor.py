@@ -12,11 +12,12 @@ from ..._runtime.base import accumulator
 from ..._runtime.state import Rank
 from ..._runtime.tensor import global_shape, layout_of, tag
 from ..._sharding.layout import Layout
+from ...common._checks import require
 from ...common.initializer import initializer
 from ...common.parameter import Parameter, ParameterTuple, named_after
 from ...ops._updates import norms, sharding_axes, state_for, total
 from .._types import LearningRate, WeightDecay
-from ._groups import host_scalar, require
+from ._groups import host_scalar
 from .optimizer import Optimizer, Shards, as_state
 
 __all__ = ["AdaFactor"]

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ..._runtime.base.torch_private import foreach_op, fused_adam
+from ...common._checks import require
 from ...common.tensor import Tensor
 from .._types import LearningRate, WeightDecay
-from ._groups import host_scalar, require
+from ._groups import host_scalar
 from .optimizer import Optimizer, Shards
 
 __all__ = ["Adam", "AdamWeightDecay"]

@@ -22,11 +22,11 @@ from ..._runtime.state import Rank, current, position, require_world
 from ..._runtime.tensor import held_layout, is_sharded, meta
 from ..._sharding.hosts import HOST_SIZE, has_hosts, replica_bits
 from ..._sharding.layout import Layout
+from ...common._checks import require
 from ...common.sparse_tensor import RowTensor
 from ...ops._updates import gradient_for
 from ..cell import Cell
 from ._adaptive_sum import adaptive_sums
-from ._groups import require
 from ._hooks import as_gradient
 from ._host_state import give_each_host, own_entries, state_of
 from .optimizer import Optimizer
@@ -48,7 +48,6 @@ class AdaSum(Cell):
     """What the two wrappers share."""
 
     _is_never_root = True
-
     _is_adasum = True  # so that a root call that can reach it keeps the hosts' gradients apart
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -89,10 +88,6 @@ class AdaSum(Cell):
                 f"{self._where()} needs each host to hold the weights that it uses. Switch off "
                 "enable_parallel_optimizer and pipeline_stages."
             )
-
-    def __call__(self, gradients: Sequence[Any]) -> Any:
-        # Not a root call: gradients must not be sharded like a batch.
-        return torch.nn.Module.__call__(self, gradients)
 
     def _shared(self, rank: Rank, gradients: Sequence[Any]) -> dict[int, Layout]:
         """The layouts, by position, of the weights that several hosts hold. It checks the call."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...common._checks import require
 from .._types import WeightDecay
-from ._groups import require
 from .optimizer import Optimizer, Shards
 
 __all__ = ["FTRL"]

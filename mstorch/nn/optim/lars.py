@@ -11,8 +11,8 @@ from ..._runtime.base import no_dispatch, user_line
 from ..._runtime.dispatch import resolved
 from ..._runtime.redistribute import SparseGrad
 from ..._runtime.state import current
+from ...common._checks import require
 from ...ops._updates import gradient_for, norms
-from ._groups import require
 from ._hooks import as_gradient
 from .optimizer import Optimizer
 

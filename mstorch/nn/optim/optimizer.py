@@ -17,10 +17,10 @@ from ..._runtime.dispatch import after_write, before_write, laid_out_like, resol
 from ..._runtime.redistribute import ByHost, SparseGrad, put_rows
 from ..._runtime.state import Rank, current
 from ..._runtime.tensor import Role, global_shape, is_unplaced, layout_of, replace_data, tag
+from ...common._checks import require
 from ...common.parameter import Parameter, ParameterTuple, like
 from ...ops._updates import all_match, centralized, gradient_for, state_for
 from .._types import LearningRate, WeightDecay
-from ._groups import require
 from ._hooks import SubclassSupport, decayed_rows
 
 __all__ = ["Optimizer", "opt_init_args_register"]
@@ -69,7 +69,7 @@ class Optimizer(SubclassSupport):
     A subclass may assign state of its own, such as float32 `moments1` for float16 weights.
     """
 
-    _is_host_call = True  # A replay really calls it, so its options are no part of a tape.
+    _is_host_call = True  # A replay really calls it, so its options are not recorded.
     _is_never_root = True
     _moves_all_rows = False  # whether a row changes in a step that does not look it up
     _dense_only = False  # whether a RowTensor is made dense before anything else
@@ -156,16 +156,15 @@ class Optimizer(SubclassSupport):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse_state_by_host()
         self._refuse_gradients_by_host(current())
-        # Not a root call: gradients must not be sharded like a batch.
         if type(self).construct is Optimizer.construct or current().is_dry_run:
-            return torch.nn.Module.__call__(self, *args, **kwargs)
+            return super().__call__(*args, **kwargs)
         return self._call_subclass(*args, **kwargs)
 
     @host_call(Effect.KEEPS)
     def _call_subclass(self, *args: Any, **kwargs: Any) -> Any:
         self._rate_read_at = None
         self._shard_own_state(current())
-        result = torch.nn.Module.__call__(self, *args, **kwargs)
+        result = super().__call__(*args, **kwargs)
         # Up to MindSpore 2.1, `get_lr` counted the steps, so a subclass of that time does not.
         if (self.dynamic_lr or self.dynamic_weight_decay) and self._step == self._rate_read_at:
             with no_dispatch(), torch.no_grad():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ...common._checks import require
 from .._types import LearningRate, WeightDecay
-from ._groups import require
 from .ada_grad import root
 from .optimizer import Optimizer, Shards
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ...common._checks import require
 from .._types import LearningRate, WeightDecay
-from ._groups import require
 from .optimizer import Optimizer, Shards
 
 __all__ = ["Rprop"]

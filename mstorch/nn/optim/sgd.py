@@ -7,9 +7,10 @@ from typing import Any
 
 from ..._runtime.base.torch_private import fused_sgd, module_tables
 from ..._runtime.tensor import DeferredInit
+from ...common._checks import require
 from ...common.initializer import Zero
 from .._types import LearningRate, WeightDecay
-from ._groups import host_scalar, read, require
+from ._groups import host_scalar, read
 from .optimizer import Optimizer, Shards
 
 __all__ = ["SGD"]

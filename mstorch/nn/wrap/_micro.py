@@ -15,6 +15,7 @@ from ..._runtime.base import ParallelError, map_distinct, user_line
 from ..._runtime.pipeline import Inputs, Job, Joining, make_unit, run_pipeline
 from ..._runtime.state import current
 from ..._runtime.step import added, micro_batches
+from ...common._checks import require
 from ...common.parameter import checked_stage
 from ...ops import StridedSlice
 from ...ops._accumulators import note_micro_batches
@@ -38,10 +39,7 @@ class GradAccumulationCell(Cell):
                 f"{type(self).__name__} at {user_line()} takes a Cell and a number of parts, "
                 f"not a {type(network).__name__} and {micro_size!r}."
             )
-        if micro_size < 1:
-            raise ValueError(
-                f"{type(self).__name__} at {user_line()} needs 1 part or more, not {micro_size}."
-            )
+        require(self, micro_size >= 1, f"1 part or more, not {micro_size}")
         self.network, self.micro_size = network, micro_size
         self.micro_inputs = [_MicroBatch(micro_size) for _ in range(micro_size)]
 

@@ -16,6 +16,7 @@ from ..._runtime.redistribute import Peers
 from ..._runtime.state import LOCAL_VIEW_MODES, Rank, current, require_world
 from ..._runtime.tensor import Role, consistency, role_of
 from ..._sharding.hosts import HOST_SIZE, axes_of
+from ...common._checks import require
 from ...common.parameter import Parameter
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
@@ -45,18 +46,13 @@ class DistributedGradReducer(Cell):
         group: str = GlobalComm.WORLD_COMM_GROUP,
     ) -> None:
         super().__init__(auto_prefix=False)
-        if degree is not None and (type(degree) is not int or degree < 1):
-            raise ValueError(f"DistributedGradReducer at {user_line()} needs a positive degree.")
+        require(self, degree is None or (type(degree) is int and degree > 0), "a positive degree")
         self.mean, self.degree, self.group = mean, degree, group
         weights = list(parameters)
         self._count, self._compared = len(weights), False
         self._shared = {
             i: p for i, p in enumerate(weights) if not getattr(p, "layerwise_parallel", False)
         }
-
-    def __call__(self, grads: Sequence[Any]) -> tuple[Any, ...]:
-        # Not a root call: gradients must not be sharded like a batch.
-        return torch.nn.Module.__call__(self, grads)
 
     def _active(self, rank: Rank) -> bool:
         require_world(rank)
@@ -114,9 +110,6 @@ class PipelineGradReducer(Cell):
         super().__init__(auto_prefix=False)
         self._count = len(list(parameters))
         self.scale_sense = Parameter(scale_sense, "scale_sense", requires_grad=False)
-
-    def __call__(self, grads: Sequence[Any]) -> tuple[Any, ...]:
-        return torch.nn.Module.__call__(self, grads)
 
     def construct(self, grads: Sequence[Any]) -> tuple[Any, ...]:
         _check_count(self._count, grads)

@@ -11,6 +11,7 @@ from ... import ops
 from ..._runtime.base import Effect, host_call, no_dispatch, user_line
 from ..._runtime.dispatch import resolved
 from ..._runtime.state import current
+from ...common._checks import require
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops._overflow import overflows
@@ -97,8 +98,7 @@ class FixedLossScaleUpdateCell(Cell):
 
     def __init__(self, loss_scale_value: float) -> None:
         super().__init__()
-        if not loss_scale_value > 0:
-            raise ValueError(f"{type(self).__name__} at {user_line()} needs a positive scale.")
+        require(self, loss_scale_value > 0, "a positive scale")
         self.loss_scale_value = loss_scale_value
 
     def get_loss_scale(self) -> float:
@@ -118,10 +118,7 @@ class DynamicLossScaleUpdateCell(FixedLossScaleUpdateCell):
 
     def __init__(self, loss_scale_value: float, scale_factor: float, scale_window: int) -> None:
         super().__init__(loss_scale_value)
-        if not (scale_factor > 0 and scale_window > 0):
-            raise ValueError(
-                f"DynamicLossScaleUpdateCell at {user_line()} needs a positive factor and window."
-            )
+        require(self, scale_factor > 0 and scale_window > 0, "a positive factor and window")
         self.scale_factor, self.scale_window = scale_factor, scale_window
         self.cur_iter = Parameter(Tensor(1, torch.int32), "current_iterator_step")
         self.last_overflow_iter = Parameter(Tensor(0, torch.int32), "last_overflow_iterator_step")
