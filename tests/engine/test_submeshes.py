@@ -6,8 +6,7 @@ import torch
 
 import mstorch as ms
 from mstorch import Tensor, nn
-from mstorch._runtime.base import no_dispatch
-from mstorch._runtime.redistribute import Peers, receive, send
+from mstorch._runtime.redistribute import Peers
 from mstorch._runtime.state import acting_as, current
 from mstorch.communication import get_group_size, get_rank
 from support import PROGRAMS, close, cut, launch, leaf, normal, whole
@@ -62,12 +61,14 @@ def in_two_stages(parts):
     part, other = world.within(parts[stage]), parts[1 - stage]
 
     def pass_on(tensor):
-        with no_dispatch():
-            send(world, part, tensor, other)()
+        value = tensor.full_tensor().detach().as_subclass(torch.Tensor)
+        for peer in other[part.index :: part.world]:
+            world.transport.send(value, peer, None)()
 
     def take():
-        with no_dispatch():
-            return receive(world, part, other)
+        value = torch.empty(8, 6, device=world.device)
+        world.transport.receive(value, other[part.index % len(other)], None)()
+        return Tensor(value)
 
     with acting_as(part):
         ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
@@ -107,15 +108,6 @@ def test_in_real_processes(transport):
     assert launch(4, PROGRAMS / "submeshes.py", transport).stdout.count("passed") == 4
 
 
-def test_two_senders_raise_on_both_sides():
-    def run():
-        world = current()
-        with pytest.raises(ms.ParallelError, match="ranks 0 and 1 both send"), no_dispatch():
-            send(world, world.within((world.index,)), torch.ones(2), (1 - world.index,))
-
-    ms.simulate(run, 2)
-
-
 @pytest.mark.parametrize("ranks", [(1,), (1, 0), (0, 0), (0, 2)])
 def test_a_submesh_needs_ascending_ranks_that_include_this_one(ranks):
     def run():
@@ -124,20 +116,6 @@ def test_a_submesh_needs_ascending_ranks_that_include_this_one(ranks):
 
     with pytest.raises(ms.ParallelError, match=r"sub-mesh at test_submeshes\.py:\d+ needs"):
         ms.simulate(run, 2)
-
-
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_ring_permute_and_its_gradient(transport):
-    def run():
-        peers = Peers(current(), (0, 1, 2), "is a test")
-        here, before = peers.index, (peers.index - 1) % 3
-        x = leaf(normal(here + 1, 2))
-        got = peers.ring_permute(x, shape=(before + 1, 2))
-        close(got, normal(before + 1, 2))
-        (got * torch.tensor(normal(before + 1, 2, seed=1))).sum().backward()
-        close(x.grad, normal(here + 1, 2, seed=1))
-
-    ms.simulate(run, 3, transport)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

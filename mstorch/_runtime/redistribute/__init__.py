@@ -1,7 +1,6 @@
-"""Communication with gradients: between layouts, within a group, and between meshes."""
+"""Communication with gradients: between layouts, and within a group."""
 
 from .autograd import Map, backward_map, linear, unchanged
-from .between_meshes import receive, send
 from .by_host import ByHost, HostRouter, host_router, sparse_refusal
 from .coalesced import ALONE_BYTES, start_gathers, start_sums
 from .peers import Peers
@@ -13,7 +12,6 @@ from .sparse import (
     counted,
     distinct,
     gather_rows,
-    last_order,
     prepare_rows,
     put_rows,
     redistribute_rows,

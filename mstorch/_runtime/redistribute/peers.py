@@ -111,8 +111,3 @@ class Peers:
         sends = [x.numel() * (i == to) for i in range(self.size)]
         receives = [prod(shape) * (i == source) for i in range(self.size)]
         return self.all_to_all(x.reshape(-1), sends, receives).view(tuple(shape))
-
-    def ring_permute(self, x: Tensor, shift: int = 1, shape: Sizes | None = None) -> Tensor:
-        """Pass `x` on to the member `shift` places further round the ring."""
-        to, source = (self.index + shift) % self.size, (self.index - shift) % self.size
-        return self.permute(x, to, source, shape)
