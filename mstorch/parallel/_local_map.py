@@ -17,6 +17,7 @@ from .._runtime.base import (
     Kwargs,
     ParallelError,
     StrategyError,
+    counting_writes,
     map_distinct,
     no_dispatch,
     tensors_in,
@@ -154,12 +155,12 @@ class _Mapping:
             matrix = LocalMatrix(counts, shapes, tuple(filter(None, self.outputs)), rank.world)
             inputs = [Layout(rank.world, map(Cut.even, *p)) for p in zip(shapes, matrix.inputs)]
             shards = [_shard(rank, *pair, inputs) for pair in zip(given, inputs)]
-            versions = _versions(shards)
+            versions = [*map(version_of, shards)]
         local_args, local_kwargs = with_tensors((args, kwargs), shards)
         with _local_view(rank):
             result = self.fn(*local_args, **local_kwargs)
         with no_dispatch():
-            if _versions(shards) != versions:
+            if [*map(version_of, shards)] != versions:
                 raise ParallelError(f"{self.where} writes to an input. Clone it there first.")
             outs, values = tensors_in(result), []
             self._refuse_captured(outs, shards)
@@ -240,11 +241,7 @@ def _shard(rank: Rank, tensor: Tensor, layout: Layout, inputs: list[Layout]) -> 
     plan = redistribution(rank, held_layout(rank, tensor), layout, gradient)
     shard = read(plan, tensor, may_drop=False)  # Ranks may differ in whether `fn` saves it.
     rank.notify(Constrained(tensor, tag(alias(shard), layout)))
-    return _plain(shard)
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+    return _plain(counting_writes(shard))
 
 
 @contextmanager

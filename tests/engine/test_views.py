@@ -108,6 +108,14 @@ def test_snippets_leave_what_they_leave_on_one_device(text, inside):
         close(got, want)
 
 
+@pytest.mark.parametrize("target", ["rows", "rows[1]", "columns[:, 1:5]", "total"])
+@torch.inference_mode()
+def test_writes_are_seen_without_version_counters(target):
+    text = f"r = doubles(plain, {target})"
+    for got in ms.simulate(lambda: outcome(text, True, True), WORLD):
+        close(got, outcome(text, True, False))
+
+
 @pytest.mark.parametrize(
     ("text", "reason"),
     [

@@ -65,6 +65,17 @@ def test_a_function_gives_one_devices_gradients_of_both_orders(use, plan):
     compare(program, blocks()[:1], plan, 2, atol=1e-4)
 
 
+def test_inference_mode_hides_no_write():
+    @torch.inference_mode()
+    def run():
+        x = cut(ms.Tensor(A), 2, 1)
+        with pytest.raises(ms.ParallelError, match="writes to an input"):
+            local_map(torch.Tensor.zero_, ((2, 1),), ((2, 1),))(x + 1)
+        return whole(in_place(None, x * 3))
+
+    close(on_ranks(run, 2), [6 * A] * 2)
+
+
 def test_plans_show_the_gather_and_strict_refuses_it():
     def run(strict):
         net = blocks()

@@ -187,15 +187,19 @@ def test_compute_dtype_casts_inputs_and_leaves_batch_norm_its_type():
         close(got, want, rtol=0.05, atol=0.05)
 
 
-@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [{}, {"local_batches": True}, {"local_batches": True, "fsdp_size": 2}]
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach().zero_()])
-def test_a_write_to_a_cast_weight_is_refused(write, local):
+def test_a_write_to_a_cast_weight_is_refused(write, mode, sizes):
     def program(model):
         model.layers[1].up.register_forward_pre_hook(lambda m, _: [write(m.weight), None][1])
-        model(batch(4))
+        with mode():
+            model(batch(4))
 
     with pytest.raises(ms.ParallelError, match=r"test_fully_sharded.py.*writes to a parameter"):
-        on_ranks(program, net(), 2, compute_dtype=torch.bfloat16, local_batches=local)
+        on_ranks(program, net(), 2, compute_dtype=torch.bfloat16, **sizes)
 
 
 def sums_in(plan):

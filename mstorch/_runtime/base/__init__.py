@@ -8,6 +8,7 @@ from .device import (
     autocasts,
     clock,
     constant,
+    counting_writes,
     lasting,
     lasting_like,
     strided_like,

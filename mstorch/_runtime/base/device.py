@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import torch
 
-from .torch_private import autocast_enabled, has_dispatch_mode
+from .torch_private import autocast_enabled, has_dispatch_mode, no_python_kernels
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _MOST_PINNED = 2**28  # bytes of one tensor. torch never gives pinned memory back to the system.
@@ -69,6 +69,14 @@ def lasting_like(model: torch.Tensor, shape: Sequence[int], device: torch.device
     order = sorted(range(len(strides)), key=lambda dim: (-strides[dim], -model.shape[dim]))
     room = lasting([shape[dim] for dim in order], model.dtype, device)
     return room.permute([order.index(dim) for dim in range(len(order))]).detach()
+
+
+def counting_writes(x: torch.Tensor) -> torch.Tensor:
+    """`x`, or the same memory with a version counter, which inference mode's tensors lack."""
+    if not x.is_inference() or x.layout is not torch.strided:
+        return x
+    with torch.inference_mode(False), no_python_kernels():  # Recorders know a tensor by its memory.
+        return x.new_empty(0).set_(x)
 
 
 def strided_like(value: torch.Tensor, model: torch.Tensor) -> torch.Tensor:

@@ -655,7 +655,7 @@ def node_number(node: Node) -> int:
 
 def version_of(tensor: Tensor) -> int:
     """How often it has been written. Hooks on saved tensors switch autograd's own check off."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def record_place(file: str, offset: int, length: int) -> object:

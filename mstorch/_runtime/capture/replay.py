@@ -96,9 +96,7 @@ class Replay:
         leaves = self.leaves or [torch.empty(0, requires_grad=True)]
         if self.leaves:
             needed = *(carried if self.seeds else arguments.tensors), *self.leaves
-            versions = _Versions(
-                [t for t in needed if isinstance(t, Tensor) and not t.is_inference()]
-            )
+            versions = _Versions([t for t in needed if isinstance(t, Tensor)])
             backward = partial(self._backward, relay, carried, versions, again)
         made = connected([results[number] for number in self.tracked], leaves, backward)
         for number, tensor in zip(self.tracked, made):

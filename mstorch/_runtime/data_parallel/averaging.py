@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..base import no_dispatch, strided_like
+from ..base import counting_writes, no_dispatch, strided_like
 from ..redistribute import Gradient, SparseGrad
 from ..state import Rank
 from ..tensor import raw_grad
@@ -39,7 +39,7 @@ class Averager(ReplicaWeights):
             return self.shared(weight)
         casts, key = {} if self.casts is None else self.casts, (id(weight), torch.is_grad_enabled())
         if key not in casts:
-            casts[key] = self._copied(weight.to(dtype), weight)
+            casts[key] = self._copied(counting_writes(weight.to(dtype)), weight)
             if self.casts is not None:
                 self.copies.add(casts[key])
         return casts[key]

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-from ..base import no_dispatch
+from ..base import counting_writes, no_dispatch
 from ..base.torch_private import has_hooks, in_backward, quick_apply, will_accumulate
 from ..comm import MIRROR
 from ..redistribute import linear, redistribution
@@ -170,6 +170,7 @@ class BlockWeights(ReplicaWeights):
                 values[i] = value
         for i, (fetch, value) in enumerate(zip(fetches, values)):
             if fetch.copies:
+                value = counting_writes(value)
                 drop_after_use(value, fetch.weight, partial(self._again, block, i))
                 held.copies.add(value)
             hand_over = self._copied if fetch.copies else self._handed_over

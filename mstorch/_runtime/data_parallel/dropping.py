@@ -31,7 +31,7 @@ def drop_after_use(value: Tensor, source: Tensor, again: Callable[[], Tensor]) -
     `value` has memory of its own, and `again` gives its like for as long as `source` is unchanged.
     """
     if torch.is_grad_enabled():
-        version = 0 if source.is_inference() else torch_private.version_of(source)
+        version = torch_private.version_of(source)
         vars(value.untyped_storage())["_dropped"] = _Dropped(source, version, again)
 
 
@@ -65,7 +65,7 @@ def refetches(values: Sequence[Tensor]) -> list[Refetch]:
 
 def _check_version(tensor: Tensor, version: int) -> None:
     """Autograd leaves this check to the hooks."""
-    if not tensor.is_inference() and torch_private.version_of(tensor) != version:
+    if torch_private.version_of(tensor) != version:
         raise RuntimeError(
             f"The backward pass at {user_line()} needs a tensor that has been modified by an "
             "in-place operation."

@@ -70,8 +70,7 @@ class Copies(list[tuple[Tensor, int]]):
     """Tensors that stand for weights, with their versions."""
 
     def add(self, copy: Tensor) -> None:
-        if not copy.is_inference():
-            self.append((copy, version_of(copy)))
+        self.append((copy, version_of(copy)))
 
     def check(self) -> None:
         with no_dispatch():

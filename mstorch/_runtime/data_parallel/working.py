@@ -49,7 +49,7 @@ def working_copy(rank: Rank, weight: ShardedTensor, dtype: torch.dtype | None) -
     if form == (weight.device, weight.dtype):
         return weight
     known, tracked = step.parts[_Copies] if step else _Copies(), torch.is_grad_enabled()
-    version = 0 if weight.is_inference() else version_of(weight)
+    version = version_of(weight)
     if tracked and id(weight) in known and known[id(weight)][1] == version:
         return known[id(weight)][0]
     copy = _new_copy(rank, weight, *form)

@@ -17,7 +17,7 @@ from ..base import (
     user_line,
     with_tensors,
 )
-from ..base.torch_private import forward_grad_enabled, next_node_number, shares_storage
+from ..base.torch_private import forward_grad_enabled, next_node_number, shares_storage, version_of
 from ..state import Rank
 from ..tensor import ShardedTensor, is_copy
 from ..tensor.lineage import MODULUS
@@ -26,7 +26,7 @@ from .op_info import written
 from .op_plan import OpPlan, bind, name_of
 from .pending import partial_result
 from .plan_cursor import OpKey
-from .results import KernelRun, results, versions_of
+from .results import KernelRun, results
 
 Tensors = list[Tensor]
 
@@ -73,7 +73,7 @@ def execute(
             with torch.no_grad():  # As in MindSpore, that needs no `no_grad` and records nothing.
                 return execute(rank, plan, args, kwargs, name, key)
         shards, options = _local_arguments(rank, plan, args, kwargs or {})
-        versions = versions_of(tensors_in((shards, options))) if plan.watches else ()
+        versions = [*map(version_of, tensors_in((shards, options)))] if plan.watches else ()
     try:
         out: Any = plan.kernel(*shards, **options) if options else plan.kernel(*shards)
     except (RuntimeError, IndexError, ValueError):

@@ -1,7 +1,6 @@
 """The user's autograd.Functions. Their backward gets bare shards, so they get gathered inputs."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from .bypass import hides_value
 from .checkpoints import for_reentrant
 from .entry import dispatch
 from .pending import resolved
+from .rule import gathering
 
 
 def _apply(kind: type[AutogradFunction], apply: Function, args: Args, kwargs: Kwargs) -> object:
@@ -51,25 +51,13 @@ class _Copy(NamedTuple):
     version: int
 
 
-@lru_cache(maxsize=1024)
-def _operator_named(name: str) -> Callable[[Tensor], Tensor]:
-    """An operator with no rule, so that plans, `strict` and the search treat it like any other."""
-
-    def whole(x: Tensor) -> Tensor:
-        return torch.clone(x)
-
-    whole.__name__ = name
-    return whole
-
-
 def _gathered(name: str, copies: list[_Copy], tensor: Tensor) -> Tensor:
     with no_dispatch():
         value = resolved(current(), tensor) if hides_value(tensor) else tensor
     if not is_sharded(value):
         return value
-    whole = dispatch(_operator_named(name), (value,))
-    if not whole.is_inference():
-        copies.append(_Copy(tensor, whole, version_of(whole)))
+    whole = dispatch(gathering(name), (value,))
+    copies.append(_Copy(tensor, whole, version_of(whole)))
     return whole
 
 

@@ -24,6 +24,7 @@ from ..base import (
     ParallelError,
     ShapeError,
     StrategyError,
+    counting_writes,
     listing,
     path_to,
     tensors_in,
@@ -33,7 +34,16 @@ from ..base import (
 from ..data_parallel import read
 from ..redistribute import Map, Redistribution, redistribution
 from ..state import PlanCache, Rank
-from ..tensor import Geometry, geometry, global_shape, held_layout, is_unplaced, lineage, meta
+from ..tensor import (
+    Geometry,
+    geometry,
+    global_shape,
+    held_layout,
+    is_copy,
+    is_unplaced,
+    lineage,
+    meta,
+)
 from .aliasing import NO_ALIASING, Aliasing, apart, conforming, predict
 from .cache_key import GeometryKey, argument_key, geometry_key
 from .local_context import LocalContext
@@ -256,10 +266,10 @@ class OpPlan:
         self.positions, self.stand_ins, geometries = facts
         self.falls_back = self._gathers_everything()
         self.writes_back = call.is_inplace and bool(self.inputs and self.inputs[0].forward)
-        self.reads = tuple(self._reads(rank, call))
         # With no rule, only its schema or its effect tells which inputs an operator changes.
         info, is_unknown = op_info(call.func), bool(held) and self.context is None
         self.watches = is_unknown and bool(info.writes or info.is_opaque)
+        self.reads = (*self._reads(rank, call), *self._watched_copies(call))
         self.prepares = any((self.reads, self.check, call.is_inplace, self.watches, self.is_custom))
         self._plan_results(geometries)
 
@@ -357,6 +367,11 @@ class OpPlan:
         if self.writes_back and op_info(self.func).reshapes:
             raise reshape_refusal(self.func)
         return reads + [(0, torch.clone)] * self.writes_back
+
+    def _watched_copies(self, call: OpCall) -> list[tuple[int, Map]]:
+        """A write to one of these must be seen, since it has to be carried back."""
+        pairs = enumerate(zip(self.inputs, call.tensors)) if self.watches else ()
+        return [(i, counting_writes) for i, (plan, t) in pairs if plan.forward or is_copy(t)]
 
 
 def _true_strides(call: OpCall) -> list[tuple[int, Map]]:

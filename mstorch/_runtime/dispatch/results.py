@@ -32,10 +32,6 @@ Tensors = list[Tensor]
 View = tuple[Tensor, Geometry]  # a result's base on one device, and its place there
 
 
-def versions_of(tensors: Tensors) -> list[int]:
-    return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
-
-
 class KernelRun(NamedTuple):
     """What a kernel has returned, and from which shards."""
 
@@ -82,7 +78,7 @@ def _complete_writes(
     if plan.is_inplace:
         _complete_first(rank, plan, inputs[0], shards[0])
     changed = [0] * plan.is_inplace
-    for i, (before, now) in enumerate(zip(versions, versions_of(shards))):
+    for i, (before, now) in enumerate(zip(versions, map(version_of, shards))):
         if i in changed or not (before != now or any(inputs[i] is t for t in declared)):
             continue
         changed.append(i)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ..._sharding.arrange import Arrangement, Counts
 from ..._sharding.layout import Layout, Shape
 from ..._sharding.signature import Signature, parse
-from ..base import Args, Function, Kwargs, frames, map_tensors, tensors_in
+from ..base import Args, Function, Kwargs, counting_writes, frames, map_tensors, tensors_in
 from ..tensor import global_shape
 
 
@@ -197,6 +197,17 @@ def spellings(names: str) -> list[Function]:
     """Every function and method that torch has under these names."""
     found = (getattr(home, n, None) for n in names.split() for home in (torch, torch.Tensor, F))
     return list(dict.fromkeys(f for f in found if callable(f) and not isinstance(f, type)))
+
+
+@lru_cache(maxsize=1024)
+def gathering(name: str) -> Function:
+    """A copy that has no rule, so that plans, `strict` and the search see it gather its input."""
+
+    def replicated(x: torch.Tensor) -> torch.Tensor:
+        return counting_writes(torch.clone(x))
+
+    replicated.__name__ = name
+    return replicated
 
 
 def declare(functions: Iterable[Function], rule: Rule) -> Rule:

@@ -2,7 +2,6 @@
 
 from types import FrameType
 
-import torch
 from torch import Tensor
 
 from ..base import ParallelError, user_line, with_tensors
@@ -13,13 +12,9 @@ from .bypass import hides_value
 from .inplace import run
 from .op_info import written
 from .op_plan import OpCall
+from .rule import gathering
 
 _FLEX_ATTENTION = "torch.nn.attention.flex_attention"
-
-
-def transform(x: Tensor) -> Tensor:
-    """An operator with no rule, so that plans and `strict` treat its gather like any other."""
-    return torch.clone(x)
 
 
 def with_whole_indices(rank: Rank, call: OpCall) -> bool:
@@ -38,7 +33,8 @@ def with_whole_indices(rank: Rank, call: OpCall) -> bool:
     if not any(map(is_index, call.tensors)):
         return False
     with outside_transforms():
-        call.tensors = [alias(run(rank, transform, t)) if is_index(t) else t for t in call.tensors]
+        gather = gathering("transform")
+        call.tensors = [alias(run(rank, gather, t)) if is_index(t) else t for t in call.tensors]
     call.args, call.kwargs = with_tensors((call.args, call.kwargs), call.tensors)
     return True
 
