@@ -203,6 +203,11 @@ class Layout:
         axes, bounds = self.cuts[0]
         return self.with_cut(0, Cut(axes, tuple(min(max(b, start), stop) - start for b in bounds)))
 
+    def own_rows(self, rank: int, start: int, stop: int) -> slice:
+        """Where those rows lie in a rank's shard."""
+        first = self.cuts[0].span(rank).start
+        return slice(max(start - first, 0), max(stop - first, 0))
+
     def with_partial(self, axes: Iterable[Axis]) -> Layout:
         return Layout(self.world, self.cuts, axes)
 

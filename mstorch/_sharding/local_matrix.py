@@ -7,27 +7,20 @@ is read from the counts and the lengths where only one reading fits, and is an e
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from .arrange import Counts, Malformed, check_devices
-from .layout import Axes, Axis, Layout, Shape, matrix_axes, unordered
+from .layout import Axes, Layout, Shape, compatible, matrix_axes, split_off
 from .named import Mapped
 
 
 def repeated_along(layout: Layout, others: Sequence[Layout]) -> Axes:
     """The axes that shard any of the `others`, and not this layout."""
-    theirs = [axis for other in others for axis in other.axes]
-    marks = sorted({a.stride * n for a in (*theirs, *layout.axes) for n in (1, a.size)})
-    if any(outer % inner for inner, outer in pairwise(marks)):
+    theirs = tuple(axis for other in others for axis in other.axes)
+    if not compatible(theirs + layout.axes):
         raise Malformed("Its layouts must come from one device matrix.")
-
-    def spans(axes: Sequence[Axis], stride: int) -> bool:
-        return any(axis.stride <= stride < axis.stride * axis.size for axis in axes)
-
-    parts = (Axis(inner, outer // inner) for inner, outer in pairwise(marks))
-    return unordered(p for p in parts if spans(theirs, p[0]) and not spans(layout.axes, p[0]))
+    return split_off(theirs, layout.axes)
 
 
 class _Split(NamedTuple):

@@ -60,7 +60,7 @@ def setitem(self: Any, index: Any, value: Any) -> None:
     caller = sys._getframe(1)
     pending, index = self._pending, as_meant(index, lambda: caller)
     if isinstance(pending, Replaced) and not (
-        pending.read or is_copy(pending.result) or ghost_of(self)
+        pending.was_read or is_copy(pending.result) or ghost_of(self)
     ):
         self = pending.result
     elif _is_recorded(self) and meant_by(caller) == MINDSPORE:

@@ -13,8 +13,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.base import Args, Function, Kwargs, map_distinct, no_dispatch, tensors_in, user_line
-from .._runtime.pipeline import Inputs, Joining
+from .._runtime.base import (
+    Args,
+    Function,
+    Inputs,
+    Kwargs,
+    map_distinct,
+    no_dispatch,
+    tensors_in,
+    user_line,
+)
+from .._runtime.pipeline import Joining
 from .._runtime.state import current
 from .._runtime.step import part_bounds, rows_of
 from .._runtime.tensor import global_shape

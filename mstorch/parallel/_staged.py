@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.base import Args, Function, Kwargs, no_dispatch
+from .._runtime.base import Args, Function, Inputs, Kwargs, no_dispatch
 from .._runtime.pipeline import (
-    Inputs,
     Job,
     Joining,
     Loans,

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._runtime.base import Function, no_dispatch, tensors_in
 from ..._runtime.dispatch import dispatch
 from ..._runtime.state import current
-from ..._runtime.tensor import is_global, rng
+from ..._runtime.tensor import generator, is_global
 from ..arguments import Rewritten, composed
 
 _LIKE = "rand_like randn_like randint_like"
@@ -26,7 +26,7 @@ def _draw(x: Tensor, draw: Callable[[Tensor], Tensor]) -> Tensor:
     """What `draw` gives for a plain tensor like the global `x`, whose strides order the draws."""
     shape, strides, rank = tuple(x.shape), x.stride(), current()
     is_shared = is_global(x) or bool(rank.step and rank.step.config.global_view)
-    with no_dispatch(), rng.shared_generator(rank, is_shared):
+    with no_dispatch(), generator.shared_generator(rank, is_shared):
         like = torch.empty_like(torch.empty_strided(shape, strides, device="meta"))
         device = "meta" if rank.is_dry_run else x.device
         return draw(torch.empty_like(like, dtype=x.dtype, device=device))

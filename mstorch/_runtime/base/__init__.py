@@ -5,6 +5,8 @@ from .custom_functions import is_function_input, refuse_custom_functions
 from .device import (
     INTEGERS,
     accumulator,
+    autocast_type,
+    autocasting,
     autocasts,
     clock,
     constant,
@@ -21,7 +23,9 @@ from .pytree import (
     SCALARS,
     Args,
     Function,
+    Inputs,
     Kwargs,
+    Map,
     map_distinct,
     map_tensors,
     tensors_in,

@@ -1,7 +1,8 @@
 """Types, memory and time on a device."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from math import prod
 
 import numpy as np
@@ -18,10 +19,24 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def autocast_type(kind: str) -> torch.dtype | None:
+    """To which autocast narrows on a kind of device, if it is on there."""
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     """The kinds of device on which autocast is on, each with its type."""
     kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda")) if autocast_enabled() else ()
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+
+
+@contextmanager
+def autocasting(casts: Iterable[tuple[str, torch.dtype]]) -> Iterator[None]:
+    """Switch on again what `autocasts` has found, as on another thread or in backward."""
+    with ExitStack() as stack:
+        for kind, dtype in casts:
+            stack.enter_context(torch.autocast(kind, dtype))
+        yield
 
 
 def clock() -> float:

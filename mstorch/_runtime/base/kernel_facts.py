@@ -1,5 +1,7 @@
 """What an ATen operator does besides computing, for those who record kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -7,13 +9,27 @@ import torch
 from torch import Tensor
 
 from .pytree import Args, Kwargs, tensors_in
-from .torch_private import Overload, schema_of
+from .torch_private import Overload, QuietMode, no_dispatch, schema_of
 
 STATISTICS = "running_mean", "running_var"  # Norms change these, and no schema says so.
 _BLANKS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
 _FILLED_LIKE = "zeros_like ones_like full_like new_zeros new_ones new_full"
 _READS = "_local_scalar_dense equal allclose is_nonzero"
 _SIZED_BY_VALUES = "_unique _unique2 unique_dim unique_consecutive _pack_padded_sequence _ctc_loss"
+
+
+class KernelRecorder(QuietMode):
+    is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around the recorder's own work."""
+        before, self.is_paused = self.is_paused, True
+        try:
+            with no_dispatch():
+                yield
+        finally:
+            self.is_paused = before
 
 
 class Kernel(NamedTuple):

@@ -13,6 +13,8 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+Inputs = tuple[Args, Kwargs]
+Map = Callable[[Tensor], Tensor]
 
 # Asking whether these are tensors would be slow, since torch's class has a metaclass.
 SCALARS = {bool, int, str, range, type(None), type(...), torch.dtype}

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from ..base import Args, Function, Kwargs, autocasts, no_dispatch, tensors_in, user_line
-from ..base.torch_private import (
-    keeps_graph,
-    never_compile,
-    next_node_number,
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    autocasting,
+    autocasts,
+    no_dispatch,
+    tensors_in,
+    user_line,
 )
+from ..base.torch_private import keeps_graph, never_compile, next_node_number
 from ..comm import DebugTransport, Relay, relayed, relaying
 from ..data_parallel import Unsynced
 from ..state import Rank, local
@@ -32,6 +36,7 @@ from .survey import Survey
 from .tape import Refusal
 
 _MOST_NEW_KEYS, _MOST_CHANGES = 8, 3  # in a row, before a warning
+_CHANGES_ARGUMENT = "changes an argument, such as a cache that grows"
 
 
 class Captured:
@@ -129,7 +134,7 @@ class _Call:
                     return replayed[0]
                 is_due = history.is_worth_recording(case, arguments)
             if case.changes_arguments:
-                self._miss(_MOST_CHANGES, "changes an argument, such as a cache that grows")
+                self._miss(_MOST_CHANGES, _CHANGES_ARGUMENT)
             return self._recorded(case) if is_due else self._eagerly()
 
     def _first(self) -> object:
@@ -155,7 +160,7 @@ class _Call:
         other = [name for name, part in parts.items() if history.last_parts.get(name) != part]
         history.last_parts = {**parts}
         if case.changes_arguments:
-            self._miss(_MOST_CHANGES, "changes an argument, such as a cache that grows")
+            self._miss(_MOST_CHANGES, _CHANGES_ARGUMENT)
         else:
             what = f"argument {other[0]!r}" if other else "the context"
             self._miss(_MOST_NEW_KEYS, f"finds another shape or number in {what} each time")
@@ -236,9 +241,7 @@ class _Call:
         rank = self.rank
         outer, rank.step, rank.pinned = (rank.step, rank.pinned), None, self.config
         try:
-            with relayed(self.relay), torch.enable_grad(), ExitStack() as casts:
-                for cast in self.casts:
-                    casts.enter_context(torch.autocast(*cast))
+            with relayed(self.relay), torch.enable_grad(), autocasting(self.casts):
                 result = self._call(self.arguments)
         finally:
             rank.step, rank.pinned = outer

@@ -9,10 +9,9 @@ from torch import Tensor, UntypedStorage
 
 from ..base import Args, Effect, Function, Kwargs, no_dispatch, tensors_in, user_line
 from ..base.generators import draws_by_default
-from ..base.kernel_facts import is_sized_by_values, kernel_of, written_by
+from ..base.kernel_facts import KernelRecorder, is_sized_by_values, kernel_of, written_by
 from ..base.torch_private import (
     Overload,
-    QuietMode,
     composite_kernel,
     dispatch_is_off,
     generator_identity,
@@ -52,7 +51,7 @@ def read_values(tensor: Tensor) -> object:
     return Tensor.tolist(tensor)
 
 
-class Recorder(QuietMode):
+class Recorder(KernelRecorder):
     """After a refusal it only lets the call finish."""
 
     def __init__(self, relay: Relay) -> None:
@@ -60,7 +59,6 @@ class Recorder(QuietMode):
         self.tape, self.relay = Tape(), relay
         self.memories = Memories(self.tape.memories)
         self.refusal: Refusal | None = None
-        self.is_paused = False
         self.symbols: dict[int, tuple[Symbol, object]] = {}  # by a token's value, or by id
         self.count = 0  # of the symbols so far
         self.flights: dict[Symbol, Entry] = {}  # the start of each message that is in flight
@@ -73,15 +71,12 @@ class Recorder(QuietMode):
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        """Around the recorder's own work."""
-        before, self.is_paused = self.is_paused, True
+        """Paused, and a refusal is kept for later."""
         try:
-            with no_dispatch():
+            with self.paused():
                 yield
         except Refusal as refusal:
             self.refusal = self.refusal or refusal.with_traceback(None)
-        finally:
-            self.is_paused = before
 
     def refuse(self, reason: str, line: str | None = None) -> None:
         self.refusal = self.refusal or Refusal(reason, line or user_line())

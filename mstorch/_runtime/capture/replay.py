@@ -54,9 +54,7 @@ class Replay:
 
     def _run(self, part: int, *inputs: Sequence[object]) -> Outcome:
         rank, program = self.rank, self.programs[part]
-        if rank.has_failed:  # A failed step's collectives may still write to the pool.
-            rank.transport.drain()
-            rank.has_failed = False
+        rank.recover()
         if (run := self.pool.bound.get(program)) is None:
             run = self.pool.bound[program] = program.bind(*self.pool.reserve(program.places.size))
         draws = generator.undoing_draws(rank, Diverged) if self.draws else nullcontext()

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..base import no_dispatch
+from ..base import Map, no_dispatch
 from ..base.torch_private import shares_storage
-from ..redistribute import Map
 from ..tensor.rng import fill_mask
 
 

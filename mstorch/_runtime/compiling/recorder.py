@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import getitem
 from typing import NamedTuple, TypeVar
 
@@ -11,19 +11,17 @@ import torch
 from torch import Tensor, fx
 
 from ..._sharding.layout import Box, Shape
-from ..base import Args, Function, Kwargs, map_tensors, no_dispatch, tensors_in
+from ..base import Args, Function, Kwargs, Map, map_tensors, no_dispatch, tensors_in
 from ..base.generators import draws_by_default
-from ..base.kernel_facts import is_sized_by_values, kernel_of, written_by
+from ..base.kernel_facts import KernelRecorder, is_sized_by_values, kernel_of, written_by
 from ..base.torch_private import (
     Overload,
-    QuietMode,
     argument_types,
     in_custom_function,
     root_of,
     shares_storage,
 )
 from ..comm import MAIN, Group, Request, Transport, Wait
-from ..redistribute import Map
 from .operators import Move, dropout_mask, redistribute
 from .paths import READS_VALUES, WRITES, Uncompilable
 
@@ -60,7 +58,7 @@ def _place(tensor: Tensor) -> object:
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-class Recorder(QuietMode):
+class Recorder(KernelRecorder):
     """The rank's tracer. Kernels run to give shapes and strides, and their values mean nothing."""
 
     def __init__(self, transport: Transport) -> None:
@@ -75,17 +73,7 @@ class Recorder(QuietMode):
         self.weights: set[fx.Node] = set()
         self.inputs: list[Tensor] = []
         self.known: dict[int, tuple[Tensor, object, fx.Node]] = {}  # The tensor keeps its id taken.
-        self.is_paused = False
         self.tracked = self.may_draw = False  # of the running operator
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.is_paused = self.is_paused, True
-        try:
-            with no_dispatch():
-                yield
-        finally:
-            self.is_paused = before
 
     def _note(self, tensor: Tensor, node: fx.Node) -> Tensor:
         if tensor.layout is not torch.strided:

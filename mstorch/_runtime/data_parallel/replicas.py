@@ -194,9 +194,10 @@ class ReplicaWeights(ABC):
 
     def _recover(self) -> None:
         """A pass that raised may have left collectives in flight, and never reached its end."""
-        if not in_backward() and (self.is_in_backward or self.world.has_failed):
-            self.world.transport.drain()
-            self.is_in_backward = self.world.has_failed = False
+        if not in_backward():
+            self.world.has_failed |= self.is_in_backward
+            self.world.recover()
+            self.is_in_backward = False
 
 
 def _kind(tensor: Tensor) -> str:

@@ -20,6 +20,7 @@ from .inplace import (
     inherit,
     link,
     replace_with,
+    replacement,
     reshape_in_place,
     run,
 )

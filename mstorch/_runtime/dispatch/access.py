@@ -16,15 +16,15 @@ from ..base import (
 )
 from ..state import Rank
 from ..tensor import alias, geometry, is_copy, is_sharded, layout_of, pending_of
-from .inplace import Replaced, gathered
+from .inplace import gathered, replacement
 from .op_info import Access, name_of_function
 from .pending import resolved
 
 
 def access(rank: Rank, how: Access, func: Function, args: Args, kwargs: Kwargs) -> object:
     if how is Access.SHARED:
-        while args and isinstance(pending := pending_of(args[0]), Replaced):
-            args = pending.result, *args[1:]
+        if args and pending_of(args[0]):
+            args = replacement(args[0]), *args[1:]
         return func(*args, **kwargs)
     if how is Access.STRIDES:
         args, kwargs = map_tensors(_with_true_strides, (args, kwargs))
@@ -68,8 +68,7 @@ def _asked_by(package: str) -> bool:
 
 
 def _with_true_strides(tensor: Tensor) -> Tensor:
-    while isinstance(pending := pending_of(tensor), Replaced):
-        tensor = pending.result
+    tensor = replacement(tensor)
     is_true = not (is_sharded(tensor) or is_copy(tensor) or pending_of(tensor))
     return tensor if is_true or tensor.layout is not torch.strided else geometry.sketch(tensor)
 

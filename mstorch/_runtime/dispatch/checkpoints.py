@@ -1,20 +1,18 @@
 """torch's checkpoints save their inputs, and any hooks on saved tensors give those back bare."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
-from ..base import Args, Function, no_dispatch
+from ..base import Args, Function, Map, no_dispatch
 from ..base.torch_private import intercept_recomputation, saved_tensors_hooks
 from ..state import current
 from ..tensor import Geometry, ShardedTensor, alias, pending_of, tag
 from .pending import resolved
 
-Restore = Callable[[Tensor], Tensor]
 
-
-def _tagging_like(x: Tensor) -> Restore:
+def _tagging_like(x: Tensor) -> Map:
     """It must not hold `x`, which the hooks may want to free."""
     if not isinstance(x, ShardedTensor):
         return lambda given: given
@@ -30,7 +28,7 @@ def _tagging_like(x: Tensor) -> Restore:
     return restore
 
 
-def _restoring(run: Function, restores: Sequence[Restore], *args: object) -> object:
+def _restoring(run: Function, restores: Sequence[Map], *args: object) -> object:
     supply = iter(restores)
     with no_dispatch():
         values = [next(supply)(arg) if isinstance(arg, Tensor) else arg for arg in args]

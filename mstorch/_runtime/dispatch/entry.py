@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..._sharding.layout import Axes
 from ..base import SCALARS, Args, Function, Kwargs, no_dispatch, tensors_in
 from ..state import PlanCache, Rank, StepContext, local
-from ..tensor import ShardedTensor, is_global, meta, rng, tag
+from ..tensor import ShardedTensor, generator, is_global, meta, tag
 from .access import access
 from .argument_forms import usual_form
 from .blanks import note_blank
@@ -201,7 +201,7 @@ def _by_kind(rank: Rank, call: OpCall) -> Outcome:
     if not info.is_random:
         return operate(rank, call)
     lockstep = bool(call.strategy) or _in_global_step(rank) or _has_global(call.tensors)
-    with rng.shared_generator(rank, lockstep, call.func):
+    with generator.shared_generator(rank, lockstep, call.func):
         return Outcome(operate(rank, call).result)
 
 
@@ -250,7 +250,7 @@ def _on_plain(rank: Rank, func: Function, info: OpInfo, args: Args, kwargs: Kwar
         with no_dispatch():
             before_write(rank, targets)
     if info.is_random:
-        with rng.shared_generator(rank, _in_global_step(rank)):
+        with generator.shared_generator(rank, _in_global_step(rank)):
             result = func(*args, **kwargs)
     else:
         result = func(*args, **kwargs)

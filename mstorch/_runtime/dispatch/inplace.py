@@ -6,7 +6,7 @@ write to its base makes it stale, so that its next use makes the call again.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -32,6 +32,7 @@ from ..tensor import (
     Pending,
     ShardedTensor,
     alias,
+    base_storage,
     geometry,
     global_shape,
     held_layout,
@@ -39,12 +40,14 @@ from ..tensor import (
     layout_of,
     lineage,
     meta,
+    pending_of,
     raw_data,
     tag,
 )
 from .pending import DeferredOp, resolve, resolve_all
 from .rule import RULES
 
+T = TypeVar("T")
 _CLONE = "CloneBackward0"
 
 
@@ -76,10 +79,8 @@ class ViewSource:
     reshapes: int  # how often the base had been reshaped in place
 
     def is_current(self) -> bool:
-        base = self.base
-        while isinstance(pending := getattr(base, "_pending", None), Replaced):
-            base = pending.result
-        return _memory(base) is self.memory and _reshapes(self.base) == self.reshapes
+        is_same = base_storage(replacement(self.base)) is self.memory
+        return is_same and _reshapes(self.base) == self.reshapes
 
     def check(self) -> None:
         if not self.is_current():
@@ -120,10 +121,6 @@ def _reshapes(tensor: Tensor) -> int:
     return vars(tensor).get("_reshapes", 0)
 
 
-def _memory(tensor: Tensor) -> UntypedStorage:
-    return vars(tensor)["_source"].memory if is_copy(tensor) else tensor.untyped_storage()
-
-
 class _Copies(WeakKeyDictionary[UntypedStorage, list["ref[ShardedTensor]"]]):
     """For the memory of a base, the views of it that are copies."""
 
@@ -149,7 +146,9 @@ def link(
 ) -> None:
     """Note that `view` would share memory with `base` on one device, but does not here."""
     if base.layout is torch.strided:
-        source = ViewSource(base, *call, torch.is_grad_enabled(), _memory(base), _reshapes(base))
+        source = ViewSource(
+            base, *call, torch.is_grad_enabled(), base_storage(base), _reshapes(base)
+        )
         _register(rank, cast(ShardedTensor, view), source, Geometry(*where[:2], True))
 
 
@@ -178,11 +177,19 @@ class Replaced(Pending):
     result: Tensor
 
     def __init__(self, result: Tensor) -> None:
-        self.result, self.layout, self.read = result, layout_of(result), False
+        self.result, self.layout, self.was_read = result, layout_of(result), False
 
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
-        self.result, self.read = resolve(rank, self.result, wanted), True
+        self.result, self.was_read = resolve(rank, self.result, wanted), True
         return self.result
+
+
+def replacement(tensor: T) -> T | Tensor:
+    """The tensor that has taken its place, or else itself."""
+    found: T | Tensor = tensor
+    while isinstance(pending := pending_of(found), Replaced):
+        found = pending.result
+    return found
 
 
 def replace_with(tensor: ShardedTensor, result: Tensor) -> None:
@@ -299,5 +306,5 @@ def _make_stale(copies: _Copies, targets: Sequence[Tensor]) -> None:
         memory = target.untyped_storage() if target.layout is torch.strided else None
         for entry in copies.pop(memory, ()) if memory is not None else ():
             view = entry()
-            if view is not None and view._layout and is_copy(view) and _memory(view) is memory:
+            if view is not None and view._layout and is_copy(view) and base_storage(view) is memory:
                 view._pending, view._layout = _Stale(view._layout), None

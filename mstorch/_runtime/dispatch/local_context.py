@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Axes, Box, Layout, Shape, merged, unordered
 from ..._sharding.signature import Signature
-from ..base import Effect, IndexRangeError, host_call, user_line
+from ..base import Effect, IndexRangeError, autocast_type, host_call, user_line
 from ..base.torch_private import assert_async, autocast_enabled, in_backward
 from ..data_parallel import Use, mirrored_use, original_of, read, working_copy
 from ..redistribute import Peers, Redistribution, linear, unchanged
@@ -64,10 +64,9 @@ class LocalContext:
         if not (self.redistributions[input].unshards and autocast_enabled()):
             return x
         kind = self.rank.device.type if x.is_meta else x.device.type
-        if not (x.dtype == torch.float32 and torch.is_autocast_enabled(kind)):
+        if not (x.dtype == torch.float32 and (dtype := autocast_type(kind))):
             return x
-        tracer, dtype = self.rank.tracer, torch.get_autocast_dtype(kind)
-        if tracer and tracer.is_weight(x, True):
+        if (tracer := self.rank.tracer) and tracer.is_weight(x, True):
             return tracer.outside(x, partial(self._narrowed, dtype), x.shape, dtype)
         return self._narrowed(dtype, x) if _is_weight(x) else x
 

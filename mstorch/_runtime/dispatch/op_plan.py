@@ -21,6 +21,7 @@ from ..base import (
     Args,
     Function,
     Kwargs,
+    Map,
     ParallelError,
     ShapeError,
     StrategyError,
@@ -32,7 +33,7 @@ from ..base import (
     with_tensors,
 )
 from ..data_parallel import read
-from ..redistribute import Map, Redistribution, redistribution
+from ..redistribute import Redistribution, redistribution
 from ..state import PlanCache, Rank
 from ..tensor import (
     Geometry,
@@ -47,7 +48,7 @@ from ..tensor import (
 from .aliasing import NO_ALIASING, Aliasing, apart, conforming, predict
 from .cache_key import GeometryKey, argument_key, geometry_key
 from .local_context import LocalContext
-from .op_info import op_info
+from .op_info import op_info, written
 from .placement import stand_in
 from .plan_cursor import Choice, OpKey, PlanCursor
 from .rule import RULES, Rule, RuleCall, Strategy
@@ -66,6 +67,11 @@ class OpCall:
     choice: Choice | None = None
     name: str | None = None  # what plans call it
     op_key: OpKey | None = None
+
+    @property
+    def targets(self) -> list[Tensor]:
+        """The tensors that it is known to change."""
+        return self.tensors[: self.is_inplace] + written(self.func, self.args, self.kwargs)
 
 
 def name_of(func: Function, strategy: Strategy | None = None) -> str:
@@ -396,9 +402,9 @@ class OpPlans(PlanCache[object, OpPlan]):
 
 def _facts(rank: Rank, call: OpCall) -> Facts:
     positions = tuple([i for i, arg in enumerate(call.args) if isinstance(arg, Tensor)])
-    written = call.tensors[0] if call.is_inplace else None
+    target = call.tensors[0] if call.is_inplace else None
     readable = enumerate(call.tensors) if rank.config.global_view else ()
-    unplaced = tuple([i for i, t in readable if is_unplaced(t) and t is not written])
+    unplaced = tuple([i for i, t in readable if is_unplaced(t) and t is not target])
     geometries = tuple(map(geometry_key, call.tensors))
     return positions if len(positions) == len(call.tensors) else None, unplaced, geometries
 

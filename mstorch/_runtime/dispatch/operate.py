@@ -42,7 +42,7 @@ from ..tensor import (
 from .blanks import shard_blank
 from .execute import announce_fallback, execute
 from .inplace import in_layout, like_the_write, run, store
-from .op_info import op_info, written
+from .op_info import op_info
 from .op_plan import OpCall, OpPlan, bind, entry_layouts, exit_layouts, plan_for, reshape_refusal
 from .pending import DeferredOp, PartialSum, can_defer, resolve
 from .placement import shard_in_place
@@ -98,8 +98,7 @@ def operate(rank: Rank, call: OpCall, plain: bool = False) -> Outcome:
         twins = meta.operands(rank, call.tensors, call.is_inplace, placed=False)
         args, kwargs = with_tensors(form[1:], twins)
         return Outcome(meta.compute(call.func, *args, **kwargs))
-    targets = call.tensors[: call.is_inplace] + written(*form)
-    return Outcome(meta.taped(rank, form, targets, lambda: _operate(rank, call, plain).result))
+    return Outcome(meta.taped(rank, form, call.targets, lambda: _operate(rank, call, plain).result))
 
 
 def _operate(rank: Rank, call: OpCall, plain: bool) -> Outcome:

@@ -10,7 +10,6 @@ from ..state import Rank
 from ..tensor import alias, is_global
 from .bypass import hides_value
 from .inplace import run
-from .op_info import written
 from .op_plan import OpCall
 from .rule import gathering
 
@@ -24,7 +23,7 @@ def with_whole_indices(rank: Rank, call: OpCall) -> bool:
     """
     if not in_transform():
         return False
-    targets = call.tensors[: call.is_inplace] + written(call.func, call.args, call.kwargs)
+    targets = call.targets
 
     def is_index(tensor: Tensor) -> bool:
         is_exact = not (tensor.is_floating_point() or tensor.is_complex())

@@ -33,11 +33,17 @@ def group_named(rank: Rank, name: str, world: int | None = None) -> Group:
     return rank.mesh.groups[name]
 
 
+def own_group(rank: Rank, what: str, name: str) -> Group:
+    if rank.index not in (group := group_named(rank, name)):
+        raise ParallelError(f"{what} at {user_line()}: rank {rank.index} is not in {name!r}.")
+    return group
+
+
 def enter(rank: Rank, what: str, name: str, sharded: bool) -> Peers:
     """The members of a group, if this rank may call a collective in it now."""
     rank.notify(ManualCollective(what))
     require_world(rank)
-    group = group_named(rank, name)
+    group = own_group(rank, what, name)
     if sharded or (rank.step and rank.step.config.global_view):
         advice = "Use a strategy, or hybrid_parallel mode."
         if what == "all_reduce":
@@ -49,8 +55,6 @@ def enter(rank: Rank, what: str, name: str, sharded: bool) -> Peers:
             f"{what} at {user_line()} acts on each rank's own tensor, but in {rank.config.mode} "
             f"mode a tensor is one global value. {advice}"
         )
-    if rank.index not in group:
-        raise ParallelError(f"{what} at {user_line()}: rank {rank.index} is not in {name!r}.")
     return Peers(rank, group, "is called by the program")
 
 

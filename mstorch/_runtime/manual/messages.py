@@ -12,7 +12,7 @@ from ..comm import Wait, agree
 from ..dispatch import resolved
 from ..state import Rank, current, position, process_group
 from ..tensor import home, is_sharded, tag
-from .collectives import enter, group_named
+from .collectives import enter, own_group
 
 T = TypeVar("T")
 
@@ -88,7 +88,4 @@ def gather_objects(what: str, name: str, value: T) -> list[T]:
     rank = current()
     if position(rank)[1] > 1:
         process_group.join(rank)
-    group = group_named(rank, name)
-    if rank.index not in group:
-        raise ParallelError(f"{what} at {user_line()}: rank {rank.index} is not in {name!r}.")
-    return agree(rank.transport, f"calls {what}", value, group)
+    return agree(rank.transport, f"calls {what}", value, own_group(rank, what, name))

@@ -3,7 +3,6 @@
 from .call import Job, Scheduled, on_its_stage, run_pipeline
 from .ghosts import ghost_of
 from .marks import make_unit
-from .passes import Inputs
 from .results import Joining, joined_parts
 from .schedules import SCHEDULES, Schedule
 from .stages import PassEvent, StageRuns

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 
 from ..._sharding.layout import Layout
 from ..._sharding.stages import on_all_stages, on_stage, spread, within_stage
-from ..base import map_distinct, no_dispatch
+from ..base import Inputs, map_distinct, no_dispatch
 from ..dispatch import resolved
 from ..redistribute import redistribution
 from ..state import Rank, acting_as
@@ -32,7 +32,6 @@ from ..tensor import (
 from .descriptions import Container, containers_in
 from .ghosts import Slot
 from .junctions import Box, arrived
-from .passes import Inputs
 from .results import Join
 from .stages import Stages
 

@@ -19,13 +19,22 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._sharding.stages import within_stage
-from ..base import Args, Function, Kwargs, ParallelError, no_dispatch, user_line
+from ..base import (
+    Args,
+    Function,
+    Inputs,
+    Kwargs,
+    ParallelError,
+    autocast_type,
+    no_dispatch,
+    user_line,
+)
 from ..base.torch_private import keeps_graph, quick_apply, version_of
 from ..data_parallel import WeightPasses
 from ..dispatch import PlanCursor, resolved
 from ..state import Rank, StepContext, current
 from ..step import reachable
-from ..tensor import generator, lineage, rng
+from ..tensor import generator, lineage
 from .boundary import Entrance, Result, finished
 from .draws import Draws
 from .gradients import Gradients
@@ -33,7 +42,7 @@ from .habits import KnownHabits, modes_of
 from .junctions import Box
 from .messages import Mailbox
 from .model import Model
-from .passes import Forward, Inputs, Part, Passes, Seeds
+from .passes import Forward, Part, Passes, Seeds
 from .results import Join, Joining, check_frames, put_together
 from .schedules import Schedule
 from .stages import stages_of
@@ -75,7 +84,7 @@ class _Call:
         self.drops = job.drops_weights or world.step.drops_weights
         self.cursor = _cursor_for(world.step, job.stages)
         self.entrance = Entrance(self.stages, inputs, job.split is None)
-        self.autocast = _autocast_type(world)
+        self.autocast = autocast_type(world.device.type)
         self.draws: Draws | None = None  # at its start
         self.loss: int | None = None  # the number of the output whose backward has run
         self.scale = 1.0  # with which
@@ -97,7 +106,7 @@ class _Call:
         self.modes = modes
         if not world.is_dry_run:
             generator.compare_digests(world, digests)
-            with rng.shared_generator(world, True):
+            with generator.shared_generator(world, True):
                 pass
         return weights
 
@@ -305,11 +314,6 @@ class _Call:
             with no_dispatch():
                 self._send_home(passes)
         return passes
-
-
-def _autocast_type(world: Rank) -> torch.dtype | None:
-    device = world.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _cursor_for(step: StepContext, stages: int) -> Callable[[], PlanCursor] | None:

@@ -16,7 +16,7 @@ from ..._sharding.layout import Layout, Shape
 from ..._sharding.stages import on_stage
 from ..base import ParallelError, user_line
 from ..base.torch_private import in_backward
-from ..dispatch import Replaced, resolve
+from ..dispatch import replacement, resolve
 from ..state import Rank, acting_as, current
 from ..tensor import (
     Pending,
@@ -170,8 +170,7 @@ class Ghost(Pending):
 
 
 def ghost_of(tensor: object) -> Ghost | None:
-    while isinstance(pending := pending_of(tensor), Replaced):
-        tensor = pending.result
+    pending = pending_of(tensor) and pending_of(replacement(tensor))
     return pending if isinstance(pending, Ghost) else None
 
 

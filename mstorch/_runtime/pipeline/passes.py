@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout
-from ..base import Args, Function, Kwargs, ParallelError, map_distinct, no_dispatch, user_line
+from ..base import Function, Inputs, ParallelError, map_distinct, no_dispatch, user_line
 from ..data_parallel import Uses, dropping_weights
 from ..dispatch import PlanCursor, follow, resolve, resolve_all
 from ..tensor import held_layout
@@ -27,8 +27,6 @@ from .results import Output, taken_apart
 from .schedules import BACKWARD, FORWARD, Action, Schedule, schedule_for
 from .timing import Timing
 from .walk import REHEARSAL, Course, Crossings, Unknown, Walk, require_constant
-
-Inputs = tuple[Args, Kwargs]
 
 
 @dataclass(eq=False)

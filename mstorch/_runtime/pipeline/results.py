@@ -150,6 +150,6 @@ class Join:
         if not self.places:
             whole = self._moved(gradient, self.layout, self.layouts[part])
             return whole * self.factors[part] if self.factors[part] else None
-        (start, place), first = self.places[part], self.layout.box(self.rank.index)[0].start
-        own = gradient[max(start - first, 0) : max(start + place.shape[0] - first, 0)]
+        start, place = self.places[part]
+        own = gradient[self.layout.own_rows(self.rank.index, start, start + place.shape[0])]
         return self._moved(own, place, self.layouts[part])

@@ -14,8 +14,17 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils.hooks import RemovableHandle
 
-from ..base import Args, Function, Kwargs, ParallelError, no_dispatch, tensors_in, user_line
-from ..base.torch_private import autocast_enabled, in_checkpoint
+from ..base import (
+    Args,
+    Function,
+    Kwargs,
+    ParallelError,
+    autocasts,
+    no_dispatch,
+    tensors_in,
+    user_line,
+)
+from ..base.torch_private import in_checkpoint
 from ..data_parallel import past_checkpoint
 from ..dispatch import run as run_operator
 from ..step import recomputed
@@ -244,7 +253,7 @@ class Walk:
             return True
         call, habits = unit.call, self.course.habits
         given = key_of((call.args, call.kwargs, unit.around.containers))
-        modes = torch.is_grad_enabled(), autocast_enabled() and _autocast_type(self.stages)
+        modes = torch.is_grad_enabled(), autocasts()
         self.fork = habits.after(self.fork, (call.name, chunk, given, modes))
         if is_asked := not habits.trusts(self.fork, call.number):
             self._require_lockstep()
@@ -337,10 +346,6 @@ def require_constant(tensor: Tensor) -> None:
             f"The tensor used at {user_line()} needs a gradient, but is on no pipeline stage. Pass "
             "it to the pipeline as an input, make it a Parameter, or detach it."
         )
-
-
-def _autocast_type(stages: Stages) -> torch.dtype:
-    return torch.get_autocast_dtype(stages.world.device.type)
 
 
 def _portable(error: Exception, stage: int) -> Exception:

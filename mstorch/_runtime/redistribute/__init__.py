@@ -1,6 +1,6 @@
 """Communication with gradients: between layouts, and within a group."""
 
-from .autograd import Map, backward_map, linear, unchanged
+from .autograd import backward_map, linear, unchanged
 from .by_host import ByHost, HostRouter, host_router, sparse_refusal
 from .coalesced import ALONE_BYTES, start_gathers, start_sums
 from .peers import Peers

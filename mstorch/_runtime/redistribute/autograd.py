@@ -1,16 +1,13 @@
 """One autograd node for every linear communication: its backward is its adjoint."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base import no_dispatch
+from ..base import Map, no_dispatch
 from ..base.torch_private import quick_apply
 from ..state import local
-
-Map = Callable[[Tensor], Tensor]
 
 
 class _Linear(torch.autograd.Function):

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..._sharding.layout import Box, Layout, members
 from ..._sharding.redistribution import Step, plan_redistribution
-from ..base import ParallelError, user_line
+from ..base import Map, ParallelError, user_line
 from ..comm import MAIN, Cause, CollectiveEvent, Request, Wait, travels_as
 from ..state import PlanCache, Rank
 from ..tensor import consistency, lineage
-from .autograd import Map, linear
+from .autograd import linear
 from .by_host import host_router
 from .sparse import SparseGrad, last_order, prepare_rows, redistribute_rows
 

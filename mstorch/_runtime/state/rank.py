@@ -96,6 +96,12 @@ class Rank(threading.local):
         context = Context(Config(options), dict(self.context.settings))
         return Rank(self.mesh.submesh(ranks), context, ByClass({Shared: self.caches[Shared]}))
 
+    def recover(self) -> None:
+        """Wait for a failed step's collectives, which may still write to kept buffers."""
+        if self.has_failed:
+            self.transport.drain()
+            self.has_failed = False
+
     def place(self, lineage: int = 0) -> int:
         """The place in the program of a message that is sent now, about a tensor of `lineage`."""
         return lineage + step.place if (step := self.step) else lineage

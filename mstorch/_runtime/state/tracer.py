@@ -1,15 +1,13 @@
 """What the engine asks of a tracer, while that records operators for torch.compile."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..._sharding.layout import Box, Shape
+from ..base import Map
 from ..comm import Transport
-
-Map = Callable[[Tensor], Tensor]
 
 
 class Tracer(Protocol):

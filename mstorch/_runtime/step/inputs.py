@@ -27,9 +27,8 @@ from ..._sharding.layout import (
 )
 from ..._sharding.named import Mapped, as_counts
 from ..base import (
-    Args,
     Effect,
-    Kwargs,
+    Inputs,
     ParallelError,
     host_call,
     map_distinct,
@@ -57,7 +56,6 @@ from ..tensor import (
 )
 
 T = TypeVar("T")
-Inputs = tuple[Args, Kwargs]
 Counts = list[tuple[int, ...]] | None  # of the blocks of each input, unless all are replicated
 
 

@@ -44,8 +44,7 @@ def rows_of(tensor: Tensor, index: int, count: int) -> Tensor:
     if held is None or not held.cuts[0].axes:
         part = tag(tensor[start:stop], held and held.with_cut(0, Cut.even(stop - start)))
     else:
-        here, first = held.rows(start, stop), held.box(rank.index)[0].start
-        own = tensor[max(start - first, 0) : max(stop - first, 0)]
+        here, own = held.rows(start, stop), tensor[held.own_rows(rank.index, start, stop)]
         even = held.with_cut(0, Cut.even(stop - start, held.cuts[0].axes))
         part = tag(alias(redistribution(rank, here, even)(own)), even)
     meta.same_rows(rank, part, tensor, slice(start, stop))

@@ -86,9 +86,7 @@ class _AdaSumRoots(WeakKeyDictionary[object, frozenset[int]]):
 @contextmanager
 def scope(rank: Rank, step: StepContext) -> Iterator[None]:
     """Make `step` this thread's running step."""
-    if rank.has_failed:  # A failed step's collectives may still write to the kept buckets.
-        rank.transport.drain()
-        rank.has_failed = False
+    rank.recover()
     outer, rank.step, rank.pinned = (rank.step, rank.pinned), step, step.config
     try:
         generator.begin_step(rank, step)
@@ -256,8 +254,8 @@ def _results(rank: Rank, step: StepContext, result: object, batch: Cut | None) -
             return tensor
         tensor = resolve(rank, tensor)
         tensor = tensor if layout_of(tensor) else tag(alias(tensor), held_layout(rank, tensor))
-        wants_rows = batch and not step.config.is_trial and id(given) not in kept
-        return own_rows(rank, tensor, batch) if batch and wants_rows else tensor
+        is_whole = step.config.is_trial or id(given) in kept
+        return own_rows(rank, tensor, batch) if batch and not is_whole else tensor
 
     return map_tensors(leaving, result)
 

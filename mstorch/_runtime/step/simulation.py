@@ -3,13 +3,13 @@
 import threading
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
 import torch
 
-from ..base import ParallelError, user_line
+from ..base import ParallelError, autocasting, autocasts, user_line
 from ..comm import Board, DebugTransport, Scheduler, Stopped, simulated_transports
 from ..dispatch import tripwire
 from ..state import Rank, acting_as, current, new_rank, process_group
@@ -53,8 +53,7 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
     scheduler = Scheduler(world_size)
     ranks = _ranks(transport, world_size, scheduler)
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-    autocasts = [(kind, torch.get_autocast_dtype(kind)) for kind in casting]
+    casts = autocasts()
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     results: dict[int, T] = {}
     failures: list[BaseException] = []
@@ -68,11 +67,9 @@ def simulate(fn: Callable[[], T], world_size: int, transport: str = "threads") -
                 torch.inference_mode(inference),
                 torch.set_grad_enabled(grad),
                 torch.cuda.device(gpu) if gpu >= 0 else nullcontext(),
-                ExitStack() as casts,
+                autocasting(casts),
                 torch.autograd.set_multithreading_enabled(False),
             ):
-                for kind, dtype in autocasts:
-                    casts.enter_context(torch.autocast(kind, dtype))
                 results[rank.index] = fn()
         except Stopped:
             pass

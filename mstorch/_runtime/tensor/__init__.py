@@ -10,7 +10,7 @@ from .deferred_init import (
     deferred_tensor,
     placeholder,
 )
-from .geometry import is_copy
+from .geometry import base_storage, is_copy
 from .sharded import (
     Geometry,
     Pending,

@@ -43,6 +43,11 @@ def is_copy(tensor: object) -> bool:
     return isinstance(tensor, ShardedTensor) and bool(tensor._geometry and tensor._geometry.is_copy)
 
 
+def base_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """The same for tensors that would share memory on one device."""
+    return vars(tensor)["_source"].memory if is_copy(tensor) else tensor.untyped_storage()
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many places in memory lie from the first element to the last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..base import Args, Function, Kwargs, tensors_in, with_tensors
 from .deferred_init import placeholder
-from .geometry import is_copy
+from .geometry import base_storage
 from .sharded import bare, global_shape, layout_of
 
 _LARGEST = 2**28  # elements of a value
@@ -44,11 +44,6 @@ class _Entry(NamedTuple):
 
 def host_copy(tensor: Tensor) -> Tensor:
     return torch.detach(bare(tensor)).to("cpu", copy=True)
-
-
-def _storage(tensor: Tensor) -> object:
-    """The same for tensors that would share memory on one device."""
-    return vars(tensor)["_source"].memory if is_copy(tensor) else tensor.untyped_storage()
 
 
 def _on_host(value: object) -> object:
@@ -85,12 +80,12 @@ class Tape:
         if tensor.layout is torch.strided and prod(global_shape(tensor)) <= _LARGEST:
             self.values[id(tensor)] = tensor, value
             if value:
-                self.memories[_storage(tensor)] = value.memory
+                self.memories[base_storage(tensor)] = value.memory
 
     def note_input(self, tensor: Tensor, value: Value) -> None:
         self.note(tensor, value)
         if self.find(tensor):
-            self.inputs[_storage(tensor)] = tensor, value
+            self.inputs[base_storage(tensor)] = tensor, value
 
     def find(self, tensor: Tensor) -> Value | None:
         if id(tensor) not in self.values:
@@ -122,7 +117,7 @@ class Tape:
         strided = [tensor for tensor in written if tensor.layout is torch.strided]
         for tensor in strided:  # The write may have sharded it, which gives it another storage.
             self.note(tensor, self.find(tensor))
-        changed = [self.memories[key] for key in map(_storage, strided) if key in self.memories]
+        changed = [self.memories[key] for key in map(base_storage, strided) if key in self.memories]
         is_known = len(inputs) == len(operands)
         for memory in changed:
             memory.is_known &= is_known
@@ -131,9 +126,9 @@ class Tape:
             self.waiting.append(_Entry(_replayer(*call), inputs, outputs, changed))
 
     def _result(self, out: Tensor, is_known: bool) -> Value | None:
-        if out.layout is not torch.strided or not (is_known or _storage(out) in self.inputs):
+        if out.layout is not torch.strided or not (is_known or base_storage(out) in self.inputs):
             return None
-        value = Value(self.memories.get(_storage(out)) or _Memory()) if is_known else None
+        value = Value(self.memories.get(base_storage(out)) or _Memory()) if is_known else None
         self.note(out, value)
         return value
 

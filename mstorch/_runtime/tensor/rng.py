@@ -20,7 +20,6 @@ from ..base import INTEGERS, Effect, host_call, no_dispatch
 from ..comm import relaying
 from ..state import current
 from .generator import Streams, private_generator
-from .generator import shared_generator as shared_generator
 
 # int32 or int64 values: NumPy's on the CPU and torch's elsewhere, which have the same operators.
 Integers = Any

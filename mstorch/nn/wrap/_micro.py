@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from ..._runtime.base import ParallelError, map_distinct, user_line
-from ..._runtime.pipeline import Inputs, Job, Joining, make_unit, run_pipeline
+from ..._runtime.base import Inputs, ParallelError, map_distinct, user_line
+from ..._runtime.pipeline import Job, Joining, make_unit, run_pipeline
 from ..._runtime.state import current
 from ..._runtime.step import added, micro_batches
 from ...common._checks import require

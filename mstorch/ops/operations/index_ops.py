@@ -15,7 +15,8 @@ from ..._rules.reduction import segments
 from ..._runtime.base import ShapeError, StrategyError, user_line
 from ..._runtime.dispatch import dispatch
 from ..._runtime.state import current
-from ..._runtime.tensor.rng import new_token, seeded_token, shared_generator
+from ..._runtime.tensor.generator import shared_generator
+from ..._runtime.tensor.rng import new_token, seeded_token
 from ...common._methods import gather_call, points, slabs
 from ...common.tensor import Tensor
 from .._types import Operand, Result, Sizes
