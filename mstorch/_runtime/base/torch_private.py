@@ -1,4 +1,4 @@
-"""Every private name of torch that mstorch uses, each with its reason."""
+"""Every private name of torch that mstorch uses, by subject, each with its reason."""
 
 from __future__ import annotations
 
@@ -30,96 +30,22 @@ if TYPE_CHECKING:
 # torch's stubs leave out or misdescribe much of this module.
 _C: Any = torch._C
 
+
+# Dispatch, modes and transforms
+
 # Engine code must see a tensor as its local shard, under neither the subclass nor the mode.
 no_dispatch = _C.DisableTorchFunction
 with_dispatch = _C._EnableTorchFunction  # inside `no_dispatch`
 no_python_kernels = _C._DisableTorchDispatch
 dispatch_is_off = torch._C._is_torch_function_all_disabled
-
-# Forward-mode gradients are off only inside an autograd.Function, and in inference mode.
-forward_grad_enabled = torch._C._is_fwd_grad_enabled
-
-# `F.grouped_mm` only passes its arguments on, so this is what a tensor's class is asked about.
-grouped_mm = getattr(torch, "_grouped_mm", None)
-
-# The public optimizers wrap these in a per-parameter loop, and have torch's formulas.
-fused_sgd, fused_adam = torch._fused_sgd_, torch._fused_adam_
-
-# GradScaler's kernel, which must find an overflow on any rank.
-check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
-
-# The public test takes one device type, and refuses meta.
-autocast_enabled = torch._C._is_any_autocast_enabled
-
-# torch.profiler has no public test for whether it is running.
-is_profiling = torch.autograd._profiler_enabled
-
-# Checks a condition on a GPU without waiting for it.
-assert_async = torch._assert_async
-
-# Whether a transform of torch.func is running.
-in_transform = _C._are_functorch_transforms_active
-
-# Unlike `as_subclass`, it makes no view.
-detached_as = Tensor._make_subclass
-
-# Also works in inference mode, where views have no `_base`.
-shares_storage = _C._is_alias_of
-
-# Autograd numbers its nodes as it makes them, which tells whether a cast is older than a write.
-next_node_number = torch.autograd._get_sequence_nr
-
 # As a class's `__torch_function__`, it makes results plain tensors at no cost, as for Parameter.
 plain_torch_function = _C._disabled_torch_function_impl
-
-# Every call of a Module passes through this code, whatever its `forward` is.
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-_CHECKPOINT_GLOBALS = vars(checkpoint)
-
-
-def in_custom_function() -> bool:
-    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def newest_function() -> str:
-    """The name of the Function that is being applied. This is slow, and only for a message."""
-    for node in gc.get_objects():
-        if issubclass(type(node), torch.autograd.function.BackwardCFunction):
-            with suppress(RuntimeError):  # Its graph may be gone.
-                if node._sequence_nr() == next_node_number() - 1:
-                    return node._forward_cls.__name__
-    return ""
-
-
-def in_backward() -> bool:
-    """Whether autograd's engine is running on this thread, whoever has started it."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def keeps_graph() -> bool:
-    """Whether the running backward pass has `retain_graph`."""
-    return _C._autograd._get_current_graph_task_keep_graph()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the running backward pass ends, as DDP and FSDP do."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def saved_tensors_hooks() -> tuple[Function, Function] | None:
-    """The innermost pair, which a new pair would hide."""
-    return _C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def in_checkpoint() -> bool:
-    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
-    hooks = saved_tensors_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__name__
-
-
-def in_reentrant_checkpoint() -> bool:
-    """Whether the other kind is running its function for the first time."""
-    return any(frame.f_code is checkpoint.CheckpointFunction.forward.__code__ for frame in frames())
+# The public test takes one device type, and refuses meta.
+autocast_enabled = torch._C._is_any_autocast_enabled
+no_autocast = _C._DisableAutocast  # on every device, and far cheaper than `torch.autocast`
+# Whether a transform of torch.func is running.
+in_transform = _C._are_functorch_transforms_active
+_function_mode_at = _C._get_function_stack_at
 
 
 def acts_as_plain(kind: type[Tensor]) -> bool:
@@ -128,9 +54,88 @@ def acts_as_plain(kind: type[Tensor]) -> bool:
     return kind is Tensor or (kind.__torch_function__ is plain_torch_function and not has_kernels)
 
 
+def has_dispatch_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
+
+
+class QuietMode(TorchDispatchMode):
+    """A mode for one thread. torch's own sets flags for the process, and imports torch.compile."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> QuietMode:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+    @classmethod
+    def is_innermost(cls) -> bool:
+        depth = _C._len_torch_dispatch_stack()
+        return depth > 0 and type(_C._get_dispatch_stack_at(depth - 1)) is cls
+
+
+class KernelsSeeShards(TorchDispatchMode):
+    """Many meta kernels are written in Python, and would dispatch like the user's code."""
+
+    def __torch_dispatch__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        with no_dispatch():
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def without_function_modes(kind: type) -> Iterator[None]:
+    """Take the innermost function modes off for a while, as far as they are of this class."""
+    taken = []
+    while (n := _C._len_torch_function_stack()) and isinstance(_function_mode_at(n - 1), kind):
+        taken.append(_C._pop_torch_function_stack())
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _C._push_on_torch_function_stack(mode)
+
+
+def leave_function_modes(_: object) -> None:
+    """As a node's pre-hook, it spares that node their cost. Autograd restores them for the next."""
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """Code inside runs as if no transform of torch.func were running."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def is_transform_code(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch._functorch")
+
+
+# Tensors, their memory and generators
+
+# Unlike `as_subclass`, it makes no view.
+detached_as = Tensor._make_subclass
+# Also works in inference mode, where views have no `_base`.
+shares_storage = _C._is_alias_of
+# A generator's state begins with its seed. torch keeps this format, since checkpoints hold it.
+SEED_BYTES = 8
+
+
 def root_of(tensor: Tensor) -> Tensor:
     """The tensor to which autograd takes a view's gradient."""
     return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written. Hooks on saved tensors switch autograd's own check off."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_only_user_of_memory(tensor: Tensor) -> bool:
@@ -141,30 +146,64 @@ def is_only_user_of_memory(tensor: Tensor) -> bool:
     return storage.resizable() and _C._storage_Use_Count(storage._cdata) == 2
 
 
-def outside_transforms() -> AbstractContextManager[object]:
-    """Code inside runs as if no transform of torch.func were running."""
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-
-    return temporarily_clear_interpreter_stack()
+def has_other_users(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor still lies in it."""
+    return _C._storage_Use_Count(storage._cdata) > 1
 
 
-def is_checkpoint_code(frame: FrameType) -> bool:
-    return frame.f_globals is _CHECKPOINT_GLOBALS
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether its storage, type, sizes, strides and offset say all about its value."""
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    is_special = tensor.is_quantized or Tensor.is_nested.__get__(tensor)  # type: ignore[attr-defined]
+    is_wrapped = _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout is torch.strided and not (is_lazy or is_special or is_wrapped)
 
 
-def is_transform_code(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch._functorch")
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors merge repeated rows, and weight decay counts them."""
+    return tensor._indices(), tensor._values()
 
 
-def checkpoint_record(frame: FrameType) -> object:
-    """The object that one checkpoint keeps from forward to backward, if its frame holds that."""
-    values = list(frame.f_locals.values())
-    for value in values:
-        if isinstance(value, (checkpoint._CheckpointFrame, torch.autograd.function.FunctionCtx)):
-            return value
-        if isinstance(value, GeneratorType) and value.gi_frame:
-            values += value.gi_frame.f_locals.values()
-    return None
+def generator_identity(generator: torch.Generator) -> int:
+    """A kernel is given a new Python object each time."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+# Kernels and their schemas
+
+# `F.grouped_mm` only passes its arguments on, so this is what a tensor's class is asked about.
+grouped_mm = getattr(torch, "_grouped_mm", None)
+# The public optimizers wrap these in a per-parameter loop, and have torch's formulas.
+fused_sgd, fused_adam = torch._fused_sgd_, torch._fused_adam_
+# GradScaler's kernel, which must find an overflow on any rank.
+check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+# Checks a condition on a GPU without waiting for it.
+assert_async = torch._assert_async
+copy_list: Function = torch._foreach_copy_
+Overload = torch._ops.OpOverload  # what a dispatch mode is given; it has no public name
+
+
+def foreach_op(name: str) -> Function:
+    """One kernel launch for a list of tensors."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def list_kernels(prefix: str) -> dict[str, Function]:
+    """The `_foreach_` or `_fused_` kernels by name: torch.optim calls them on our tensors."""
+    return {n.removeprefix(prefix): getattr(torch, n) for n in dir(torch) if n.startswith(prefix)}
+
+
+def offer_list_kernels(*kinds: type[Tensor]) -> None:
+    """Clipping and torch.optim choose `foreach` only for listed classes. DTensor does this too."""
+    from torch.optim.optimizer import _foreach_supported_types as optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as clipping
+
+    for listed in (optimizers, clipping):
+        listed.extend([kind for kind in kinds if kind not in listed])
+
+
+def schema_of(overload: Overload) -> torch.FunctionSchema:
+    return overload._schema
 
 
 def schemas_of(func: Function, name: str) -> list[tuple[torch.FunctionSchema, list[torch.Tag]]]:
@@ -187,26 +226,281 @@ def returns_one_tensor(kernel: Function) -> bool:
     ]
 
 
-def foreach_op(name: str) -> Function:
-    """One kernel launch for a list of tensors."""
-    return getattr(torch, f"_foreach_{name}")
+def argument_types(overload: Overload) -> dict[str, str]:
+    """An ATen operator describes its arguments only in its schema."""
+    return {argument.name: str(argument.type) for argument in overload._schema.arguments}
 
 
-copy_list: Function = torch._foreach_copy_
+def overload_parameters(name: str) -> list[list[tuple[str, str]]]:
+    """The names and types of each overload's parameters. Built-in functions have no signature."""
+    schemas = _C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    found = [[(a.name, str(a.type)) for a in s.arguments if not a.is_out] for s in schemas]
+    return [overload for overload in found if any("Tensor" in kind for _, kind in overload)]
 
 
-def list_kernels(prefix: str) -> dict[str, Function]:
-    """The `_foreach_` or `_fused_` kernels by name: torch.optim calls them on our tensors."""
-    return {n.removeprefix(prefix): getattr(torch, n) for n in dir(torch) if n.startswith(prefix)}
+def composite_kernel(overload: Overload) -> Function | None:
+    """The C++ that makes an operator of others. `decompose` would prefer a slow one in Python."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    is_composite = _C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    return partial(overload._op_dk, key) if is_composite else None
 
 
-def offer_list_kernels(*kinds: type[Tensor]) -> None:
-    """Clipping and torch.optim choose `foreach` only for listed classes. DTensor does this too."""
-    from torch.optim.optimizer import _foreach_supported_types as optimizers
-    from torch.utils._foreach_utils import _foreach_supported_types as clipping
+def direct_call(overload: Overload) -> Function:
+    """The overload without its wrapper in Python."""
+    return overload._op
 
-    for listed in (optimizers, clipping):
-        listed.extend([kind for kind in kinds if kind not in listed])
+
+def bindings_of(overload: Overload) -> list[Function]:
+    """torch's own functions of this name. They parse arguments in a third of an overload's time."""
+    homes = _C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special
+    found = (getattr(home, overload.overloadpacket.__name__, None) for home in homes)
+    return [function for function in found if callable(function) and overload.namespace == "aten"]
+
+
+# Autograd
+
+# Forward-mode gradients are off only inside an autograd.Function, and in inference mode.
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+# Autograd numbers its nodes as it makes them, which tells whether a cast is older than a write.
+next_node_number = torch.autograd._get_sequence_nr
+# The attributes that hold a tensor's hooks.
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+
+
+def in_custom_function() -> bool:
+    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def newest_function() -> str:
+    """The name of the Function that is being applied. This is slow, and only for a message."""
+    for node in gc.get_objects():
+        if issubclass(type(node), torch.autograd.function.BackwardCFunction):
+            with suppress(RuntimeError):  # Its graph may be gone.
+                if node._sequence_nr() == next_node_number() - 1:
+                    return node._forward_cls.__name__
+    return ""
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Function:
+    """`Function.apply` without the wrapper for torch.func, which costs as much as the rest."""
+    return super(_FUNCTION_BASE, function).apply
+
+
+def intercept_functions(handler: Function) -> None:
+    """Make every Function's `apply` call `handler(its class, torch's apply, args, kwargs)`.
+
+    Functions do not ask their tensors' class, and torch has no hook on them. Up to 2.13 their
+    `apply` is Python that calls the base class's, so even one that was looked up before gets here.
+    """
+
+    def apply(kind: type[torch.autograd.Function], /, *args: object, **kwargs: object) -> object:
+        return handler(kind, quick_apply(kind), args, kwargs)
+
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    owner: Any = _FUNCTION_BASE if is_python else torch.autograd.Function
+    owner.apply = classmethod(apply)
+
+
+def run_engine(
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Tensor],
+    accumulate: bool,
+) -> Sequence[Tensor | None]:
+    """The public entry points dispatch, and so would switch the mode off for all of backward.
+
+    A GPU's nodes run on the calling thread too, which has the step context and the user's frames.
+    """
+    on_gpu = torch.cuda.is_initialized()
+    with torch.autograd.set_multithreading_enabled(False) if on_gpu else nullcontext():
+        arguments = tuple(seeds), retain_graph, create_graph, tuple(inputs), True, accumulate
+        return torch.autograd.graph._engine_run_backward(tuple(outputs), *arguments) or ()
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running on this thread, whoever has started it."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends, as DDP and FSDP do."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def notes_of(node: Node) -> dict[str, object]:
+    """A dict that lives as long as the node. torch's stubs take it for a method."""
+    return node.metadata  # type: ignore[return-value]
+
+
+def is_collective_node(node: Node) -> bool:
+    """Whether it is a collective of mstorch or of torch, whose backward is its adjoint."""
+    home = getattr(getattr(node, "_forward_cls", None), "__module__", "")
+    return home.startswith(("mstorch._runtime", "torch.distributed")) or "c10d" in node.name()
+
+
+def will_run(node: Node | None) -> bool:
+    """Whether this backward pass needs a node; `needs_input_grad` is about any pass."""
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for a leaf that autograd.grad was asked about.
+        return True
+
+
+def will_accumulate(node: Node) -> bool | None:
+    """Whether this pass adds to a leaf's `.grad`; None if `autograd.grad` was asked about it."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    """Hooks must see a gradient, so it may not bypass autograd."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Function]:
+    """Its hooks, by their handles' ids. Autograd reads this very dict, so one can be replaced."""
+    return tensor._backward_hooks or {}
+
+
+def hook_tables(leaf: Tensor) -> list[dict[int, Function]]:
+    """Those of its hooks that run before its gradient is stored, and after."""
+    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+
+
+def has_multi_grad_hook(tensor: Tensor) -> bool:
+    """Such a hook has noted the tensor's accumulator. Only its name tells it from others."""
+    names = (getattr(hook, "__qualname__", "") for hook in tensor_hooks(tensor).values())
+    return any(name.startswith("register_multi_grad_hook.") for name in names)
+
+
+def saved_tensors_hooks() -> tuple[Function, Function] | None:
+    """The innermost pair, which a new pair would hide."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+# Activation checkpoints
+
+_CHECKPOINT_GLOBALS = vars(checkpoint)
+
+
+def in_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    hooks = saved_tensors_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == checkpoint.__name__
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether the other kind is running its function for the first time."""
+    return any(frame.f_code is checkpoint.CheckpointFunction.forward.__code__ for frame in frames())
+
+
+def is_checkpoint_code(frame: FrameType) -> bool:
+    return frame.f_globals is _CHECKPOINT_GLOBALS
+
+
+def checkpoint_record(frame: FrameType) -> object:
+    """The object that one checkpoint keeps from forward to backward, if its frame holds that."""
+    values = list(frame.f_locals.values())
+    for value in values:
+        if isinstance(value, (checkpoint._CheckpointFrame, torch.autograd.function.FunctionCtx)):
+            return value
+        if isinstance(value, GeneratorType) and value.gi_frame:
+            values += value.gi_frame.f_locals.values()
+    return None
+
+
+def intercept_recomputation(wrap: Callable[[Function, Args], Function]) -> None:
+    """Make non-reentrant checkpoints recompute with `wrap(what they would call, their inputs)`.
+
+    How they save their inputs differs between releases, but all make this record beside `args`.
+    """
+    record: Any = checkpoint._CheckpointFrame
+    make = record.__init__
+
+    def __init__(self: object, recompute: Function, *args: object, **kwargs: object) -> None:
+        make(self, wrap(recompute, sys._getframe(1).f_locals.get("args", ())), *args, **kwargs)
+
+    record.__init__ = __init__
+
+
+# Modules and optimizers
+
+# Every call of a Module passes through this code, whatever its `forward` is.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+# A Module calls this method only if it has a hook from the deprecated `register_backward_hook`.
+OLD_BACKWARD_HOOK_CHECK = "_maybe_warn_non_full_backward_hook"
+# GradScaler reads its flag of overflow here, and has no hook around that.
+SCALED_STEP = "_maybe_opt_step"
+# The attributes that hold the hooks of a Module, and of an optimizer.
+MODULE_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """A module's parameters, buffers and children; the iterators hide repeats and None."""
+    return module._parameters, module._buffers, module._modules
+
+
+def replace_tables(module: torch.nn.Module, parameters: object, buffers: object) -> None:
+    """A module looks its tensors up in these dicts, and offers no other hook on that."""
+    vars(module).update(_parameters=parameters, _buffers=buffers)
+
+
+def replace_children(module: torch.nn.Module, children: dict[str, Any]) -> None:
+    """A shallow copy of a module shares this dict, so assigning a child would change both."""
+    vars(module).update(_modules=children)
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of the buffers that are no part of its state_dict."""
+    return module._non_persistent_buffers_set
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """A module with hooks must really be called."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def global_module_hooks() -> list[dict[int, Function]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Function]:
+    home = sys.modules["torch.optim.optimizer"]
+    own = (getattr(optimizer, name, {}) for name in _STEP_HOOKS)
+    tables = *own, home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_module_call(function: object) -> bool:
+    """Whether it runs a module's hooks and whatever its `forward` is at that time."""
+    names = "__call__", "_call_impl", "_wrapped_call_impl"
+    return isinstance(function, torch.nn.Module) or getattr(function, "__name__", "") in names
+
+
+def divert_calls(module: torch.nn.Module, wrap: Callable[..., Function]) -> None:
+    """As `Module.compile` does: calls go to `wrap(module, torch's own)`. Copies forget it."""
+    if module._compiled_call_impl is None:
+        module._compiled_call_impl = lambda *a, **k: wrap(module, module._call_impl)(*a, **k)
+
+
+# torch.compile
+
+_WRAPPER = "compile_wrapper"
 
 
 def never_compile(*functions: Function, recursive: bool = True) -> None:
@@ -289,9 +583,6 @@ class _Dynamo:
             adopted(wrapper)
 
 
-_WRAPPER = "compile_wrapper"
-
-
 def intercept_compiled_calls(
     entry: Callable[[Function, CompileOptions], Function], around_checkpoint: Function
 ) -> None:
@@ -310,299 +601,7 @@ def intercept_compiled_calls(
         vars(inner)["__dynamo_disable"] = partial(around_checkpoint, inner)
 
 
-def is_module_call(function: object) -> bool:
-    """Whether it runs a module's hooks and whatever its `forward` is at that time."""
-    names = "__call__", "_call_impl", "_wrapped_call_impl"
-    return isinstance(function, torch.nn.Module) or getattr(function, "__name__", "") in names
-
-
-def divert_calls(module: torch.nn.Module, wrap: Callable[..., Function]) -> None:
-    """As `Module.compile` does: calls go to `wrap(module, torch's own)`. Copies forget it."""
-    if module._compiled_call_impl is None:
-        module._compiled_call_impl = lambda *a, **k: wrap(module, module._call_impl)(*a, **k)
-
-
-def has_dispatch_mode() -> bool:
-    return _C._len_torch_dispatch_stack() > 0
-
-
-def run_engine(
-    outputs: Sequence[Tensor],
-    seeds: Sequence[Tensor],
-    retain_graph: bool,
-    create_graph: bool,
-    inputs: Sequence[Tensor],
-    accumulate: bool,
-) -> Sequence[Tensor | None]:
-    """The public entry points dispatch, and so would switch the mode off for all of backward.
-
-    A GPU's nodes run on the calling thread too, which has the step context and the user's frames.
-    """
-    on_gpu = torch.cuda.is_initialized()
-    with torch.autograd.set_multithreading_enabled(False) if on_gpu else nullcontext():
-        arguments = tuple(seeds), retain_graph, create_graph, tuple(inputs), True, accumulate
-        return torch.autograd.graph._engine_run_backward(tuple(outputs), *arguments) or ()
-
-
-class QuietMode(TorchDispatchMode):
-    """A mode for one thread. torch's own sets flags for the process, and imports torch.compile."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __enter__(self) -> QuietMode:
-        _C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _C._pop_torch_dispatch_stack(None)
-
-    @classmethod
-    def is_innermost(cls) -> bool:
-        depth = _C._len_torch_dispatch_stack()
-        return depth > 0 and type(_C._get_dispatch_stack_at(depth - 1)) is cls
-
-
-_function_mode_at = _C._get_function_stack_at
-
-
-@contextmanager
-def without_function_modes(kind: type) -> Iterator[None]:
-    """Take the innermost function modes off for a while, as far as they are of this class."""
-    taken = []
-    while (n := _C._len_torch_function_stack()) and isinstance(_function_mode_at(n - 1), kind):
-        taken.append(_C._pop_torch_function_stack())
-    try:
-        yield
-    finally:
-        for mode in reversed(taken):
-            _C._push_on_torch_function_stack(mode)
-
-
-def leave_function_modes(_: object) -> None:
-    """As a node's pre-hook, it spares that node their cost. Autograd restores them for the next."""
-    while _C._len_torch_function_stack():
-        _C._pop_torch_function_stack()
-
-
-class KernelsSeeShards(TorchDispatchMode):
-    """Many meta kernels are written in Python, and would dispatch like the user's code."""
-
-    def __torch_dispatch__(
-        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        with no_dispatch():
-            return func(*args, **(kwargs or {}))
-
-
-# A generator's state begins with its seed. torch keeps this format, since checkpoints hold it.
-SEED_BYTES = 8
-
-
-Overload = torch._ops.OpOverload  # what a dispatch mode is given; it has no public name
-
-
-def argument_types(overload: Overload) -> dict[str, str]:
-    """An ATen operator describes its arguments only in its schema."""
-    return {argument.name: str(argument.type) for argument in overload._schema.arguments}
-
-
-def composite_kernel(overload: Overload) -> Function | None:
-    """The C++ that makes an operator of others. `decompose` would prefer a slow one in Python."""
-    key = _C.DispatchKey.CompositeImplicitAutograd
-    is_composite = _C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
-    return partial(overload._op_dk, key) if is_composite else None
-
-
-_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
-
-
-def quick_apply(function: type[torch.autograd.Function]) -> Function:
-    """`Function.apply` without the wrapper for torch.func, which costs as much as the rest."""
-    return super(_FUNCTION_BASE, function).apply
-
-
-def intercept_functions(handler: Function) -> None:
-    """Make every Function's `apply` call `handler(its class, torch's apply, args, kwargs)`.
-
-    Functions do not ask their tensors' class, and torch has no hook on them. Up to 2.13 their
-    `apply` is Python that calls the base class's, so even one that was looked up before gets here.
-    """
-
-    def apply(kind: type[torch.autograd.Function], /, *args: object, **kwargs: object) -> object:
-        return handler(kind, quick_apply(kind), args, kwargs)
-
-    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-    owner: Any = _FUNCTION_BASE if is_python else torch.autograd.Function
-    owner.apply = classmethod(apply)
-
-
-def intercept_recomputation(wrap: Callable[[Function, Args], Function]) -> None:
-    """Make non-reentrant checkpoints recompute with `wrap(what they would call, their inputs)`.
-
-    How they save their inputs differs between releases, but all make this record beside `args`.
-    """
-    record: Any = checkpoint._CheckpointFrame
-    make = record.__init__
-
-    def __init__(self: object, recompute: Function, *args: object, **kwargs: object) -> None:
-        make(self, wrap(recompute, sys._getframe(1).f_locals.get("args", ())), *args, **kwargs)
-
-    record.__init__ = __init__
-
-
-def notes_of(node: Node) -> dict[str, object]:
-    """A dict that lives as long as the node. torch's stubs take it for a method."""
-    return node.metadata  # type: ignore[return-value]
-
-
-def is_collective_node(node: Node) -> bool:
-    """Whether it is a collective of mstorch or of torch, whose backward is its adjoint."""
-    home = getattr(getattr(node, "_forward_cls", None), "__module__", "")
-    return home.startswith(("mstorch._runtime", "torch.distributed")) or "c10d" in node.name()
-
-
-def will_run(node: Node | None) -> bool:
-    """Whether this backward pass needs a node; `needs_input_grad` is about any pass."""
-    try:
-        return node is not None and _C._will_engine_execute_node(node)
-    except RuntimeError:  # It refuses to answer for a leaf that autograd.grad was asked about.
-        return True
-
-
-def will_accumulate(node: Node) -> bool | None:
-    """Whether this pass adds to a leaf's `.grad`; None if `autograd.grad` was asked about it."""
-    try:
-        return _C._will_engine_execute_node(node)
-    except RuntimeError:
-        return None
-
-
-def has_hooks(leaf: Tensor) -> bool:
-    """Hooks must see a gradient, so it may not bypass autograd."""
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
-
-
-def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The public accessors merge repeated rows, and weight decay counts them."""
-    return tensor._indices(), tensor._values()
-
-
-def unconnected_mesh(device_type: str, ranks: Tensor, rank: int) -> DeviceMesh:
-    """A DeviceMesh that only describes ranks; the public constructor opens process groups."""
-    from torch.distributed.device_mesh import DeviceMesh
-
-    return DeviceMesh(device_type, ranks, _init_backend=False, _rank=rank)
-
-
-def named_group(name: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
-    """A process group that only its members open.
-
-    `new_group` derives a name from how many groups a process has made, and with `device_id` it
-    needs every rank for the split. Neither works once sub-meshes run different programs.
-    """
-    c10d: Any = dist.distributed_c10d
-    default = c10d._get_default_group()
-    backend, store = c10d._world.pg_map[default]
-    bound, default.bound_device_id = default.bound_device_id, None
-    try:
-        facts = len(ranks), ranks.index(default.rank()), ranks, backend, store, name
-        group, _ = c10d._new_process_group_helper(*facts, timeout=timeout)
-    finally:
-        default.bound_device_id = bound
-    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
-    return group
-
-
-def unregistered_gloo(name: str, rank: int, world: int, timeout: timedelta) -> dist.ProcessGroup:
-    """A gloo group that `destroy_process_group` leaves alone."""
-    gloo: Any = dist.ProcessGroupGloo
-    return gloo(job_store(name), rank, world, timeout)
-
-
-def job_store(name: str) -> dist.Store:
-    """A part of the process group's store, which torch does not offer."""
-    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-
-
-def profiler_range(name: str) -> AbstractContextManager[object]:
-    """Unlike `record_function`, it is no operator that a mode would see."""
-    if not is_profiling():  # A range that began before the profiler could not end under it.
-        return nullcontext()
-    # The trace's writer leaves quotes unescaped.
-    return _C._profiler._RecordFunctionFast(name.replace('"', "'"))
-
-
-def loopback_gloo(store: dist.Store, rank: int, world: int) -> dist.ProcessGroup:
-    """A gloo group outside torch's registry, which holds one rank for each process."""
-    gloo = _C._distributed_c10d.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
-    return gloo(store, rank, world, options)
-
-
-def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """A module's parameters, buffers and children; the iterators hide repeats and None."""
-    return module._parameters, module._buffers, module._modules
-
-
-def replace_tables(module: torch.nn.Module, parameters: object, buffers: object) -> None:
-    """A module looks its tensors up in these dicts, and offers no other hook on that."""
-    vars(module).update(_parameters=parameters, _buffers=buffers)
-
-
-def replace_children(module: torch.nn.Module, children: dict[str, Any]) -> None:
-    """A shallow copy of a module shares this dict, so assigning a child would change both."""
-    vars(module).update(_modules=children)
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """A module with hooks must really be called."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def tensor_hooks(tensor: Tensor) -> dict[int, Function]:
-    """By their handles' ids. Autograd reads this very dict, so a hook can be replaced in it."""
-    return tensor._backward_hooks or {}
-
-
-def hook_tables(leaf: Tensor) -> list[dict[int, Function]]:
-    """Those of its hooks that run before its gradient is stored, and after."""
-    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
-
-
-def unsaved_buffers(module: torch.nn.Module) -> set[str]:
-    """The names of the buffers that are no part of its state_dict."""
-    return module._non_persistent_buffers_set
-
-
-def pipeline_order(
-    name: str, stages: int, rounds: int, parts: int
-) -> list[list[tuple[str, int, int]]]:
-    """For each stage, the kind, chunk and micro-batch of its actions under a schedule of torch's.
-
-    A schedule computes them when it is made, and asks of its stages only how many there are.
-    """
-    from torch.distributed import pipelining
-
-    facts = {"num_stages": stages * rounds, "group_size": stages, "group_rank": 0, "submod": None}
-    chunks = [SimpleNamespace(stage_index=i * stages, **facts) for i in range(rounds)]
-    rows = getattr(pipelining, name)(chunks, parts).pipeline_order.values()
-    return [
-        [(a.computation_type.value, a.stage_index, a.microbatch_index) for a in row if a]
-        for row in rows
-    ]
-
-
-def has_multi_grad_hook(tensor: Tensor) -> bool:
-    """Such a hook has noted the tensor's accumulator. Only its name tells it from others."""
-    names = (getattr(hook, "__qualname__", "") for hook in tensor_hooks(tensor).values())
-    return any(name.startswith("register_multi_grad_hook.") for name in names)
-
-
-# A Module calls this method only if it has a hook from the deprecated `register_backward_hook`.
-OLD_BACKWARD_HOOK_CHECK = "_maybe_warn_non_full_backward_hook"
+# torch.distributed
 
 # The functions in which torch's parallel wrappers first meet a module, by file and name.
 _WRAPPERS = {
@@ -649,13 +648,67 @@ def collective_operators() -> Iterator[Function]:
             yield from (packet, packet.default)
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+def unconnected_mesh(device_type: str, ranks: Tensor, rank: int) -> DeviceMesh:
+    """A DeviceMesh that only describes ranks; the public constructor opens process groups."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return DeviceMesh(device_type, ranks, _init_backend=False, _rank=rank)
 
 
-def version_of(tensor: Tensor) -> int:
-    """How often it has been written. Hooks on saved tensors switch autograd's own check off."""
-    return 0 if tensor.is_inference() else tensor._version
+def named_group(name: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
+    """A process group that only its members open.
+
+    `new_group` derives a name from how many groups a process has made, and with `device_id` it
+    needs every rank for the split. Neither works once sub-meshes run different programs.
+    """
+    c10d: Any = dist.distributed_c10d
+    default = c10d._get_default_group()
+    backend, store = c10d._world.pg_map[default]
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        facts = len(ranks), ranks.index(default.rank()), ranks, backend, store, name
+        group, _ = c10d._new_process_group_helper(*facts, timeout=timeout)
+    finally:
+        default.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
+
+
+def unregistered_gloo(name: str, rank: int, world: int, timeout: timedelta) -> dist.ProcessGroup:
+    """A gloo group that `destroy_process_group` leaves alone."""
+    gloo: Any = dist.ProcessGroupGloo
+    return gloo(job_store(name), rank, world, timeout)
+
+
+def loopback_gloo(store: dist.Store, rank: int, world: int) -> dist.ProcessGroup:
+    """A gloo group outside torch's registry, which holds one rank for each process."""
+    gloo = _C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+    return gloo(store, rank, world, options)
+
+
+def job_store(name: str) -> dist.Store:
+    """A part of the process group's store, which torch does not offer."""
+    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+
+
+def pipeline_order(
+    name: str, stages: int, rounds: int, parts: int
+) -> list[list[tuple[str, int, int]]]:
+    """For each stage, the kind, chunk and micro-batch of its actions under a schedule of torch's.
+
+    A schedule computes them when it is made, and asks of its stages only how many there are.
+    """
+    from torch.distributed import pipelining
+
+    facts = {"num_stages": stages * rounds, "group_size": stages, "group_rank": 0, "submod": None}
+    chunks = [SimpleNamespace(stage_index=i * stages, **facts) for i in range(rounds)]
+    rows = getattr(pipelining, name)(chunks, parts).pipeline_order.values()
+    return [
+        [(a.computation_type.value, a.stage_index, a.microbatch_index) for a in row if a]
+        for row in rows
+    ]
 
 
 def record_place(file: str, offset: int, length: int) -> object:
@@ -665,67 +718,15 @@ def record_place(file: str, offset: int, length: int) -> object:
     return _StorageInfo(file, offset, length)
 
 
-def overload_parameters(name: str) -> list[list[tuple[str, str]]]:
-    """The names and types of each overload's parameters. Built-in functions have no signature."""
-    schemas = _C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
-    found = [[(a.name, str(a.type)) for a in s.arguments if not a.is_out] for s in schemas]
-    return [overload for overload in found if any("Tensor" in kind for _, kind in overload)]
+# The profiler
+
+# torch.profiler has no public test for whether it is running.
+is_profiling = torch.autograd._profiler_enabled
 
 
-# What a recording of a step's kernels needs.
-
-no_autocast = _C._DisableAutocast  # on every device, and far cheaper than `torch.autocast`
-
-# GradScaler reads its flag of overflow here, and has no hook around that.
-SCALED_STEP = "_maybe_opt_step"
-
-
-def has_other_users(storage: torch.UntypedStorage) -> bool:
-    """Whether any tensor still lies in it."""
-    return _C._storage_Use_Count(storage._cdata) > 1
-
-
-def schema_of(overload: Overload) -> torch.FunctionSchema:
-    return overload._schema
-
-
-def direct_call(overload: Overload) -> Function:
-    """The overload without its wrapper in Python."""
-    return overload._op
-
-
-def bindings_of(overload: Overload) -> list[Function]:
-    """torch's own functions of this name. They parse arguments in a third of an overload's time."""
-    homes = _C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special
-    found = (getattr(home, overload.overloadpacket.__name__, None) for home in homes)
-    return [function for function in found if callable(function) and overload.namespace == "aten"]
-
-
-def generator_identity(generator: torch.Generator) -> int:
-    """A kernel is given a new Python object each time."""
-    return generator._cdata  # type: ignore[attr-defined]
-
-
-def is_plain_memory(tensor: Tensor) -> bool:
-    """Whether its storage, type, sizes, strides and offset say all about its value."""
-    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
-    is_special = tensor.is_quantized or Tensor.is_nested.__get__(tensor)  # type: ignore[attr-defined]
-    is_wrapped = _C._functorch.is_functorch_wrapped_tensor(tensor)
-    return tensor.layout is torch.strided and not (is_lazy or is_special or is_wrapped)
-
-
-# The attributes that hold the hooks of a tensor, of a Module and of an optimizer.
-TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
-MODULE_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-
-
-def global_module_hooks() -> list[dict[int, Function]]:
-    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
-
-
-def step_hooks(optimizer: torch.optim.Optimizer) -> list[Function]:
-    home = sys.modules["torch.optim.optimizer"]
-    own = (getattr(optimizer, name, {}) for name in _STEP_HOOKS)
-    tables = *own, home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks
-    return [hook for table in tables for hook in table.values()]
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """Unlike `record_function`, it is no operator that a mode would see."""
+    if not is_profiling():  # A range that began before the profiler could not end under it.
+        return nullcontext()
+    # The trace's writer leaves quotes unescaped.
+    return _C._profiler._RecordFunctionFast(name.replace('"', "'"))
