@@ -185,7 +185,7 @@ class LocalBatches(Planned):
         replica, inside = weights.replica, partial(Forward.inside, self, module, forward)
         with no_dispatch():
             if any(weight.is_meta for weight in weights.model.weights):
-                raise root_call.without_values(reachable(self.module))
+                raise root_call.meta_refusal(reachable(self.module))
         with in_replica(replica), weights.call():
             if replica.world == 1:
                 args, kwargs = map_distinct(partial(_on_device, replica), (args, kwargs))

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 from radon.complexity import cc_visit
 
@@ -20,6 +21,12 @@ def test_only_the_cached_call_has_over_15_branches():
     paths = ENGINE + sorted((ROOT / "mstorch" / "_sharding").glob("*.py"))
     blocks = [block for path in paths for block in cc_visit(path.read_text())]
     assert {b.name for b in blocks if b.letter != "C" and b.complexity > 15} == CACHED_CALL
+
+
+def test_no_two_classes_of_the_engine_have_one_name():
+    tops = (node for path in ENGINE for node in ast.parse(path.read_text()).body)
+    names = Counter(node.name.lstrip("_") for node in tops if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_rules_communicate_only_through_their_context():

@@ -45,7 +45,7 @@ def graphs(monkeypatch):
         seen.add(program)
         return program.function
 
-    monkeypatch.setattr(segment.Memory, "compiled", compiled)
+    monkeypatch.setattr(segment.CompileCache, "compiled", compiled)
     yield seen
     assert seen
 

@@ -91,7 +91,7 @@ def counting_writes(x: torch.Tensor) -> torch.Tensor:
     if not x.is_inference() or x.layout is not torch.strided:
         return x
     with torch.inference_mode(False), no_python_kernels():  # Recorders know a tensor by its memory.
-        return x.new_empty(0).set_(x)
+        return x.new_empty(0).set_(x)  # type: ignore[call-overload]
 
 
 def strided_like(value: torch.Tensor, model: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ def _gpu(device: torch.device) -> torch.device:
 
 
 def get_state(device: torch.device) -> State:
-    """That of the global generators."""
+    """The state of the global generators."""
     has_gpu = device.type == "cuda" or torch.cuda.is_initialized()
     gpu = _bytes(torch.cuda.get_rng_state(_gpu(device))) if has_gpu else b""
     return state_of(torch.default_generator, gpu)

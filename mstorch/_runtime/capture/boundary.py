@@ -21,7 +21,7 @@ Gradients = Sequence[Tensor | None]
 Backward = Callable[[Gradients], Gradients]  # from those of the results to those of the leaves
 
 
-class _Call(torch.autograd.Function):
+class _CallNode(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: FunctionCtx, backward: Backward, results: list[Tensor], *leaves: Tensor
@@ -40,7 +40,7 @@ class _Call(torch.autograd.Function):
         return None, None, *backward(seeds)
 
 
-_call = quick_apply(_Call)
+_call = quick_apply(_CallNode)
 
 
 def freed(_: Gradients) -> tuple[Tensor | None, ...]:
@@ -51,7 +51,7 @@ def freed(_: Gradients) -> tuple[Tensor | None, ...]:
 
 
 def connected(results: list[Tensor], leaves: Sequence[Tensor], backward: Backward) -> list[Tensor]:
-    """Dispatch must be off."""
+    """The results as the outputs of one node, whose inputs are `leaves`. Dispatch must be off."""
     with torch.enable_grad():
         made = _call(backward, results, *leaves)
     for fresh, result in zip(made, results):
@@ -81,7 +81,7 @@ def leaves_behind(results: Sequence[Tensor], first_node: int) -> list[Tensor] | 
 def differentiated(
     results: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Gradients, keeps: bool = False
 ) -> Gradients:
-    """Within the node's backward."""
+    """The leaves' gradients, by a nested backward pass inside that of the call's node."""
     with no_dispatch():
         pairs = [
             (out, tagged_like(seed, out)) for out, seed in zip(results, seeds) if seed is not None

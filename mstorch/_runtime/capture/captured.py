@@ -70,7 +70,7 @@ class Captured:
         if rank.step or _is_covered(rank):
             self.note_inner_call()
             return self.__wrapped__(*args, **kwargs)
-        return _Call(self.__wrapped__, rank, self._history(rank), args, kwargs).run()
+        return _CapturedCall(self.__wrapped__, rank, self._history(rank), args, kwargs).run()
 
 
 def captured_in(step: object) -> Captured | None:
@@ -92,7 +92,7 @@ def _is_covered(rank: Rank) -> bool:
     return is_inner or rank.is_dry_run or rank.config.is_trial
 
 
-class _Call:
+class _CapturedCall:
     def __init__(
         self, function: Function, rank: Rank, history: History, args: Args, kwargs: Kwargs
     ) -> None:

@@ -56,7 +56,7 @@ def is_equal(a: object, b: object) -> bool:
 
 
 def difference(a: Tape, b: Tape, line: str) -> Difference | None:
-    """The first one. `line` is the call's."""
+    """The first difference between two tapes. `line` is that of the captured call."""
     pairs = enumerate(zip(a.memories, b.memories))
     unequal = {number for number, pair in pairs if not _is_same_memory(*pair)}
     for first, second in zip_longest(a.entries, b.entries):

@@ -28,7 +28,7 @@ def may_join(entry: Entry, memories: list[Memory]) -> bool:
 
 
 class Graphs:
-    """Those of one function. They keep nothing in their own memory, and so can share it."""
+    """A replay's CUDA graphs. They keep nothing in their own memory, and so can share it."""
 
     def __init__(self) -> None:
         self.memory, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

@@ -16,7 +16,7 @@ from .tape import Refusal, Same, mapped
 
 
 @dataclass(frozen=True, slots=True)
-class _Slot:
+class _Hole:
     kind: type | None  # as in `Arguments.places`, or None for a new tensor
     number: int
 
@@ -40,7 +40,7 @@ class Frame:
         self, result: object, arguments: Arguments, lasting: Container[int] | None
     ) -> None:
         self.tensors: list[Tensor] = []  # the new ones
-        self.slots = {key: _Slot(*place) for key, place in arguments.places.items()}
+        self.slots = {key: _Hole(*place) for key, place in arguments.places.items()}
         self.lasting, self.open = lasting, set[int]()
         self.met = 0  # how many tensors that need a gradient
         self.structure = self._freeze(result)
@@ -56,7 +56,7 @@ class Frame:
         ):
             return Same(value, id(value))
         if isinstance(value, Tensor):
-            self.slots[id(value)] = _Slot(None, len(self.tensors))
+            self.slots[id(value)] = _Hole(None, len(self.tensors))
             self.tensors.append(value)
             return self.slots[id(value)]
         if id(value) in self.open:
@@ -81,7 +81,7 @@ class Frame:
 
 def filled(item: object, tensors: Sequence[Tensor], arguments: Arguments) -> object:
     """A frame's structure, with these as its new tensors."""
-    if isinstance(item, _Slot):
+    if isinstance(item, _Hole):
         given = arguments.tensors if item.kind is Tensor else arguments.objects
         return (given if item.kind else tensors)[item.number]
     if isinstance(item, _Object):

@@ -22,7 +22,7 @@ def _forms(grads: Sequence[Tensor | None]) -> object:
 
 
 class Grads:
-    """Made before a recording. Dispatch must be off."""
+    """The leaves' gradients before a recording, and what it did to them. Dispatch must be off."""
 
     def __init__(self, leaves: list[Tensor], memories: Memories) -> None:
         self.leaves, before = leaves, [*map(_get, leaves)]

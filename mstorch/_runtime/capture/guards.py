@@ -42,7 +42,7 @@ def _digest(array: np.ndarray) -> int:
 
 
 def places_of(tensors: Sequence[Tensor]) -> list[object]:
-    """Dispatch must be off."""
+    """The tensors' addresses, and then their strides. Dispatch must be off."""
     return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors)]
 
 
@@ -75,7 +75,7 @@ class Guards:
 
     @property
     def size(self) -> int:
-        """Its own bytes."""
+        """The bytes that the guards themselves take."""
         return sum(getsizeof(table.held) + _BYTES_OF_TABLE for table in self.tables)
 
     def _list_objects(self) -> None:
@@ -96,7 +96,7 @@ class Guards:
         return found
 
     def moved_tensor(self) -> str | None:
-        """Then the tape is of no more use."""
+        """The name of a tensor that has other memory now, which makes the tape useless."""
         if (places := places_of(self.tensors)) == self.places:
             return None
         return next(p for p, a, b in zip(self.paths * 2, places, self.places) if a != b)

@@ -10,14 +10,14 @@ from ..base import Function, ParallelError, user_line
 from ..base.torch_private import with_dispatch
 from ..dispatch import Intercept
 from ..state import StepContext, local
-from .tape import Context
+from .tape import HostContext
 
 
 class Diverged(Exception):
     """A replay is given up, before it has changed anything. This holds the line of its check."""
 
 
-def call_within(context: Context, func: Function, /, *args: object, **kwargs: object) -> object:
+def call_within(context: HostContext, func: Function, /, *args: object, **kwargs: object) -> object:
     """Make a host call as the step has made it."""
     rank = context.rank
     before = local.rank, rank.step, rank.pinned

@@ -18,7 +18,7 @@ class _Reached(Exception):
     """It holds the first operator that a function has called, with its arguments."""
 
 
-class _Probe(QuietMode):
+class _FirstOperator(QuietMode):
     def __torch_dispatch__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
@@ -31,7 +31,7 @@ def _identities(value: object) -> object:
 
 def _reaches(function: Function, op: Overload, args: Args, kwargs: Kwargs) -> bool:
     try:
-        with _Probe():
+        with _FirstOperator():
             function(*args, **kwargs)
     except _Reached as reached:
         return _identities(reached.args) == _identities((op, tuple(args), kwargs))

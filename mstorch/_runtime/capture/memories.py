@@ -33,7 +33,7 @@ def is_exact(dtype: torch.dtype) -> bool:
 
 
 class Memories:
-    """Dispatch must be off."""
+    """Numbers the storages that a recording meets. Dispatch must be off."""
 
     def __init__(self, memories: list[Memory]) -> None:
         self.all = memories
@@ -57,7 +57,7 @@ class Memories:
         return storage in self.numbers or storage in self.given
 
     def number_of(self, tensor: Tensor, origin: Origin) -> int | None:
-        """That of its memory, if the call has used it, and it has this origin."""
+        """The number of a tensor's memory, if the call has used it and it has this origin."""
         is_plain = is_plain_memory(tensor) and not _has_own_kernels(type(tensor))
         number = self.numbers.get(Tensor.untyped_storage(tensor)) if is_plain else None
         return number if number is not None and self.all[number].origin is origin else None
@@ -119,7 +119,7 @@ class Memories:
             known["_geometry"] = where._replace(is_copy=False)
         return Tagged(view, ShardedTensor.result_class, tuple(sorted(known.items())))
 
-    def settle(self) -> None:
+    def find_constants(self) -> None:
         """When the call has ended: memory that has died with it was a constant."""
         for memory in self.all:
             if memory.origin is Origin.OUTSIDE and memory.storage is not None:
@@ -129,7 +129,7 @@ class Memories:
 
 
 def _has_own_kernels(kind: type[Tensor]) -> bool:
-    """As a DTensor has."""
+    """Whether the class has a `__torch_dispatch__` of its own, as DTensor has."""
     is_ours = kind in ShardedTensor.classes
     return not is_ours and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 

@@ -57,7 +57,7 @@ class Program:
     """`run(argument, grad, seed, carried)` returns results, gradients and what it carries."""
 
     def __init__(self, work: Work, lives: dict[int, Life], places: Places, part: int) -> None:
-        writer = _Writer(work, lives, places, part)
+        writer = _SourceWriter(work, lives, places, part)
         source = "\n    ".join(["def run(argument, grad, seed, carried):", *writer.lines])
         self.code: CodeType = compile("\n".join([*writer.definitions, source]), "<replay>", "exec")
         self.has_graphs = bool(writer.definitions)
@@ -68,7 +68,7 @@ class Program:
         }
 
     def bind(self, pool: UntypedStorage, start: int) -> Function:
-        """Dispatch must be off."""
+        """The function, with its temporaries in `pool` from byte `start`. Dispatch must be off."""
         made: dict[View, Tensor] = {}
 
         def real(item: object) -> object:
@@ -101,7 +101,7 @@ class Program:
         return view.of(pool, start + self.places.starts[view.memory])
 
 
-class _Writer:
+class _SourceWriter:
     def __init__(self, work: Work, lives: dict[int, Life], places: Places, part: int) -> None:
         self.work, self.lives, self.places = work, lives, places
         self.lines: list[str] = []

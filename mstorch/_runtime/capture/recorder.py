@@ -23,9 +23,9 @@ from ..state import local
 from .kernels import out_form, quick_form
 from .memories import Memories, is_exact
 from .tape import (
-    Context,
     Entry,
     Expected,
+    HostContext,
     Origin,
     Part,
     Refusal,
@@ -253,7 +253,7 @@ class Recorder(KernelRecorder):
 
         step = bool(rank.step), bool(rank.step and rank.step.backward)
         modes = not dispatch_is_off(), torch.is_grad_enabled()
-        context = Context(rank, rank.pinned, rank.config.text, *step, *modes)
+        context = HostContext(rank, rank.pinned, rank.config.text, *step, *modes)
         with self.noting():
             operands = tuple(self._symbol(arg) or mapped(operand, arg) for arg in args)
             options = {name: mapped(operand, value) for name, value in kwargs.items()}

@@ -183,6 +183,6 @@ class Recording:
     def end(self) -> None:
         """Let go of all that only the recorder needs."""
         self.recorder.memories.leaves.clear()
-        self.recorder.memories.settle()
+        self.recorder.memories.find_constants()
         self.recorder.symbols.clear()
         self.recorder.flights.clear()

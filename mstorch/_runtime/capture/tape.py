@@ -121,7 +121,7 @@ class Expected:
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class HostContext:
     """What a host call has found around it."""
 
     rank: Rank
@@ -146,7 +146,7 @@ class Entry:
     writes: list[View] = field(default_factory=list)
     makes: list[View] = field(default_factory=list)
     effect: Effect | None = None
-    context: Context | None = None
+    context: HostContext | None = None
     communicates: bool = False
     is_random: bool = False
     quick: Function | None = None  # the cheapest way to call a kernel

@@ -41,7 +41,7 @@ def _makes_kernels(package: str) -> bool:
 
 
 def arguments_of(frame: FrameType) -> tuple[Args, Kwargs]:
-    """Those of a function that has just been entered."""
+    """The arguments of a function that has just been entered."""
     code, values = frame.f_code, frame.f_locals
     names, rest, options = inspect.getargs(code)
     args = [values[name] for name in names[: code.co_argcount]]

@@ -11,7 +11,7 @@ GLOO, MEMORY, NCCL = range(3)
 _KEPT = 128
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     route: Route
     number: int  # how many messages the route has carried, with this one
     digest: int  # of their stamps
@@ -30,13 +30,13 @@ class Ledger:
         recent.append((number + 1, (digest * 31 + stamp) % (2**61 - 1)))
         return number + 1
 
-    def latest(self, route: Route) -> Entry:
-        return Entry(route, *self.routes.get(route, [(0, 0)])[-1])
+    def latest(self, route: Route) -> LedgerEntry:
+        return LedgerEntry(route, *self.routes.get(route, [(0, 0)])[-1])
 
-    def of_groups(self) -> list[Entry]:
+    def of_groups(self) -> list[LedgerEntry]:
         return [self.latest(route) for route in list(self.routes) if route[0] == NCCL]
 
-    def contradicts(self, theirs: Entry) -> bool:
+    def contradicts(self, theirs: LedgerEntry) -> bool:
         """Whether this rank has come as far on a route as a peer, but by other messages."""
         digests = dict(list(self.routes.get(theirs.route, ())))
         return digests.get(theirs.number, theirs.digest) != theirs.digest

@@ -12,7 +12,7 @@ Notes = list[list[int]]  # one for each member
 
 
 def post_note(transport: Transport, note: Sequence[int], group: Group) -> Wait[Notes]:
-    """By way of the host. All members post at the same point of the program."""
+    """Start an all-gather on the host. All members do so at the same point of the program."""
     with no_dispatch():
         own = torch.tensor(note, dtype=torch.int64, device="cpu")
         notes = own.new_empty(len(group), len(note))

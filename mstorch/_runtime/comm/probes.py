@@ -9,7 +9,7 @@ waiting too, it passes the probe on; a probe that returns to its origin has foun
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .ledger import Entry, Ledger, Route
+from .ledger import Ledger, LedgerEntry, Route
 
 Awaited = Sequence[tuple[Route, int]]  # messages, by their numbers
 
@@ -20,21 +20,21 @@ class Probe(NamedTuple):
     origin: int
     sent: float  # by the origin's clock
     awaited: int  # the number of a message on the route of `latest`, or 0
-    latest: Entry
+    latest: LedgerEntry
 
 
 Outgoing = Iterator[tuple[int, Probe]]
 
 
 class Prober:
-    """It runs on the watchdog's thread, which carries its probes."""
+    """Decides which probes a rank sends. It runs on the watchdog's thread, which carries them."""
 
     def __init__(self, rank: int, ledger: Ledger) -> None:
         self.rank, self.ledger = rank, ledger
         self.awaited: Awaited = ()
         self.since = self.due = 0.0
         self.passed_on: dict[int, float] = {}  # each origin's latest probe
-        self.compared: set[Entry] = set()
+        self.compared: set[LedgerEntry] = set()
         self.next_comparison = 0.0
 
     def start(self, awaited: Awaited, now: float) -> Outgoing:

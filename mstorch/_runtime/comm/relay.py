@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Relay:
-    """One captured call's."""
+    """The messages of one captured call so far, with their answers."""
 
     def __init__(self, shapes: int = 0) -> None:
         self.shapes = shapes  # a digest of those of its arguments

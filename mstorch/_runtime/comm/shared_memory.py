@@ -63,7 +63,7 @@ class _Send(_Transfer):
         return True
 
 
-class _Mismatch(Exception):
+class _OtherCollective(Exception):
     """A peer has sent a message that belongs to another collective."""
 
 
@@ -92,7 +92,7 @@ class _Receive(_Transfer):
             if not lane.stamps or lane.receives[0] is not self:
                 return False
             if lane.stamps[0] != self.stamp:
-                raise _Mismatch
+                raise _OtherCollective
         return True
 
     def _take(self, size: int) -> None:
@@ -239,7 +239,7 @@ class SharedMemoryTransport(PairwiseTransport):
                 moved = [t.advance() for t in self.transfers if t.done < t.size]
                 if not any(moved):
                     self._take_notes(transfers, peers)
-        except _Mismatch:
+        except _OtherCollective:
             self._give_up(OUT_OF_STEP, peers)
         finally:
             self.watchdog.awaited = self.watchdog.blocked_on = ()

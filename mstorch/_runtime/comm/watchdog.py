@@ -22,7 +22,7 @@ import torch
 
 from ..base import ParallelError
 from .hang_report import LOST, OUT_OF_STEP, Status, place, report
-from .ledger import Entry, Ledger
+from .ledger import Ledger, LedgerEntry
 from .probes import Awaited, Outgoing, Probe, Prober
 
 DEFAULT_LIMIT = 1800.0
@@ -199,7 +199,7 @@ class Watchdog:
     def _take(self, peer: int, state: list[Any] | None, probe: list[Any] | None) -> None:
         if probe:
             origin, sent, awaited, (route, *figures) = probe
-            self._answer(Probe(origin, sent, awaited, Entry(tuple(route), *figures)))
+            self._answer(Probe(origin, sent, awaited, LedgerEntry(tuple(route), *figures)))
         elif state:
             self.answers[peer] = Status(*state)
             if self.answers[peer].trouble == OUT_OF_STEP:

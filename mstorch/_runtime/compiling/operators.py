@@ -15,10 +15,10 @@ from ..base.torch_private import shares_storage
 from ..tensor.rng import fill_mask
 
 
-class Move:
+class Communication:
     """A linear communication and its adjoint. A graph can hold only its number."""
 
-    by_number: ClassVar[WeakValueDictionary[int, Move]] = WeakValueDictionary()
+    by_number: ClassVar[WeakValueDictionary[int, Communication]] = WeakValueDictionary()
     _numbers = itertools.count()
 
     def __init__(self, there: Map, back: Map) -> None:
@@ -28,11 +28,11 @@ class Move:
 
 @torch.library.custom_op("mstorch::redistribute", mutates_args=())
 def _redistribute(
-    x: Tensor, turn: Tensor, move: int, backward: bool, shape: list[int]
+    x: Tensor, turn: Tensor, communication: int, backward: bool, shape: list[int]
 ) -> tuple[Tensor, Tensor]:
     """Each takes the `turn` of the one before, so that no rank's compiler reorders or drops it."""
     with no_dispatch(), torch.no_grad():
-        result = Move.by_number[move].maps[backward](x)
+        result = Communication.by_number[communication].maps[backward](x)
         if result.storage_offset() or not result.is_contiguous() or shares_storage(result, x):
             result = result.clone(memory_format=torch.contiguous_format)
         return result, torch.zeros_like(turn)
@@ -40,7 +40,7 @@ def _redistribute(
 
 @_redistribute.register_fake
 def _(
-    x: Tensor, turn: Tensor, move: int, backward: bool, shape: list[int]
+    x: Tensor, turn: Tensor, communication: int, backward: bool, shape: list[int]
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape), torch.empty_like(turn)
 
@@ -50,8 +50,8 @@ def _remember(
     inputs: tuple[Tensor, Tensor, int, bool, list[int]],
     output: tuple[Tensor, ...],
 ) -> None:
-    x, _, move, backward, _ = inputs
-    vars(ctx)["adjoint"] = (move, not backward, list(x.shape)) if x.requires_grad else None
+    x, _, communication, backward, _ = inputs
+    vars(ctx)["adjoint"] = (communication, not backward, list(x.shape)) if x.requires_grad else None
     if not x.requires_grad:
         ctx.mark_non_differentiable(output[0])
 

@@ -20,7 +20,7 @@ from ..state import Rank
 from ..tensor import Geometry, ShardedTensor, is_unplaced, layout_of
 
 if TYPE_CHECKING:
-    from .program import Program
+    from .program import GraphProgram
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Modes(NamedTuple):
             yield
 
 
-class Result(NamedTuple):
+class TracedResult(NamedTuple):
     """One tensor that a call returns."""
 
     like: Tensor  # has its global shape, type and device, and no memory
@@ -75,10 +75,10 @@ class Result(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class TracedCall:
     """A node of the tree. A path's tensors are numbered as they appear, and those are slots."""
 
-    before: Call | None
+    before: TracedCall | None
     run: Function
     arguments: tuple[Args, Kwargs]  # hollow
     slots: list[int]  # of its tensors
@@ -88,11 +88,11 @@ class Call:
 
     refusal: str = ""
     returned: object = None  # hollow
-    results: list[Result] = field(default_factory=list)
+    results: list[TracedResult] = field(default_factory=list)
     draws: int = 0  # tokens
-    programs: dict[object, Program] = field(default_factory=dict)  # of the path that ends here
+    programs: dict[object, GraphProgram] = field(default_factory=dict)  # of the path that ends here
 
-    def path(self) -> list[Call]:
+    def path(self) -> list[TracedCall]:
         calls = [self]
         while calls[-1].before:
             calls.append(calls[-1].before)
@@ -138,7 +138,7 @@ def _bound_key(bound: object) -> object:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """Or a cast or transpose of one. Dispatch must be off."""
+    """Whether it is a weight, or a cast or transpose of one. Dispatch must be off."""
     return original_of(tensor) is not None or isinstance(leaf_behind(tensor), torch.nn.Parameter)
 
 

@@ -17,11 +17,11 @@ from ..base.torch_private import in_checkpoint, leave_function_modes, quick_appl
 from ..tensor import Geometry, lineage, tag
 
 if TYPE_CHECKING:
-    from .operators import Move
+    from .operators import Communication
     from .recorder import Source
 
 
-class Output(NamedTuple):
+class GraphOutput(NamedTuple):
     is_ours: bool
     layout: Layout | None
     geometry: Geometry | None
@@ -53,12 +53,12 @@ def _plain(tensors: Sequence[Tensor], needed: object) -> list[Tensor]:
 
 
 @dataclass(eq=False)
-class Program:
+class GraphProgram:
     function: Function
     used: list[bool]  # whether it takes the tokens, and each source
     sources: list[Source]
-    outputs: list[Output]
-    moves: list[Move]
+    outputs: list[GraphOutput]
+    communications: list[Communication]
     tracked: bool
 
     def run(

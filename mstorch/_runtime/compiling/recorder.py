@@ -22,7 +22,7 @@ from ..base.torch_private import (
     shares_storage,
 )
 from ..comm import MAIN, Group, Request, Transport, Wait
-from .operators import Move, dropout_mask, redistribute
+from .operators import Communication, dropout_mask, redistribute
 from .paths import READS_VALUES, WRITES, Uncompilable
 
 T = TypeVar("T")
@@ -40,10 +40,10 @@ class Source(NamedTuple):
 class _Silent(Transport):
     def __init__(self, real: Transport) -> None:
         super().__init__(real.rank, real.world)
-        self.real, self.in_move = real, False
+        self.real, self.is_communicating = real, False
 
     def start(self, request: Request) -> Wait[Tensor]:
-        if not self.in_move:
+        if not self.is_communicating:
             raise Uncompilable("has an exchange of its own with the other ranks")
         return request.sends[request.group.index(self.rank)].clone
 
@@ -58,7 +58,7 @@ def _place(tensor: Tensor) -> object:
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-class Recorder(KernelRecorder):
+class GraphRecorder(KernelRecorder):
     """The rank's tracer. Kernels run to give shapes and strides, and their values mean nothing."""
 
     def __init__(self, transport: Transport) -> None:
@@ -68,7 +68,7 @@ class Recorder(KernelRecorder):
         self.graph = fx.Graph()
         self.tokens = self.last_input = self.graph.placeholder("tokens")
         self.turn: fx.Node | None = None
-        self.draws, self.moves = 0, list[Move]()
+        self.draws, self.communications = 0, list[Communication]()
         self.sources: dict[fx.Node, Source] = {}
         self.weights: set[fx.Node] = set()
         self.inputs: list[Tensor] = []
@@ -128,7 +128,7 @@ class Recorder(KernelRecorder):
         kwargs = kwargs or {}
         with no_dispatch():
             tensors = tensors_in((args, kwargs))
-            if self.silent.in_move and any(id(tensor) in self.known for tensor in tensors):
+            if self.silent.is_communicating and any(id(tensor) in self.known for tensor in tensors):
                 raise Uncompilable("sends messages that depend on a tensor's values")
             if self.is_paused or _are_meta(tensors):  # Plans ask meta tensors about strides.
                 return func(*args, **kwargs)
@@ -170,16 +170,18 @@ class Recorder(KernelRecorder):
     def linear(self, x: Tensor, there: Map, back: Map) -> Tensor:
         tracked = x.requires_grad and torch.is_grad_enabled()
         with self.paused():
-            probe, self.silent.in_move = x.new_zeros(x.shape), True
+            probe, self.silent.is_communicating = x.new_zeros(x.shape), True
             shape = there(probe).shape
             if tracked:
                 back(probe.new_zeros(shape))
-            self.silent.in_move = False
+            self.silent.is_communicating = False
             result = probe.new_ones(shape, requires_grad=tracked).clone()
-            self.moves.append(move := Move(there, back))
+            self.communications.append(communication := Communication(there, back))
             add = self.graph.call_function
             turn = self.turn or add(aten.zeros.default, ([],), {"device": x.device})
-            both = add(redistribute, (self._operand(x), turn, move.number, False, list(shape)))
+            both = add(
+                redistribute, (self._operand(x), turn, communication.number, False, list(shape))
+            )
             self.turn = add(getitem, (both, 1))
             return self._note(result, add(getitem, (both, 0)))
 

@@ -48,8 +48,8 @@ from ..dispatch import (
 )
 from ..state import Rank, current
 from ..tensor import is_global, layout_of, pending_of
-from .paths import WRITES, Call, Modes, Uncompilable, constant_key, hollow, is_weight
-from .segment import Memory, Segment, is_ours, is_promised, surroundings
+from .paths import WRITES, Modes, TracedCall, Uncompilable, constant_key, hollow, is_weight
+from .segment import CompileCache, Segment, is_ours, is_promised, surroundings
 from .wanted import Wrap
 
 T = TypeVar("T")
@@ -79,12 +79,12 @@ class Compiler:
     root: tuple[object, ...] = ()  # the settings of that forward, from which its path starts
 
 
-class _Memories(WeakKeyDictionary[Compiler, Memory]):
+class _CompileCaches(WeakKeyDictionary[Compiler, CompileCache]):
     pass
 
 
-class _Calls(WeakValueDictionary[object, Call]):
-    """Those of all compilers, so that equal blocks have one graph."""
+class _TracedCalls(WeakValueDictionary[object, TracedCall]):
+    """The calls that all compilers have traced, so that equal blocks have one graph."""
 
 
 class _Reported(set[str]):
@@ -131,8 +131,10 @@ class Region:
         self.rank, self.compiler, self.step = rank, compiler, rank.step
         self.thread = threading.get_ident()
         self.outermost: Region | None = outer and (outer.outermost or outer)
-        known = rank.caches[_Memories]
-        self.memory = known.get(compiler) or known.setdefault(compiler, Memory(compiler.options))
+        known = rank.caches[_CompileCaches]
+        self.memory = known.get(compiler) or known.setdefault(
+            compiler, CompileCache(compiler.options)
+        )
         self.is_global = bool(rank.step and rank.config.global_view)
         if not (in_backward() and compiler.root):  # Backward has lost the model's own options.
             config = rank.config
@@ -149,7 +151,7 @@ class Region:
             self.flush()
         finally:
             self.rank.router = before
-        return self._settled(result)
+        return self._with_values(result)
 
     def is_here(self) -> bool:
         return self.rank.step is self.step and threading.get_ident() == self.thread
@@ -159,7 +161,7 @@ class Region:
         if segment:
             segment.run()
 
-    def _settled(self, value: T) -> T:
+    def _with_values(self, value: T) -> T:
         def latest(tensor: Tensor) -> Tensor:
             pending = pending_of(tensor)
             return pending.result if pending and pending.result is not None else tensor
@@ -177,7 +179,7 @@ class Region:
     def outside(self, run: Function, args: Args, kwargs: Kwargs) -> object:
         """Make a call between two graphs."""
         self.flush()
-        args, kwargs = self._settled((args, kwargs))
+        args, kwargs = self._with_values((args, kwargs))
         with self.suspended():
             return run(*args, **kwargs)
 
@@ -238,7 +240,7 @@ class Region:
         run: Function,
         arguments: tuple[Args, Kwargs],
         tensors: list[Tensor],
-    ) -> Call | None:
+    ) -> TracedCall | None:
         """The call's place in the tree, or None if this compiler has met too many."""
         modes, (args, kwargs) = Modes.now(), arguments
         strategy = run.args[1] if isinstance(run, partial) else None
@@ -252,13 +254,15 @@ class Region:
             return call
         if not self._may_vary():
             return None
-        if not (call := self.rank.caches[_Calls].get(key)):
+        if not (call := self.rank.caches[_TracedCalls].get(key)):
             may_draw = not (self.is_global or any(map(is_global, tensors)))
-            call = Call(segment.last, run, hollow(arguments), slots, segment.size, modes, may_draw)
+            call = TracedCall(
+                segment.last, run, hollow(arguments), slots, segment.size, modes, may_draw
+            )
             call.refusal = _refusal(func, kwargs, tensors)
             if not call.refusal:
                 segment.learn(call)
-            self.rank.caches[_Calls][key] = call
+            self.rank.caches[_TracedCalls][key] = call
         if any(map(_is_sharded, tensors)):  # A rank with an empty shard may take another path.
             refusals = agree(self.rank.transport, "compiles an operator", call.refusal)
             if refusal := max(refusals):

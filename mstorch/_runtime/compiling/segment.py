@@ -26,8 +26,8 @@ from ..dispatch import replace_with, resolve, without_tripwire
 from ..state import Rank
 from ..tensor import Pending, ShardedTensor, generator, pending_of
 from ..tensor.rng import new_token
-from .paths import Call, Modes, Result, Uncompilable, input_key
-from .program import Program
+from .paths import Modes, TracedCall, TracedResult, Uncompilable, input_key
+from .program import GraphProgram
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 class _Views:
     """A graph returns no views, since writes must reach their bases. They are taken again."""
 
-    call: Call
+    call: TracedCall
     operands: list[Tensor]
 
     @cached_property
@@ -50,7 +50,7 @@ class _Views:
 class Promised(Pending):
     """A result of a waiting call."""
 
-    def __init__(self, segment: Segment, slot: int, result: Result) -> None:
+    def __init__(self, segment: Segment, slot: int, result: TracedResult) -> None:
         self.segment, self.slot = segment, slot
         self.layout, self.is_ours = result.layout, result.is_ours
         self.views: _Views | None = None
@@ -78,21 +78,23 @@ def surroundings() -> tuple[tuple[Function, Function] | None, bool]:
 
 
 @dataclass
-class Memory:
+class CompileCache:
     """What one compiler has met on one rank."""
 
     options: CompileOptions
-    calls: dict[object, Call] = field(default_factory=dict)
+    calls: dict[object, TracedCall] = field(default_factory=dict)
     variants: int = 0  # how many compiled calls have left the known paths
-    functions: dict[Program, Function] = field(default_factory=dict)
-    returned: dict[Call, tuple[int, ...]] = field(default_factory=dict)  # by the latest forward
+    functions: dict[GraphProgram, Function] = field(default_factory=dict)
+    returned: dict[TracedCall, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # by the latest forward
 
-    def compiled(self, program: Program) -> Function:
+    def compiled(self, program: GraphProgram) -> Function:
         if program not in self.functions:
             self.functions[program] = self.options.compile(program.function)
         return self.functions[program]
 
-    def to_return(self, last: Call, held: tuple[int, ...]) -> tuple[int, ...]:
+    def to_return(self, last: TracedCall, held: tuple[int, ...]) -> tuple[int, ...]:
         """A recomputation must save what its forward saved, even if hooks then kept more."""
         if not in_backward():
             self.returned[last] = held
@@ -101,10 +103,10 @@ class Memory:
 
 
 class Segment:
-    def __init__(self, rank: Rank, memory: Memory, interrupt: Callable[[], None]) -> None:
+    def __init__(self, rank: Rank, memory: CompileCache, interrupt: Callable[[], None]) -> None:
         self.rank, self.step, self.memory, self.interrupt = rank, rank.step, memory, interrupt
         self.surroundings = surroundings()
-        self.last: Call | None = None
+        self.last: TracedCall | None = None
         self.size = 0  # how many slots are taken
         self.inputs: dict[int, Tensor] = {}  # by slot
         self.slot_of: dict[int, int] = {}  # by an input's id
@@ -131,7 +133,7 @@ class Segment:
         trace, self.trace = self.trace or Trace(self.rank, self.step, self.inputs), None
         return trace
 
-    def learn(self, call: Call) -> None:
+    def learn(self, call: TracedCall) -> None:
         trace = self._traced()
         try:
             trace.learn(call)
@@ -141,7 +143,7 @@ class Segment:
         except Exception as error:  # If the call is at fault, it fails again when it really runs.
             call.refusal = f"cannot be traced ({type(error).__name__}: {error})"
 
-    def add(self, call: Call, operands: list[Tensor], is_shared: bool) -> object:
+    def add(self, call: TracedCall, operands: list[Tensor], is_shared: bool) -> object:
         """What the call returns, for now. Its tokens are drawn at once, in the program's order."""
         self.last, self.size, made = call, call.first_result + len(call.results), []
         if call.draws:
@@ -181,7 +183,7 @@ class Segment:
                     replace_with(tensor, views.again[pending.slot - views.call.first_result])
         self.inputs, self.trace = {}, None
 
-    def _program(self, last: Call, slots: tuple[int, ...]) -> Program:
+    def _program(self, last: TracedCall, slots: tuple[int, ...]) -> GraphProgram:
         with no_dispatch():
             key = slots, *[tensor.stride() for tensor in self.inputs.values()]
         if key not in last.programs:

@@ -28,16 +28,16 @@ from ..tensor import (
     placeholder,
     tag,
 )
-from .paths import READS_VALUES, Call, Result, Uncompilable, hollow, is_weight
-from .program import Output, Program
-from .recorder import Recorder, Source
+from .paths import READS_VALUES, TracedCall, TracedResult, Uncompilable, hollow, is_weight
+from .program import GraphOutput, GraphProgram
+from .recorder import GraphRecorder, Source
 
 
 class Trace:
-    """It is of no more use once a call has failed, or it has made a program."""
+    """One rehearsal. It is of no more use once a call has failed, or it has made a program."""
 
     def __init__(self, rank: Rank, step: StepContext | None, inputs: Mapping[int, Tensor]) -> None:
-        self.rank, self.inputs, self.recorder = rank, inputs, Recorder(rank.transport)
+        self.rank, self.inputs, self.recorder = rank, inputs, GraphRecorder(rank.transport)
         self.step = step and StepContext(step.config, has_strategy=True)
         self.values: dict[int, Tensor] = {}  # by slot
         self.done = 0  # how many calls of the path
@@ -68,7 +68,7 @@ class Trace:
                 self.values[slot] = self.recorder.add_input(value, Source(slot), is_weight(given))
         return self.values[slot]
 
-    def _run(self, call: Call) -> object:
+    def _run(self, call: TracedCall) -> object:
         args, kwargs = with_tensors(call.arguments, map(self._value, call.slots))
         self.recorder.tracked, self.recorder.may_draw = call.modes.tracked, call.may_draw
         with call.modes.entered():
@@ -77,11 +77,11 @@ class Trace:
         self.done += 1
         return returned
 
-    def _reach(self, call: Call | None) -> None:
+    def _reach(self, call: TracedCall | None) -> None:
         for earlier in call.path()[self.done :] if call else ():
             self._run(earlier)
 
-    def learn(self, call: Call) -> None:
+    def learn(self, call: TracedCall) -> None:
         """Fill in what a new call returns and draws."""
         with self._apart():
             self._reach(call.before)
@@ -94,28 +94,30 @@ class Trace:
                 call.results = [self._described(out, operands) for out in tensors_in(returned)]
             call.returned, call.draws = hollow(returned), self.recorder.draws - drawn
 
-    def _described(self, out: Tensor, operands: Sequence[Tensor]) -> Result:
+    def _described(self, out: Tensor, operands: Sequence[Tensor]) -> TracedResult:
         same = next((i for i, operand in enumerate(operands) if operand is out), None)
         is_view = is_copy(out) or any(shares_storage(out, _latest(t)) for t in operands)
         layout = held_layout(self.rank, out) if is_global(out) else None
         like = placeholder(global_shape(out), out.dtype, out.device)
         where = Geometry(*geometry.geometry_of(out)[:2])
         is_ours = isinstance(out, ShardedTensor)
-        return Result(like, is_ours, layout, where, out.requires_grad, is_view, same)
+        return TracedResult(like, is_ours, layout, where, out.requires_grad, is_view, same)
 
-    def program(self, last: Call, slots: Sequence[int]) -> Program:
-        """That of the path, which returns the tensors in these slots."""
+    def program(self, last: TracedCall, slots: Sequence[int]) -> GraphProgram:
+        """The program of the path that ends at `last`. It returns the tensors in these slots."""
         with self._apart():
             self._reach(last)
             with no_dispatch():
                 values = [resolve(self.rank, self.values[slot]) for slot in slots]
         outputs = [
-            Output(isinstance(t, ShardedTensor), layout_of(t), getattr(t, "_geometry", None))
+            GraphOutput(isinstance(t, ShardedTensor), layout_of(t), getattr(t, "_geometry", None))
             for t in values
         ]
         recorder, tracked = self.recorder, any(call.modes.tracked for call in last.path())
         sources = [*recorder.sources.values()]
-        return Program(*recorder.finish(values), sources, outputs, recorder.moves, tracked)
+        return GraphProgram(
+            *recorder.finish(values), sources, outputs, recorder.communications, tracked
+        )
 
 
 def _latest(tensor: Tensor) -> Tensor:

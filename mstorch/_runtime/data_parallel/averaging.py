@@ -17,18 +17,18 @@ from ..state import Rank
 from ..tensor import raw_grad
 from .block_gathers import OnRequest
 from .reducer import WHY, ReplicaSums
-from .replicas import Block, Copies, Replicated, ReplicaWeights, unused_and_late
+from .replicas import Block, CopyVersions, Replicated, ReplicaWeights, unused_and_late
 from .working import form_in_use
 
 
 class Averager(ReplicaWeights):
-    """Each replica may use other weights, and call the model as often as it likes."""
+    """Averages as DDP does. Each replica may use other weights, and make any number of calls."""
 
     def __init__(self, world: Rank, replica: Rank, model: Replicated) -> None:
         super().__init__(world, replica, model)
         self.hooks: dict[int, RemovableHandle] = {}
         self.casts: dict[tuple[int, bool], Tensor] | None = None  # those of the running call
-        self.copies = Copies()
+        self.copies = CopyVersions()
         self.trained: dict[int, int] = {}  # in backward: by a weight's id, its place in `sums`
         self.sums: ReplicaSums | None = None
         self.late: set[int] = set()  # the places of gradients that grew after they were offered
@@ -50,12 +50,12 @@ class Averager(ReplicaWeights):
         if torch.is_grad_enabled() and len(self.group) > 1:
             with no_dispatch():
                 self._hook_trained()
-        self.casts, self.copies = {}, Copies()
+        self.casts, self.copies = {}, CopyVersions()
         try:
             yield
             self.copies.check()
         finally:
-            self.casts, self.copies = None, Copies()
+            self.casts, self.copies = None, CopyVersions()
 
     @contextmanager
     def generating(self) -> Iterator[None]:

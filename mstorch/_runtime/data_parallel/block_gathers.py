@@ -16,7 +16,7 @@ from ..comm import Wait
 from ..redistribute import Redistribution
 from ..state import Rank
 from ..tensor import bucket_bytes_of, layout_of
-from .prefetch import BUCKET_BYTES, Schedule, UnshardRequest, start_bucket
+from .prefetch import BUCKET_BYTES, UnshardRequest, UnshardSchedule, start_bucket
 from .replicas import Block, Errand
 
 
@@ -38,7 +38,7 @@ Fetches = Callable[[Block], list[Fetch]]
 
 def start_block(fetches: Sequence[Fetch]) -> Wait[list[Tensor]]:
     shards = {id(f.weight): upload(torch.detach(f.weight), f.device, f.dtype) for f in fetches}
-    schedule = Schedule(fetches[0].plan.rank.config)
+    schedule = UnshardSchedule(fetches[0].plan.rank.config)
     for weight, plan, *_ in fetches:
         if plan.forward:
             schedule.add(UnshardRequest(weight, shards[id(weight)], plan))
@@ -83,7 +83,7 @@ class InOrder:
 
 
 def shard_bytes(weights: Iterable[Tensor]) -> int:
-    """Those of rank 0, since the ranks must decide alike also if their shards are uneven."""
+    """The bytes of rank 0's shards: the ranks must decide alike, also if theirs are uneven."""
     pairs = ((weight, layout_of(weight)) for weight in weights)
     return sum(prod(held.local_shape(0)) * w.itemsize if held else w.nbytes for w, held in pairs)
 

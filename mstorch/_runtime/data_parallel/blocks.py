@@ -26,7 +26,7 @@ from .block_gathers import Fetch, InOrder, OnRequest
 from .dropping import drop_after_use, dropping_weights
 from .mirror import Mirror, Use
 from .reducer import WHY
-from .replicas import Block, Copies, Replicated, ReplicaWeights, unused_and_late
+from .replicas import Block, CopyVersions, Replicated, ReplicaWeights, unused_and_late
 from .unsynced import Unsynced, add_to_grad
 from .working import form_in_use
 
@@ -36,12 +36,12 @@ class _Held:
     """A block's fetched weights."""
 
     values: list[Tensor]
-    copies: Copies = field(default_factory=Copies)
+    copies: CopyVersions = field(default_factory=CopyVersions)
     in_use: dict[bool, dict[int, Tensor]] = field(default_factory=dict)  # by grad mode, and by id
 
 
 @dataclass
-class _Pass:
+class _BlockPass:
     """A block stays until another is needed, unless its module is still running."""
 
     gathers: InOrder | OnRequest
@@ -95,7 +95,7 @@ class BlockWeights(ReplicaWeights):
             plan.prepare(True, MIRROR)
             self.plans[id(weight)] = plan
         self.orders: dict[bool, Sequence[Block]] = {}  # of the latest passes, by `in_backward()`
-        self.passes: dict[bool, _Pass] = {}
+        self.passes: dict[bool, _BlockPass] = {}
         self.mirror, self.used = Mirror(), set[int]()
 
     def _fetches(self, block: Block) -> list[Fetch]:
@@ -103,7 +103,7 @@ class BlockWeights(ReplicaWeights):
         return [Fetch(w, self.plans[id(w)], *form) for w, form in zip(block.weights, forms)]
 
     def _begin(self, backward: bool) -> None:
-        self.passes[backward] = _Pass(InOrder(self._fetches, self.orders.get(backward, ())))
+        self.passes[backward] = _BlockPass(InOrder(self._fetches, self.orders.get(backward, ())))
 
     def _end(self, backward: bool) -> None:
         ended = self.passes.pop(backward)
@@ -111,10 +111,10 @@ class BlockWeights(ReplicaWeights):
             self.orders[backward] = ended.gathers.order
         ended.finish()
 
-    def _pass(self) -> _Pass:
+    def _pass(self) -> _BlockPass:
         if backward := in_backward():
             self.join_backward()
-        return self.passes.get(backward) or _Pass(InOrder(self._fetches, ()))
+        return self.passes.get(backward) or _BlockPass(InOrder(self._fetches, ()))
 
     @contextmanager
     def _forward(self, gathers: OnRequest | None) -> Iterator[None]:

@@ -45,7 +45,7 @@ class BucketStore:
 
 
 class RecentBuckets(BoundedCache[Slot, tuple[Slot, ...]]):
-    """A rank's: the bucket in which each gradient came last time."""
+    """The bucket in which each gradient came last time."""
 
 
 class FreshBuckets(BucketStore):

@@ -60,7 +60,7 @@ class Use:
 
 
 class Uses(dict[object, Use]):
-    """Those of a step, by the id of the source and the layout of its gradient."""
+    """A step's uses of weights, by the id of the source and the layout of its gradient."""
 
     def __init__(self) -> None:
         self.small: dict[int, Tensor] = {}  # by id: the weights that may share a node
@@ -93,7 +93,7 @@ class SparseGrads:
 
 
 class Mirror:
-    """That of one backward pass. Its nodes run in the same order on every rank."""
+    """Collects a backward pass's partial gradients, which come in one order on every rank."""
 
     def __init__(self, expected: int = 0, store: BucketStore | None = None) -> None:
         self.expected, self.store = expected, store

@@ -46,7 +46,7 @@ class UnshardRequest:
 Requests = list[UnshardRequest]
 
 
-class Schedule:
+class UnshardSchedule:
     """Requests grouped into buckets. A bucket comes where its first request came."""
 
     def __init__(self, config: Config | None = None) -> None:
@@ -79,8 +79,8 @@ def start_bucket(
     return start_gathers([request.step for request in bucket], shards, cause, place, into)
 
 
-class _Orders(dict[bool, Schedule]):
-    """Those of the latest passes that started with a weight, by whether they went backward."""
+class _Orders(dict[bool, UnshardSchedule]):
+    """The latest schedules that started with a weight, by whether their pass went backward."""
 
 
 class Prefetcher:
@@ -88,9 +88,9 @@ class Prefetcher:
 
     def __init__(self) -> None:
         self.rank = current()
-        self.schedule: Schedule | None = None  # as this pass finds it
+        self.schedule: UnshardSchedule | None = None  # as this pass finds it
         # It keeps its weights alive, since keys have their ids and a pipeline's loans come and go.
-        self.followed = Schedule()
+        self.followed = UnshardSchedule()
         self.ahead: deque[Requests] = deque()
         self.flying: deque[tuple[Requests, Wait[list[Tensor]]]] = deque()
         self.ready: dict[object, Tensor] = {}
@@ -119,7 +119,7 @@ class Prefetcher:
             assert isinstance(request.weight, ShardedTensor) and self.rank.step
             orders, backward = request.weight._state.caches[_Orders], self.rank.step.backward
             self.followed = known = orders.get(backward, self.followed)
-            self.schedule = orders[backward] = Schedule(request.config)
+            self.schedule = orders[backward] = UnshardSchedule(request.config)
             self.ahead.extend(b for b in known.buckets if all(map(self._is_current, b)))
         self._report(self.schedule.add(request), request)
 

@@ -52,7 +52,7 @@ class Replicated(NamedTuple):
     errands: Sequence[Errand] = ()
 
 
-class _Copy(Tensor):
+class _PlainCopy(Tensor):
     """A plain tensor that stands for a weight. Even writes to its `data` bump its version."""
 
     __torch_function__ = plain_torch_function
@@ -66,7 +66,7 @@ class _Copy(Tensor):
         raise lost_write()
 
 
-class Copies(list[tuple[Tensor, int]]):
+class CopyVersions(list[tuple[Tensor, int]]):
     """Tensors that stand for weights, with their versions."""
 
     def add(self, copy: Tensor) -> None:
@@ -137,7 +137,7 @@ class ReplicaWeights(ABC):
         if self.is_tagged:
             forbid_writes(self.replica, copy)
         else:
-            copy.__class__ = _Copy
+            copy.__class__ = _PlainCopy
         return self._handed_over(copy, weight)
 
     def _handed_over(self, fresh: Tensor, weight: Tensor) -> Tensor:

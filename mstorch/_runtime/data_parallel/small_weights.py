@@ -43,7 +43,7 @@ def asked_together(rank: Rank, weights: Sequence[Tensor]) -> Iterator[None]:
         uses.small, uses.shared = {}, None
 
 
-class _Context(Protocol):
+class _SharedNode(Protocol):
     uses: list[list[Use]]  # for each weight, the one that has taken its output
     next_functions: Sequence[tuple[Node, int]]
 
@@ -52,13 +52,13 @@ class _Context(Protocol):
 
 class _ReadWeights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, uses: list[list[Use]], *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: _SharedNode, uses: list[list[Use]], *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.uses = uses
         ctx.set_materialize_grads(False)
         return tuple(map(torch.detach, weights))
 
     @staticmethod
-    def backward(ctx: _Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _SharedNode, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         passed: list[Tensor | None] = [None] * len(grads)
         with no_dispatch():
             for i, (taken, grad) in enumerate(zip(ctx.uses, grads)):

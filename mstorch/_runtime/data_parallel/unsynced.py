@@ -14,37 +14,37 @@ from .mirror import Accumulation, Use
 
 
 class Unsynced(Accumulation):
-    """A rank's. Reading a `.grad` that is still owed something sums all that waits."""
+    """The gradients that wait on a rank. Reading a `.grad` that is incomplete sums them all."""
 
     def __init__(self) -> None:
         self.keeps_unsharded, self.held = True, {}
         self.deferring: Counter[int] = Counter()  # by id: how many `no_sync` blocks a leaf is in
         self.defers_all = False  # as a pipeline's stage does until its last micro-batch
-        self.owed: set[int] = set()
+        self.pending: set[int] = set()  # the ids of the leaves whose `.grad` is incomplete
 
     def __bool__(self) -> bool:
         return bool(self.defers_all or self.deferring or self.held)
 
     def passed_on(self, use: Use, gradient: Tensor) -> Tensor | None:
         if self.defers_all or id(use.leaf) in self.deferring:
-            self.owed.add(id(use.leaf))
+            self.pending.add(id(use.leaf))
             return super().passed_on(use, gradient)
         _, earlier = self.held.pop(self.key_of(use), (None, None))
         return gradient if earlier is None else earlier.add_(gradient)
 
-    def settle(self, leaf: Tensor) -> None:
+    def resolve(self, leaf: Tensor) -> None:
         """Complete the gradients, if this one is incomplete."""
-        if self.held and id(leaf) in self.owed:
-            self.settle_all()
+        if self.held and id(leaf) in self.pending:
+            self.resolve_all()
 
-    def settle_all(self) -> None:
-        self.owed.clear()
+    def resolve_all(self) -> None:
+        self.pending.clear()
         with no_dispatch(), torch.no_grad():
             for owner, total in self.finish():
                 add_to_grad(owner, total)
 
     def discard(self, leaf: Tensor) -> None:
-        if self.held and id(leaf) in self.owed:
+        if self.held and id(leaf) in self.pending:
             self.held = {key: kept for key, kept in self.held.items() if kept[0].leaf is not leaf}
 
 

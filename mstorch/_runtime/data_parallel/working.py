@@ -15,7 +15,7 @@ from .dropping import drop_after_use
 from .prefetch import Prefetcher
 
 
-class _Copies(dict[int, tuple[Tensor, int]]):
+class _WorkingCopies(dict[int, tuple[Tensor, int]]):
     """A step has this part once it has made a copy. It holds those that autograd keeps anyway."""
 
 
@@ -48,7 +48,10 @@ def working_copy(rank: Rank, weight: ShardedTensor, dtype: torch.dtype | None) -
     form, step, layout = form_in_use(rank, weight, dtype), rank.step, weight._layout
     if form == (weight.device, weight.dtype):
         return weight
-    known, tracked = step.parts[_Copies] if step else _Copies(), torch.is_grad_enabled()
+    known, tracked = (
+        step.parts[_WorkingCopies] if step else _WorkingCopies(),
+        torch.is_grad_enabled(),
+    )
     version = version_of(weight)
     if tracked and id(weight) in known and known[id(weight)][1] == version:
         return known[id(weight)][0]
@@ -82,11 +85,11 @@ def forbid_writes(rank: Rank, copy: Tensor) -> None:
     """Make the running step refuse writes to this memory, which would not reach the weight."""
     vars(copy.untyped_storage())["_is_working_copy"] = True
     if rank.step:
-        rank.step.parts.setdefault(_Copies, _Copies())
+        rank.step.parts.setdefault(_WorkingCopies, _WorkingCopies())
 
 
 def check_writes(rank: Rank, targets: Sequence[Tensor]) -> None:
-    for target in targets if rank.step and _Copies in rank.step.parts else ():
+    for target in targets if rank.step and _WorkingCopies in rank.step.parts else ():
         if target.layout is torch.strided and hasattr(target.untyped_storage(), "_is_working_copy"):
             raise lost_write()
 

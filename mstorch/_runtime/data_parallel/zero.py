@@ -15,7 +15,7 @@ from ..comm import MIRROR
 from ..redistribute import redistribution
 from ..state import LOCAL_VIEW_MODES, Rank
 from ..tensor import held_layout, layout_of, tag
-from .prefetch import Schedule, UnshardRequest, start_bucket
+from .prefetch import UnshardRequest, UnshardSchedule, start_bucket
 
 _WORTH_UNEVEN_SHARDS = 2**16  # bytes of a block
 
@@ -67,7 +67,7 @@ def gather_updates(rank: Rank, weights: Sequence[Tensor], shards: Sequence[Tenso
     """Complete each weight with the shards that the other ranks have updated."""
     if shards is weights:
         return
-    schedule, places = Schedule(rank.config), {}
+    schedule, places = UnshardSchedule(rank.config), {}
     for weight, shard in zip(weights, shards):
         if shard is not weight and (layout := layout_of(shard)) and layout.in_use:
             plan = redistribution(rank, layout, layout.in_use)

@@ -25,7 +25,7 @@ _MOST_PARTS = 8192  # An argument may lead to a whole dataset.
 
 
 class _Blanks(WeakValueDictionary[int, Tensor]):
-    """Those of the running step, by id."""
+    """The running step's tensors that are there to be filled, by id."""
 
     has_given = False  # whether it has those inside the step's arguments yet
 

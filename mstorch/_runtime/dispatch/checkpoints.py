@@ -13,7 +13,7 @@ from .pending import resolved
 
 
 def _tagging_like(x: Tensor) -> Map:
-    """It must not hold `x`, which the hooks may want to free."""
+    """A function that gives a shard the layout of `x`, without keeping `x` from being freed."""
     if not isinstance(x, ShardedTensor):
         return lambda given: given
     facts = {"_geometry": x._geometry and Geometry(*x._geometry[:2]), "_lineage": x._lineage}
@@ -49,7 +49,7 @@ def _itself(original: Tensor, given: Tensor) -> Tensor:
 
 
 def _recomputation(run: Function, args: Args) -> Function:
-    """For the other kind. A parameter or a pending tensor may yet change, and so is kept."""
+    """For a non-reentrant checkpoint. A parameter or pending tensor may change, and so is kept."""
     tensors = [x for x in args if isinstance(x, Tensor)]
     if not (saved_tensors_hooks() and any(isinstance(x, ShardedTensor) for x in tensors)):
         return run

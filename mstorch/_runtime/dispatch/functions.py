@@ -40,28 +40,28 @@ def _apply_here(
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if not any(map(hides_value, tensors)) or (current().config.strict and not is_tracked):
         return apply(*args, **kwargs)
-    copies: list[_Copy] = []
+    copies: list[_Gathered] = []
     args, kwargs = map_distinct(partial(_gathered, kind.__name__, copies), (args, kwargs))
     return _written_back(apply(*args, **kwargs), copies)
 
 
-class _Copy(NamedTuple):
+class _Gathered(NamedTuple):
     original: Tensor
     whole: Tensor
     version: int
 
 
-def _gathered(name: str, copies: list[_Copy], tensor: Tensor) -> Tensor:
+def _gathered(name: str, copies: list[_Gathered], tensor: Tensor) -> Tensor:
     with no_dispatch():
         value = resolved(current(), tensor) if hides_value(tensor) else tensor
     if not is_sharded(value):
         return value
     whole = dispatch(gathering(name), (value,))
-    copies.append(_Copy(tensor, whole, version_of(whole)))
+    copies.append(_Gathered(tensor, whole, version_of(whole)))
     return whole
 
 
-def _written_back(result: object, copies: list[_Copy]) -> object:
+def _written_back(result: object, copies: list[_Gathered]) -> object:
     """A Function may change an input in place, and return it."""
     originals = {}
     for original, whole, version in copies:

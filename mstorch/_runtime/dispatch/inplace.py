@@ -121,17 +121,17 @@ def _reshapes(tensor: Tensor) -> int:
     return vars(tensor).get("_reshapes", 0)
 
 
-class _Copies(WeakKeyDictionary[UntypedStorage, list["ref[ShardedTensor]"]]):
+class _CopiedViews(WeakKeyDictionary[UntypedStorage, list["ref[ShardedTensor]"]]):
     """For the memory of a base, the views of it that are copies."""
 
 
 def has_copies(rank: Rank, base: Tensor) -> bool:
-    return base.layout is torch.strided and base.untyped_storage() in rank.caches[_Copies]
+    return base.layout is torch.strided and base.untyped_storage() in rank.caches[_CopiedViews]
 
 
 def _register(rank: Rank, view: ShardedTensor, source: ViewSource, where: Geometry) -> None:
     view._geometry, vars(view)["_source"] = where, source
-    known = rank.caches[_Copies].setdefault(source.memory, [])
+    known = rank.caches[_CopiedViews].setdefault(source.memory, [])
     known.append(ref(view))
     if len(known) % 64 == 0:  # A base that is never written must not collect dead references.
         known[:] = [entry for entry in known if entry() is not None]
@@ -297,11 +297,11 @@ def after_write(rank: Rank, targets: Sequence[Tensor]) -> None:
         if layout and layout.axes and getattr(target, "_is_param", False):
             rank.mesh.updates += 1
             break
-    if copies := rank.caches[_Copies]:
+    if copies := rank.caches[_CopiedViews]:
         _make_stale(copies, _unwrapped(targets) if in_transform() else targets)
 
 
-def _make_stale(copies: _Copies, targets: Sequence[Tensor]) -> None:
+def _make_stale(copies: _CopiedViews, targets: Sequence[Tensor]) -> None:
     for target in targets:
         memory = target.untyped_storage() if target.layout is torch.strided else None
         for entry in copies.pop(memory, ()) if memory is not None else ():

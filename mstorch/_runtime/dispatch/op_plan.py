@@ -397,7 +397,7 @@ Facts = tuple[tuple[int, ...] | None, tuple[int, ...], tuple[GeometryKey, ...]]
 
 
 class OpPlans(PlanCache[object, OpPlan]):
-    """By everything that a plan is built from."""
+    """A rank's plans, by everything that they are built from."""
 
 
 def _facts(rank: Rank, call: OpCall) -> Facts:

@@ -73,7 +73,7 @@ class UnplacedReads(list[Tensor]):
 
 
 class _StandIns(list["ref[Tensor]"]):
-    """A parameter's."""
+    """The leaves that were read in place of a parameter before it had a layout."""
 
 
 def stand_in(rank: Rank, parameter: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def may_run_again() -> bool:
 
 
 class _FirstChoices(dict[str, Choice | None]):
-    """A parameter's, by function. They never change: a graph may be waiting for its backward."""
+    """The choices for a parameter, by function. They stay: a graph may await its backward."""
 
 
 @dataclass

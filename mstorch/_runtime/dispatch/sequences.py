@@ -14,7 +14,7 @@ _REWRITES: dict[Function, list[Function]] = {}
 
 
 class SequenceAxes(set[Axes]):
-    """Those along which this rank's models have sharded a sequence."""
+    """The axes along which this rank's models have sharded a sequence."""
 
 
 def sequence_rewrite(*functions: Function) -> Callable[[Function], Function]:

@@ -31,7 +31,7 @@ from ..tensor import (
 )
 from .descriptions import Container, containers_in
 from .ghosts import Slot
-from .junctions import Box, arrived
+from .junctions import GradientBox, arrived
 from .results import Join
 from .stages import Stages
 
@@ -136,7 +136,7 @@ class Result(Pending):
     layout: Layout
 
     def __init__(self, stages: Stages, join: Join, shards: list[Tensor], is_for_all: bool) -> None:
-        self.stages, self.join, self.shards, self.box = stages, join, shards, Box()
+        self.stages, self.join, self.shards, self.box = stages, join, shards, GradientBox()
         self.is_shared = join.chunk is not None and (is_for_all or prod(join.slot.shape) <= _SMALL)
         self.layout = on_all_stages(join.layout, stages.count)
         if join.chunk is not None and not self.is_shared:

@@ -39,10 +39,10 @@ from .boundary import Entrance, Result, finished
 from .draws import Draws
 from .gradients import Gradients
 from .habits import KnownHabits, modes_of
-from .junctions import Box
+from .junctions import GradientBox
 from .messages import Mailbox
 from .model import Model
-from .passes import Forward, Part, Passes, Seeds
+from .passes import Forward, MicroBatch, Passes, Seeds
 from .results import Join, Joining, check_frames, put_together
 from .schedules import Schedule
 from .stages import stages_of
@@ -71,7 +71,7 @@ class Scheduled(NamedTuple):
     schedule: Schedule
 
 
-class _Call:
+class _PipelineCall:
     def __init__(self, world: Rank, job: Job, inputs: Inputs) -> None:
         """Dispatch must be off."""
         assert world.step
@@ -89,13 +89,13 @@ class _Call:
         self.loss: int | None = None  # the number of the output whose backward has run
         self.scale = 1.0  # with which
         self.joins: list[Join] = []
-        self.boxes: list[Box] = []
+        self.boxes: list[GradientBox] = []
         self.variables: set[int] = set()  # the numbers of those that have a gradient
         self.passes: Passes | None = None  # until its gradients have been handed over
         self.weights = self._weights()
 
     def _weights(self) -> Weights:
-        """Also starts the stages from one generator, and with what all know of the model."""
+        """Find the model's weights, and let the stages agree on its modes and on one generator."""
         world, owner = self.world, self.job.owner
         weights = Weights(self.stages, {} if self.job.loans is None else self.job.loans)
         self.model = Model(
@@ -119,7 +119,7 @@ class _Call:
             yield step
 
     def _new_passes(self) -> Passes:
-        """Within the stage."""
+        """Split the inputs, and set up the passes over them. This rank must act as its stage."""
         job, stages, inputs = self.job, self.stages, self.entrance.inputs
         pieces, self.joining = job.split(inputs) if job.split else ([inputs], Joining([1.0]))
         with no_dispatch():
@@ -131,7 +131,7 @@ class _Call:
         course.has_half = self.autocast == torch.float16
         forward = Forward(job.run, self.entrance.homes, self.drops, self.cursor)
         keeps_unsharded = not self.drops and self.like.config.zero_level == 1
-        parts = [Part(*pair) for pair in enumerate(pieces)]
+        parts = [MicroBatch(*pair) for pair in enumerate(pieces)]
         stages.rank.caches[WeightPasses].postpones = job.schedule == "zero_bubble" and bool(
             parts[1:]
         )
@@ -148,7 +148,7 @@ class _Call:
                 if self.loss is not None:
                     self._send_home(passes)
         with no_dispatch():
-            self.weights.settle(layouts)
+            self.weights.keep_on_stages(layouts)
             self._report(passes)
             return self._results(passes)
 
@@ -157,7 +157,7 @@ class _Call:
         weights.finish_sending()
         written = [(w.home or 0, w.local) for w in weights.all if w.is_written and not w.local.ndim]
         self.stages.share(written, "shares the numbers that a stage has updated")
-        if not weights.unsettled():
+        if not weights.newly_placed():
             return {}
         told = self.stages.tell(weights.placed_layouts(), "ends a pipeline's first call")
         return {number: layout for theirs in told for number, layout in theirs.items()}
@@ -166,7 +166,7 @@ class _Call:
         with torch.no_grad():
             self.variables = passes.gradients.send_home(self.entrance.with_gradient())
 
-    def _prepaid_seeds(self, passes: Passes, first: Part) -> Seeds | None:
+    def _prepaid_seeds(self, passes: Passes, first: MicroBatch) -> Seeds | None:
         """The loss is the only result with a gradient, or is called so."""
         tracked = [i for i, output in enumerate(first.outputs) if output.slot.is_tracked]
         if (
@@ -330,7 +330,7 @@ def _cursor_for(step: StepContext, stages: int) -> Callable[[], PlanCursor] | No
 
 
 def _loss_seed(
-    rank: Rank, loss: int, scale: float, factors: Sequence[float], part: Part, number: int
+    rank: Rank, loss: int, scale: float, factors: Sequence[float], part: MicroBatch, number: int
 ) -> Tensor | None:
     if number != loss or not factors[part.index]:
         return None
@@ -339,13 +339,15 @@ def _loss_seed(
     return torch.full_like(room, scale * factors[part.index], dtype=torch.float64).to(room.dtype)
 
 
-def _seed(joins: list[Join], given: dict[int, Tensor], part: Part, number: int) -> Tensor | None:
+def _seed(
+    joins: list[Join], given: dict[int, Tensor], part: MicroBatch, number: int
+) -> Tensor | None:
     return joins[number].seed(given[number], part.index) if number in given else None
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, calls: list[_Call], anchor: Tensor, *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, calls: list[_PipelineCall], anchor: Tensor, *leaves: Tensor) -> Tensor:
         ctx.calls = calls
         return anchor.new_empty(0)
 
@@ -371,7 +373,7 @@ _node = quick_apply(_Node)
 def run_pipeline(job: Job, args: Args, kwargs: Kwargs) -> object:
     """A root call must be in progress."""
     with no_dispatch():
-        call = _Call(current(), job, (args, kwargs))
+        call = _PipelineCall(current(), job, (args, kwargs))
     return call.forward()
 
 

@@ -110,7 +110,7 @@ class Surroundings:
     def changes(
         self, attributes: Sequence[Attribute], written: set[UntypedStorage]
     ) -> tuple[Changes, list[object]]:
-        """Also the tensors that are to be described anew, although all stages have them."""
+        """What the unit has changed, and the written tensors in that, which become new ghosts."""
         changed: list[tuple[int, Container]] = []
         renewed: list[object] = []
         for number, (table, before) in enumerate(zip(self.containers, self.before)):
@@ -132,7 +132,7 @@ class Surroundings:
             self._table(number)[key] = value
 
 
-class _Writer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, known: Mapping[int, tuple[str, int]]) -> None:
         super().__init__(file)
         self.fast = True  # With a memo, equal results might not give equal bytes.
@@ -147,7 +147,7 @@ class _Writer(pickle.Pickler):
 
 def pickled(value: object, known: Mapping[int, tuple[str, int]]) -> tuple[bytes, list[Tensor]]:
     """The bytes, and the tensors that are not `known` by their id."""
-    writer = _Writer(file := io.BytesIO(), known)
+    writer = _Pickler(file := io.BytesIO(), known)
     try:
         writer.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError) as error:
@@ -158,7 +158,7 @@ def pickled(value: object, known: Mapping[int, tuple[str, int]]) -> tuple[bytes,
     return file.getvalue(), writer.new
 
 
-class _Reader(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     lists: Mapping[str, Sequence[object]]
 
     def persistent_load(self, name: tuple[str, int]) -> object:
@@ -166,7 +166,7 @@ class _Reader(pickle.Unpickler):
 
 
 def unpickled(data: bytes, **lists: Sequence[object]) -> tuple[object, Changes]:
-    reader = _Reader(io.BytesIO(data))
+    reader = _Unpickler(io.BytesIO(data))
     reader.lists = lists
     return reader.load()
 

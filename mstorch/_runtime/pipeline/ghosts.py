@@ -51,7 +51,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(eq=False)
-class Memory:
+class Aliases:
     """What a tensor and its views have in common. Other chunks hold only copies of it."""
 
     writes: int = 0
@@ -60,7 +60,7 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Origin:
+class WalkOrigin:
     """The walk that has made some ghosts."""
 
     stages: Stages
@@ -70,13 +70,13 @@ class Origin:
 
 @dataclass(eq=False)
 class Ghost(Pending):
-    origin: Origin
+    origin: WalkOrigin
     name: tuple[int, int]  # the number of its unit in the walk, and its own among the results
     chunk: int
     slot: Slot
     staged: Layout  # in which it leaves its stage
     value: Tensor | None  # if this walk has computed it on this rank
-    memory: Memory = field(default_factory=Memory)
+    memory: Aliases = field(default_factory=Aliases)
     copies: dict[int, Tensor | None] = field(default_factory=dict)  # by the chunks that got one
     writes: int = 0  # of its memory, when it was last up to date
     is_view: bool = False
@@ -154,7 +154,7 @@ class Ghost(Pending):
         stages, layout = self.origin.stages, self.layout
         if stages.holds(self.chunk):
             with acting_as(stages.rank), torch.no_grad():
-                shard = torch.detach(stages.moved(self.held(), self.staged))
+                shard = torch.detach(stages.redistributed(self.held(), self.staged))
         else:
             shard = self.slot.room(stages.world, layout.local_shape(stages.world.index))
         if not layout.shape:

@@ -83,7 +83,7 @@ class Gradients:
             if (weight := by_id.get(id(use.leaf))) and weight.local is use.leaf and use.leaf.ndim:
                 self.partial.append(unsynced.held.pop(key))
         stages.announce(stages.index)
-        unsynced.settle_all()
+        unsynced.resolve_all()
         for weight in self.weights.all:
             for stage, leaf in ((weight.home or 0, weight.local), *weight.loans.items()):
                 if leaf is not None and stages.holds(stage):
@@ -118,11 +118,11 @@ class Gradients:
             total = self.found.pop((weight.number, stage))
             total = total.dense(loan.shape) if isinstance(total, SparseGrad) else total
             stages.announce(stage)
-            shard = stages.moved(tag(torch.detach(total), layout_of(loan)), layout)
+            shard = stages.redistributed(tag(torch.detach(total), layout_of(loan)), layout)
         data = self.weights.carry(shard, weight, (stage, home), _RETURNS)
         if data is not None:
             stages.announce(home)
-            data = stages.moved(tag(data, layout), held_layout(stages.rank, weight.local))
+            data = stages.redistributed(tag(data, layout), held_layout(stages.rank, weight.local))
             data = torch.detach(data) if data.is_meta else data.to(weight.local.device).detach()
             before = self.found.get((weight.number, home))
             self.found[weight.number, home] = total_of([data] if before is None else [before, data])  # type: ignore[assignment]

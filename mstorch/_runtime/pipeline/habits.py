@@ -63,7 +63,7 @@ class Habits:
 
 
 class KnownHabits(WeakKeyDictionary[object, Habits]):
-    """A rank's, by the pipelines' owners."""
+    """What a rank remembers of each pipeline, by its owner."""
 
     def of(self, owner: object) -> Habits:
         habits = self.setdefault(owner, Habits())

@@ -11,7 +11,7 @@ from ..base.torch_private import quick_apply
 
 
 @dataclass(eq=False)
-class Box:
+class GradientBox:
     gradient: Tensor | None = None
 
     def take(self) -> Tensor | None:
@@ -21,7 +21,7 @@ class Box:
 
 class _Departure(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, box: Box) -> Tensor:
+    def forward(ctx: Any, x: Tensor, box: GradientBox) -> Tensor:
         ctx.box = box
         return x.new_empty((), dtype=torch.float32)
 
@@ -32,7 +32,7 @@ class _Departure(torch.autograd.Function):
 
 class _Arrival(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, data: list[Tensor], box: Box) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, data: list[Tensor], box: GradientBox) -> Tensor:
         ctx.box = box
         ctx.set_materialize_grads(False)
         return torch.detach(data[0])
@@ -43,7 +43,7 @@ class _Arrival(torch.autograd.Function):
         return None, None, None
 
 
-class _Refusal(torch.autograd.Function):
+class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, data: list[Tensor]) -> Tensor:
         return torch.detach(data[0])
@@ -56,14 +56,14 @@ class _Refusal(torch.autograd.Function):
         )
 
 
-_depart, _arrive, _refuse = map(quick_apply, (_Departure, _Arrival, _Refusal))
+_depart, _arrive, _refuse = map(quick_apply, (_Departure, _Arrival, _NoGradient))
 
 
 class Exit:
     """The end of a graph. It keeps neither the tensor's memory nor its later history."""
 
     def __init__(self, shard: Tensor) -> None:
-        self.box = Box()
+        self.box = GradientBox()
         with torch.enable_grad():
             self.root: Tensor = _depart(shard, self.box)
 
@@ -73,7 +73,7 @@ class Exit:
         return self.root
 
 
-def arrived(anchor: Tensor, data: Tensor, box: Box) -> Tensor:
+def arrived(anchor: Tensor, data: Tensor, box: GradientBox) -> Tensor:
     """`data` as the start of a graph. Unlike a leaf, it may be written to."""
     with torch.enable_grad():
         return _arrive(anchor, [data], box)

@@ -31,7 +31,7 @@ class Edge(NamedTuple):
     layout: Layout
 
 
-class Message(NamedTuple):
+class EdgeMessage(NamedTuple):
     kind: str
     part: int
     number: int  # of its edge in the walk
@@ -52,9 +52,9 @@ class Message(NamedTuple):
         return Action(self.kind, self.ends[1], self.part)
 
 
-def messages_of(kind: str, part: int, edges: list[Edge]) -> list[Message]:
-    """Those of a pass through the whole model, in the order in which they are sent."""
-    found = [Message(kind, part, *pair) for pair in enumerate(edges)]
+def messages_of(kind: str, part: int, edges: list[Edge]) -> list[EdgeMessage]:
+    """The messages of a pass through the whole model, in the order in which they are sent."""
+    found = [EdgeMessage(kind, part, *pair) for pair in enumerate(edges)]
     if kind != BACKWARD:
         return found if kind == FORWARD else []
     return sorted((m for m in found if m.edge.slot.is_tracked), key=lambda m: -m.edge.target)
@@ -74,14 +74,14 @@ class Mailbox:
 
     def __init__(self, stages: Stages) -> None:
         self.stages, self.transport = stages, stages.world.transport
-        self.expected: dict[int, deque[Message]] = defaultdict(deque)  # by the sending rank
-        self.posted: dict[Message, Wait[Tensor | None]] = {}
-        self.sending: list[tuple[Message, list[Wait[Tensor]]]] = []
+        self.expected: dict[int, deque[EdgeMessage]] = defaultdict(deque)  # by the sending rank
+        self.posted: dict[EdgeMessage, Wait[Tensor | None]] = {}
+        self.sending: list[tuple[EdgeMessage, list[Wait[Tensor]]]] = []
 
     def _peer(self, chunk: int) -> int:
         return self.stages.column[chunk % self.stages.count]
 
-    def _is_local(self, message: Message) -> bool:
+    def _is_local(self, message: EdgeMessage) -> bool:
         return all(map(self.stages.holds, message.ends))
 
     def open(self, edge: Edge) -> None:
@@ -97,7 +97,7 @@ class Mailbox:
                 start = self.transport.receive if sender == peer else self.transport.send
                 start(note, peer, None, channel)()
 
-    def send(self, message: Message, tensor: Tensor | None) -> None:
+    def send(self, message: EdgeMessage, tensor: Tensor | None) -> None:
         """The tensor must not change afterwards."""
         stages, (sender, receiver), edge = self.stages, message.ends, message.edge
         cause = stages.rank.cause(_WHY[message.kind], backward=message.kind == BACKWARD)
@@ -117,12 +117,12 @@ class Mailbox:
             waits.append(self.transport.send(flag, peer, None, channel))
         self.sending.append((message, waits))
 
-    def expect(self, message: Message) -> None:
+    def expect(self, message: EdgeMessage) -> None:
         """Call this in the order in which each stage sends."""
         if self.stages.holds(message.ends[1]) and not self._is_local(message):
             self.expected[self._peer(message.ends[0])].append(message)
 
-    def post(self, message: Message) -> None:
+    def post(self, message: EdgeMessage) -> None:
         """Start receiving an expected message, and those that are sent before it."""
         stages, peer = self.stages, self._peer(message.ends[0])
         channel = UP if peer < stages.world.index else DOWN
@@ -130,7 +130,7 @@ class Mailbox:
             first = self.expected[peer].popleft()
             self.posted[first] = self._receive(first, peer, channel)
 
-    def _receive(self, message: Message, peer: int, channel: int) -> Wait[Tensor | None]:
+    def _receive(self, message: EdgeMessage, peer: int, channel: int) -> Wait[Tensor | None]:
         rank, edge = self.stages.rank, message.edge
         data = edge.slot.room(rank, edge.layout.local_shape(rank.index))
         flag = torch.ones(1, dtype=torch.bool, device="cpu")
@@ -146,11 +146,11 @@ class Mailbox:
 
         return wait
 
-    def take(self, message: Message) -> Tensor | None:
+    def take(self, message: EdgeMessage) -> Tensor | None:
         self.post(message)
         return self.posted.pop(message)()
 
-    def release(self, is_read: Callable[[Message], bool] = bool) -> None:
+    def release(self, is_read: Callable[[EdgeMessage], bool] = bool) -> None:
         """Wait for the sends that `is_read` names, and so free their tensors."""
         sending, self.sending = self.sending, []
         for message, waits in sending:

@@ -9,7 +9,7 @@ from ..base.torch_private import module_tables
 from .weights import STAGE, Member, Weights, members_of
 
 
-class Region(NamedTuple):
+class Subtree(NamedTuple):
     """A module with all that is in it."""
 
     number: int
@@ -21,11 +21,11 @@ class Region(NamedTuple):
 class Model:
     def __init__(self, roots: Iterable[Module], weights: Weights) -> None:
         self.weights = weights
-        self.regions: dict[Module, Region] = {}
+        self.regions: dict[Module, Subtree] = {}
         for root in roots:
             self.region(root)
 
-    def region(self, module: Module, outer: Sequence[int] = ()) -> Region:
+    def region(self, module: Module, outer: Sequence[int] = ()) -> Subtree:
         """A module's weights get their home when it is first met. `outer` has the nearest mark."""
         if module in self.regions:
             return self.regions[module]
@@ -33,7 +33,7 @@ class Model:
         marks = [own[STAGE]] if own.get(STAGE) is not None else []
         for stage in marks:
             self.weights.check(stage, f"a {type(module).__name__}")
-        region = Region(len(self.regions), [module], frozenset(marks), [*members_of([module])])
+        region = Subtree(len(self.regions), [module], frozenset(marks), [*members_of([module])])
         self.regions[module] = region
         for member in region.members:
             weight = self.weights.add(member.tensor, member.name)

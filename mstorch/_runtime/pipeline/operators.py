@@ -10,7 +10,7 @@ from ..base import Args, Function, Kwargs, ParallelError, tensors_in, user_line
 from ..base.torch_private import schemas_of
 from ..dispatch import Access, name_of_function, op_info
 from .ghosts import ghost_of
-from .units import Call
+from .units import UnitCall
 
 _DATA_DEPENDENT = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 _READS = """item tolist numpy equal allclose is_nonzero argwhere unique unique_consecutive __bool__
@@ -43,14 +43,14 @@ def _is_number(tensor: Tensor) -> bool:
     return not (tensor.ndim or tensor.is_floating_point() or tensor.dtype == torch.bool)
 
 
-def operator_call(func: Function, run: Function, args: Args, kwargs: Kwargs) -> Call:
+def operator_call(func: Function, run: Function, args: Args, kwargs: Kwargs) -> UnitCall:
     name, tensors = name_of_function(func), tensors_in((args, kwargs))
     if name in _NEED_THE_GRAPH:
         raise ParallelError(
             f"{name} at {user_line()} needs a graph that spans pipeline stages. Call it inside one "
             "stage's module, or outside the pipeline."
         )
-    return Call(name, run, args, kwargs, reads_values=_depends_on_values(func, args, tensors))
+    return UnitCall(name, run, args, kwargs, reads_values=_depends_on_values(func, args, tensors))
 
 
 def _depends_on_values(func: Function, args: Args, tensors: Sequence[Tensor]) -> bool:

@@ -19,10 +19,10 @@ from ..dispatch import PlanCursor, follow, resolve, resolve_all
 from ..tensor import held_layout
 from .descriptions import key_of
 from .draws import Draws
-from .ghosts import Ghost, Origin, Slot, ghost_of
+from .ghosts import Ghost, Slot, WalkOrigin, ghost_of
 from .gradients import Gradients
 from .junctions import Exit
-from .messages import Message, messages_of
+from .messages import EdgeMessage, messages_of
 from .results import Output, taken_apart
 from .schedules import BACKWARD, FORWARD, Action, Schedule, schedule_for
 from .timing import Timing
@@ -30,7 +30,7 @@ from .walk import REHEARSAL, Course, Crossings, Unknown, Walk, require_constant
 
 
 @dataclass(eq=False)
-class Part:
+class MicroBatch:
     """A micro-batch."""
 
     index: int
@@ -43,7 +43,7 @@ class Part:
 
 
 # For a part and the number of one of its outputs, this rank's shard of that one's gradient.
-Seeds = Callable[[Part, int], Tensor | None]
+Seeds = Callable[[MicroBatch, int], Tensor | None]
 
 
 class Forward(NamedTuple):
@@ -57,15 +57,15 @@ class Forward(NamedTuple):
 
 class Passes:
     def __init__(
-        self, course: Course, forward: Forward, parts: list[Part], gradients: Gradients
+        self, course: Course, forward: Forward, parts: list[MicroBatch], gradients: Gradients
     ) -> None:
         self.course, self.forward, self.parts, self.gradients = course, forward, parts, gradients
         self.stages, self.mailbox, self.habits = course.stages, course.mailbox, course.habits
         self.seeds: Seeds | None = None
-        self.origins: list[Origin] = []
+        self.origins: list[WalkOrigin] = []
         self.has_asked = False  # in the latest walk
 
-    def run(self, name: str, choose: Callable[[Part], Seeds | None]) -> None:
+    def run(self, name: str, choose: Callable[[MicroBatch], Seeds | None]) -> None:
         """`choose` sees the first part's outputs. Without seeds, backward is left for later.
 
         A model that visits each stage once follows its schedule even while it is being described.
@@ -101,8 +101,8 @@ class Passes:
         is_wanted = self.habits.chunks > self.stages.count and not self.course.always_asks
         return is_wanted and not self.habits.needs_order
 
-    def _rehearsed(self, parts: Sequence[Part]) -> list[Part]:
-        """The first ones, as far as all is known of them. The generators are left behind those."""
+    def _rehearsed(self, parts: Sequence[MicroBatch]) -> list[MicroBatch]:
+        """The leading parts that need no new description. The generators end up behind them."""
         for count, part in enumerate(parts):
             part.draws = Draws.now(self.stages.rank)
             try:
@@ -112,7 +112,9 @@ class Passes:
                 return list(parts[:count])
         return list(parts)
 
-    def _follow(self, schedule: Schedule, parts: Sequence[Part], is_free: bool = False) -> None:
+    def _follow(
+        self, schedule: Schedule, parts: Sequence[MicroBatch], is_free: bool = False
+    ) -> None:
         """If it `is_free`, the first part has been walked, and the others' edges are not known."""
         if not parts:
             return
@@ -141,7 +143,7 @@ class Passes:
         if after:
             after.restore(stages.rank)
 
-    def _forward_freely(self, parts: Sequence[Part], number: int) -> list[Message]:
+    def _forward_freely(self, parts: Sequence[MicroBatch], number: int) -> list[EdgeMessage]:
         """Returns the messages to expect: its gradients, and what the next part sent last time."""
         if number:
             self._forward(parts[number], None)
@@ -157,11 +159,11 @@ class Passes:
                 due += messages_of(FORWARD, number + 1, part.crossings.predicted)
         return due
 
-    def _forward(self, part: Part, only: int | None) -> None:
+    def _forward(self, part: MicroBatch, only: int | None) -> None:
         with self.stages.in_pass(FORWARD, part.index):
             self._walk(part, only)
 
-    def _walk(self, part: Part, only: int | None) -> None:
+    def _walk(self, part: MicroBatch, only: int | None) -> None:
         rank, forward, walk = (
             self.stages.rank,
             self.forward,
@@ -217,7 +219,7 @@ class Passes:
             output.exit = Exit(shard) if ghost.slot.is_tracked else None
         return output
 
-    def _backward(self, part: Part, action: Action, postpones: bool) -> None:
+    def _backward(self, part: MicroBatch, action: Action, postpones: bool) -> None:
         chunk, crossings, is_last = action.chunk, part.crossings, part is self.parts[-1]
         self.stages.announce(chunk)
         if action.kind == BACKWARD:
@@ -232,7 +234,7 @@ class Passes:
         if action.kind != BACKWARD or not postpones:
             self.gradients.add(part.later.pop(chunk), is_last)
 
-    def _roots(self, part: Part, chunk: int, messages: list[Message]) -> list[Tensor]:
+    def _roots(self, part: MicroBatch, chunk: int, messages: list[EdgeMessage]) -> list[Tensor]:
         assert self.seeds
         seeded: list[tuple[Exit, Tensor | None]] = []
         for number, output in enumerate(part.outputs):

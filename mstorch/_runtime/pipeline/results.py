@@ -132,12 +132,12 @@ class Join:
         is_tracked = any(o.slot.is_tracked for o in outputs)
         self.slot = first.slot._replace(shape=self.layout.shape, is_tracked=is_tracked)
 
-    def _moved(self, shard: Tensor, source: Layout, target: Layout) -> Tensor:
+    def _redistributed(self, shard: Tensor, source: Layout, target: Layout) -> Tensor:
         return shard if source is target else redistribution(self.rank, source, target)(shard)
 
     def __call__(self, shards: Sequence[Tensor]) -> Tensor:
         targets = [place for _, place in self.places] or [self.layout] * len(shards)
-        parts = [*map(self._moved, shards, self.layouts, targets)]
+        parts = [*map(self._redistributed, shards, self.layouts, targets)]
         if self.places:
             return torch.cat(parts)
         terms = _terms(parts, self.factors)
@@ -148,8 +148,8 @@ class Join:
         if self.rank.is_dry_run:  # It also plays the stages of which the world has no shard.
             gradient = self.slot.room(self.rank, self.layout.local_shape(self.rank.index))
         if not self.places:
-            whole = self._moved(gradient, self.layout, self.layouts[part])
+            whole = self._redistributed(gradient, self.layout, self.layouts[part])
             return whole * self.factors[part] if self.factors[part] else None
         start, place = self.places[part]
         own = gradient[self.layout.own_rows(self.rank.index, start, start + place.shape[0])]
-        return self._moved(own, place, self.layouts[part])
+        return self._redistributed(own, place, self.layouts[part])

@@ -107,7 +107,7 @@ class Stages:
         """What each stage has to say. In a dry run this rank speaks for all."""
         return self.world.transport.all_gather_object(value, self.column, why)
 
-    def moved(self, tensor: Tensor, layout: Layout) -> Tensor:
+    def redistributed(self, tensor: Tensor, layout: Layout) -> Tensor:
         """The shard of one of the stage's tensors in a given layout."""
         tensor = resolve(self.rank, tensor, layout)
         held = held_layout(self.rank, tensor)
@@ -130,7 +130,7 @@ class Stages:
 
 
 class _Known(dict[int, Stages]):
-    """A rank's, by their number."""
+    """The divisions of a rank's world, by the number of stages."""
 
 
 def stages_of(world: Rank, count: int) -> Stages:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..base import no_dispatch
-from .messages import Mailbox, Message
+from .messages import EdgeMessage, Mailbox
 from .schedules import BACKWARD, FORWARD, Action, Schedule
 
 
@@ -18,10 +18,10 @@ class Timing:
 
     def __init__(self, schedule: Schedule, mailbox: Mailbox, may_ask: bool) -> None:
         self.times, self.mailbox, self.may_ask = schedule.times, mailbox, may_ask
-        self.arriving: dict[Action, list[Message]] = defaultdict(list)  # by their readers
+        self.arriving: dict[Action, list[EdgeMessage]] = defaultdict(list)  # by their readers
         self.walked = 0  # the latest part that has had its forward here
 
-    def expect(self, messages: Iterable[Message]) -> None:
+    def expect(self, messages: Iterable[EdgeMessage]) -> None:
         """Call this in the order in which each stage sends."""
         for message in (m for m in messages if self.mailbox.stages.holds(m.ends[1])):
             self.mailbox.expect(message)
@@ -37,7 +37,7 @@ class Timing:
     def after(self, action: Action) -> None:
         self.walked = action.part if action.kind == FORWARD else self.walked
 
-        def is_read(message: Message) -> bool:
+        def is_read(message: EdgeMessage) -> bool:
             has_to_ask = self.may_ask and message.kind == BACKWARD
             known = Action(FORWARD, message.reader.chunk, self.walked) if has_to_ask else action
             return self.times[message.reader][1] <= self.times[known][0]

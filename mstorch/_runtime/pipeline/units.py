@@ -17,11 +17,11 @@ from ..base.torch_private import is_only_user_of_memory, next_node_number, node_
 from ..tensor import alias, generator, held_layout, layout_of, meta, tag
 from .descriptions import Description, Outline, Surroundings, pickled, unpickled
 from .draws import Draws
-from .ghosts import Ghost, Memory, Origin, Slot, ghost_of, memory_of
+from .ghosts import Aliases, Ghost, Slot, WalkOrigin, ghost_of, memory_of
 from .weights import Member, Weights
 
 
-class Call(NamedTuple):
+class UnitCall(NamedTuple):
     name: object  # the same on all stages
     run: Function
     args: Args
@@ -44,9 +44,9 @@ class Unit:
 
     def __init__(
         self,
-        origin: Origin,
+        origin: WalkOrigin,
         weights: Weights,
-        call: Call,
+        call: UnitCall,
         inputs: list[Tensor],
         watched: list[object],
     ) -> None:
@@ -192,7 +192,7 @@ class Unit:
         slots = *outline.slots, *(slot for _, slot in outline.written)
         facts = enumerate(zip(slots, description.layouts, values))
         ghosts = [Ghost(self.origin, (number, i), chunk, *each) for i, each in facts]
-        memories = [ghost.memory if (ghost := ghost_of(t)) else Memory() for t in self.inputs]
+        memories = [ghost.memory if (ghost := ghost_of(t)) else Aliases() for t in self.inputs]
         for (index, _), ghost in zip(outline.written, ghosts[len(outline.slots) :]):
             ghost.memory = memory = memories[index]
             memory.is_split |= memory.chunk not in (None, chunk)

@@ -31,15 +31,15 @@ from ..step import recomputed
 from ..tensor import lineage, meta, tag
 from .descriptions import Description, key_of
 from .draws import skip_tokens
-from .ghosts import Ghost, Origin, ghost_of
+from .ghosts import Ghost, WalkOrigin, ghost_of
 from .habits import Fork, Habits, unsteady
-from .junctions import Box, Exit, arrived, without_gradient
-from .messages import Edge, Mailbox, Message
+from .junctions import Exit, GradientBox, arrived, without_gradient
+from .messages import Edge, EdgeMessage, Mailbox
 from .model import Model
 from .operators import is_unit, operator_call
 from .schedules import FORWARD
 from .stages import Stages
-from .units import Call, Unit
+from .units import Unit, UnitCall
 from .weights import STAGE, Weights
 
 REHEARSAL = -1  # in place of a chunk: the walk computes nothing
@@ -76,11 +76,11 @@ class Crossings:
     edges: list[Edge] = field(default_factory=list)
     predicted: list[Edge] = field(default_factory=list)  # those whose receivers are waiting
     exits: dict[int, Exit] = field(default_factory=dict)
-    arrivals: dict[int, Box] = field(default_factory=dict)
+    arrivals: dict[int, GradientBox] = field(default_factory=dict)
 
 
 class Walk:
-    """It is the stage's router. With no chunk as `only`, it computes all of this rank's.
+    """The stage's router. It computes the chunk `only`, or with None all of this rank's chunks.
 
     Only then may it ask, or read values, for which all stages must be at the same point.
     """
@@ -88,7 +88,7 @@ class Walk:
     def __init__(self, course: Course, crossings: Crossings, only: int | None) -> None:
         self.course, self.crossings, self.only = course, crossings, only
         self.stages, self.weights, self.rank = course.stages, course.weights, course.stages.rank
-        self.origin, self.fork = Origin(course.stages), course.start
+        self.origin, self.fork = WalkOrigin(course.stages), course.start
         self.edges: list[Edge] = []
         self.units = self.latest = 0  # how many it has met, and their last chunk
         self.has_asked = False
@@ -116,7 +116,9 @@ class Walk:
             return run(*args, **kwargs)
         if (self.recomputes or in_checkpoint()) and torch.is_grad_enabled():
             run = partial(recomputed, module if any(self.recomputes) else None, run)
-        call = Call(region.number, run, args, kwargs, region.modules, region.members, region.number)
+        call = UnitCall(
+            region.number, run, args, kwargs, region.modules, region.members, region.number
+        )
         return self._unit(call, stage)
 
     @contextmanager
@@ -159,7 +161,7 @@ class Walk:
         return self._standing_for(ghost, shard)
 
     def copy_of(self, weight: Tensor) -> Tensor:
-        """As a ghost. Dispatch must be off."""
+        """A copy of a weight, as a ghost. Dispatch must be off."""
         result = self.operator(
             torch.clone, partial(run_operator, self.rank, torch.clone), [weight], {}
         )
@@ -198,11 +200,11 @@ class Walk:
         router, self.rank.router = self.rank.router, None
         try:
             with torch.set_grad_enabled(ghost.slot.is_tracked):
-                return self.stages.moved(ghost.held(), ghost.staged)
+                return self.stages.redistributed(ghost.held(), ghost.staged)
         finally:
             self.rank.router = router
 
-    def _chunk_for(self, inputs: Sequence[Tensor], call: Call, stage: int | None) -> int:
+    def _chunk_for(self, inputs: Sequence[Tensor], call: UnitCall, stage: int | None) -> int:
         """A unit joins the latest of its inputs. It goes on to its stage, if it has one."""
         count, chunks = self.stages.count, [g.chunk for g in map(self.ghost, inputs) if g]
         held = (*inputs, *(member.tensor for member in call.members[:1]))
@@ -219,7 +221,7 @@ class Walk:
         ahead = ((w.home or 0) - max(chunks) % count for w in weights if w.is_pinned)
         return max(chunks) + max(0, max(ahead, default=0))
 
-    def _unit(self, call: Call, stage: int | None) -> object:
+    def _unit(self, call: UnitCall, stage: int | None) -> object:
         course, stages = self.course, self.stages
         with no_dispatch():
             inputs = call.inputs()
@@ -306,7 +308,7 @@ class Walk:
         data = mailbox.take(message)
         assert data is not None
         if ghost.slot.is_tracked:
-            crossings.arrivals[message.number] = box = Box()
+            crossings.arrivals[message.number] = box = GradientBox()
             data = arrived(self.course.anchor, data, box)
         return self._standing_for(ghost, data)
 
@@ -317,9 +319,9 @@ class Walk:
             meta.same_value(self.rank, result, ghost.value)
         return result
 
-    def _message(self, edge: Edge) -> Message:
+    def _message(self, edge: Edge) -> EdgeMessage:
         number, crossings = len(self.edges), self.crossings
-        message = Message(FORWARD, crossings.part, number, edge)
+        message = EdgeMessage(FORWARD, crossings.part, number, edge)
         if self.only is None and crossings.predicted[number : number + 1] != [edge]:
             self.withdraw_prediction()
             self.course.mailbox.open(edge)
@@ -333,7 +335,7 @@ class Walk:
         """A receive cannot be cancelled, so those for edges that have not come get zeros."""
         predicted, self.crossings.predicted = self.crossings.predicted, []
         for number, edge in enumerate(predicted[len(self.edges) :], len(self.edges)):
-            message = Message(FORWARD, self.crossings.part, number, edge)
+            message = EdgeMessage(FORWARD, self.crossings.part, number, edge)
             if self.computes(edge.source):
                 self.course.mailbox.send(message, None)
             if self.computes(edge.target):

@@ -192,7 +192,9 @@ class Weights:
         if stages.holds(home):
             stages.announce(home)
             with torch.no_grad():
-                shard = torch.detach(stages.moved(resolve(stages.rank, weight.local), layout))
+                shard = torch.detach(
+                    stages.redistributed(resolve(stages.rank, weight.local), layout)
+                )
         data = self.carry(shard, weight, (home, stage), _LENDS)
         stages.announce(None)
         if data is None:
@@ -250,21 +252,21 @@ class Weights:
             if weight.loans:
                 raise _written_on_loan()
 
-    def unsettled(self) -> list[Weight]:
+    def newly_placed(self) -> list[Weight]:
         return [w for w in self.all if w.is_new and w.home is not None and w.tensor.ndim]
 
     def placed_layouts(self) -> dict[int, Layout]:
-        """Those that this call's operators have chosen. A weight that none has read stays whole."""
+        """The layouts that this call has given to new weights. One that it never read is whole."""
         rank, found = self.stages.rank, {}
-        for weight in (w for w in self.unsettled() if self.stages.holds(w.home or 0)):
+        for weight in (w for w in self.newly_placed() if self.stages.holds(w.home or 0)):
             resolve(rank, weight.local, held_layout(rank, weight.local))
             found[weight.number] = held_layout(rank, weight.local)
         return found
 
-    def settle(self, layouts: dict[int, Layout]) -> None:
+    def keep_on_stages(self, layouts: dict[int, Layout]) -> None:
         """Leave the new weights only on their stages."""
         stages, world = self.stages, self.stages.world
-        for weight in self.unsettled():
+        for weight in self.newly_placed():
             tensor, home = weight.tensor, weight.home or 0
             layout = on_stage(layouts[weight.number], home, stages.count)
             if world.is_dry_run or home != stages.index:

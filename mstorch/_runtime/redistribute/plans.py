@@ -184,7 +184,7 @@ def _run(steps: list[LocalStep], x: Tensor, origin: Cause | None, descent: int =
 
 
 class Redistributions(PlanCache[tuple[Layout, Layout, Layout], Redistribution]):
-    """By source, target and gradient."""
+    """A rank's plans, by the layouts of source, target and gradient."""
 
 
 def redistribution(

@@ -41,7 +41,7 @@ class BoundedCache(dict[K, V]):
         return value
 
 
-class _Step(Protocol):
+class _Adder(Protocol):
     first: bool
 
 
@@ -57,9 +57,9 @@ class PlanCache(dict[K, V]):
     def __init__(self) -> None:
         self.limit, self._added, self._random = CACHE_LIMIT, 0, Random(0)
         self._keys: list[K] = []
-        self._step: ref[_Step] | None = None  # the latest that has added entries
+        self._step: ref[_Adder] | None = None  # the latest that has added entries
 
-    def put(self, key: K, value: V, step: _Step | None) -> V:
+    def put(self, key: K, value: V, step: _Adder | None) -> V:
         if key not in self:
             self._count(step)
             self._make_room(key)
@@ -70,7 +70,7 @@ class PlanCache(dict[K, V]):
         super().clear()
         self._keys = []
 
-    def _count(self, step: _Step | None) -> None:
+    def _count(self, step: _Adder | None) -> None:
         if step is None or step.first:  # Much of what a first step adds serves every shape.
             return
         if self._step is None or self._step() is not step:

@@ -47,7 +47,7 @@ _survivors = set[int]()  # of the last collection of garbage
 
 
 class _Unclaimed(dict[str, dict[int, State]]):
-    """By label, and by place among the objects with that label."""
+    """Loaded states whose objects do not exist yet: by label, and by place within a label."""
 
 
 def _by_label(

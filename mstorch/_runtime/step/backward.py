@@ -42,10 +42,10 @@ Terms = dict[int, tuple[Tensor, list[Gradient]]]  # by id: a tensor, and the ter
 
 
 class BackwardStarts:
-    """An event."""
+    """An event: a backward pass is about to begin."""
 
 
-class _Pass(NamedTuple):
+class _BackwardPass(NamedTuple):
     """What one backward pass is asked for."""
 
     leaves: Sequence[Tensor]
@@ -73,7 +73,7 @@ def _root(rank: Rank, output: Tensor, seed: Tensor | None) -> tuple[Tensor, Tens
 
 
 def _run(
-    rank: Rank, outputs: Sequence[Tensor], seeds: Seeds, asked: _Pass
+    rank: Rank, outputs: Sequence[Tensor], seeds: Seeds, asked: _BackwardPass
 ) -> tuple[Terms, Sequence[Tensor]]:
     """Returns the gradients that autograd has not accumulated, and the seeds as it got them."""
     if replica := replica_behind(rank, outputs):
@@ -107,7 +107,7 @@ def _run(
     return terms, starts
 
 
-def _keeping_shared(step: StepContext | None, asked: _Pass) -> _Pass:
+def _keeping_shared(step: StepContext | None, asked: _BackwardPass) -> _BackwardPass:
     """Within a forward pass, the small weights' shared node draws in more than was asked."""
     is_inner = step and step.gradient_depth and step.parts[Uses].shared
     return asked._replace(retain_graph=True) if is_inner else asked
@@ -142,7 +142,7 @@ def gradients(
         extras = [stand_ins_of(leaf) for leaf in leaves]
         every = (*leaves, *(t for more in extras for t in more))
         tracked = list({id(t): t for t in every if t.requires_grad}.values())
-    asked = _Pass(tracked, False, retain_graph, create_graph, store, accumulation)
+    asked = _BackwardPass(tracked, False, retain_graph, create_graph, store, accumulation)
     found, starts = _run(rank, outputs, seeds, asked) if outputs and tracked else ({}, [])
     with no_dispatch():
         taken = {seed.data_ptr() for seed in starts if not seed.is_sparse}
@@ -151,7 +151,9 @@ def gradients(
 
 def accumulate_dense(outputs: Sequence[Tensor]) -> list[tuple[Tensor, SparseGrad]]:
     """Add to the `.grad` of all leaves. The sparse gradients are returned, with their counts."""
-    found, _ = _run(current(), outputs, [None] * len(outputs), _Pass((), True, False, False))
+    found, _ = _run(
+        current(), outputs, [None] * len(outputs), _BackwardPass((), True, False, False)
+    )
     sparse: list[tuple[Tensor, SparseGrad]] = []
     with no_dispatch(), torch.no_grad():
         for leaf, terms in found.values():
@@ -229,7 +231,7 @@ def _backward(
         leaves = [leaf_for(rank, t) for t in _listed(inputs)]
         leaves += [t for leaf in leaves for t in stand_ins_of(leaf)]
     keep = create_graph if retain_graph is None else retain_graph
-    asked = _Pass(leaves, True, keep, create_graph)
+    asked = _BackwardPass(leaves, True, keep, create_graph)
     found, _ = _run(rank, outputs, _seeds(outputs, grad_tensors), asked)
     with no_dispatch(), torch.set_grad_enabled(create_graph):
         for leaf, terms in found.values():

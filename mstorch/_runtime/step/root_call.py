@@ -208,7 +208,7 @@ def _is_unchecked(tensor: Tensor) -> bool:
     return not (tensor.is_meta or hasattr(tensor, "placements"))  # A DTensor's shards differ.
 
 
-def without_values(found: Reachable) -> ParallelError:
+def meta_refusal(found: Reachable) -> ParallelError:
     empty = [name for name, tensor in found.tensors.items() if tensor.is_meta]
     return ParallelError(
         f"The call at {user_line()} needs the values of {listing(empty[:3])}, on the "
@@ -233,7 +233,7 @@ def _first_checks(rank: Rank, owner: object) -> bool:
         _adopt_large_parameters(rank, found)
         return found.has_strategy
     if any(tensor.is_meta for tensor in found.tensors.values()):
-        raise without_values(found)
+        raise meta_refusal(found)
     check_values(rank, found)
     _adopt_large_parameters(rank, found)
     move_to_device(rank, found, may_shard=True)

@@ -69,7 +69,7 @@ def get_grad(tensor: ShardedTensor) -> Tensor | None:
     """`.grad`, tagged, so that a norm of it is the norm of the global gradient."""
     with no_dispatch():
         leaf = leaf_for(current(), tensor)
-        current().caches[Unsynced].settle(leaf)
+        current().caches[Unsynced].resolve(leaf)
         grad = raw_grad.__get__(leaf)
         return None if grad is None else _gradient_of(leaf, grad)
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class _DeviceMeshes(dict[tuple[int, ...], "DeviceMesh"]):
-    """By shape."""
+    """The meshes that a rank has made, by shape."""
 
 
 def _nested_chunks(length: int, axes: Axes) -> Cut:

@@ -35,7 +35,7 @@ class _Stream(NamedTuple):
 
 
 class Streams(threading.local):
-    """A rank's, on one thread."""
+    """The private generators of a rank, on one thread."""
 
     def __init__(self) -> None:
         self.by_ticket: BoundedCache[int, _Stream] = BoundedCache()
@@ -108,7 +108,7 @@ def lasting_state(rank: Rank) -> torch.Tensor:
 
 
 def state_in_step(rank: Rank) -> State:
-    """That of the private generator."""
+    """The state of the step's private generator."""
     return rank.caches[Streams].find(get_state(rank.device)).state
 
 

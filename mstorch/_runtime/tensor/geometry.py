@@ -98,12 +98,12 @@ def miniature(shape: Shape, strides: Shape) -> Tensor:
 
 
 def dense_like(shape: Shape, model: Tensor) -> Geometry | None:
-    """That of a new tensor of `shape` whose dimensions are in the order of `model`'s."""
+    """The geometry of a new tensor of `shape` whose dimensions are in the order of `model`'s."""
     order = _order(tuple(model.shape), model.stride())
     return notable(shape, Geometry(strides_in_order(shape, order)))
 
 
 def preserved(tensor: Tensor) -> Geometry | None:
-    """That of a clone."""
+    """The geometry that a clone would have."""
     shape = global_shape(tensor)
     return dense_like(shape, torch.clone(miniature(shape, geometry_of(tensor).strides)))

@@ -23,7 +23,7 @@ _LARGEST = 2**28  # elements of a value
 
 
 @dataclass(eq=False)
-class _Memory:
+class _Storage:
     """What a tensor shares with its views."""
 
     is_known: bool = True  # until something unknown is written to it
@@ -31,15 +31,15 @@ class _Memory:
 
 @dataclass(eq=False)
 class Value:
-    memory: _Memory = field(default_factory=_Memory)
+    memory: _Storage = field(default_factory=_Storage)
     tensor: Tensor | None = None  # once it has been computed
 
 
-class _Entry(NamedTuple):
+class _Computation(NamedTuple):
     run: Callable[[list[Tensor]], object]
     inputs: Sequence[Value]
     outputs: Sequence[Value | None]
-    written: Sequence[_Memory]
+    written: Sequence[_Storage]
 
 
 def host_copy(tensor: Tensor) -> Tensor:
@@ -52,23 +52,23 @@ def _on_host(value: object) -> object:
     return "cpu" if names_device or isinstance(value, torch.device) else value
 
 
-class Tape:
+class ValueTape:
     def __init__(self) -> None:
         self.values: dict[int, tuple[Tensor, Value | None]] = {}  # The tensor keeps its id.
-        self.memories: dict[object, _Memory] = {}  # by storage
+        self.memories: dict[object, _Storage] = {}  # by storage
         self.inputs: dict[object, tuple[Tensor, Value]] = {}  # likewise
-        self.waiting: list[_Entry] = []
+        self.waiting: list[_Computation] = []
         self.running: Sequence[Value | None] | None = None  # the running operator's operands
 
     def source(self, make: Callable[[], Tensor]) -> Value:
         value = Value()
-        self.waiting.append(_Entry(lambda _: make(), (), [value], ()))
+        self.waiting.append(_Computation(lambda _: make(), (), [value], ()))
         return value
 
     def view(self, whole: Value, like: Tensor) -> Value:
         """The part of a whole storage that `like` takes of its own."""
         value, where = Value(whole.memory), (like.shape, like.stride(), like.storage_offset())
-        self.waiting.append(_Entry(lambda ts: ts[0].as_strided(*where), [whole], [value], ()))
+        self.waiting.append(_Computation(lambda ts: ts[0].as_strided(*where), [whole], [value], ()))
         return value
 
     def stand_in(self, tensor: Tensor) -> Value:
@@ -102,7 +102,7 @@ class Tape:
             return
         if (layout := layout_of(tensor)) and layout.axes:
             counts, own, value = layout.counts, value, Value()
-            self.waiting.append(_Entry(lambda ts: ts[0].repeat(counts), [own], [value], ()))
+            self.waiting.append(_Computation(lambda ts: ts[0].repeat(counts), [own], [value], ()))
         self.note(tensor, value)
 
     def record(
@@ -123,19 +123,19 @@ class Tape:
             memory.is_known &= is_known
         outputs = [None if out is None else self._result(out, is_known) for out in made]
         if is_known and (changed or any(outputs)):
-            self.waiting.append(_Entry(_replayer(*call), inputs, outputs, changed))
+            self.waiting.append(_Computation(_replayer(*call), inputs, outputs, changed))
 
     def _result(self, out: Tensor, is_known: bool) -> Value | None:
         if out.layout is not torch.strided or not (is_known or base_storage(out) in self.inputs):
             return None
-        value = Value(self.memories.get(base_storage(out)) or _Memory()) if is_known else None
+        value = Value(self.memories.get(base_storage(out)) or _Storage()) if is_known else None
         self.note(out, value)
         return value
 
     def computed(self, value: Value) -> Tensor:
         """Run what the value needs. What reads memory before a needed write cannot wait either."""
-        needed, overwritten = {value.memory}, set[_Memory]()
-        due, later = list[_Entry](), list[_Entry]()
+        needed, overwritten = {value.memory}, set[_Storage]()
+        due, later = list[_Computation](), list[_Computation]()
         for entry in reversed(self.waiting):
             read = {operand.memory for operand in entry.inputs}
             gives = {out.memory for out in entry.outputs if out}.union(entry.written)

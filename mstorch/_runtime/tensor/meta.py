@@ -15,7 +15,7 @@ from ..base import Args, Function, Kwargs, ParallelError, map_tensors, tensors_i
 from ..base.torch_private import is_only_user_of_memory
 from ..state import Rank, current
 from .deferred_init import deferred_init_of
-from .known import Tape, Value, host_copy, with_values
+from .known import Value, ValueTape, host_copy, with_values
 from .sharded import Role, ShardedTensor, global_shape, is_sharded, layout_of, pending_of, role_of
 from .sketches import SKETCHES
 
@@ -56,7 +56,7 @@ def new_twin(rank: Rank, tensor: Tensor) -> Tensor:
     """A meta tensor of its own for `tensor`, even if that is a constant or is on meta itself."""
     known = known_twin(rank, tensor)
     if known is tensor or not known.is_meta:
-        like, tape = _like(rank, known), rank.caches[Tape]
+        like, tape = _like(rank, known), rank.caches[ValueTape]
         if type(known) is torch.nn.Parameter:
             like.__class__ = torch.nn.Parameter
         rank.caches[Twins][id(tensor)] = tensor, like
@@ -71,7 +71,7 @@ def new_twin(rank: Rank, tensor: Tensor) -> Tensor:
 
 def input_twin(rank: Rank, tensor: Tensor) -> Tensor:
     """Masks and ids keep their values. Other floats are data, on which no plan should depend."""
-    like, tape = new_twin(rank, tensor), rank.caches[Tape]
+    like, tape = new_twin(rank, tensor), rank.caches[ValueTape]
     if (value := tape.find(like)) and _is_mask_or_ids(tensor):
         tape.note_input(like, value)
     else:
@@ -98,7 +98,7 @@ def _has_values(tensor: Tensor) -> bool:
 
 def global_value(rank: Rank, tensor: Tensor) -> Tensor:
     """A copy of what a meta tensor of a dry run would hold."""
-    tape = rank.caches[Tape]
+    tape = rank.caches[ValueTape]
     if not (value := tape.find(known_twin(rank, tensor))):
         raise without_values("The line")
     return tape.computed(value).clone()
@@ -107,19 +107,19 @@ def global_value(rank: Rank, tensor: Tensor) -> Tensor:
 def same_value(rank: Rank, tensor: Tensor, other: Tensor) -> None:
     """`tensor` is all of `other` under another name."""
     if rank.is_dry_run:
-        rank.caches[Tape].note(tensor, rank.caches[Tape].find(known_twin(rank, other)))
+        rank.caches[ValueTape].note(tensor, rank.caches[ValueTape].find(known_twin(rank, other)))
 
 
 def same_rows(rank: Rank, tensor: Tensor, other: Tensor, rows: slice) -> None:
     if rank.is_dry_run and tensor.is_meta:
-        tape = rank.caches[Tape]
+        tape = rank.caches[ValueTape]
         whole = tape.find(known_twin(rank, other))
         tape.record((Tensor.__getitem__, (other, rows), {}), [whole], [tensor], [])
 
 
 def share_values(rank: Rank, part: Rank) -> None:
     """Let the dry run of a sub-mesh know what that of the whole mesh does."""
-    for kind in (Tape, _Rewritten):
+    for kind in (ValueTape, _Rewritten):
         part.caches[kind] = rank.caches[kind]
 
 
@@ -129,12 +129,12 @@ def twin_in(part: Rank, tensors: Sequence[Tensor], layout: Layout | None) -> Ten
     if id(outer) not in twins:
         like = _like(part, outer, layout)
         twins.update({id(tensor): (tensor, like) for tensor in tensors})
-        part.caches[Tape].note(like, part.caches[Tape].find(outer))
+        part.caches[ValueTape].note(like, part.caches[ValueTape].find(outer))
     return twins[id(outer)][1]
 
 
 def _operand_values(rank: Rank, func: Function, tensors: Sequence[Tensor]) -> list[Value | None]:
-    tape, name = rank.caches[Tape], getattr(func, "__name__", "")
+    tape, name = rank.caches[ValueTape], getattr(func, "__name__", "")
     values: list[Value | None] = []
     for i, tensor in enumerate(twin(rank, tensor) for tensor in tensors):
         if name in _TAKE_FORM_OF_OTHER if i else name.endswith("_like"):
@@ -150,7 +150,7 @@ def taped(
     rank: Rank, call: tuple[Function, Args, Kwargs], written: Sequence[Tensor], run: Callable[[], T]
 ) -> T:
     """Run an operator of a dry run, and note how to compute what it gives and writes."""
-    tape, given = rank.caches[Tape], tensors_in(call[1:])
+    tape, given = rank.caches[ValueTape], tensors_in(call[1:])
     if tape.running is not None:  # It is a part of another operator.
         return run()
     for tensor in written:
@@ -247,7 +247,7 @@ def _attempt(func: Function, args: Args, kwargs: Kwargs) -> object:
 
 def _from_values(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Run a kernel with the values that are known. They may be no more than its sizes."""
-    tape, tensors = current().caches[Tape], tensors_in((args, kwargs))
+    tape, tensors = current().caches[ValueTape], tensors_in((args, kwargs))
     if len(tape.running or ()) != len(tensors):
         raise _NoValues
     known = (tape.computed(value) if value else None for value in tape.running or ())
@@ -267,7 +267,7 @@ def create(func: Function, args: Args, kwargs: Kwargs) -> object:
     except (TypeError, RuntimeError):  # It is no factory.
         return func(*args, **kwargs)
     large = isinstance(sketch, Tensor) and (sketch.numel() > SMALL or sketch.requires_grad)
-    made, tape = sketch if large else func(*args, **kwargs), current().caches[Tape]
+    made, tape = sketch if large else func(*args, **kwargs), current().caches[ValueTape]
     if isinstance(made, Tensor) and made.is_meta and not made.requires_grad:
         tape.record((func, args, kwargs), [], [made], [])
     return made

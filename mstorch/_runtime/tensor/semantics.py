@@ -36,7 +36,7 @@ def _defining_class(frame: FrameType) -> type | None:
 
 
 def _imported_packages(frame: FrameType) -> set[str]:
-    """Those from which the frame's module holds a module, a class or a function."""
+    """The packages from which the frame's module holds a module, a class or a function."""
     values = list(frame.f_globals.values())
     names = [value.__name__ for value in values if type(value) is ModuleType]
     names += [value.__module__ for value in values if issubclass(type(value), (type, FunctionType))]
