@@ -12,7 +12,7 @@ IMPORTS_MINDSPORE = "__imports_mindspore__"
 
 def version_for(caller: FrameType) -> str:
     """Programs choose their branches by MindSpore's version: it is that whose API we follow."""
-    return "2.10.0" if IMPORTS_MINDSPORE in caller.f_globals else "0.1.0"
+    return "2.10.0" if IMPORTS_MINDSPORE in caller.f_globals else "0.2.0"
 
 
 def noting_importers(original: Callable[..., ModuleType]) -> Callable[..., ModuleType]:

@@ -129,7 +129,7 @@ def test_a_command_stands_for_its_script(words, program):
 
 
 def test_mstorch_s_own_importers_get_its_own_version():
-    assert ms.__version__ == "0.1.0"
+    assert ms.__version__ == "0.2.0"
 
 
 @pytest.mark.parametrize(
