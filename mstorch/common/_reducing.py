@@ -66,6 +66,7 @@ def _extreme(op: str) -> Method:
 
     def method(x: Any, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
         by_axis = not {"axis", "keepdims", "keep_dims", "initial", "where"}.isdisjoint(kwargs)
+        by_axis &= kwargs.keys() != {"dim", "keepdims"}  # torch takes that spelling too.
         axis = args[0] if args else kwargs.get("axis", 0)
         if (by_axis and not return_indices) or isinstance(axis, (tuple, list, type(None))):
             return WIDER[f"a{op}"](x, *args, **kwargs)
@@ -78,23 +79,24 @@ for _op in ("max", "min"):
     WIDER[f"a{_op}"], WIDER[_op] = _extreme_values(_op), _extreme(_op)
 
 
-def _spread(func: Any) -> Method:
+def _variance(func: Any) -> Method:
     """Without torch's keywords it divides by n, and not by n - 1."""
 
+    def mindspore(x: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+        dim = None if isinstance(axis, Sequence) and not axis else axis
+        return func(x, dim, correction=int(ddof), keepdim=keepdims)
+
     def method(x: Any, *args: Any, **kwargs: Any) -> Any:
-        for_torch = kwargs or any(isinstance(arg, bool) for arg in args[:2])
-        if for_torch and {"axis", "ddof", "keepdims"}.isdisjoint(kwargs):
-            return func(x, *args, **kwargs)
-        given = dict(zip(("axis", "ddof", "keepdims"), args), **kwargs)
-        dim = given.get("axis")
-        dim = None if isinstance(dim, Sequence) and not dim else dim
-        keepdim = given.get("keepdims", False)
-        return func(x, dim, correction=int(given.get("ddof", 0)), keepdim=keepdim)
+        is_unbiased_given = not kwargs and any(isinstance(arg, bool) for arg in args[:2])
+        if not is_unbiased_given and kwargs.keys() <= {"axis", "ddof", "keepdims"}:
+            return mindspore(x, *args, **kwargs)
+        given = {"correction" if name == "ddof" else name: value for name, value in kwargs.items()}
+        return func(x, *args, **torch_keywords(given))
 
     return method
 
 
-WIDER["std"], WIDER["var"] = _spread(torch.std), _spread(torch.var)
+WIDER["std"], WIDER["var"] = _variance(torch.std), _variance(torch.var)
 
 
 @meaning(WIDER)
@@ -112,8 +114,15 @@ def _narrow_cumsum(x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @meaning(WIDER)
-def _count_nonzero(x: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    return _reduce(torch.sum, x != 0, *args[:2], **torch_keywords(kwargs), dtype=dtype)
+def _count_nonzero(x: Any, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(["dtype"], args[2:]), **torch_keywords(kwargs))
+    return _reduce(torch.sum, x != 0, *args[:2], **given)
+
+
+@meaning(CLASHING, "count_nonzero")
+def _narrow_count(x: Any, *args: Any, **kwargs: Any) -> Any:
+    counts = _count_nonzero(x, *args, **kwargs)
+    return counts if args[2:] or kwargs.get("dtype") else counts.int()
 
 
 @meaning(WIDER)
@@ -138,9 +147,7 @@ def _int32_indices(name: str) -> Method:
     return method
 
 
-CLASHING.update(
-    {name: _int32_indices(name) for name in ("sort", "argsort", "topk", "count_nonzero")}
-)
+CLASHING.update({name: _int32_indices(name) for name in ("sort", "argsort", "topk")})
 
 
 @meaning(CLASHING, "median")

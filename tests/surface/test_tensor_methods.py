@@ -90,6 +90,12 @@ MINDSPORE_CALLS = [
     (lambda x: x.sum(0, ms.float64, True, 2), X.sum(0, np.float64, None, True, 2)),
     (lambda x: x.ptp(1), np.ptp(X, 1)),
     (lambda x: x.std(), X.std()),
+    (lambda x: x.var(dim=1, keepdims=True), X.var(1, ddof=1, keepdims=True)),
+    (lambda x: x.var(axis=1, keepdim=True, ddof=0), X.var(1, keepdims=True)),
+    (lambda x: x.std(axis=0, unbiased=True), X.std(0, ddof=1)),
+    (lambda x: x.max(dim=1, keepdims=True)[1], X.argmax(1, keepdims=True)),
+    (lambda x: x.count_nonzero(0, False, ms.float32), np.full(6, 4, np.float32)),
+    (lambda x: x.count_nonzero(dtype=ms.int64), np.int64(24)),
     (lambda x: x.median()[0], np.sort(X)[:, 2]),
     (lambda x: x.norm(1), np.linalg.norm(X, 1)),
     (lambda x: x.norm(ord=1, dim=1), np.abs(X).sum(1)),
@@ -122,6 +128,11 @@ def test_in_a_mindspore_program_methods_are_mindspores(world):
     for got in on_ranks(lambda: in_cell(calls)(Tensor(X)), world):
         close(got, wanted)
         assert [a.dtype for a in got] == [a.dtype for a in wanted]
+
+
+def test_a_variance_refuses_a_keyword_that_it_does_not_know():
+    with pytest.raises(TypeError, match="dof"):
+        Tensor(X).var(axis=0, dof=1)
 
 
 def test_recomputation_means_what_forward_meant():
