@@ -51,34 +51,53 @@ class Initializer:
         pass
 
     def _initialize(self, arr: np.ndarray) -> None:
-        shape = tuple(arr.shape)
-        arr[...] = self._tensor(shape, arr.dtype).asnumpy()
+        shape = self._checked(arr.shape)
+        # A subclass calls this from `_fill_by_array`, which has seeded NumPy alike on all ranks.
+        token = int(np.random.randint(2**62)) if self._fills_arrays else self._token()
+        with no_dispatch():
+            out = torch.empty(shape, dtype=pytype_to_dtype(arr.dtype), device="cpu")
+            self._fill(out, tuple(slice(0, n) for n in shape), shape, token or 0)
+            arr[...] = out.numpy()
 
     def __call__(self, arr: np.ndarray) -> None:
         self._initialize(arr)
 
+    @property
+    def _fills_arrays(self) -> bool:
+        """Whether it is a user's subclass that defines `_initialize`."""
+        return type(self)._initialize is not Initializer._initialize
+
+    def _token(self) -> int | None:
+        with no_dispatch():
+            return new_token() if self._draws or self._fills_arrays else None
+
     def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
-        if type(self)._initialize is Initializer._initialize:
-            raise TypeError(f"{type(self).__name__} must define _initialize(self, arr).")
-        whole, state = (
-            np.zeros(shape, np.float64 if out.dtype == torch.float64 else np.float32),
-            np.random.get_state(),
-        )
+        raise TypeError(f"{type(self).__name__} must define _initialize(self, arr).")
+
+    def _fill_by_array(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
+        array = np.zeros(shape, np.float64 if out.dtype == torch.float64 else np.float32)
+        state = np.random.get_state()
         np.random.seed(token % 2**32)
         try:
-            self._initialize(whole)
+            self._initialize(array)
         finally:
             np.random.set_state(state)
-        out.copy_(torch.from_numpy(whole)[box])
+        out.copy_(torch.from_numpy(array)[box])
 
-    def _tensor(self, shape: Any, dtype: Any) -> Tensor:
+    def _checked(self, shape: Any) -> Shape:
         shape, allowed = _checked_shape(shape), self._dimensions
         wanted = f"{allowed[0]} or more" if allowed[-1] > 5 else " or ".join(map(str, allowed))
         require(self, len(shape) in allowed, f"{wanted} dimensions: {shape}")
+        return shape
+
+    def _tensor(self, shape: Any, dtype: Any) -> Tensor:
+        shape, fill = (
+            self._checked(shape),
+            self._fill_by_array if self._fills_arrays else self._fill,
+        )
         dtype = torch.float32 if dtype is None else pytype_to_dtype(dtype)
         with no_dispatch():
-            token = new_token() if self._draws else None
-            return cast(Tensor, deferred_tensor(current(), shape, dtype, self._fill, token))
+            return cast(Tensor, deferred_tensor(current(), shape, dtype, fill, self._token()))
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -310,10 +329,10 @@ class Dirac(Initializer):
     def __init__(self, groups: int = 1) -> None:
         self.groups = groups
 
-    def _tensor(self, shape: Any, dtype: Any) -> Tensor:
+    def _checked(self, shape: Any) -> Shape:
         divides = self.groups > 0 and sum(_checked_shape(shape)[:1]) % self.groups == 0
         require(self, divides, f"groups that divide the first size of {shape}, not {self.groups}")
-        return super()._tensor(shape, dtype)
+        return super()._checked(shape)
 
     def _fill(self, out: torch.Tensor, box: Box, shape: Shape, token: int) -> None:
         steps = [torch.arange(span.start, span.stop, device=out.device) for span in box]

@@ -20,6 +20,31 @@ class Ramp(init.Initializer):
         arr[...] = np.arange(arr.size).reshape(arr.shape) + np.random.rand(*arr.shape)
 
 
+class Doubled(init.Uniform):
+    def _initialize(self, arr):
+        super()._initialize(arr)
+        arr *= 2
+
+
+def test_a_subclass_of_a_built_in_initializer_fills_by_its_own_method():
+    def run():
+        torch.manual_seed(get_rank())
+        return P.Neg().shard(((1, 2),))(Parameter(init.initializer(Doubled(1.0), (40, 2)))).neg()
+
+    values, _ = on_ranks(run, 2)
+    torch.manual_seed(0)
+    close(values, init.initializer(Doubled(1.0), (40, 2)), 0, 0)
+    assert 1.5 < np.abs(values).max() < 2
+
+
+def test_an_initializer_fills_an_array_as_it_does_a_tensor():
+    array = np.zeros((3, 4), np.float32)
+    torch.manual_seed(0)
+    init.HeNormal()(array)
+    torch.manual_seed(0)
+    close(array, init.initializer("he_normal", (3, 4)), 0, 0)
+
+
 KINDS = ["normal", "uniform", "TruncatedNormal", "xavier_uniform", "HeNormal", "ones", 0.5, Ramp()]
 
 
