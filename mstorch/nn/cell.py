@@ -159,6 +159,12 @@ class Cell(torch.nn.Module):
         return tensor.to(dtype) if dtype and tensor.dtype.is_floating_point else tensor
 
     def _construct_with_bprop(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        for name, value in kwargs.items():
+            if any(tensor.requires_grad for tensor in tensors_in(value)):
+                raise TypeError(
+                    f"{type(self).__name__}, called at {user_line()}, has a bprop, which gives no "
+                    f"gradient to the keyword argument {name}. Pass it by position, or detach it."
+                )
         with torch.no_grad():
             result = self.construct(*args, **kwargs)
         weights, count = self.trainable_params(), len(tensors_in(args))

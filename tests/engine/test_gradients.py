@@ -138,6 +138,19 @@ def test_bprop_with_weights_and_numbers():
         close(got, [2 * (Y + 6 * X @ W) @ W.T, 6 * X.T @ Y], atol=1e-4)
 
 
+def test_bprop_refuses_a_keyword_argument_that_needs_a_gradient():
+    class Scale(nn.Cell):
+        def construct(self, x, by):
+            return x * by
+
+        def bprop(self, x, out, dout, by):
+            return (dout * by,)
+
+    close(ms.grad(lambda x: Scale()(x, by=Tensor(Y)))(Tensor(SENS)), Y)
+    with pytest.raises(TypeError, match=r"test_gradients\.py.*keyword argument by"):
+        ms.grad(lambda y: Scale()(Tensor(SENS), by=y))(Tensor(Y))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="get_all must be a bool"):
         ops.GradOperation(get_all=1)
