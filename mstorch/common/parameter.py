@@ -279,9 +279,9 @@ def keep_names_apart(parameters: Sequence[object]) -> bool:
 def like(model: Any, init: Any, lazy: bool = False) -> Parameter:
     """A Parameter that has the attributes of another and, unless it stays lazy, its layout."""
     data = initializer(init, tuple(model.shape), model.dtype)
-    result = Parameter(
-        data, model.name, model.requires_grad, getattr(model, "layerwise_parallel", False)
-    )
+    result = Parameter(data, model.name, model.requires_grad)
+    result.layerwise_parallel = getattr(model, "layerwise_parallel", False)
+    result.parallel_optimizer = getattr(model, "parallel_optimizer", True)
     named_after(model, result)
     with no_dispatch():
         if _is_lazy(result) and result.device != model.device:

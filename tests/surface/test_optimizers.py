@@ -285,3 +285,40 @@ def test_lists_and_cells_agree(is_stair):
 def test_bad_arguments(make, error, words):
     with pytest.raises(error, match=words):
         make(parameters())
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (lambda p: nn.SGD(p, 0.1), "weight_decay", 0.5),
+        (lambda p: nn.SGD(p, 0.1), "learning_rate", ms.Parameter(0.5)),
+        (lambda p: nn.SGD(p, [0.1, 0.2]), "learning_rate", 0.5),
+        (lambda p: nn.LARS(nn.SGD(p, 0.1)), "learning_rate", 0.5),
+    ],
+)
+def test_an_option_that_no_step_would_read_cannot_be_assigned(make, name, value):
+    with pytest.raises(AttributeError, match=rf"{name} assigned at test_optimizers\.py"):
+        setattr(make(parameters()), name, value)
+
+
+def test_a_subclass_may_note_the_options_that_it_has_passed_on():
+    class Noting(nn.SGD):
+        def __init__(self, params, rate, decay):
+            super().__init__(params, rate, weight_decay=decay)
+            self.learning_rate, self.weight_decay = rate, decay
+
+    weight = ms.Parameter(WEIGHTS[1], "weight")
+    Noting([weight], [0.1], 0.5)([ms.Tensor(GRADIENTS[0][1])])
+    close(weight, WEIGHTS[1] - 0.1 * (GRADIENTS[0][1] + 0.5 * WEIGHTS[1]))
+
+
+def test_a_complex_parameter_is_refused_and_not_passed_over():
+    value = ms.Tensor([1 + 2j])
+    with pytest.raises(ValueError, match=r"test_optimizers\.py:\d+ needs real parameters"):
+        nn.SGD([ms.Parameter(value, "weight")])([value])
+
+
+def test_a_clone_keeps_a_parameters_options():
+    weight = ms.Parameter(WEIGHTS[0], "weight", layerwise_parallel=True, parallel_optimizer=False)
+    for clone in (weight.clone(), weight.clone("zeros")):
+        assert clone.layerwise_parallel and not clone.parallel_optimizer

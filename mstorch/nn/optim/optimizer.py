@@ -90,6 +90,8 @@ class Optimizer(SubclassSupport):
 
     def __setattr__(self, name: str, value: Any) -> None:
         slots, old = vars(self).get("_slots"), vars(self).get(name)
+        if name in ("learning_rate", "weight_decay") and slots is not None:
+            self._refuse_unread(name, value)
         places = [i for i, slot in enumerate(slots or ()) if slot is old]
         is_made_here = any(slot is value for slot in slots or ())
         is_slot = slots is not None and not is_made_here and (places or name in self._slot_names)
@@ -102,6 +104,20 @@ class Optimizer(SubclassSupport):
             named = [state[slot] for slot in self._slot_names if slot in state]
             slots[:] = [value if slot is old else slot for slot in slots] if places else named
         super().__setattr__(name, value)
+
+    def _refuse_unread(self, name: str, value: object) -> None:
+        """The built-in step reads what it was made with, and the Parameter of a constant rate."""
+        rate = self._rates[0] if name == "learning_rate" else self._decays[-1]
+        is_same = isinstance(value, (int, float, list)) and value == rate.given
+        if is_same or any(value is old for old in (rate.given, getattr(self, name, None))):
+            return
+        is_written = name in module_tables(self)[0] and not isinstance(value, Parameter)
+        if not is_written and type(self).construct.__module__.startswith("mstorch."):
+            raise AttributeError(
+                f"The {name} assigned at {user_line()} would have no effect. Only a constant "
+                "learning rate can be changed, to a number or a Tensor. Give the optimizer a "
+                "schedule, or make a new one."
+            )
 
     def _fits(self, name: str, value: object) -> bool:
         """A subclass that takes its own steps may keep anything under the name."""
@@ -231,6 +247,7 @@ class Optimizer(SubclassSupport):
         for i, (grad, setting, size, form) in enumerate(zip(grads, self._settings, sizes, forms)):
             options = rates[i], decays[i], setting.centralizes
             if grad is None or not form[0].is_floating_point:
+                require(self, not form[0].is_complex, "real parameters")
                 continue
             if (dry or not size) and not (self._communicates or setting.centralizes):
                 continue
