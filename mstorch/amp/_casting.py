@@ -84,6 +84,11 @@ def _autocast(fn: Callable[..., Any], dtype: torch.dtype, *args: Any, **kwargs: 
         return fn(*args, **kwargs)
 
 
+def check_level(level: str) -> None:
+    if level not in LEVELS:
+        raise ValueError(f"The amp level at {user_line()} is {level!r}, not one of {LEVELS}.")
+
+
 def _check(caller: str, network: Any, dtype: torch.dtype, kind: Any = nn.Cell) -> None:
     if not isinstance(network, kind):
         raise TypeError(f"{caller} at {user_line()} takes a Cell, not a {type(network).__name__}.")
@@ -99,8 +104,7 @@ def auto_mixed_precision(
     O1 runs the white list in `dtype`, O2 all but the black list, and O3 everything. Their results
     are float32. "auto" is `torch.autocast`, and also takes a function or a torch Module.
     """
-    if amp_level not in LEVELS:
-        raise ValueError(f"The amp level at {user_line()} is {amp_level!r}, not one of {LEVELS}.")
+    check_level(amp_level)
     _check(
         "auto_mixed_precision", network, dtype, Callable if amp_level in ("O0", "auto") else nn.Cell
     )

@@ -15,7 +15,7 @@ from ..nn.cell import Cell
 from ..nn.wrap._micro import accumulated_parts
 from ..nn.wrap.cell_wrapper import TrainOneStepCell, WithLossCell
 from ..nn.wrap.loss_scale import TrainOneStepWithLossScaleCell
-from ._casting import auto_mixed_precision, cast, get_black_list, halve_except
+from ._casting import auto_mixed_precision, cast, check_level, get_black_list, halve_except
 from ._scaling import DynamicLossScaleManager, LossScaleManager
 
 
@@ -38,6 +38,7 @@ def build_train_network(
     As in MindSpore, the gradient of a `GradAccumulationCell`, or of a pipeline with several stages,
     is divided by its `micro_size`, unless the loss scale comes with an update cell.
     """
+    check_level(level)
     halved = level in ("O2", "O3")
     dtype = kwargs.pop("cast_model_type", torch.float16 if halved else torch.float32)
     spares_norms = kwargs.pop("keep_batchnorm_fp32", level == "O2")

@@ -189,6 +189,10 @@ def test_a_fixed_scale_that_the_optimizer_undoes():
         (lambda: amp.auto_mixed_precision(torch.nn.ReLU(), "O2"), TypeError),
         (lambda: amp.custom_mixed_precision(Layers()), ValueError),
         (lambda: amp.custom_mixed_precision(Layers(), black_list=[ms.ops.MatMul]), TypeError),
+        (
+            lambda: amp.build_train_network(Layers(), None, level="o2", cast_model_type=ms.float16),
+            ValueError,
+        ),
         (lambda: amp.StaticLossScaler(0.5), ValueError),
         (lambda: scaled_step(Layers(), 8.0), TypeError),
         (lambda: scaled_step(Layers(), ms.Tensor([1.0, 2.0])), ValueError),
