@@ -75,6 +75,7 @@ class _PipelineCall:
     def __init__(self, world: Rank, job: Job, inputs: Inputs) -> None:
         """Dispatch must be off."""
         assert world.step
+        world.step.has_pipeline = True
         self.job, self.world, self.stages = job, world, stages_of(world, job.stages)
         self.like = StepContext(world.config, world.step.first, in_cell=world.step.in_cell)
         self.like.gradient_depth, self.habits = (

@@ -20,6 +20,7 @@ class StepContext:
     in_cell: bool = False  # whether the root is a module, and not a gradient function
     gradient_depth: int = 0  # how many gradient functions are running their forward
     has_strategy: bool = False  # whether the net is known to have one
+    has_pipeline: bool = False  # whether a pipeline has been called in it so far
     drops_weights: bool = False  # whether backward gathers them again
     place: int = 0  # what its messages say of it: its inputs' digest, or its losses' lineage
     sens: object = None  # what the running gradient function will seed its backward with

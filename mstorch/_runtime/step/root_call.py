@@ -1,6 +1,7 @@
 """The outermost Cell or gradient function: where inputs become global values and a step ends."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Cut
+from ..._sharding.stages import within_stage
 from ..base import (
     Args,
     Function,
@@ -177,7 +179,23 @@ def _run_global(rank: Rank, call: RootCall, cursor: PlanCursor | None) -> object
                 result = map_distinct(partial(armed, rank), result)
             if step.first:
                 known.note(call.owner, step.has_strategy)
+                _check_stages(rank, step, call.owner)
     return result
+
+
+def _check_stages(rank: Rank, step: StepContext, owner: object) -> None:
+    """Warn of a net that ignores `pipeline_stages`. An evaluation net may do so on purpose."""
+    if (count := step.config.stages) == 1 or step.has_pipeline:
+        return
+    weights = [t for t in reachable(owner).tensors.values() if t.requires_grad]
+    places = [within_stage(held_layout(rank, weight), count) for weight in weights]
+    if weights and all(place is None or place[0] is None for place in places):
+        warnings.warn(
+            f"The call at {user_line()} has pipeline_stages={count}, but runs no cell that has a "
+            "stage, so all ranks compute the whole net. Set pipeline_stage on its cells and wrap "
+            "it in PipelineCell, or set pipeline_stages=1.",
+            stacklevel=2,
+        )
 
 
 def _entering(rank: Rank, tensor: Tensor) -> Tensor:
