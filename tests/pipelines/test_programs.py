@@ -144,6 +144,50 @@ def test_the_slicers_of_micro_batches_take_strategies(stages):
     matches(run, plain_steps(1)[0], 2 * stages, pipeline_stages=stages)
 
 
+@pytest.mark.parametrize("after_pipeline", [False, True])
+def test_a_sum_between_stages_of_what_no_pipeline_has_computed_is_refused(after_pipeline):
+    def run():
+        create_group("stages", [0, 1])
+        total, own = ops.AllReduce(group="stages"), get_rank() + 1.0
+        assert float(total(Tensor(own))) == 3  # outside a net
+
+        def construct(self, x, y):
+            if not after_pipeline:
+                return total(x.sum())
+            return self.net(x, y), total(Tensor(own))
+
+        Fn(construct, net=Net())(Tensor(X[0]), Tensor(Y[0]))
+
+    with pytest.raises(ms.ParallelError, match=r"test_programs\.py:\d+ joins pipeline stages"):
+        on_ranks(run, 2, pipeline_stages=2)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_stages_that_no_cell_has_are_warned_of_once(is_wrapped):
+    def run():
+        net = nn.Dense(4, 2).set_train()
+        if is_wrapped:
+            net = ms.AutoParallel(net)
+            net.pipeline(2)
+        else:
+            ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", pipeline_stages=2)
+        for x in X[:2]:
+            net(Tensor(x))
+
+    with pytest.warns(UserWarning, match=r"test_programs\.py:\d+ has pipeline_stages=2") as seen:
+        ms.simulate(run, 2)
+    assert len(seen) == 2  # one for each rank
+
+
+@pytest.mark.filterwarnings("error")
+def test_calls_beside_a_pipeline_are_not_warned_of():
+    def run():
+        loss = (net := Net())(Tensor(X[0]), Tensor(Y[0]))
+        return nn.ReLU()(loss), ms.jit(lambda: net.first.weight.sum())()
+
+    matches(run, [plain_steps(1)[0] / PARTS, WEIGHTS[0].sum()], 2, pipeline_stages=2)
+
+
 def test_a_sum_within_a_stage_is_still_refused():
     def run():
         create_group("stage", [get_rank() // 2 * 2, get_rank() // 2 * 2 + 1])

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ..._runtime.base import ShapeError, no_dispatch, user_line
+from ..._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
 from ..._runtime.manual import collectives, neighbors
 from ..._runtime.redistribute import gather_rows
 from ..._runtime.state import current
+from ..._runtime.tensor import is_global
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from .._arguments import at, choice, shape_of
@@ -51,7 +52,7 @@ class _VirtualDataset(Primitive):
         return inputs if len(inputs) > 1 else inputs[0]
 
 
-def _joins_stages(group: str) -> bool:
+def _joins_stages(group: str, x: object) -> bool:
     """Whether a step names the group of this rank and its counterparts in the other stages.
 
     MindSpore's stages have zeros for each other's results, so programs add them up in that group.
@@ -60,13 +61,22 @@ def _joins_stages(group: str) -> bool:
     if not (rank.step and rank.config.global_view) or group not in rank.mesh.groups:
         return False
     size = max(rank.world // rank.config.stages, 1)
-    return sorted(rank.mesh.groups[group]) == [*range(rank.index % size, rank.world, size)]
+    if sorted(rank.mesh.groups[group]) != [*range(rank.index % size, rank.world, size)]:
+        return False
+    is_result = rank.step.has_pipeline and (isinstance(x, RowTensor) or is_global(x))
+    if rank.config.stages > 1 and not is_result:
+        raise ParallelError(
+            f"AllReduce at {user_line()} joins pipeline stages, which it can do only for a result "
+            "of a pipeline that has run in this call. Any other tensor is one global value, of "
+            "which no stage has its own. Reduce the stages' own values outside the net."
+        )
+    return True
 
 
 class AllReduce(_Collective):
     """The sum, or another reduction, of the members' tensors. RowTensors can be summed.
 
-    Between pipeline stages it returns its input: each stage has the others' results already.
+    Between pipeline stages it returns a pipeline's result as it is: each stage has the others'.
     So it does for the status of `NPUGetFloatStatus` and its sum, which are those of all ranks.
     """
 
@@ -74,7 +84,9 @@ class AllReduce(_Collective):
         super().__init__(group, op)
 
     def __call__(self, x: torch.Tensor | RowTensor) -> Any:
-        if self.op in (ReduceOp.SUM, ReduceOp.MAX) and (is_status(x) or _joins_stages(self.group)):
+        if self.op in (ReduceOp.SUM, ReduceOp.MAX) and (
+            is_status(x) or _joins_stages(self.group, x)
+        ):
             return x
         if not isinstance(x, RowTensor):
             return self._send(collectives.all_reduce, x, self.op)
