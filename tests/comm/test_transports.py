@@ -1,6 +1,7 @@
 """What every transport must do, and the checks of ranks that disagree."""
 
 import re
+import threading
 from datetime import timedelta
 
 import numpy as np
@@ -212,3 +213,24 @@ def test_crowded_ranks_hold_no_buffers_for_buckets_in_flight(world):
     for flying, sums in ms.simulate(run, world, "gloo"):
         assert flying == 0
         close(sums, terms.sum(0))
+
+
+def test_simulated_ranks_inherit_modes_and_share_no_state():
+    def run():
+        assert ms.get_auto_parallel_context("gradients_mean")
+        ms.set_auto_parallel_context(parallel_mode="hybrid_parallel")
+        first = torch.rand(2) + np.random.rand()
+        P.AllReduce()(Tensor([1.0]))
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        return (
+            torch.cat([first, torch.rand(2) + np.random.rand()]),
+            modes,
+            threading.current_thread(),
+        )
+
+    ms.set_auto_parallel_context(gradients_mean=True)
+    with torch.no_grad(), torch.autocast("cpu"):
+        results = ms.simulate(run, 3)
+    want = torch.cat([torch.rand(2) + np.random.rand() for _ in range(2)])
+    assert all(torch.equal(draws, want) and modes == (False, True) for draws, modes, _ in results)
+    assert ms.get_auto_parallel_context("parallel_mode") == "stand_alone"

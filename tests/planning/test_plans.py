@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import mstorch as ms
 from mstorch import Tensor, nn, ops
@@ -173,3 +175,32 @@ def test_verify_does_not_blame_a_strategy_for_an_index_that_one_device_refuses()
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
     with pytest.raises(NotImplementedError, match=r"(?s)index 9 .*nothing to verify"):
         ms.verify(nn.Embedding(4, 2), Tensor(np.array([1, 9])))
+
+
+def test_a_dry_run_changes_nothing_and_reads_no_values():
+    def construct(self, ids):
+        self.last = self.norm(F.embedding(ids, self.plain))
+        self.seen.append(1)
+        self.steps += 1
+        return self.fc(self.last) * (2 if self.limit.sum() > 1 else 3) + torch.randn(1)
+
+    net = Fn(
+        construct, norm=torch.nn.BatchNorm1d(8), fc=nn.Dense(8, 4), limit=Tensor([1, 2]), seen=[]
+    )
+    net.plain, net.steps, net.last = torch.tensor(normal(6, 8)), torch.zeros(()), None
+    step = nn.TrainOneStepCell(net, nn.Adam(net.fc.trainable_params()))
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
+    generator = torch.get_rng_state()
+    plan = ms.explain(step, Tensor([0, 5, 2, 2]))
+    assert not any(op.fallback for op in plan.ops)
+    assert net.norm.num_batches_tracked == net.steps == step.optimizer.global_step == 0
+    assert net.last is None and not net.seen and not net.norm.running_mean.any()
+    assert net.fc.weight.has_init and torch.equal(generator, torch.get_rng_state())
+    for read in (
+        lambda x: x.sum().item(),
+        lambda x: x.asnumpy(),
+        lambda x: x.nonzero(),
+        lambda x: 1 if x[0, 0] > 0 else 0,
+    ):
+        with pytest.raises(ms.ParallelError, match=r"test_plans\.py:\d+ needs a tensor's values"):
+            ms.explain(read, Tensor(normal(6, 8)))

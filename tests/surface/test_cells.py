@@ -1,5 +1,7 @@
 """Cells, parameters and tensors on one device."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -158,3 +160,12 @@ def test_loops_that_keep_no_graph_or_train_are_not_warned_of():
     ms.grad(lambda: add_losses(net), None, net.trainable_params())()
     add_losses(net.set_train()).backward()
     close(net.bias.grad, np.full(2, 160))
+
+
+def test_state_dict_of_a_replicated_net_loads_in_plain_torch():
+    file, net = io.BytesIO(), nn.Dense(3, 2)
+    torch.save(net.state_dict(), file)
+    file.seek(0)
+    plain = torch.nn.Linear(3, 2)
+    plain.load_state_dict(torch.load(file))
+    close(plain.weight, net.weight, 0, 0)

@@ -5,10 +5,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import mstorch as ms
 from mstorch import Tensor, nn
-from support import normal
+from support import Fn, close, normal
 
 # In MindSpore `y += 1` makes a new tensor, and `std()` divides by n.
 CASES = '''
@@ -92,3 +93,23 @@ def test_an_attribute_named_shard_leaves_a_net_data_parallel(name):
 
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=4)
     assert ms.explain(Scaled(), Tensor(normal(8, 8))).ops[-1].outputs == ("f32[8/4, 8]",)
+
+
+def test_one_class_carries_both_meanings():
+    array = normal(6, 8)
+    x, plain = Tensor(array), torch.tensor(array)
+    assert ms.float32 is torch.float32
+    assert (x.size, x.size(), x.size(1)) == (48, (6, 8), 8)
+    close(x.max(axis=1), array.max(1))
+    close(x.max(dim=1).indices, array.argmax(1))
+    close([x.var(axis=0), x.var(dim=0)], [array.var(0), plain.var(0)])
+    close([x.gather(Tensor([1]), 0), x.gather(1, Tensor([[2]]))], [array[[1]], array[:1, 2:3]])
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return x.std(), Fn(lambda _, x: x.std())(x)
+
+    close(
+        [x.std(), Fn(lambda self, x: self.inner(x), inner=Module())(x)],
+        [array.std(), [plain.std(), array.std()]],
+    )
