@@ -8,13 +8,13 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
+from .._runtime.data_parallel import BUCKET_BYTES
 from .._sharding.arrange import Arrangement
 from .._sharding.layout import Axes, Cut, Layout, count_of
 from .._sharding.redistribution import LATENCY, plan_redistribution
 from .graph import Graph, Node, NodeRole
 from .machines import Machine
 
-_BUCKET = 2**23  # bytes of gradients that the mirror sums at a time, roughly
 _COPIES = 4  # passes over a sharded parameter to get it into a bucket and out again
 _UNFUSED = 3  # how much slower a rule's local code is than the kernel that it replaces
 
@@ -90,7 +90,7 @@ class Prices:
         for axes, received in _steps(source, target):
             seconds += self.machine.latency / 10  # a node of autograd's
             if axes:
-                starts = min(1, received * width / _BUCKET) if bucketed else 1
+                starts = min(1, received * width / BUCKET_BYTES) if bucketed else 1
                 seconds += self.machine.sending(received * width, axes, starts)
         return seconds
 
@@ -182,8 +182,9 @@ class Prices:
         slower = 0 if node.flops else (_UNFUSED - 1) * kernel
         return slower + self.machine.sending(size, axes, 2) * (1 + tracked)
 
-    def total(self, chosen: Mapping[Node, Arrangement]) -> Cost:
-        """The cost of a whole plan."""
+    def total(self, chosen: Mapping[Node, Arrangement] | None = None) -> Cost:
+        """The cost of a whole plan; by default, of the one that was traced."""
+        chosen = chosen or {node: node.traced for node in self.graph.nodes}
         costs = [self.work(node, chosen[node]) for node in self.graph.nodes]
         for (node, output), readers in self.graph.readers().items():
             held = result(chosen[node], output)

@@ -78,7 +78,7 @@ def explain(net: Callable[..., Any], *inputs: Any, strict: bool = False, **keywo
     if plan.stages:
         price_stages(run, machine, graph.states)
     else:
-        cost = Prices(graph, machine).total({node: node.traced for node in graph.nodes})
+        cost = Prices(graph, machine).total()
         plan.seconds, plan.memory_per_rank = cost.seconds, round(cost.memory)
     return plan
 

@@ -1,4 +1,4 @@
-"""The tables and bars that the parts of a plan's page share. Cells are HTML already."""
+"""The tables and bars that the pages share. Cells are HTML already."""
 
 from collections.abc import Iterable, Sequence
 

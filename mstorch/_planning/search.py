@@ -121,7 +121,7 @@ def require_fit(graph: Graph | None, rank: Rank, why: str) -> float:
     problem = "cannot be held to"
     if graph:
         prices = Prices(graph, machine_of(rank.context.settings))
-        if (needed := prices.total({node: node.traced for node in graph.nodes}).memory) <= limit:
+        if (needed := prices.total().memory) <= limit:
             return needed / limit
         problem = f"needs {amount(needed)} ({needed:.0f} bytes), and cannot be brought within"
     raise StrategyError(
@@ -138,10 +138,8 @@ class Searched(NamedTuple):
 
 def search(graph: Graph, rank: Rank) -> Searched:
     """If the user has set no limit, the plan fits in the GPU or else is as small as can be."""
-    prices, limit = (
-        Prices(graph, machine_of(rank.context.settings)),
-        memory_limit(rank.context.settings),
-    )
+    prices = Prices(graph, machine_of(rank.context.settings))
+    limit = memory_limit(rank.context.settings)
     candidates = Candidates(graph, rank)
     programs = [Program(candidates, candidates.on(mesh), prices) for mesh in _meshes(candidates)]
 

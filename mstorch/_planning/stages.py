@@ -19,8 +19,8 @@ def _price(run: DryRun[GraphObserver], stage: int, machine: Machine, states: flo
     assert isinstance(observer, GraphObserver)
     graph = observer.finished(run.result, Reachable(modules=run.found.modules))
     graph.states = states
-    prices, chosen = Prices(graph, machine), {node: node.traced for node in graph.nodes}
-    cost, plan = prices.total(chosen), observer.plan
+    prices = Prices(graph, machine)
+    cost, plan = prices.total(), observer.plan
     weights = (node for node in graph.nodes if node.parameter is not None)
     upkeep = sum(prices.work(node, node.traced).memory for node in weights)
     plan.seconds = cost.seconds

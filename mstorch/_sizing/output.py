@@ -6,6 +6,7 @@ from html import escape
 from textwrap import fill, indent
 
 from .._planning.machines import FIGURES
+from .._planning.markup import duration, row, table
 from .._planning.report import amount
 from .advice import Advice, Option
 
@@ -25,15 +26,11 @@ pre { background: #8882; padding: .7em; white-space: pre-wrap } .wide { overflow
 """
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
 def _cells(number: int, option: Option) -> list[str]:
     estimate = option.estimate
     (tp, cp, ep), pp, dp, fsdp, parts, recomputes = estimate.choice
     sizes = number, dp, fsdp, tp, cp, ep, pp, parts, "yes" if recomputes else "no"
-    figures = amount(estimate.memory), amount(estimate.sent), _duration(estimate.seconds)
+    figures = amount(estimate.memory), amount(estimate.sent), duration(estimate.seconds)
     return [*map(str, sizes), *figures]
 
 
@@ -87,8 +84,8 @@ def _shown(advice: Advice) -> list[Option]:
 def as_text(advice: Advice) -> str:
     rows = [list(_COLUMNS), *(_cells(*pair) for pair in enumerate(_shown(advice), 1))]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    table = "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
-    parts = [fill(_question(advice), 100), fill(_verdict(advice), 100), table]
+    lines = "\n".join("  ".join(map(str.rjust, cells, widths)) for cells in rows)
+    parts = [fill(_question(advice), 100), fill(_verdict(advice), 100), lines]
     if advice.options:
         parts += ["To run the first:", indent(advice.options[0].code, "    ")]
     return "\n\n".join([*parts, "\n".join(fill(note, 100) for note in _notes(advice))])
@@ -139,7 +136,7 @@ def _bar(whole: float, *parts: float) -> str:
     return f'<div class="bar">{"".join(pieces)}</div>'
 
 
-def _page_rows(advice: Advice) -> str:
+def _page_table(advice: Advice) -> str:
     estimates, rows = [option.estimate for option in _shown(advice)], []
     room = max(advice.request.memory, *(e.memory for e in estimates))
     longest = max(e.seconds for e in estimates)
@@ -148,8 +145,8 @@ def _page_rows(advice: Advice) -> str:
         busy = e.seconds - e.communication - e.bubble
         cells += [memory + _bar(room, e.state, e.memory - e.state), sent]
         cells.append(time + _bar(longest, busy, e.communication, e.bubble))
-        rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
-    return "\n".join(rows)
+        rows.append(row(*cells))
+    return table(_COLUMNS, rows)
 
 
 def as_page(advice: Advice) -> str:
@@ -164,10 +161,7 @@ def as_page(advice: Advice) -> str:
 <h1>{title}</h1>
 <p>{escape(_question(advice))}</p>
 <p>{escape(_verdict(advice))}</p>
-<div class="wide"><table>
-<tr>{"".join(f"<th>{column}</th>" for column in _COLUMNS)}</tr>
-{_page_rows(advice)}
-</table></div>
+<div class="wide">{_page_table(advice)}</div>
 <p class="key">Memory:<i class="a"></i>weights and optimizer state<i class="b"></i>activations,
 gradients and temporaries<br>Time:<i class="a"></i>computing<i class="b"></i>communication that is
 not hidden<i class="c"></i>pipeline bubble</p>

@@ -11,7 +11,7 @@ from .estimate import Estimate, estimate
 from .models import batch_for, brief, tensor_plan
 from .request import MOST_DEVICES, Choice, Refusal, Request, Split
 from .skeleton import Skeleton
-from .step import Traced
+from .step import STATES, Traced
 from .trace import trace
 
 _LEAST_TOKENS = 16  # of a rank's part of a sequence
@@ -127,7 +127,7 @@ class Ranking:
         `least` is the memory that the given devices need.
         """
         devices = self.request.devices
-        weights = sum(3 * weight.nbytes for weight in self.skeleton.full.parameters())
+        weights = (1 + STATES) * sum(weight.nbytes for weight in self.skeleton.full.parameters())
         while (devices := 2 * devices) <= MOST_DEVICES:
             if weights / devices > self.request.memory:
                 continue

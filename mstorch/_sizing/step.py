@@ -6,12 +6,14 @@ Weights, gradients and AdamW's two moments are float32.
 from __future__ import annotations
 
 from collections import Counter
+from functools import cache
 from itertools import groupby
-from math import gcd
 from typing import NamedTuple
 
-from .._runtime.data_parallel import DEFAULT_BUCKET_BYTES
+from .._runtime.data_parallel import DEFAULT_BUCKET_BYTES, nearest
+from .._sharding.layout import Axis, count_of
 from ..parallel._fully_sharded import bucket_bytes
+from ..parallel._micro_batches import balancing_loss_of
 from .request import Choice, Request
 from .skeleton import Skeleton
 from .trace import Amount, Segment, Trace
@@ -55,9 +57,8 @@ class Traced:
         self.last_reads = {read.name: span for _, span in spans for read in span.reads}
         homes = {(read.name, segment) for segment, span in spans for read in span.reads}
         self.tied = {name for name, n in Counter(name for name, _ in homes).items() if n > 1}
-        # A routers' balancing loss makes a pipeline run all forward passes first.
-        text = skeleton.full.config.get_text_config()
-        self.follows_gpipe = bool(getattr(text, "output_router_logits", False))
+        # The routers' balancing loss makes a pipeline run all forward passes first.
+        self.follows_gpipe = bool(balancing_loss_of(skeleton.full, {}))
         self.known: dict[int, list[Stage]] = {}
 
     def stages(self, count: int) -> list[Stage]:
@@ -72,6 +73,11 @@ class Traced:
             runs = ([(segment, len([*run])) for segment, run in groupby(own)] for own in members)
             self.known[count] = [*map(Stage, runs, stored, ends, ends[1:], range(count))]
         return self.known[count]
+
+
+@cache
+def _shards(copies: int, fsdp_size: int) -> int:
+    return count_of(nearest((Axis(1, copies),), fsdp_size))
 
 
 class Step:
@@ -89,7 +95,7 @@ class Step:
     def _held(self, name: str) -> Held:
         elements, parts, is_trained, _ = self.traced.trace.weights[name]
         copies = self.choice.stage_ranks // parts
-        shards = copies if self.choice.fsdp == -1 else gcd(copies, self.choice.fsdp)
+        shards = _shards(copies, self.choice.fsdp)
         sizes = elements * self.width, elements * _STORED / shards
         return Held(*sizes, shards, copies // shards, parts, is_trained)
 

@@ -121,18 +121,18 @@ class Timing:
         weight, bucket = self.step.held[read.name], self.step.traced.bucket
         used, stored, shards, copies, stride, is_trained = weight
         adds = self.choice.micro_batches > 1 and (self.step.casts or shards * copies > 1)
-        traffic, share, moves = 3 * stored * adds, (shards - 1) / shards, list[Work]()
+        traffic, share, collectives = 3 * stored * adds, (shards - 1) / shards, list[Work]()
         if shards > 1 and read.looked_up is None:
             passes = 2 + is_trained  # two gathers, and the gradient's reduce-scatter
             traffic += passes * (used / shards + stored)
-            moves += [self._in_buckets(used * share, stride, shards, bucket)] * passes
+            collectives += [self._in_buckets(used * share, stride, shards, bucket)] * passes
         elif shards > 1 and read.looked_up is not None:
             rows = Amount(read.looked_up.at(self.rows) * share)
-            moves += [self._message(Message("all_to_all", shards, rows))] * 2
+            collectives += [self._message(Message("all_to_all", shards, rows))] * 2
         if shards > 1 and copies > 1 and is_trained:
             sent = 2 * used / shards * (copies - 1) / copies
-            moves.append(self._in_buckets(sent, stride * shards, copies, bucket))
-        return _total([Work(traffic / self.machine.memory_bandwidth), *moves])
+            collectives.append(self._in_buckets(sent, stride * shards, copies, bucket))
+        return _total([Work(traffic / self.machine.memory_bandwidth), *collectives])
 
     def _upkeep(self, name: str) -> Work:
         """Casting a weight that stays whole, lending a tied one, the gradient's sum, the update."""

@@ -266,7 +266,7 @@ def _prime_for(model: Any, length: int, split: Split) -> int:
 
 def trace(skeleton: Skeleton, split: Split, length: int, dtype: torch.dtype) -> Trace:
     tracer, (tp, cp, ep) = _Tracer(skeleton), split
-    model, world = tracer.model, max(2, lcm(tp * cp, ep))  # One rank alone takes shortcuts.
+    model, world = tracer.model, max(2, lcm(tp * cp, ep))  # One rank alone skips dispatch.
     for weight in model.parameters():
         weight.data = weight.data.to(dtype if weight.is_floating_point() else weight.dtype)
     tracer.prime = _prime_for(model, length, split)

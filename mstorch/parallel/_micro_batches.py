@@ -51,6 +51,17 @@ def changed_by_parts(model: nn.Module, given: Kwargs) -> str | None:
     return "contrastive loss" if given.get("return_loss") else None
 
 
+def balancing_loss_of(model: Any, given: Kwargs) -> Function | None:
+    """The routers' auxiliary loss, if the call asks for it. It is no mean of the parts'."""
+    if not hasattr(model, "router_aux_loss_coef"):
+        return None
+    wanted = given.get("output_router_logits")
+    if not (model.config.get_text_config().output_router_logits if wanted is None else wanted):
+        return None
+    homes = (sys.modules[kind.__module__] for kind in type(model).__mro__)
+    return next(filter(None, (getattr(m, "load_balancing_loss_func", None) for m in homes)), None)
+
+
 def collected_outputs() -> list[object]:
     """The lists in which transformers' hooks collect attentions and router logits."""
     capturing = sys.modules.get("transformers.utils.output_capturing")
@@ -60,7 +71,7 @@ def collected_outputs() -> list[object]:
 
 @dataclass
 class Division:
-    """Of one call's inputs."""
+    """How one call's inputs are divided into micro-batches."""
 
     model: Any
     args: Args
@@ -69,6 +80,7 @@ class Division:
     rows: int
     count: int = 1
     factors: Sequence[float] = (1.0,)
+    averages: bool = False  # whether the factors are shares of 1, or all 1 for a sum
 
     @staticmethod
     def of(model: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Division:
@@ -105,9 +117,8 @@ class Division:
         elif wanted is None and (what := changed_by_parts(self.model, self.given)):
             self._warn(f"more would change the model's {what}. Give parallelize micro_batches")
         else:
-            self.count, self.factors = count, [1.0] * count
-            if reduction == "mean" and not self._has_summed_loss():
-                self.factors = self._shares()
+            self.count, self.averages = count, reduction == "mean" and not self._has_summed_loss()
+            self.factors = self._shares() if self.averages else [1.0] * count
 
     def _has_summed_loss(self) -> bool:
         return getattr(getattr(self.model, "config", None), "ctc_loss_reduction", "") == "sum"
@@ -149,7 +160,7 @@ class Division:
             return [inputs]
         with no_dispatch():
             parts = [map_distinct(partial(self._rows, i), inputs) for i in range(self.count)]
-        if (total := inputs[1].get(_COUNT)) is None or sum(self.factors) > 1.5:
+        if (total := inputs[1].get(_COUNT)) is None or not self.averages:
             return parts
         # A model may divide by this count or ignore it. Either way, the factors are then right.
         return [(a, {**k, _COUNT: total * (f or 1.0)}) for (a, k), f in zip(parts, self.factors)]
@@ -160,18 +171,7 @@ class Division:
 
     @property
     def balancing_loss(self) -> Function | None:
-        """The routers' auxiliary loss, if it is due. It is no mean of the parts'."""
-        if self.count == 1 or not hasattr(self.model, "router_aux_loss_coef"):
-            return None
-        wanted = self.given.get("output_router_logits")
-        if not (
-            self.model.config.get_text_config().output_router_logits if wanted is None else wanted
-        ):
-            return None
-        homes = (sys.modules[kind.__module__] for kind in type(self.model).__mro__)
-        return next(
-            filter(None, (getattr(m, "load_balancing_loss_func", None) for m in homes)), None
-        )
+        return balancing_loss_of(self.model, self.given) if self.count > 1 else None
 
     def completed(self, result: Any) -> Any:
         model, balancing = self.model, self.balancing_loss
