@@ -43,7 +43,6 @@ class Found(NamedTuple):
     choices: Mapping[OpKey, Choice]
     stored: Mapping[str, Layout]
     warning: str = ""
-    from_file: frozenset[OpKey] = frozenset()
     most_elements: float = inf  # of inputs with which it is sure to meet the memory limit
 
 

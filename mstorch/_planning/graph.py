@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -312,15 +313,10 @@ def _global_flops(flops: Function, inputs: Sequence[Any], args: Sequence[Any], o
 
 
 def _states(tensors: Sequence[Any]) -> float:
+    """Elements of optimizer state for each trained one."""
     states = [t for t in tensors if is_optimizer_state(t)]
-    trained = sum(torch.Size(global_shape(t)).numel() for t in tensors if t.requires_grad)
+    trained = sum(prod(global_shape(t)) for t in tensors if t.requires_grad)
     if not states or not trained:
         return Graph.states
-    return (
-        sum(
-            torch.Size(global_shape(t)).numel()
-            for t in states
-            if role_of(t) is not Role.HOST_COUNTER
-        )
-        / trained
-    )
+    sizes = (prod(global_shape(t)) for t in states if role_of(t) is not Role.HOST_COUNTER)
+    return sum(sizes) / trained

@@ -28,7 +28,8 @@ def write(path: str, rank: Rank, parameters: Iterable[tuple[Any, Layout]]) -> No
         ranks = ranks[block_of(layout.axes, ranks) == block_of(layout.axes, rank.index)]
         if getattr(tensor, "layerwise_parallel", False) and not rank.config.global_view:
             ranks = ranks[ranks == rank.index]
-    replace_file(path, json.dumps({"format": FORMAT, "version": VERSION, "ranks": ranks.tolist()}))
+    record = {"format": FORMAT, "version": VERSION, "ranks": ranks.tolist()}
+    replace_file(path, json.dumps(record).encode())
 
 
 def read(path: str | os.PathLike[str]) -> list[int]:

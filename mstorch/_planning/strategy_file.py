@@ -72,7 +72,6 @@ def _section(entries: dict[str, Any]) -> str:
 
 
 def write(path: str | os.PathLike[str], content: Strategies) -> None:
-    """Replace the file in one step, so that ranks may share a path."""
     parameters = {name: _entry(layout) for name, layout in content.parameters.items()}
     operators = {
         "/".join(map(str, op_key)): {
@@ -88,15 +87,16 @@ def write(path: str | os.PathLike[str], content: Strategies) -> None:
         f'  "device_num": {content.device_num},\n  "parameters": {_section(parameters)},\n'
         f'  "operators": {_section(operators)}\n}}\n'
     )
-    replace_file(path, text)
+    replace_file(path, text.encode())
 
 
-def replace_file(path: str | os.PathLike[str], text: str) -> None:
+def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
+    """In one step, since other ranks may be reading or writing it."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -92,19 +92,12 @@ class _Tracer(PlanWriter):
         for out in outputs:
             self.coarsest = max(self.coarsest, out.dtype, key=lambda d: _TOLERANCE.get(d, 0))
         in_backward = self.rank.step and self.rank.step.backward
-        if (
-            op
-            and self.keep
-            and not in_backward
-            and any(isinstance(t, ShardedTensor) for t in outputs)
-        ):
+        is_ours = any(isinstance(t, ShardedTensor) for t in outputs)
+        if op and self.keep and is_ours and not in_backward:
             self.traced.append(_Traced(op, list(inputs), outputs))
             for tensor in (*inputs, *outputs):
-                if (
-                    tensor.requires_grad
-                    and isinstance(tensor, ShardedTensor)
-                    and id(tensor) not in self.grads
-                ):
+                is_tracked = tensor.requires_grad and isinstance(tensor, ShardedTensor)
+                if is_tracked and id(tensor) not in self.grads:
                     self.grads[id(tensor)] = None
                     tensor.register_hook(partial(self.grads.__setitem__, id(tensor)))
         return op
@@ -435,11 +428,8 @@ def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
         raise _NoMeaning(
             f"{error} One device refuses this too: there is nothing to verify."
         ) from None
-    agreement, problem = (
-        f"{hosts.world} ranks give the numbers of one device",
-        hosts.difference(trial),
-    )
-    if problem is None:
+    agreement = f"{hosts.world} ranks give the numbers of one device"
+    if (problem := hosts.difference(trial)) is None:
         return Report(True, f"{agreement}.")
     if problem.may_be_rounding and hosts.agree_in_float64(trial):
         return Report(

@@ -104,10 +104,8 @@ class _Attention(torch.autograd.Function):
         out = query.new_empty(*batch, length, heads, value.shape[-1]).transpose(-3, -2)
         out = out.detach() if query.ndim > 2 else out[0].detach()
         ctx.save_for_backward(*inputs, out, query.new_empty(query.shape[:-1], dtype=torch.float32))
-        ctx.books, ctx.flops = (
-            books,
-            (query.numel() + out.numel()) * key.shape[-2] * (2 - is_causal),
-        )
+        ctx.books = books
+        ctx.flops = (query.numel() + out.numel()) * key.shape[-2] * (2 - is_causal)
         books.worked(ctx.flops, inputs, [out])
         return out
 

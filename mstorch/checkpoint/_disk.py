@@ -82,6 +82,9 @@ class FileReader:
         self.read_into(memoryview(out), extent.start)
         return bytes(out)
 
+    def read_all(self) -> bytes:
+        return self.read(Extent(0, self.size))
+
     def require(self, extent: Extent) -> None:
         if not 0 <= extent.start <= extent.stop <= self.size:
             raise ValueError(f"it ends at byte {self.size}, and needs {extent.stop}")

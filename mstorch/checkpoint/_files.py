@@ -13,7 +13,7 @@ from typing import Any
 from .._runtime.base import no_dispatch, user_line
 from . import _ckpt, _safetensors
 from ._background import wait_for_saves
-from ._disk import Draft, Extent, FileReader, drafting
+from ._disk import Draft, FileReader, drafting
 from ._stored import CheckpointError, StoredTensor, Values, resume_in
 
 FORMATS: dict[str, Any] = {"ckpt": _ckpt, "safetensors": _safetensors}
@@ -38,7 +38,7 @@ def _read_model_folder(folder: Path) -> Values:
         return read_file(folder / _MODEL)
     index = FileReader(folder / _MODEL_INDEX)
     with index.parsing():
-        places = json.loads(index.read(Extent(0, index.size)))["weight_map"]
+        places = json.loads(index.read_all())["weight_map"]
         files = {file: read_file(folder / Path(file).name) for file in set(places.values())}
         return {name: files[file][name] for name, file in places.items()}
 

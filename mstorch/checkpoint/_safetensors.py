@@ -43,6 +43,15 @@ def _crc(name: str, tensor: torch.Tensor, before: int) -> int:
     return value
 
 
+def header_entries(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, object]]:
+    """In the order of the data. With the widest types first, every tensor is aligned."""
+    entries, end = dict[str, dict[str, object]](), 0
+    for name, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize):
+        span = end, (end := end + tensor.nbytes)
+        entries[name] = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    return entries
+
+
 def write(file: BinaryIO, values: Values, crc: bool, resume: str) -> None:
     """The tensors are read in the order of their names."""
     tensors = {name: value for name, value in values.items() if isinstance(value, StoredTensor)}
@@ -52,12 +61,7 @@ def write(file: BinaryIO, values: Values, crc: bool, resume: str) -> None:
         _RESUME: resume,
     }
     metadata = {"format": "ms", **{key: json.dumps(note) for key, note in notes.items() if note}}
-    header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    # With the widest types first, every tensor is aligned.
-    for name, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize):
-        span = end, (end := end + tensor.nbytes)
-        header[name] = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    header: dict[str, Any] = {"__metadata__": metadata, **header_entries(tensors)}
     room = len(json.dumps(header)) + crc * len(f', "crc_num": "{2**32}"')
     room, checksum = room + -room % 8, 0
     for name in sorted(tensors):

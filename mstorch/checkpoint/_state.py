@@ -114,7 +114,6 @@ def generators(
     if rank.device.type == "cuda" or torch.cuda.is_initialized():
         found["cuda"] = torch.cuda.get_rng_state, torch.cuda.set_rng_state
     if net is not None:
-        found["torch"] = partial(generator.lasting_state, rank), torch.set_rng_state
         found["seeded"] = partial(_seeded_state, rank, net), partial(_set_seeded_state, rank, net)
     return found
 

@@ -110,14 +110,22 @@ def _refusal(path: PathLike, problem: str) -> StrategyError:
     return StrategyError(f"The strategy file {path}, read at {user_line()}, {problem}.")
 
 
+def _is_protobuf(source: FileReader) -> bool:
+    return source.read(Extent(0, 1)) == _FIRST_BYTE
+
+
+def _mindspore_file(source: FileReader) -> _File | None:
+    if _is_protobuf(source):
+        return _from_protobuf(source)
+    data = json.loads(source.read_all())
+    is_theirs = isinstance(data, dict) and "format" not in data and _JSON_KEYS & data.keys()
+    return _from_json(data) if is_theirs else None
+
+
 def _mindspore_entries(source: FileReader) -> list[tuple[int, str, Placement]] | None:
     """None for a file that is not MindSpore's."""
     try:
-        if source.read(Extent(0, 1)) == _FIRST_BYTE:
-            return _by_stage(_from_protobuf(source))
-        data = json.loads(source.read(Extent(0, source.size)))
-        is_theirs = isinstance(data, dict) and "format" not in data and _JSON_KEYS & data.keys()
-        return _by_stage(_from_json(data)) if is_theirs else None
+        return _by_stage(file) if (file := _mindspore_file(source)) else None
     except FROM_BAD_DATA as error:
         raise _refusal(source.path, f"is truncated or corrupt: {reason_in(error)}") from error
 
@@ -170,10 +178,10 @@ def _staged_protobuf(sources: Mapping[int, FileReader]) -> bytes:
     parts = [_FIRST_BYTE, varint(1)]
     for stage, source in sources.items():
         top = fields_of(source, Extent(0, source.size), {_CURRENT_STAGE, _OPERATOR, _PARAMETER})
-        parts += [field(_OPERATOR, bytes(source.read(operator))) for operator in top[_OPERATOR]]
+        parts += [field(_OPERATOR, source.read(operator)) for operator in top[_OPERATOR]]
         for item in (fields_of(source, entry, {_NAME, _VALUE}) for entry in top[_PARAMETER]):
             name = field(_NAME, f"{stage}-{text_of(source, item[_NAME][0])}".encode())
-            value = field(_VALUE, bytes(source.read(item[_VALUE][0])))
+            value = field(_VALUE, source.read(item[_VALUE][0]))
             parts.append(field(_PARAMETER, name + value))
     return b"".join(parts)
 
@@ -181,7 +189,7 @@ def _staged_protobuf(sources: Mapping[int, FileReader]) -> bytes:
 def _staged_json(sources: Mapping[int, FileReader]) -> bytes:
     operators, layouts = dict[str, object](), dict[str, object]()
     for stage, source in sources.items():
-        data = json.loads(source.read(Extent(0, source.size)))
+        data = json.loads(source.read_all())
         operators.update(data.get("parallel_strategy_item") or {})
         layouts.update({f"{stage}-{n}": v for n, v in data["parallel_layout_item"].items()})
     merged = {"parallel_strategy_item": operators, "parallel_layout_item": layouts}
@@ -196,20 +204,18 @@ def merged_stages(folder: Path) -> bytes:
         first, *others = (strategy_file.read(source.path).parameters for source in sources)
         if any(other != first for other in others):
             raise _refusal(folder, "is a folder of files that lay the parameters out differently")
-        return bytes(sources[0].read(Extent(0, sources[0].size)))
+        return sources[0].read_all()
     _from_folder(folder)  # It refuses files that do not belong together.
     by_stage: dict[int, FileReader] = {}
     for source, found in zip(sources, entries):
         if found and not _is_merged(source):  # An earlier merge may have written to the folder.
             by_stage.setdefault(found[0][0], source)
-    kinds = {source.read(Extent(0, 1)) == _FIRST_BYTE for source in by_stage.values()}
+    kinds = set(map(_is_protobuf, by_stage.values()))
     if len(kinds) != 1:
         raise _refusal(folder, "must have each rank's own file, all in protobuf or all in JSON")
     return (_staged_protobuf if kinds.pop() else _staged_json)(by_stage)
 
 
 def _is_merged(source: FileReader) -> bool:
-    is_protobuf = source.read(Extent(0, 1)) == _FIRST_BYTE
-    whole = Extent(0, source.size)
-    file = _from_protobuf(source) if is_protobuf else _from_json(json.loads(source.read(whole)))
-    return all(_STAGED.fullmatch(name) for name, _ in file.parameters)
+    file = _mindspore_file(source)
+    return file is not None and all(_STAGED.fullmatch(name) for name, _ in file.parameters)

@@ -207,7 +207,7 @@ class Accelerator(accelerate.Accelerator):
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """With `fsdp_size` it does nothing, since gradients that wait would be unsharded."""
         forward = forward_of(model)
-        waits = forward and forward.storage.fsdp_size == 1 and not forward.storage.cpu_offload
+        waits = forward and not forward.storage.drops_weights
         with forward.no_sync() if forward and waits else nullcontext():
             yield
 

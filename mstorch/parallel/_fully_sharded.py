@@ -12,9 +12,9 @@ from torch import nn
 from .._runtime.data_parallel import BUCKET_BYTES, nearest, shard_bytes
 from .._runtime.state import Config
 from .._sharding.layout import Axes, Layout, count_of, independent, split_off
+from ._styles import LISTS
 
 _LEAST_BUCKET_BYTES = 2**18
-_LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 class WeightSharding(NamedTuple):
@@ -70,9 +70,9 @@ def blocks(model: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
     half, stack = _bytes(model) / 2, [(model, False)]
     while stack:
         module, is_item = stack.pop()
-        size, has_list = _bytes(module), any(isinstance(m, _LISTS) for m in module.modules())
+        size, has_list = _bytes(module), any(isinstance(m, LISTS) for m in module.modules())
         is_callable = not isinstance(module, (nn.ModuleList, nn.ModuleDict))
         is_small = size <= _LEAST_BUCKET_BYTES or (size <= half and (is_item or not has_list))
         yield module, is_callable and is_small
         if not (is_callable and is_small):
-            stack += [(child, isinstance(module, _LISTS)) for child in module.children()][::-1]
+            stack += [(child, isinstance(module, LISTS)) for child in module.children()][::-1]

@@ -82,10 +82,8 @@ class Hooks:
 
     def _layout(self, rank: Rank, tensor: Any, by_sequence: bool) -> Layout:
         """Keep the data-parallel sharding; within a group, replicate or shard the sequence."""
-        held, group = (
-            held_layout(rank, tensor),
-            merged([Axis(1, group_size(self.tp_size, rank.world))]),
-        )
+        held = held_layout(rank, tensor)
+        group = merged([Axis(1, group_size(self.tp_size, rank.world))])
         cuts = [c if independent(c.axes + group) else Cut.even(c.bounds[-1]) for c in held.cuts]
         if by_sequence and len(cuts) > 2 and not cuts[1].axes:
             cuts[1] = Cut.even(held.shape[1], group)

@@ -22,6 +22,7 @@ from .._runtime.base.torch_private import (
     never_compile,
     replace_tables,
 )
+from ._styles import has_forward
 
 if TYPE_CHECKING:
     from ._forward import Forward
@@ -102,8 +103,8 @@ def install_tables(owner: Forward) -> None:
 
 def install_entries(owner: Forward) -> None:
     for module in owner.module.modules():
-        has_forward = type(module).forward is not nn.Module.forward
-        if module is owner.module or not has_forward or next(module.parameters(), None) is None:
+        has_weights = next(module.parameters(), None) is not None
+        if module is owner.module or not (has_weights and has_forward(module)):
             continue
         if isinstance(forward := module.forward, Entry):
             forward.owner = owner

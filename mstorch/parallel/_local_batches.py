@@ -74,8 +74,7 @@ class LocalBatches(Planned):
         return {name: value for name, value in vars(self).items() if name != "shared"}
 
     def looks_after(self, weight: Tensor) -> bool:
-        is_stored = self.storage.fsdp_size != 1 or self.storage.cpu_offload
-        return is_stored or isinstance(weight, ShardedTensor)
+        return self.storage.drops_weights or isinstance(weight, ShardedTensor)
 
     def shard(self, rank: Rank) -> None:
         """A weight made from sharded ones may have any layout, which no replica could use."""

@@ -16,14 +16,13 @@ from .._runtime.tensor import Role, ShardedTensor, dtensor, global_shape, layout
 from .._sharding.layout import Cut, Layout
 from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _hooks, _sequences
-from ._experts import Placement
+from ._experts import Found, Placement
 from ._forward import Forward, Layouts
 from ._fully_sharded import WeightSharding, bucket_bytes
 from ._sizes import Sizes, Storage
 from ._styles import Style, copy_axes, group_size, is_table, target_of, weight_specs
 
 T = TypeVar("T")
-Found = dict[int, tuple[Tensor, Layout]]  # by the tensor's id
 
 
 class Planned(Forward):
@@ -134,15 +133,11 @@ class Planned(Forward):
             self.experts.install()
         return has_changed
 
-    @property
-    def drops_weights(self) -> bool:
-        return self.storage.fsdp_size != 1 or self.storage.cpu_offload
-
     def among_replicas(self, rank: Rank, inputs: T) -> T:
         if rank.world == 1 or not self.cuts_batch:
             return inputs
         replicas = copy_axes(self.replica_size, rank.world)
-        return shard_batch(rank, inputs, replicas, fill_all=self.drops_weights)
+        return shard_batch(rank, inputs, replicas, fill_all=self.storage.drops_weights)
 
     def _is_copied(self, weight: Tensor) -> bool:
         form = form_in_use(current(), weight, self.storage.compute_dtype)
@@ -153,7 +148,7 @@ class Planned(Forward):
             self.shard(rank)
 
     def inside(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
-        rank, drops = current(), self.drops_weights
+        rank, drops = current(), self.storage.drops_weights
         with no_dispatch():
             self.shard_at_first_call(rank)
             args, kwargs = self.among_replicas(rank, (args, kwargs))

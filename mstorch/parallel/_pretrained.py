@@ -24,12 +24,12 @@ from .._sharding.layout import Box, Cut, Layout
 from ..checkpoint._disk import Draft, drafting
 from ..checkpoint._live import held_by
 from ..checkpoint._participants import Participants
-from ..checkpoint._safetensors import NAMES
+from ..checkpoint._safetensors import header_entries
 from ..checkpoint._state import connected
 from ..checkpoint._stored import BLOCK, StoredTensor, blocks, bytes_of, full_box, shape_of, within
 from ..checkpoint._unread import unread
 
-Stored = dict[str, StoredTensor]
+Tensors = dict[str, StoredTensor]
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -105,7 +105,7 @@ def _gathered(rank: Rank, tensor: Tensor) -> StoredTensor:
     return StoredTensor(shard.dtype, layout.shape, fetch)
 
 
-def _as_stored(rank: Rank, model: Any, state: Mapping[str, Tensor], original: bool) -> Stored:
+def _as_stored(rank: Rank, model: Any, state: Mapping[str, Tensor], original: bool) -> Tensors:
     """What transformers would write: no tied copies, and the `original` checkpoint's keys."""
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -124,18 +124,13 @@ def _as_stored(rank: Rank, model: Any, state: Mapping[str, Tensor], original: bo
     return {name: tensor.stored for name, tensor in renamed.items()}
 
 
-def _contents(tensors: Stored) -> Iterator[bytes | memoryview]:
-    """A safetensors file, piece by piece. With the widest types first, every tensor is aligned."""
-    ordered = sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, tensor in ordered:
-        span = end, (end := end + tensor.nbytes)
-        header[name] = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
+def _contents(tensors: Tensors) -> Iterator[bytes | memoryview]:
+    """A safetensors file, piece by piece."""
+    entries = header_entries(tensors)
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for _, tensor in ordered:
+    for tensor in (tensors[name] for name in entries):
         for box in blocks(full_box(tensor.shape), tensor.row_bytes, BLOCK):
             yield bytes_of(tensor.read(box))
 

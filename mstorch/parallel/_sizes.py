@@ -34,6 +34,11 @@ class Storage:
         return self.fsdp_size != 1 or self.makes_copies
 
     @property
+    def drops_weights(self) -> bool:
+        """Whether a weight exists in the form in which it is used only during that use."""
+        return self.fsdp_size != 1 or self.cpu_offload
+
+    @property
     def makes_copies(self) -> bool:
         return self.compute_dtype is not None or self.cpu_offload
 

@@ -11,31 +11,25 @@ from torch import Tensor, nn
 
 from .._runtime.base import StrategyError, user_line
 from .._runtime.pipeline import members_of
-from ._styles import matching_modules
+from ._styles import LISTS, has_forward, matching_modules
 
 Marks = dict[nn.Module, int]
-
-_LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
-
-
 def _has_list(module: nn.Module) -> bool:
-    return any(isinstance(inner, _LISTS) and _size(inner) for inner in module.modules())
+    return any(isinstance(inner, LISTS) and _size(inner) for inner in module.modules())
 
 
 def _parts(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
     """The items of the outermost lists, each with its list, and what lies beside those."""
     for child in module.children():
-        if isinstance(module, _LISTS) and _is_callable(child):
+        if isinstance(module, LISTS) and has_forward(child):
             yield child, module
-        elif _has_list(child) or not _is_callable(child):
+        elif _has_list(child) or not has_forward(child):
             yield from _parts(child)
         else:
             yield child, None
@@ -101,7 +95,7 @@ def named_marks(root: nn.Module, patterns: Mapping[str, int], stages: int) -> Ma
                 f"stages are 0 to {stages - 1}."
             )
         for module in matching_modules(root, pattern):
-            parts = [module] if _is_callable(module) else [part for part, _ in _parts(module)]
+            parts = [module] if has_forward(module) else [part for part, _ in _parts(module)]
             marks |= dict.fromkeys(parts, stage)
     return marks
 
@@ -119,7 +113,7 @@ def regions(root: nn.Module, marks: Marks) -> Iterator[tuple[nn.Module, int, boo
         nonlocal latest
         stage = marks.get(module, outer)
         latest = latest if stage is None else stage
-        is_whole = not is_inner and module is not root and _is_callable(module)
+        is_whole = not is_inner and module is not root and has_forward(module)
         is_whole = is_whole and all(marks.get(m, stage) == stage for m in module.modules())
         yield module, latest, is_whole
         for child in module.children():

@@ -100,11 +100,8 @@ class Staged(Planned):
         return self._in_parts(module, forward, *self.entering(args, kwargs))
 
     def _in_parts(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
-        rank = current()
-        division, run = (
-            Division.of(module, forward, args, kwargs),
-            partial(self._run, module, forward),
-        )
+        rank, run = current(), partial(self._run, module, forward)
+        division = Division.of(module, forward, args, kwargs)
         is_staged = bool(rank.step and rank.config.global_view) and not rank.world % self.pp_size
         if module is self.module and not self.gathers:
             division.choose(
@@ -114,11 +111,10 @@ class Staged(Planned):
             results = [run(*a, **k) for a, k in division.parts((args, division.kwargs))]
             return division.completed(joined_parts(results, division.joining))
         job = Job(module, run, self.pp_size, partial(self._split, division), self.how.schedule)
-        job = job._replace(drops_weights=self.drops_weights, watched=collected_outputs)
+        job = job._replace(drops_weights=self.storage.drops_weights, watched=collected_outputs)
         job = job._replace(loans=self.loans, prepays=not division.balancing_loss)
-        return division.completed(
-            run_pipeline(job._replace(is_whole=module is self.module), args, division.kwargs)
-        )
+        job = job._replace(is_whole=module is self.module)
+        return division.completed(run_pipeline(job, args, division.kwargs))
 
     def _usual_count(self, rows: int) -> int:
         """Each replica is to get a row of each part."""

@@ -21,6 +21,7 @@ from .._sharding.arrange import Counts, Malformed, check_counts
 from .._sharding.layout import Axes, Axis, matrix_axes, merged
 
 Spec = tuple[Axes, ...]  # the axes that shard each dimension of a tensor
+LISTS = torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential
 _TRANSPARENT = "_checkpoint_wrapped_module", "_orig_mod"
 
 
@@ -212,16 +213,11 @@ def _report_shortfall(
             f"{next(iter(plan))!r}, matches a submodule of this {kind}. Write a plan for its names."
         )
     planned = {id(w) for name in found for w in weights_of(target_of(root, name))}
-    left = {
-        name: pattern
-        for name, (pattern, module) in missed.items()
-        if (
-            matrices := [
-                id(w) for w in (module.parameters() if module is not None else ()) if w.ndim > 1
-            ]
-        )
-        and planned.isdisjoint(matrices)
-    }
+    left = {}
+    for name, (pattern, module) in missed.items():
+        matrices = [] if module is None else [id(w) for w in module.parameters() if w.ndim > 1]
+        if matrices and planned.isdisjoint(matrices):
+            left[name] = pattern
     for name, pattern in sorted(left.items())[:1]:
         more = f", or {len(left) - 1} more like it" * (len(left) > 1)
         warnings.warn(
@@ -258,6 +254,10 @@ def weights_of(target: Any) -> list[Any]:
     holders = [target, *(target.parametrizations.values() if is_parametrized(target) else ())]
     own = (p for holder in holders for p in holder.parameters(recurse=False) if p.ndim)
     return sorted(own, key=lambda p: (-p.ndim, -p.numel()))
+
+
+def has_forward(module: torch.nn.Module) -> bool:
+    return type(module).forward is not torch.nn.Module.forward
 
 
 def is_table(target: Any) -> bool:

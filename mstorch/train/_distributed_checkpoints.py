@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -80,11 +79,7 @@ def merge_pipeline_strategys(src_strategy_dirs: PathLike, dst_strategy_file: Pat
     )
     if not os.path.isdir(src_strategy_dirs):
         raise NotADirectoryError(f"{src_strategy_dirs}, given at {user_line()}, is no folder.")
-    content, target = merged_stages(Path(src_strategy_dirs)), Path(dst_strategy_file)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")  # Other ranks may be reading.
-    draft.write_bytes(content)
-    draft.replace(target)
+    strategy_file.replace_file(dst_strategy_file, merged_stages(Path(src_strategy_dirs)))
 
 
 def restore_group_info_list(group_info_file_name: PathLike) -> list[int]:

@@ -34,12 +34,8 @@ def in_step(
     if reader.alike:
         _draw_alike(team)
     must_be_even = reader.alike or (training and not rank.config.global_view)
-    if (
-        rank.transport.runs_ahead
-        and len(team.members) > 1
-        and must_be_even
-        and not context._watched
-    ):
+    runs_ahead = rank.transport.runs_ahead and len(team.members) > 1
+    if runs_ahead and must_be_even and not context._watched:
         yield from _checked_later(team, reads)
     else:
         yield from _checked_first(reader, reads, context, must_be_even)

@@ -166,10 +166,8 @@ class Model:
             checked = range(every, epoch + 1, every)
         if checked:
             self._require_metrics()
-        hooks, steps = (
-            CallbackList(callbacks),
-            sink_size if dataset_sink_mode and sink_size > 0 else None,
-        )
+        hooks = CallbackList(callbacks)
+        steps = sink_size if dataset_sink_mode and sink_size > 0 else None
         with context_of(self._train_network) as rank:
             if only_plans(rank, "trains nothing"):
                 self.build(train_dataset, valid_dataset)

@@ -110,6 +110,10 @@ def _checked_prefix(prefix: Any) -> str:
     return prefix
 
 
+def _trains(run: RunContext) -> bool:
+    return run.original_args().get("mode") != "eval"
+
+
 def _unused(prefix: str, folder: Path) -> str:
     """The prefix, with a number if an earlier run has left files with it."""
     pattern = re.compile(rf"{re.escape(prefix)}(?:_(\d+))?-.*\.(?:{'|'.join(FORMATS)})")
@@ -178,7 +182,7 @@ class ModelCheckpoint(Callback):
     def begin(self, run_context: RunContext) -> None:
         """Start counting steps for a new run."""
         self._run, self._last_triggered_step = run_context, 0
-        if run_context.original_args().get("mode") == "eval":
+        if not _trains(run_context):
             self._entered.close()
         if self._config.exception_save:
             self._run_id = run_context._team.gather(Point.SIGNAL, uuid.uuid4().hex[:12])[0]
@@ -193,7 +197,7 @@ class ModelCheckpoint(Callback):
     def _offer_save(self, run: RunContext, *force: bool) -> None:
         self._caller = run
         try:
-            if run.original_args().get("mode") != "eval":
+            if _trains(run):
                 self._save_ckpt(run.original_args(), *force)
         finally:
             self._caller = None
@@ -239,7 +243,7 @@ class ModelCheckpoint(Callback):
             finish_saves(current())
 
     def _keep_step(self, run: RunContext) -> None:
-        if self._config.exception_save and run.original_args().get("mode") != "eval":
+        if self._config.exception_save and _trains(run):
             self._last_step = run._done, self._resume_now(run)
 
     def _resume_now(self, run: RunContext) -> Resume:
@@ -252,7 +256,7 @@ class ModelCheckpoint(Callback):
 
     def _end_if_told(self) -> None:
         run = self._run
-        if not (run and self._config.exception_save and run.original_args().get("mode") != "eval"):
+        if not (run and self._config.exception_save and _trains(run)):
             return
         if any(run._team.gather(Point.SIGNAL, has_had_sigterm())):
             self._save_together(run, "_breakpoint", self._note(run))

@@ -66,12 +66,8 @@ class _Watcher(Callback):
                 f"{type(self).__name__} at {user_line()} takes the mode 'auto', 'min' or 'max', "
                 f"not {mode!r}."
             )
-        self.monitor, self.min_delta, self.verbose, self.mode = (
-            monitor,
-            abs(min_delta),
-            verbose,
-            mode,
-        )
+        self.monitor, self.verbose, self.mode = monitor, verbose, mode
+        self.min_delta = abs(min_delta)
         self.patience = require_count(self, "patience", patience)
         falls = monitor in _LOWER_IS_BETTER.split() if mode == "auto" else mode == "min"
         self._sign = -1 if falls else 1
