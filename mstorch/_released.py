@@ -30,8 +30,12 @@ MOVED: dict[str, dict[str, str]] = {
         "_rebuild": "mstorch._released:rebuild_tensor",
     },
 }
-# The keys that `rename` replaces: a field of a plan's `Op`, and an option of `parallelize`.
-_RENAMED = {"turn": "key", "whole_by_default": "full_batch_by_default"}
+# The keys that `rename` replaces: a field of a plan's `Op`, and state of a parallelized module.
+_RENAMED = {
+    "turn": "key",
+    "whole_by_default": "full_batch_by_default",
+    "cuts_batch": "shards_batch",
+}
 # A tensor's flags, and the `Role` that each has become. The first one that is set decides.
 _ROLES = {
     "_on_host": "HOST_COUNTER",

@@ -39,22 +39,22 @@ from .saving import note_parameters, save_group, save_plan, save_strategies
 from .strategy_file import Strategies, path_for
 
 
-class Found(NamedTuple):
+class FoundPlan(NamedTuple):
     choices: Mapping[OpKey, Choice]
     stored: Mapping[str, Layout]
     warning: str = ""
     most_elements: float = inf  # of inputs with which it is sure to meet the memory limit
 
 
-class _Plans(WeakKeyDictionary[object, dict[object, Found]]):
+class _Plans(WeakKeyDictionary[object, dict[object, FoundPlan]]):
     """For each net, and each way of calling it."""
 
 
-class _RecentPlans(BoundedCache[object, Found]):
+class _RecentPlans(BoundedCache[object, FoundPlan]):
     """For functions, by their code and the tensors that they reach."""
 
 
-class _WholeInputs(WeakKeyDictionary[object, bool]):
+class _GlobalInputs(WeakKeyDictionary[object, bool]):
     """For what `shard` has made: whether the ranks gave it the same inputs in its first call."""
 
 
@@ -79,13 +79,13 @@ def call_root(
     if not getattr(owner, "_sharded", None):
         return root_call.run(call, planner, options)
     rank = current()
-    with rank.under({"full_batch_by_default": True} if _gets_whole_inputs(rank, call) else {}):
+    with rank.under({"full_batch_by_default": True} if _gets_global_inputs(rank, call) else {}):
         return root_call.run(call, planner, options)
 
 
-def _gets_whole_inputs(rank: Rank, call: RootCall) -> bool:
-    """`shard` says how to split whole inputs. Only if they differ at first are they slices."""
-    config, known = rank.config, rank.caches[_WholeInputs]
+def _gets_global_inputs(rank: Rank, call: RootCall) -> bool:
+    """`shard` says how to split global inputs. Only if they differ at first are they slices."""
+    config, known = rank.config, rank.caches[_GlobalInputs]
     if not config.global_view or "dataset_strategy" in config.options or config.is_trial:
         return False
     if call.owner not in known:
@@ -93,10 +93,10 @@ def _gets_whole_inputs(rank: Rank, call: RootCall) -> bool:
         with no_dispatch():
             given = (dtensor.adopt(rank, t) for t in tensors_in((call.args, call.kwargs)))
             data = {str(i): t for i, t in enumerate(filter(is_data, given))}
-            is_whole = not consistency.differences(rank, data)
+            are_same = not consistency.differences(rank, data)
         if not any(map(global_shape, data.values())):  # Such a call tells nothing of the next.
             return False
-        known[call.owner] = is_whole
+        known[call.owner] = are_same
     return known[call.owner]
 
 
@@ -177,7 +177,7 @@ def _elements(call: RootCall) -> int:
         return sum(prod(global_shape(t)) for t in tensors_in((call.args, call.kwargs)))
 
 
-def _has_outgrown(rank: Rank, call: RootCall, found: Found) -> bool:
+def _has_outgrown(rank: Rank, call: RootCall, found: FoundPlan) -> bool:
     """Whether a call's inputs are so large that the plan may no longer meet the limit."""
     if found.most_elements == inf:
         return False
@@ -187,8 +187,11 @@ def _has_outgrown(rank: Rank, call: RootCall, found: Found) -> bool:
     return rank.transport.all_gather_object(is_larger, why="compares its batch with the plan's")[0]
 
 
-def _taking(share: float, graph: Graph | None, call: RootCall, found: Found) -> Found:
-    """Only what backward keeps grows with the inputs: for attention, with their square."""
+def _limited(share: float, graph: Graph | None, call: RootCall, found: FoundPlan) -> FoundPlan:
+    """Note how large the inputs may grow, given the `share` of the memory limit that is taken.
+
+    Only what backward keeps grows with the inputs: for attention, with their square.
+    """
     grows = share and graph and graph.backward
     return found._replace(most_elements=_elements(call) / sqrt(min(share, 1))) if grows else found
 
@@ -197,7 +200,7 @@ def _decides(rank: Rank) -> bool:
     return rank.index == 0 or rank.is_dry_run
 
 
-def _agreed(rank: Rank, call: RootCall, variant: object) -> Found:
+def _agreed(rank: Rank, call: RootCall, variant: object) -> FoundPlan:
     """Rank 0's plan, or its error, on every rank."""
     with no_dispatch():
         args, kwargs = map_tensors(partial(dtensor.adopt, rank), (call.args, call.kwargs))
@@ -215,7 +218,7 @@ def _agreed(rank: Rank, call: RootCall, variant: object) -> Found:
     return shared
 
 
-def _remembered(rank: Rank, call: RootCall, variant: object) -> Found:
+def _remembered(rank: Rank, call: RootCall, variant: object) -> FoundPlan:
     """A loop may make a new function for every step, and must not search every time."""
     if not inspect.isfunction(call.owner):
         return _find(rank, call)
@@ -229,17 +232,17 @@ def _remembered(rank: Rank, call: RootCall, variant: object) -> Found:
     return found
 
 
-def _find(rank: Rank, call: RootCall) -> Found:
+def _find(rank: Rank, call: RootCall) -> FoundPlan:
     from .search import given_limit, require_fit, search
 
     path = path_for(rank.config.options, "load")
-    loaded = _load(rank, call.owner, path) if path else Found({}, {})
+    loaded = _load(rank, call.owner, path) if path else FoundPlan({}, {})
     limit = given_limit(rank.context.settings)
     if rank.config.mode != "auto_parallel" or (rank.world == 1 and not limit):
         return loaded
 
-    def without_search(graph: Graph | None, why: str) -> Found:
-        return _taking(require_fit(graph, rank, why), graph, call, loaded)._replace(
+    def without_search(graph: Graph | None, why: str) -> FoundPlan:
+        return _limited(require_fit(graph, rank, why), graph, call, loaded)._replace(
             warning=f"The call at {user_line()} runs without a search for strategies, as in "
             f"semi_auto_parallel mode: {why}"
         )
@@ -254,15 +257,15 @@ def _find(rank: Rank, call: RootCall) -> Found:
         return loaded
     if graph.world == 1 or not any(node.role is NodeRole.FREE for node in graph.nodes):
         share = require_fit(graph, rank, "nothing is left for the search to shard.")
-        return _taking(share, graph, call, loaded)
+        return _limited(share, graph, call, loaded)
     if find_spec("scipy") is None:
         return without_search(graph, "the search needs SciPy. Install scipy.")
     choices, stored, share = search(graph, rank)
-    found = Found({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
-    return _taking(share, graph, call, found)
+    found = FoundPlan({**choices, **loaded.choices}, {**stored, **loaded.stored}, loaded.warning)
+    return _limited(share, graph, call, found)
 
 
-def _load(rank: Rank, owner: object, path: str) -> Found:
+def _load(rank: Rank, owner: object, path: str) -> FoundPlan:
     content, where = strategy_file.read(path), f"The strategy file {path}, read at {user_line()},"
     if content.device_num != rank.world:
         raise StrategyError(
@@ -284,8 +287,8 @@ def _load(rank: Rank, owner: object, path: str) -> Found:
                 f"{content.parameters[name].shape}, and here {shapes[name]}."
             )
     if shapes and not common:
-        return Found({}, {}, f"{where} names none of this net's parameters, and is not used.")
-    return Found({key: op.choice for key, op in content.operators.items()}, content.parameters)
+        return FoundPlan({}, {}, f"{where} names none of this net's parameters, and is not used.")
+    return FoundPlan({key: op.choice for key, op in content.operators.items()}, content.parameters)
 
 
 def _under_present_names(content: Strategies, tensors: list[Any]) -> Strategies:
@@ -302,7 +305,7 @@ def _under_present_names(content: Strategies, tensors: list[Any]) -> Strategies:
     )
 
 
-def _trace(rank: Rank, call: RootCall, loaded: Found) -> Graph:
+def _trace(rank: Rank, call: RootCall, loaded: FoundPlan) -> Graph:
     """A dry run of the call as rank 0, which the program must not notice."""
     options = {
         key: value for key, value in rank.config.options.items() if "strategy_ckpt" not in key

@@ -62,21 +62,21 @@ class _NoMeaning(IndexRangeError, NotImplementedError):
 
 
 @dataclass
-class _Traced:
+class _TracedOp:
     op: Op
     inputs: list[Any]
     outputs: list[Any]
     values: list[Tensor] = field(default_factory=list)
 
 
-class _Tracer(PlanWriter):
+class _OpCollector(PlanWriter):
     """Refuses programs in the local view, and with `keep` remembers every operator's tensors."""
 
     def __init__(self, rank: Rank, keep: bool) -> None:
         super().__init__(rank)
         self.keep = keep
         self.coarsest = torch.float64
-        self.traced: list[_Traced] = []
+        self.traced: list[_TracedOp] = []
         self.grads: dict[int, Any] = {}
 
     def handle(self, event: object) -> None:
@@ -94,7 +94,7 @@ class _Tracer(PlanWriter):
         in_backward = self.rank.step and self.rank.step.backward
         is_ours = any(isinstance(t, ShardedTensor) for t in outputs)
         if op and self.keep and is_ours and not in_backward:
-            self.traced.append(_Traced(op, list(inputs), outputs))
+            self.traced.append(_TracedOp(op, list(inputs), outputs))
             for tensor in (*inputs, *outputs):
                 is_tracked = tensor.requires_grad and isinstance(tensor, ShardedTensor)
                 if is_tracked and id(tensor) not in self.grads:
@@ -103,7 +103,7 @@ class _Tracer(PlanWriter):
         return op
 
 
-class _Part(NamedTuple):
+class _Shard(NamedTuple):
     """A rank's shard of a value. Gathering each value on every rank could fill the memory."""
 
     shard: Tensor
@@ -113,8 +113,8 @@ class _Part(NamedTuple):
 
 @dataclass
 class _Outcome:
-    values: dict[str, _Part]
-    tracer: _Tracer
+    values: dict[str, _Shard]
+    tracer: _OpCollector
     grads: list[list[Tensor | None]]  # of each traced operator's inputs
 
 
@@ -123,12 +123,12 @@ def _gathered(value: Any) -> Tensor:
     return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().cpu().clone()
 
 
-def _part(value: Any) -> _Part:
+def _shard(value: Any) -> _Shard:
     if not (isinstance(value, ShardedTensor) and is_sharded(value)) or value.is_sparse:
         full = _gathered(value)
-        return _Part(full, ..., tuple(full.shape))
+        return _Shard(full, ..., tuple(full.shape))
     layout, shard = value.sharding, value.to_local()  # type: ignore[attr-defined]
-    return _Part(shard.detach(), layout.box(current().index), layout.shape)
+    return _Shard(shard.detach(), layout.box(current().index), layout.shape)
 
 
 def _results(value: Any) -> list[Any]:
@@ -234,7 +234,7 @@ def _gradients(outputs: list[Any], asked: dict[str, Any]) -> dict[str, Any]:
 
 def _run(trial: _Trial) -> _Outcome:
     rank, net = current(), _copy(trial.template, {})
-    tracer = _Tracer(rank, trial.keep)
+    tracer = _OpCollector(rank, trial.keep)
     held = {getattr(t, "name", None) or path: t for path, t in reachable(net).tensors.items()}
     leaves = [t.clone() for t in tensors_in(trial.inputs)]
     if trial.in_float64:
@@ -255,7 +255,7 @@ def _run(trial: _Trial) -> _Outcome:
         step.values = [_gathered(out) for out in step.outputs]
         seen = (tracer.grads.get(id(t)) for t in step.inputs)
         grads.append([None if grad is None else _gathered(grad) for grad in seen])
-    return _Outcome({name: _part(value) for name, value in values.items()}, tracer, grads)
+    return _Outcome({name: _shard(value) for name, value in values.items()}, tracer, grads)
 
 
 def _largest(values: Tensor) -> float:
@@ -293,7 +293,7 @@ def _gap(got: Tensor, want: Tensor, room: float) -> _Problem | None:
     return _Problem(text, math.isfinite(error))
 
 
-def _part_difference(got: _Part | None, want: _Part | None, room: float) -> _Problem | None:
+def _shard_difference(got: _Shard | None, want: _Shard | None, room: float) -> _Problem | None:
     if got is None or want is None:
         present = want or got
         return _Problem("is missing") if present and present.shard.any() else None
@@ -305,8 +305,8 @@ def _part_difference(got: _Part | None, want: _Part | None, room: float) -> _Pro
 
 
 def _difference(got: Tensor | None, want: Tensor | None, coarsest: torch.dtype) -> _Problem | None:
-    parts = (None if t is None else _Part(t, ..., tuple(t.shape)) for t in (got, want))
-    return _part_difference(next(parts), next(parts), 0 if want is None else _room(want, coarsest))
+    parts = (None if t is None else _Shard(t, ..., tuple(t.shape)) for t in (got, want))
+    return _shard_difference(next(parts), next(parts), 0 if want is None else _room(want, coarsest))
 
 
 def _first_difference(
@@ -316,7 +316,7 @@ def _first_difference(
         want, other = one.values.get(name), jittered.values.get(name)
         room = _room(want.shard, one.tracer.coarsest, other.shard if other else None) if want else 0
         for index, outcome in enumerate(ranks):
-            if problem := _part_difference(outcome.values.get(name), want, room):
+            if problem := _shard_difference(outcome.values.get(name), want, room):
                 return problem._replace(text=f"On rank {index}, {name} {problem.text}")
     return None
 
@@ -367,7 +367,7 @@ def verify(net: Callable[..., Any], *inputs: Any, **keywords: Any) -> Report:
         return _verify(current(), net, (inputs, keywords))
 
 
-class _Hosts:
+class _Runner:
     """Runs trials on one device and on the mesh, whatever is going on in the caller's rank."""
 
     def __init__(self, parent: Rank) -> None:
@@ -420,25 +420,25 @@ def _verify(parent: Rank, net: Any, inputs: Any) -> Report:
             f"verify at {user_line()} cannot check a step with AdaSum: its result depends on which "
             "host has which rows, so it has no meaning on one device. Verify the step without it."
         )
-    hosts = _Hosts(parent)
-    trial = _Trial(_template(net), _full_batch(parent, map_tensors(_gathered, inputs), hosts.world))
+    runner, template = _Runner(parent), _template(net)
+    trial = _Trial(template, _full_batch(parent, map_tensors(_gathered, inputs), runner.world))
     try:
-        trial = trial._replace(differentiate=not hosts.alone(trial).tracer.saw_backward)
+        trial = trial._replace(differentiate=not runner.alone(trial).tracer.saw_backward)
     except IndexRangeError as error:
         raise _NoMeaning(
             f"{error} One device refuses this too: there is nothing to verify."
         ) from None
-    agreement = f"{hosts.world} ranks give the numbers of one device"
-    if (problem := hosts.difference(trial)) is None:
+    agreement = f"{runner.world} ranks give the numbers of one device"
+    if (problem := runner.difference(trial)) is None:
         return Report(True, f"{agreement}.")
-    if problem.may_be_rounding and hosts.agree_in_float64(trial):
+    if problem.may_be_rounding and runner.agree_in_float64(trial):
         return Report(
             True, f"{agreement} in float64. {problem.text} in the net's own types, by rounding."
         )
     if parent.config.stages > 1:  # No rank runs all operators.
         return Report(False, f"{problem.text}. With one stage, verify names the operator.")
     trial = trial._replace(keep=True)
-    found = _culprit(hosts.on_mesh(trial), hosts.alone(trial))
+    found = _culprit(runner.on_mesh(trial), runner.alone(trial))
     if found is None:
         return Report(False, f"{problem.text}, though every operator agrees.")
     op, what = found

@@ -12,12 +12,12 @@ import torch
 from . import models
 from .estimate import Estimate
 from .ranking import Ranking, best_of
-from .request import Choice, Refusal, Request
+from .request import Combination, Question, Refusal
 from .skeleton import Skeleton
 
 
 @dataclass(frozen=True)
-class Option:
+class Proposal:
     estimate: Estimate
     code: str  # for a program that has imported torch and mstorch, and has a `model`
 
@@ -27,15 +27,15 @@ class Advice:
     name: str
     model_class: str
     parameters: int
-    request: Request
+    request: Question
     tried: int
-    options: list[Option]  # that fit, quickest first
-    smallest: Option | None  # if none does
+    options: list[Proposal]  # that fit, quickest first
+    smallest: Proposal | None  # if none does
     enough_devices: int | None
     notes: list[str]
 
 
-def code_for(model: Any, choice: Choice, dtype: torch.dtype) -> str:
+def code_for(model: Any, choice: Combination, dtype: torch.dtype) -> str:
     (tp, cp, ep), changes = choice.split, models.tensor_plan(model)[1]
     plan = "{}" if tp == 1 else "model.tp_plan" + f" | {json.dumps(changes)}" * bool(changes)
     sizes = {"tp": tp, "fsdp": choice.fsdp, "cp": cp, "ep": ep, "pp": choice.pp}
@@ -65,7 +65,7 @@ def _notes(model: Any, ranking: Ranking) -> list[str]:
     return notes
 
 
-def advise(name: str, request: Request, top: int, say: Callable[[str], None]) -> Advice:
+def advise(name: str, request: Question, top: int, say: Callable[[str], None]) -> Advice:
     say(f"reading {name}")
     model = models.build(models.read_config(name))
     models.check_length(model, request.length)
@@ -74,8 +74,8 @@ def advise(name: str, request: Request, top: int, say: Callable[[str], None]) ->
     if not estimates:
         raise Refusal(_why_nothing(model, ranking))
 
-    def option(estimate: Estimate) -> Option:
-        return Option(estimate, code_for(model, estimate.choice, request.dtype))
+    def option(estimate: Estimate) -> Proposal:
+        return Proposal(estimate, code_for(model, estimate.choice, request.dtype))
 
     best, tried, notes = best_of(estimates, request.memory), ranking.tried, _notes(model, ranking)
     smallest = None if best else min(estimates, key=lambda e: (e.memory, e.seconds))

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from .._planning.machines import Machine, machine_named
-from .request import MOST_DEVICES, Refusal, Request
+from .request import MOST_DEVICES, Question, Refusal
 
 _MOST_ROWS, _LONGEST = 2**20, 2**20
 _NOTHING_FITS = 3  # the exit status
@@ -65,14 +65,14 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _request(options: Namespace) -> Request:
+def _request(options: Namespace) -> Question:
     machine = options.machine
     if options.devices_per_host:
         known = machine.measured and machine.measured | {"ranks_per_host"}
         machine = replace(machine, ranks_per_host=options.devices_per_host, measured=known)
     dtype = options.dtype or ("bfloat16" if machine.device == "gpu" else "float32")
     sizes = options.devices, options.memory, options.batch, options.length
-    return Request(*sizes, getattr(torch, dtype), machine)
+    return Question(*sizes, getattr(torch, dtype), machine)
 
 
 def _say(text: str) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .memory import Memory
-from .request import Choice, Request
-from .step import Step, Traced
-from .timing import Timing
+from .request import Combination, Question
+from .step import Step, TracedModel
+from .timing import StepTime
 
 
 @dataclass(frozen=True)
 class Estimate:
-    choice: Choice
+    choice: Combination
     seconds: float
     communication: float  # seconds that computing does not hide
     bubble: float  # seconds in which the slowest stage waits for the others
@@ -21,8 +21,8 @@ class Estimate:
     state: int  # of that: weights and the optimizer's state
 
 
-def estimate(request: Request, traced: Traced, choice: Choice) -> Estimate:
+def estimate(request: Question, traced: TracedModel, choice: Combination) -> Estimate:
     step, stages = Step(request, traced, choice), traced.stages(choice.pp)
-    duration, bubble, sent = Timing(step, request.machine).of(stages)
+    duration, bubble, sent = StepTime(step, request.machine).of(stages)
     memory, state = max(map(Memory(step).of, stages))
     return Estimate(choice, *duration, bubble, round(sent), round(memory), round(state))

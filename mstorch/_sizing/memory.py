@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from .step import STATES, Stage, Step
-from .trace import Pass, Read, Segment, Span
+from .trace import Segment, Span, SpanPass, WeightRead
 
 Turn = Literal["only", "first", "later"]  # among a step's micro-batches
 
@@ -38,7 +38,7 @@ def _in_turn(usages: Iterable[Usage]) -> Usage:
 
 
 @lru_cache(maxsize=2**14)
-def _activations(part: Pass, rows: int) -> Usage:
+def _activations(part: SpanPass, rows: int) -> Usage:
     levels = [*accumulate((change.at(rows) for change in part.changes), initial=0)]
     return Usage(levels[-1], max(levels))
 
@@ -131,7 +131,7 @@ class Memory:
         buckets = (self._bucket(read) for read in span.reads if turn == "only")
         return Usage(left, peak + max(buckets, default=0))
 
-    def _bucket(self, read: Read) -> float:
+    def _bucket(self, read: WeightRead) -> float:
         """A matrix's gradient is computed in its bucket, which is on average half empty.
 
         Those of stacked matrices are copied there.
@@ -141,7 +141,7 @@ class Memory:
             return 0
         return max(size, weight.used) if self.trace.weights[read.name].ndim > 2 else size / 2
 
-    def _gradient(self, read: Read, span: Span, turn: Turn) -> Usage:
+    def _gradient(self, read: WeightRead, span: Span, turn: Turn) -> Usage:
         weight, is_lookup = self.held[read.name], read.looked_up is not None
         if not weight.is_trained:
             return Usage()

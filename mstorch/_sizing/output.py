@@ -8,7 +8,7 @@ from textwrap import fill, indent
 from .._planning.machines import FIGURES
 from .._planning.markup import duration, row, table
 from .._planning.report import amount
-from .advice import Advice, Option
+from .advice import Advice, Proposal
 
 VERSION = 1  # of the JSON
 _COLUMNS = "#", "dp", "fsdp", "tp", "cp", "ep", "pp", "micro", "recompute", "memory", "sent", "time"
@@ -26,7 +26,7 @@ pre { background: #8882; padding: .7em; white-space: pre-wrap } .wide { overflow
 """
 
 
-def _cells(number: int, option: Option) -> list[str]:
+def _cells(number: int, option: Proposal) -> list[str]:
     estimate = option.estimate
     (tp, cp, ep), pp, dp, fsdp, parts, recomputes = estimate.choice
     sizes = number, dp, fsdp, tp, cp, ep, pp, parts, "yes" if recomputes else "no"
@@ -77,7 +77,7 @@ def _notes(advice: Advice) -> list[str]:
     ]
 
 
-def _shown(advice: Advice) -> list[Option]:
+def _shown(advice: Advice) -> list[Proposal]:
     return advice.options or [*filter(None, [advice.smallest])]
 
 
@@ -91,7 +91,7 @@ def as_text(advice: Advice) -> str:
     return "\n\n".join([*parts, "\n".join(fill(note, 100) for note in _notes(advice))])
 
 
-def _record(option: Option) -> dict[str, object]:
+def _record(option: Proposal) -> dict[str, object]:
     estimate = option.estimate
     (tp, cp, ep), pp, dp, fsdp, parts, recomputes = estimate.choice
     sizes = {"dp": dp, "fsdp": fsdp, "tp": tp, "cp": cp, "ep": ep, "pp": pp}

@@ -9,9 +9,9 @@ from ..parallel._experts.layers import follows_transformers
 from ..parallel._micro_batches import changed_by_parts
 from .estimate import Estimate, estimate
 from .models import batch_for, brief, tensor_plan
-from .request import MOST_DEVICES, Choice, Refusal, Request, Split
+from .request import MOST_DEVICES, Combination, Question, Refusal, Split
 from .skeleton import Skeleton
-from .step import STATES, Traced
+from .step import STATES, TracedModel
 from .trace import trace
 
 _LEAST_TOKENS = 16  # of a rank's part of a sequence
@@ -31,9 +31,9 @@ def _some(options: list[int], most: int) -> list[int]:
 class Ranking:
     """It keeps its traces, so it answers for more devices at little cost."""
 
-    def __init__(self, skeleton: Skeleton, request: Request, say: Callable[[str], None]) -> None:
+    def __init__(self, skeleton: Skeleton, request: Question, say: Callable[[str], None]) -> None:
         self.skeleton, self.request, self.say, model = skeleton, request, say, skeleton.full
-        self.traces: dict[Split, Traced | None] = {}
+        self.traces: dict[Split, TracedModel | None] = {}
         self.failures: dict[Split, str] = {}
         self.tried = 0
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
@@ -45,12 +45,12 @@ class Ranking:
         self.takes_parts = changed_by_parts(model, batch) in (None, "dropout masks")
         self.recomputes = bool(model.supports_gradient_checkpointing and skeleton.blocks)
 
-    def _traced(self, split: Split) -> Traced | None:
+    def _traced(self, split: Split) -> TracedModel | None:
         if split not in self.traces:
             self.say(f"tracing tp_size={split.tp}, cp_size={split.cp}, ep_size={split.ep}")
             try:
                 found = trace(self.skeleton, split, self.request.length, self.request.dtype)
-                self.traces[split] = Traced(self.skeleton, found)
+                self.traces[split] = TracedModel(self.skeleton, found)
             except Refusal:
                 raise
             except Exception as error:  # The model's own code may raise anything.
@@ -75,17 +75,17 @@ class Ranking:
             if has_blocks and devices // pp % split.ep == 0 and rest // pp <= self.request.batch:
                 yield pp, rest // pp
 
-    def _estimates(self, traced: Traced, split: Split, pp: int, dp: int) -> list[Estimate]:
+    def _estimates(self, traced: TracedModel, split: Split, pp: int, dp: int) -> list[Estimate]:
         copies = dp * split.cp
         in_host = gcd(copies, self.request.machine.ranks_per_host // split.tp)
         groups = [n for n in _divisors(copies)[1:-1] if n % in_host == 0]
         sizes = [1, *_some(groups, 6), -1] if copies > 1 else [1]
-        choices = (Choice(split, pp, dp, fsdp, 1, False) for fsdp in sizes)
+        choices = (Combination(split, pp, dp, fsdp, 1, False) for fsdp in sizes)
         found = [each for choice in choices for each in self._variants(traced, choice)]
         self.tried += len(found)
         return found
 
-    def _variants(self, traced: Traced, plain: Choice) -> Iterator[Estimate]:
+    def _variants(self, traced: TracedModel, plain: Combination) -> Iterator[Estimate]:
         """With more and more micro-batches, and with recomputation where that is needed."""
         request, limit = self.request, self.request.memory
         counts = _some(_divisors(request.batch // plain.dp), 12) if self.takes_parts else [1]

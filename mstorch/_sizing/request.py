@@ -17,7 +17,7 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class Question:
     devices: int
     memory: int  # bytes of each
     batch: int  # rows of a step, over all devices
@@ -34,7 +34,7 @@ class Split(NamedTuple):
     ep: int = 1
 
 
-class Choice(NamedTuple):
+class Combination(NamedTuple):
     split: Split
     pp: int
     dp: int  # replicas of a stage, which share the batch

@@ -14,7 +14,7 @@ from .._runtime.data_parallel import DEFAULT_BUCKET_BYTES, nearest
 from .._sharding.layout import Axis, count_of
 from ..parallel._fully_sharded import bucket_bytes
 from ..parallel._micro_batches import balancing_loss_of
-from .request import Choice, Request
+from .request import Combination, Question
 from .skeleton import Skeleton
 from .trace import Amount, Segment, Trace
 
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     number: int
 
 
-class Held(NamedTuple):
+class HeldWeight(NamedTuple):
     """A weight, on one rank."""
 
     used: float  # bytes, in the form in which operators get it
@@ -46,7 +46,7 @@ class Held(NamedTuple):
         return self.is_trained and self.shards == 1 and self.copies > 1
 
 
-class Traced:
+class TracedModel:
     """What all choices with one trace share."""
 
     def __init__(self, skeleton: Skeleton, trace: Trace) -> None:
@@ -81,7 +81,7 @@ def _shards(copies: int, fsdp_size: int) -> int:
 
 
 class Step:
-    def __init__(self, request: Request, traced: Traced, choice: Choice) -> None:
+    def __init__(self, request: Question, traced: TracedModel, choice: Combination) -> None:
         self.traced, self.choice, self.width = traced, choice, request.dtype.itemsize
         self.casts = self.width != _STORED
         part = -(-request.batch // choice.micro_batches)
@@ -92,12 +92,12 @@ class Step:
         summed = (w.used * counts[name] for name, w in self.held.items() if w.is_summed)
         self.sum_bucket = min(DEFAULT_BUCKET_BYTES, sum(summed))
 
-    def _held(self, name: str) -> Held:
+    def _held(self, name: str) -> HeldWeight:
         elements, parts, is_trained, _ = self.traced.trace.weights[name]
         copies = self.choice.stage_ranks // parts
         shards = _shards(copies, self.choice.fsdp)
         sizes = elements * self.width, elements * _STORED / shards
-        return Held(*sizes, shards, copies // shards, parts, is_trained)
+        return HeldWeight(*sizes, shards, copies // shards, parts, is_trained)
 
     def recomputes(self, segment: Segment) -> bool:
         return self.choice.recomputes and segment.is_block

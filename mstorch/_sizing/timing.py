@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._planning.machines import Machine
 from .step import STATES, Stage, Step
-from .trace import Amount, Message, Pass, Read, Segment
+from .trace import Amount, Message, Segment, SpanPass, WeightRead
 
 _UPDATE_PASSES = 3 + 2 * STATES  # It reads the gradient, and reads and writes the others.
 
@@ -42,7 +42,7 @@ def _travel(machine: Machine, sent: float, stride: int, size: int, is_ring: bool
     return sent * max(1 / machine.bandwidth, crossing / machine.network_bandwidth)
 
 
-class Timing:
+class StepTime:
     def __init__(self, step: Step, machine: Machine) -> None:
         self.step, self.choice, self.rows, self.machine = step, step.choice, step.rows, machine
         self.segments = {segment: self._segment(segment) for segment in step.traced.segments}
@@ -95,7 +95,7 @@ class Timing:
             works += [host, *map(self._read, span.reads)]
         return _total(works)
 
-    def _pass(self, part: Pass) -> Work:
+    def _pass(self, part: SpanPass) -> Work:
         machine, rows = self.machine, self.rows
         seconds = part.flops.at(rows) / machine.flops
         seconds += part.half_flops.at(rows) / machine.half_flops
@@ -116,7 +116,7 @@ class Timing:
         starts = min(1, sent / max(bucket, 1)) * self.machine.latency * log2(size)
         return Work(behind=_travel(self.machine, sent, stride, size, True) + starts, sent=sent)
 
-    def _read(self, read: Read) -> Work:
+    def _read(self, read: WeightRead) -> Work:
         """Gathering a weight, scattering its gradient, and adding that to earlier ones."""
         weight, bucket = self.step.held[read.name], self.step.traced.bucket
         used, stored, shards, copies, stride, is_trained = weight

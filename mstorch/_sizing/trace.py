@@ -64,13 +64,13 @@ class Weight(NamedTuple):
     ndim: int
 
 
-class Read(NamedTuple):
+class WeightRead(NamedTuple):
     name: str  # of a weight
     looked_up: Amount | None  # the bytes of a lookup's result, if the weight is a table
 
 
 @dataclass(eq=False)
-class Pass:
+class SpanPass:
     """The forward or the backward of a span."""
 
     changes: list[Amount] = field(default_factory=list)  # of the memory in use, in their order
@@ -84,9 +84,9 @@ class Pass:
 class Span:
     """A run of operators of which only the last reads weights."""
 
-    forward: Pass = field(default_factory=Pass)
-    backward: Pass = field(default_factory=Pass)
-    reads: list[Read] = field(default_factory=list)
+    forward: SpanPass = field(default_factory=SpanPass)
+    backward: SpanPass = field(default_factory=SpanPass)
+    reads: list[WeightRead] = field(default_factory=list)
     operators: int = 0
 
 
@@ -104,7 +104,7 @@ class Trace:
     order: list[tuple[str | None, Segment]] = field(default_factory=list)  # of the full model
     weights: dict[str, Weight] = field(default_factory=dict)
     results: Amount = field(default_factory=Amount)  # the bytes of what the model returns
-    dropped: Pass = field(default_factory=Pass)  # what is freed when only the loss is kept of that
+    dropped: SpanPass = field(default_factory=SpanPass)  # freeing all of that but the loss
 
 
 @dataclass(eq=False)
@@ -113,14 +113,14 @@ class _Allocation:
     span: Span
 
 
-class _Tracer:
+class _StepTracer:
     def __init__(self, skeleton: Skeleton) -> None:
         self.model, self.trace = skeleton.copy(self), Trace()
         self.rows = self.prime = 1
         self.blocks: dict[str, Segment] = {}
         self.names: dict[int, str] = {}  # of the weights, by the ids of their meta tensors
         self.alive: dict[object, _Allocation] = {}
-        self.events: dict[CollectiveEvent, tuple[Pass, bool]] = {}
+        self.events: dict[CollectiveEvent, tuple[SpanPass, bool]] = {}
         self.latest: Node | None = None  # the newest autograd node of the running span
         self.sum: Amount | None = None  # the latest allocation, if it is for a sum of gradients
         self.in_backward, self.counter = False, count()
@@ -207,7 +207,7 @@ class _Tracer:
         if read and results and not any(results[0] is weight for weight in read):
             rule = event.plan and event.plan.rule
             looked_up = self.amount(results[0].nbytes) if rule and rule.is_lookup else None
-            self.span.reads = [Read(self.names[id(weight)], looked_up) for weight in read]
+            self.span.reads = [WeightRead(self.names[id(weight)], looked_up) for weight in read]
             self._next_span()
 
     def step(self, **batch: object) -> None:
@@ -265,7 +265,7 @@ def _prime_for(model: Any, length: int, split: Split) -> int:
 
 
 def trace(skeleton: Skeleton, split: Split, length: int, dtype: torch.dtype) -> Trace:
-    tracer, (tp, cp, ep) = _Tracer(skeleton), split
+    tracer, (tp, cp, ep) = _StepTracer(skeleton), split
     model, world = tracer.model, max(2, lcm(tp * cp, ep))  # One rank alone skips dispatch.
     for weight in model.parameters():
         weight.data = weight.data.to(dtype if weight.is_floating_point() else weight.dtype)

@@ -160,9 +160,10 @@ def _refuse_smaller_tensors(rank: Rank, slices: Mapping[str, StoredTensor]) -> N
 
 
 def _refuse_other_places(rank: Rank, slices: Mapping[str, StoredTensor]) -> None:
-    """A file's slice has the shape of this rank's, but the job that wrote it may have had another
-    order. One plain cut has just one, as has a prime number of blocks, once the same ranks hold
-    the copies.
+    """A slice has the shape of this rank's, but its job may have had another order of blocks.
+
+    If the same ranks hold the copies, only one order is possible for a tensor that is sharded along
+    one axis, or into a prime number of blocks.
     """
     layouts = {name: s.slice_of.layout for name, s in slices.items() if s.slice_of}
     axes = {name: layout.axes for name, layout in layouts.items()}
@@ -171,8 +172,9 @@ def _refuse_other_places(rank: Rank, slices: Mapping[str, StoredTensor]) -> None
     for name in own:
         count = count_of(axes[name])
         versions = {answer[name] for answer in answers if name in answer}
-        cuts = [axis for cut in layouts[name].cuts for axis in cut.axes]
-        is_plain = len(cuts) == 1 and not layouts[name].in_use
+        is_plain = (
+            sum(len(cut.axes) for cut in layouts[name].cuts) == 1 and not layouts[name].in_use
+        )
         if len(versions) > count or not (is_plain or all(count % n for n in range(2, count))):
             raise CheckpointError(
                 f"{name} cannot be loaded at {user_line()}: it has shape "

@@ -1,4 +1,4 @@
-"""Where a MindSpore job keeps each parameter. Its strategy file tells the cuts, not the shapes."""
+"""Where a MindSpore job keeps each parameter. Its strategy file has layouts, but no shapes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Placement:
     """One parameter in one pipeline stage."""
 
     ranks: int
-    axes: tuple[Axes, ...]  # those that cut each dimension
+    axes: tuple[Axes, ...]  # those that shard each dimension
     spread: Axes = ()  # those along which the optimizer divides the first dimension again
     rows: tuple[int, ...] = ()  # of each block, after a manual split
     shape: Shape | None = None  # Only the JSON form has it.
@@ -40,7 +40,7 @@ class Placement:
         return tuple(count_of(a + (() if d else self.spread)) for d, a in enumerate(self.axes))
 
     @property
-    def is_cut(self) -> bool:
+    def is_sharded(self) -> bool:
         return prod(self.counts) > 1 or bool(self.obstacle)
 
     def global_shape(self, local: Shape) -> Shape:
@@ -51,7 +51,7 @@ class Placement:
     def layout(self, name: str, shape: Shape, world: int | None = None) -> Layout:
         """For a tensor of a global shape, in a job of `world` ranks if that has more stages."""
         world = world or self.ranks
-        if not self.is_cut:
+        if not self.is_sharded:
             return Layout.replicated(shape, world)
         if problem := self.obstacle or self._misfit(shape):
             raise CheckpointError(
@@ -74,7 +74,7 @@ class Placement:
         return ""
 
 
-def _cutting_axes(matrix: Sequence[int], tensor_map: Sequence[Sequence[int]]) -> tuple[Axes, ...]:
+def _sharding_axes(matrix: Sequence[int], tensor_map: Sequence[Sequence[int]]) -> tuple[Axes, ...]:
     if min(matrix, default=1) < 1 or len(matrix) > 64 or prod(matrix) > MOST_RANKS:
         raise ValueError(f"{list(matrix)!s:.80} is no device matrix")
     from_right = [*reversed(matrix_axes(matrix)), ()]
@@ -115,7 +115,7 @@ def placement(
     shape: Shape | None = None,
 ) -> Placement:
     """From the numbers of a file's entry. Raises ValueError if they make no sense."""
-    axes = _cutting_axes(matrix, tensor_map)
+    axes = _sharding_axes(matrix, tensor_map)
     used = {len(matrix) - 1 - place for places in tensor_map for place in places}
     copies = merged(a for i, axis in enumerate(matrix_axes(matrix)) if i not in used for a in axis)
     spread, obstacle = _optimizer_axes(copies, step, size), ""
@@ -127,7 +127,7 @@ def placement(
     elif rows and (spread or not axes or len(rows) != count_of(axes[0]) or min(rows) < 0):
         obstacle = f"its manual split {list(rows)!s:.80} is not one of its rows alone"
     elif fields > 0 and not rows and any(axes):
-        obstacle = f"it is cut by field (field_size {fields}), which mstorch does not follow"
+        obstacle = f"it is sharded by field (field_size {fields}), which mstorch does not follow"
     return Placement(prod(matrix), axes, spread or (), tuple(rows), shape, obstacle)
 
 

@@ -14,7 +14,7 @@ from ._stored import StoredTensor
 from ._unread import Unread, unread
 
 
-class _Entry:
+class _Unopened:
     """An entry of a checkpoint, which transformers opens with `[...]`."""
 
     def __init__(self, name: str, stored: StoredTensor) -> None:
@@ -26,7 +26,7 @@ class _Entry:
 
 def entries(values: Mapping[str, object]) -> dict[str, Any]:
     """A `state_dict` that transformers can load without reading it."""
-    return {name: _Entry(name, s) for name, s in values.items() if isinstance(s, StoredTensor)}
+    return {name: _Unopened(name, s) for name, s in values.items() if isinstance(s, StoredTensor)}
 
 
 def _skeleton(model: Any) -> Any:

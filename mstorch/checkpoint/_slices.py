@@ -25,7 +25,7 @@ from ._stored import (
     resume_in,
 )
 from ._strategy_files import AnyStrategies
-from ._unnoted import Survey, differ, is_foreign
+from ._unnoted import UnnotedTensors, differ, is_foreign
 
 _COUNTERS = ("global_step", "step_num", "epoch_num")
 _OF_SAVE = "slices of the save "  # how the origin of a joined tensor begins
@@ -171,11 +171,11 @@ def merge_files(
     are_foreign = all(is_foreign(s) for slices in by_name.values() for s in slices.values())
     if are_foreign and (problem := _misplaced(files, strategies)):
         raise CheckpointError(f"{where} {problem}.")
-    survey = Survey(unnoted, strategies, len(unnoted) < len(by_name), for_net)
-    values |= {name: next(iter(held.values())) for name, held in survey.whole.items()}
-    values |= {name: join_slices(name, *placed) for name, placed in survey.sliced.items()}
-    if survey.per_rank:
-        message = f"{where} differ in {listing(survey.per_rank[:5])}. The first one's is taken."
+    found = UnnotedTensors(unnoted, strategies, len(unnoted) < len(by_name), for_net)
+    values |= {name: next(iter(held.values())) for name, held in found.whole.items()}
+    values |= {name: join_slices(name, *placed) for name, placed in found.sliced.items()}
+    if found.per_rank:
+        message = f"{where} differ in {listing(found.per_rank[:5])}. The first one's is taken."
         warnings.warn(message, stacklevel=3)
     return _with_all_notes(values, list(contents.values()))
 
@@ -204,7 +204,7 @@ def _placed_shards(values: Values, job: Placements, rank: int) -> Values:
         weight = values.get(listed, value)
         if entry is None:
             del result[name]
-        elif entry.is_cut and isinstance(weight, StoredTensor) and weight.shape == value.shape:
+        elif entry.is_sharded and isinstance(weight, StoredTensor) and weight.shape == value.shape:
             layout = entry.layout(name, value.shape, job.device_num)
             result[name] = value.part(layout.box(rank), Slice(layout, rank, _save_of(value)))
     return result

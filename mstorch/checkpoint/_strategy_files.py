@@ -131,11 +131,11 @@ def _mindspore_entries(source: FileReader) -> list[tuple[int, str, Placement]] |
 
 
 def _joined(path: PathLike, found: list[tuple[int, str, Placement]]) -> Placements:
-    cut = {entry.ranks: name for _, name, entry in found if entry.is_cut}
-    if len(cut) > 1:
-        sizes = listing(f"{name} on {ranks}" for ranks, name in cut.items())
-        raise _refusal(path, f"cuts parameters on different numbers of ranks: {sizes}")
-    size = max(cut or {entry.ranks for _, _, entry in found})
+    sharded = {entry.ranks: name for _, name, entry in found if entry.is_sharded}
+    if len(sharded) > 1:
+        sizes = listing(f"{name} on {ranks}" for ranks, name in sharded.items())
+        raise _refusal(path, f"shards parameters on different numbers of ranks: {sizes}")
+    size = max(sharded or {entry.ranks for _, _, entry in found})
     stages = sorted({stage for stage, _, _ in found})
     if stages[0] < 0 or size * stages[-1] >= MOST_RANKS:
         raise _refusal(path, f"is corrupt: no job has the pipeline stages {stages!s:.80}")

@@ -1,7 +1,7 @@
 """Per-rank tensors that do not say where they belong, such as MindSpore's.
 
 Nothing in such a file tells a slice from a whole tensor. So the values must bear out the strategy:
-copies are equal, different blocks are not, and a tensor that is not cut is the same everywhere.
+copies are equal, different blocks are not, and a replicated tensor is the same everywhere.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ def require_unequal_blocks(name: str, parts: ByRank) -> None:
 
 
 @dataclass
-class Survey:
+class UnnotedTensors:
     """What per-rank tensors turn out to be. Making one refuses those that could come out wrong."""
 
     tensors: Mapping[str, ByRank]
@@ -139,7 +139,7 @@ class Survey:
                 guessed.append(parts)
         if guessed and not any(map(differ, guessed)):
             raise _refusal(
-                f"all that the strategy cuts, such as {next(iter(self.sliced))}, are the same on "
+                f"all that the strategy shards, such as {next(iter(self.sliced))}, are the same on "
                 "all ranks, so they may be whole. If so, give no strategy."
             )
         for name in self.whole:
@@ -173,7 +173,7 @@ class Survey:
         return held, layout, entry.shape is not None
 
     def _follows(self, job: Placements, state: str, weight: str) -> bool:
-        """Whether state that has no entry is cut like its parameter."""
+        """Whether state that has no entry is sharded like its parameter."""
         if weight not in self.tensors:
             return len(self._shape_of(state)) == len(job.owner(weight)[1].axes)
         held, own = self.tensors[weight], self.tensors[state]
@@ -185,9 +185,9 @@ class Survey:
         if prefix != "accu_grads" or not entry.spread:
             return entry
         if weight not in self.tensors:
-            raise _refusal(f"only {weight} could tell how {name} is cut, and no file has it.")
-        is_spread = self._shape_of(name) == self._shape_of(weight)
-        return entry if is_spread else replace(entry, spread=())
+            raise _refusal(f"only {weight} could tell how {name} is sharded, and no file has it.")
+        has_shards = self._shape_of(name) == self._shape_of(weight)
+        return entry if has_shards else replace(entry, spread=())
 
     def _is_listed(self, name: str) -> bool:
         """Whether the strategy says that it is whole."""
@@ -196,7 +196,7 @@ class Survey:
             layout = job.layout_of(name) if job else None
             return layout is not None and layout.shape == self._shape_of(name)
         listed = job.listed_as(name)
-        return listed is not None and (listed == name or not job.owner(listed)[1].is_cut)
+        return listed is not None and (listed == name or not job.owner(listed)[1].is_sharded)
 
     def _is_statistic(self, name: str) -> bool:
         """BatchNorm's are per rank in data-parallel jobs. They are whole if they fit its scale."""
@@ -221,7 +221,7 @@ class Survey:
             _unequal_copies(f"the strategy leaves {name} whole, and the ranks differ in it")
         else:
             reason = (
-                "The strategy does not list it: it is cut short or of another job, or was saved "
+                "The strategy does not list it: it is truncated or of another job, or was saved "
                 "with only_trainable_params."
             )
             raise _refusal(
@@ -231,7 +231,7 @@ class Survey:
             )
 
     def _refuse_if_uniform(self, name: str, stored: StoredTensor) -> None:
-        """Where a job cuts some tensors, equal copies of one value are no sign of a whole one."""
+        """Where a job shards some tensors, equal copies of one value are no sign of a whole one."""
         is_doubtful = prod(stored.shape) > 1 and not name.startswith("learning_rate")
         if self.sliced and is_doubtful and _is_uniform(stored):
             weight = self.sliced.get(name.partition(".")[2])

@@ -41,8 +41,8 @@ class Unread(Tensor):
             rule = _BY_BOX.get(name)
             found = rule([tuple(t.shape) for t in outputs], *args, **kwargs) if rule else None
             for i, output in enumerate(outputs):
-                shape, whole = tuple(output.shape), _Whole(func, args, kwargs, i)
-                stored = found[i] if found else StoredTensor(output.dtype, shape, whole)
+                shape, fetch = tuple(output.shape), _Computed(func, args, kwargs, i)
+                stored = found[i] if found else StoredTensor(output.dtype, shape, fetch)
                 output.__class__ = Unread
                 vars(output)["stored"] = cast(stored, output.dtype)
         return result
@@ -64,7 +64,7 @@ def cast(stored: StoredTensor, dtype: torch.dtype) -> StoredTensor:
     return replace(stored, dtype=dtype, fetch=lambda box: stored.fetch(box).to(dtype))
 
 
-class _Whole:
+class _Computed:
     """One result of a function without a rule. It is kept until its last rows have been read."""
 
     def __init__(self, func: Function, args: Args, kwargs: Kwargs, index: int) -> None:

@@ -56,7 +56,7 @@ class Forward:
         """The process that unpickles a module may never have called `parallelize`."""
         self.changes = _guards.Changes(seen=True)  # An older pickle gets its guards when called.
         self.storage, self.running = Storage(), _in_use.Running()
-        vars(self).update(state)
+        vars(self).update(rename(state))
         self.announce()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:

@@ -93,7 +93,9 @@ class Hooks:
     def _outputs(self, result: Any, by_sequence: bool) -> Any:
         rank = current()
         with no_dispatch():
-            return map_tensors(lambda t: _moved(t, self._layout(rank, t, by_sequence)), result)
+            return map_tensors(
+                lambda t: _redistributed(t, self._layout(rank, t, by_sequence)), result
+            )
 
     def gather(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
         return self._outputs(result, False)
@@ -104,7 +106,7 @@ class Hooks:
 
 @compiled_as_operator
 @routed
-def _moved(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _redistributed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     rank = current()
     tensor = resolve(rank, tensor, layout)
     held = held_layout(rank, tensor)

@@ -81,9 +81,9 @@ def local_map(
     @wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         rank = current()
-        is_spread = rank.config.global_view or any(map(is_global, tensors_in((args, kwargs))))
-        if rank.world == 1 or not is_spread:
-            return _on_whole_tensors(rank, fn, args, kwargs)
+        is_distributed = rank.config.global_view or any(map(is_global, tensors_in((args, kwargs))))
+        if rank.world == 1 or not is_distributed:
+            return _on_one_device(rank, fn, args, kwargs)
         try:
             return mapping.call(rank, args, kwargs)
         except Malformed as why:
@@ -92,7 +92,7 @@ def local_map(
     return mapped
 
 
-def _on_whole_tensors(rank: Rank, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+def _on_one_device(rank: Rank, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """Nothing is sharded, but `fn` may still need plain tensors."""
     if not any(isinstance(tensor, ShardedTensor) for tensor in tensors_in((args, kwargs))):
         return fn(*args, **kwargs)

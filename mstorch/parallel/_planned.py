@@ -16,7 +16,7 @@ from .._runtime.tensor import Role, ShardedTensor, dtensor, global_shape, layout
 from .._sharding.layout import Cut, Layout
 from ..common._torch_parameter import TorchParameter, make_ours, names_in
 from . import _hooks, _sequences
-from ._experts import Found, Placement
+from ._experts import ExpertPlacement, Found
 from ._forward import Forward, Layouts
 from ._fully_sharded import WeightSharding, bucket_bytes
 from ._sizes import Sizes, Storage
@@ -31,7 +31,7 @@ class Planned(Forward):
     mode = "semi_auto_parallel"
     reads_tables_in_place = True
     cp_size = ep_size = pp_size = 1  # in older pickles
-    experts: Placement | None = None
+    experts: ExpertPlacement | None = None
     has_own_batches = False
 
     def __init__(
@@ -42,10 +42,10 @@ class Planned(Forward):
         # The root call does not shard the batch of a net that has a strategy.
         self._strategy = Strategy("parallelize", ())
         # A plan with input strategies says itself how to shard the batch.
-        self.cuts_batch = sizes.tp is not None or not any(s.inputs for s in styles.values())
+        self.shards_batch = sizes.tp is not None or not any(s.inputs for s in styles.values())
         if sizes.tp is None and all(style == Style() for style in styles.values()):
             self.tp_size = 1
-        self.experts = Placement(module, styles, sizes)
+        self.experts = ExpertPlacement(module, styles, sizes)
 
     @property
     def replica_size(self) -> int | None:
@@ -134,7 +134,7 @@ class Planned(Forward):
         return has_changed
 
     def among_replicas(self, rank: Rank, inputs: T) -> T:
-        if rank.world == 1 or not self.cuts_batch:
+        if rank.world == 1 or not self.shards_batch:
             return inputs
         replicas = copy_axes(self.replica_size, rank.world)
         return shard_batch(rank, inputs, replicas, fill_all=self.storage.drops_weights)

@@ -113,11 +113,11 @@ def regions(root: nn.Module, marks: Marks) -> Iterator[tuple[nn.Module, int, boo
         nonlocal latest
         stage = marks.get(module, outer)
         latest = latest if stage is None else stage
-        is_whole = not is_inner and module is not root and has_forward(module)
-        is_whole = is_whole and all(marks.get(m, stage) == stage for m in module.modules())
-        yield module, latest, is_whole
+        is_unit = not is_inner and module is not root and has_forward(module)
+        is_unit = is_unit and all(marks.get(m, stage) == stage for m in module.modules())
+        yield module, latest, is_unit
         for child in module.children():
-            yield from visit(child, stage, is_inner or is_whole)
+            yield from visit(child, stage, is_inner or is_unit)
 
     return visit(root, None, False)
 

@@ -74,8 +74,8 @@ class Staged(Planned):
 
     def guard(self) -> None:
         """A module with buffers stays with them. Others beside the blocks go where they are fed."""
-        for module, stage, is_whole in _stage_marks.regions(self.module, self.marks):
-            members = [member.tensor for member in members_of(module.modules())] if is_whole else []
+        for module, stage, is_unit in _stage_marks.regions(self.module, self.marks):
+            members = [member.tensor for member in members_of(module.modules())] if is_unit else []
             stays = any(not isinstance(tensor, nn.Parameter) for tensor in members)
             if members or module in self.marks:
                 make_unit(module, stage if stays or module in self.marks else None)

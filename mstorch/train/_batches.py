@@ -46,7 +46,7 @@ def _uploaded(tensor: torch.Tensor) -> torch.Tensor:
     return tag(copy, None) if is_ours else copy
 
 
-class Read(NamedTuple):
+class ReadBatch(NamedTuple):
     batch: Batch
     fingerprint: int
 
@@ -134,7 +134,7 @@ class Reader:
             pass
         set_generator_states(rank, now)
 
-    def one_pass(self) -> Iterator[Read]:
+    def one_pass(self) -> Iterator[ReadBatch]:
         items, self._rest, start = self._rest, None, self.place
         try:
             if items is None or start is None:
@@ -148,7 +148,7 @@ class Reader:
             self.epoch += 1
             self._start(self.epoch)
 
-    def for_ever(self, skip: int) -> Iterator[Read]:
+    def for_ever(self, skip: int) -> Iterator[ReadBatch]:
         if self._rest is not None:
             yield from self.one_pass()
         while True:
@@ -159,10 +159,10 @@ class Reader:
                 return
             skip = 0
 
-    def _read(self, item: Any) -> Read:
+    def _read(self, item: Any) -> ReadBatch:
         mark = _fingerprint(item) if self.is_compared else 0
         is_row = isinstance(self.data, Dataset)
-        return Read(tuple(as_output([*item], False)) if is_row else as_batch(item), mark)
+        return ReadBatch(tuple(as_output([*item], False)) if is_row else as_batch(item), mark)
 
 
 def _fingerprint(item: object) -> int:

@@ -132,14 +132,14 @@ def merge_sliced_parameter(
             for item in sliced_parameters
         ]
         if noted := noted_layout(name, slices):
-            whole = join_slices(name, *noted)
+            full = join_slices(name, *noted)
         elif strategy:
             layout = _layout_from(name, strategy[name], slices)
             if len(slices) != layout.world:
                 raise CheckpointError(
                     f"At {user_line()}, {name} has {len(slices)} slices for {layout.world} ranks."
                 )
-            whole = join_slices(name, by_rank := dict(enumerate(slices)), layout)
+            full = join_slices(name, by_rank := dict(enumerate(slices)), layout)
             if is_foreign(first):
                 parts = require_equal_copies(name, by_rank, layout)
                 if isinstance(entry := strategy[name], Placement) and entry.shape is None:
@@ -148,12 +148,12 @@ def merge_sliced_parameter(
             if slices[1:] and is_foreign(first) and not first.layerwise_parallel:
                 warnings.warn(
                     f"At {user_line()}, the slices of {name} are joined on axis 0, but their files "
-                    "do not say that it was cut so. Give the strategy from "
+                    "do not say that it was sharded so. Give the strategy from "
                     "build_searched_strategy, or set layerwise_parallel on them.",
                     stacklevel=2,
                 )
-            whole = stacked(name, slices)
-        return Parameter(whole.read(), name, first.requires_grad, first.layerwise_parallel)
+            full = stacked(name, slices)
+        return Parameter(full.read(), name, first.requires_grad, first.layerwise_parallel)
 
 
 def rank_list_for_transform(

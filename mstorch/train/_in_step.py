@@ -15,7 +15,7 @@ from .._runtime.base import ParallelError, map_tensors, no_dispatch, user_line
 from .._runtime.comm import Notes, Wait, post_note
 from .._runtime.step import exchanged, report_rows
 from .._runtime.tensor import samples
-from ._batches import Batch, Read, Reader
+from ._batches import Batch, ReadBatch, Reader
 from ._team import Point, Team
 from .callback import RunContext
 
@@ -24,7 +24,7 @@ _NONE = None, _RUN_OUT
 
 
 def in_step(
-    reader: Reader, reads: Iterator[Read], context: RunContext, training: bool
+    reader: Reader, reads: Iterator[ReadBatch], context: RunContext, training: bool
 ) -> Iterator[Batch | None]:
     """Goes on while any rank has a batch and none has asked to stop.
 
@@ -45,7 +45,7 @@ def in_step(
 
 
 def _checked_first(
-    reader: Reader, reads: Iterator[Read], context: RunContext, must_be_even: bool
+    reader: Reader, reads: Iterator[ReadBatch], context: RunContext, must_be_even: bool
 ) -> Iterator[Batch | None]:
     """One exchange for each batch, which also tells the network's call the ranks' shapes."""
     team, rank = reader.team, reader.team.rank
@@ -66,7 +66,7 @@ def _checked_first(
         yield batch
 
 
-def _checked_later(team: Team, reads: Iterator[Read]) -> Iterator[Batch]:
+def _checked_later(team: Team, reads: Iterator[ReadBatch]) -> Iterator[Batch]:
     """With no callback to stop a rank, a GPU's step waits for nobody: errors come a batch late."""
     unread: list[Wait[Notes]] = []
     for batch, mark in chain(reads, [_NONE]):

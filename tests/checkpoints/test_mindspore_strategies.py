@@ -333,7 +333,7 @@ def test_a_uniform_tensor_that_is_not_listed_needs_a_net(tmp_path):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        (Entry([2], [0, -1], fields=2), "w cannot be placed.*cut by field"),
+        (Entry([2], [0, -1], fields=2), "w cannot be placed.*sharded by field"),
         (Entry([2], [0]), "w cannot be placed.*1 dimensions"),
         (Entry([2], [-1, -1], 1, 4), "w cannot be placed.*optimizer shards"),
         (Entry([2], [-1, -1], 2, 2), "w cannot be placed.*optimizer shards"),

@@ -18,9 +18,9 @@ T = pytest.importorskip("transformers")
 from mstorch._sizing import models, trace  # noqa: E402
 from mstorch._sizing.advice import code_for  # noqa: E402
 from mstorch._sizing.estimate import estimate as estimate_of  # noqa: E402
-from mstorch._sizing.request import Choice, Request, Split  # noqa: E402
+from mstorch._sizing.request import Combination, Question, Split  # noqa: E402
 from mstorch._sizing.skeleton import Skeleton  # noqa: E402
-from mstorch._sizing.step import Traced  # noqa: E402
+from mstorch._sizing.step import TracedModel  # noqa: E402
 
 MACHINE = ROOT / "tests" / "samples" / "machine_v1.json"
 LLAMA = {
@@ -40,9 +40,9 @@ def config_of(values):
 
 
 def estimated(skeleton, choice, dtype=torch.float32):
-    request = Request(choice.stage_ranks * choice.pp, 2**40, BATCH, LENGTH, dtype, MACHINES["cpu"])
+    request = Question(choice.stage_ranks * choice.pp, 2**40, BATCH, LENGTH, dtype, MACHINES["cpu"])
     found = trace.trace(skeleton, choice.split, LENGTH, dtype)
-    return estimate_of(request, Traced(skeleton, found), choice)
+    return estimate_of(request, TracedModel(skeleton, found), choice)
 
 
 def seeded(values):
@@ -66,9 +66,9 @@ def loss_of(model):
 @pytest.mark.parametrize(
     ("values", "choice"),
     [
-        (LLAMA, Choice(Split(tp=2), 1, 2, 2, 1, True)),
-        (LLAMA, Choice(Split(cp=2), 2, 1, 1, 2, False)),
-        (MIXTRAL, Choice(Split(ep=2), 1, 2, 1, 1, False)),
+        (LLAMA, Combination(Split(tp=2), 1, 2, 2, 1, True)),
+        (LLAMA, Combination(Split(cp=2), 2, 1, 1, 2, False)),
+        (MIXTRAL, Combination(Split(ep=2), 1, 2, 1, 1, False)),
     ],
     ids=["tp-fsdp-recompute", "cp-pp", "ep"],
 )
@@ -88,7 +88,7 @@ def test_the_code_runs_and_sends_what_was_estimated(values, choice):
     ("parts", "recomputes", "dtype"), [(1, True, torch.float32), (4, False, torch.bfloat16)]
 )
 def test_memory_is_the_allocator_s_peak(parts, recomputes, dtype):
-    choice = Choice(Split(), 1, 1, 1, parts, recomputes)
+    choice = Combination(Split(), 1, 1, 1, parts, recomputes)
     model = pasted(LLAMA, choice, dtype)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
         loss_of(model)
@@ -105,7 +105,7 @@ def test_one_block_of_each_kind_stands_for_all():
     reduced, full = (Skeleton(models.build(config_of(values))) for _ in range(2))
     assert [name[-1] + like[-1] for name, like in reduced.likes.items()] == ["31", "42", "51"]
     full.likes, full.reduced = {}, full.full
-    got, want = (estimated(s, Choice(Split(), 2, 2, -1, 2, False)) for s in (reduced, full))
+    got, want = (estimated(s, Combination(Split(), 2, 2, -1, 2, False)) for s in (reduced, full))
     assert got.state == want.state and got.sent == want.sent
     assert (got.memory, got.seconds) == pytest.approx((want.memory, want.seconds), rel=0.02)
 

@@ -1,6 +1,6 @@
 """`ep_size`: a model's experts stay on their ranks, and tokens travel to them."""
 
-from .placement import Found, Placement
+from .placement import ExpertPlacement, Found
 from .replicas import Lender, lenders
 
-__all__ = ["Found", "Lender", "Placement", "lenders"]
+__all__ = ["ExpertPlacement", "Found", "Lender", "lenders"]

@@ -15,7 +15,7 @@ from ..._sharding.layout import Axes, Cut, Layout, compatible, split_off
 
 @dataclass(frozen=True)
 class GatherTokens:
-    """A hook before an expert's call. Operators would else move its weights if they are smaller."""
+    """A hook before an expert's call. Else operators would send its weights, if smaller."""
 
     axes: Axes  # along which the experts are spread
     count: int | None = None  # of the experts, if one module has them all

@@ -65,7 +65,7 @@ class Part:
     flags: Mapping[str, object]
 
     @property
-    def whole(self) -> nn.Module:
+    def original(self) -> nn.Module:
         module = self.module()
         assert module is not None
         return module
@@ -73,7 +73,9 @@ class Part:
     def twin(self, tokens: Tokens, weights: Sequence[Tensor]) -> nn.Module:
         sizes = {"experts": len(weights[self.stacked.index(True)]), "choices": tokens.ids.shape[1]}
         counters = {name: sizes[meaning] for name, meaning in self.counters.items()}
-        return _twin(self.whole, "", {**self.flags, **counters, **dict(zip(self.names, weights))})
+        return _twin(
+            self.original, "", {**self.flags, **counters, **dict(zip(self.names, weights))}
+        )
 
     def run(self, twin: nn.Module, tokens: Tokens) -> Tensor:
         (order, leading, has_slots), (x, ids, gates) = self.form, tokens
@@ -100,15 +102,15 @@ def fitted(
 
     Only the shapes and types of the arguments count, so all ranks and dry runs find the same.
     """
-    if next(part.whole.buffers(), None) is not None:  # Each rank would keep its own statistics.
+    if next(part.original.buffers(), None) is not None:  # Each rank would keep its own statistics.
         return None
     with _apart():
-        trial = _Trial(part, tokens, weights)
+        trial = _PartsTrial(part, tokens, weights)
         try:
-            wanted = trial.whole()
+            wanted = trial.with_all_experts()
         except Exception:
             return None
-        for counters in islice(_readings(part.whole, trial.count, trial.choices), _MOST_TRIALS):
+        for counters in islice(_readings(part.original, trial.count, trial.choices), _MOST_TRIALS):
             if trial.agrees(candidate := replace(part, counters=counters), wanted):
                 dtype = trial.result_type(candidate, tokens, weights, narrow)
                 return Fit(candidate, tuple(wanted[0].shape[1:]), dtype, trial.unused_by(wanted[0]))
@@ -138,7 +140,7 @@ def _readings(module: nn.Module, count: int, choices: int) -> Iterator[dict[str,
     yield from sorted(readings, key=len)
 
 
-class _Trial:
+class _PartsTrial:
     """All experts get the same random weights, so one stands for any, and takes little memory."""
 
     def __init__(self, part: Part, tokens: Tokens, weights: Sequence[Tensor]) -> None:
@@ -169,7 +171,7 @@ class _Trial:
         inputs = self.tokens.x, self.tokens.gates
         return [out, *torch.autograd.grad(out.sin().sum(), inputs, materialize_grads=True)]
 
-    def whole(self) -> list[Tensor]:
+    def with_all_experts(self) -> list[Tensor]:
         """It raises if the module draws random numbers, or changes an attribute."""
         twin, state = self.part.twin(self.tokens, self._stacks(self.count)), torch.get_rng_state()
         before = [dict(vars(member)) for member in twin.modules()]

@@ -25,7 +25,7 @@ from .watch import watching
 Found = dict[int, tuple[Tensor, Layout]]  # by the tensor's id
 
 
-class Placement:
+class ExpertPlacement:
     """With an `ep_size` of 1, the plan places the experts, and their tokens travel all the same."""
 
     def __init__(self, root: nn.Module, styles: Mapping[str, Style], sizes: Sizes) -> None:

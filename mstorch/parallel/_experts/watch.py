@@ -16,8 +16,8 @@ from ..._runtime.state import Rank
 from ..._runtime.tensor import meta
 
 
-def _moves(plan: Redistribution) -> bool:
-    """Gathering what is only stored apart is no news."""
+def _sends(plan: Redistribution) -> bool:
+    """Whether a rank gets what it does not use anyway, as it would under `fsdp_size`."""
     used = plan.source.in_use or plan.source
     starts, stops = used.corners
     wanted_starts, wanted_stops = plan.target.corners
@@ -25,7 +25,7 @@ def _moves(plan: Redistribution) -> bool:
     return not (is_empty | ((starts <= wanted_starts) & (wanted_stops <= stops)).all(1)).all()
 
 
-class _Watcher:
+class _WeightWatcher:
     def __init__(self, rank: Rank, weights: Mapping[str, Tensor]) -> None:
         twins = ((name, meta.known_twin(rank, weight)) for name, weight in weights.items())
         self.names = {id(twin): name for name, twin in twins}
@@ -41,7 +41,7 @@ class _Watcher:
             ) is None:
                 continue
             fetches = i == 0 and plan.rule and plan.rule.is_lookup and plan.is_custom
-            if fetches or _moves(read) or any(map(_moves, plan.finals)):
+            if fetches or _sends(read) or any(map(_sends, plan.finals)):
                 self.found = f"{event.name or name_of(event.func)} at {user_line()} sends {name}"
             elif len(event.inputs) == 1:
                 self.made += (made := tensors_in(event.result))
@@ -51,7 +51,7 @@ class _Watcher:
 @contextmanager
 def watching(rank: Rank, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Around a model's first call."""
-    watcher, before = _Watcher(rank, weights), rank.observers
+    watcher, before = _WeightWatcher(rank, weights), rank.observers
     rank.observers = (*before, watcher)
     try:
         yield
