@@ -99,6 +99,17 @@ def test_memory_is_the_allocator_s_peak(parts, recomputes, dtype):
     assert estimate.memory - estimate.state == pytest.approx(growth, rel=0.06)
 
 
+def test_an_fsdp_size_that_does_not_divide_the_copies_of_experts():
+    values, choice = MIXTRAL | {"num_hidden_layers": 1}, Combination(Split(ep=2), 1, 6, 2, 1, False)
+    values |= {"intermediate_size": 384, "vocab_size": 64}
+
+    def run():
+        return sum(weight.to_local().nbytes for weight in pasted(values, choice).parameters())
+
+    estimate = estimated(Skeleton(models.build(config_of(values))), choice)
+    assert estimate.state == pytest.approx(3 * max(ms.simulate(run, 6)), rel=0.01)
+
+
 def test_one_block_of_each_kind_stands_for_all():
     kinds = {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
     values = MIXTRAL | kinds | {"model_type": "gemma2", "head_dim": 16, "sliding_window": 8}
