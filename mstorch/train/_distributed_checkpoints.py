@@ -96,6 +96,11 @@ def _layout_from(
         return entry
     if isinstance(entry, Placement):
         return entry.layout(name, entry.global_shape(slices[0].shape))
+    if any(entry[5:6]):
+        raise CheckpointError(
+            f"At {user_line()}, the optimizer shards {name} further, and a parameter_layout_dict "
+            "does not say how. Give the strategy from build_searched_strategy."
+        )
     matrix, cuts = [*reversed(matrix_axes(entry[0])), ()], []
     for dim, places in enumerate(entry[1]):
         places = places if isinstance(places, (tuple, list)) else [places]

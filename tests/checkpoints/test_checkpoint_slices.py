@@ -145,6 +145,21 @@ def test_merging_slices(job):
         files.merge_sliced_parameter(bare[:3], strategy)
 
 
+def test_a_layout_dict_cannot_place_the_optimizers_shards():
+    def run():
+        cell = trained(ROWS, 1)
+        cell.compile(ms.Tensor(normal(4, 8)))
+        return cell.network.w.to_local(), cell.parameter_layout_dict
+
+    def merged(**options):
+        shards, layouts = zip(*on_ranks(run, 4, **options))
+        return files.merge_sliced_parameter([ms.Parameter(s, "w") for s in shards], layouts[0])
+
+    close(merged(), trained(None, 1).network.w)
+    with pytest.raises(CheckpointError, match="the optimizer shards w further"):
+        merged(**SHARDED)
+
+
 def test_slices_that_do_not_say_where_they_belong():
     def run(same):
         cell = trained(((1, 2), (2, 1)), 1)
