@@ -99,7 +99,8 @@ def from_pretrained(
         )
     if plan == "auto":  # The first call shards the weights, and needs their values.
         ranks.together(partial(_fill, ranks.rank, sources))
-    parallelize(model, model.tp_plan if plan is None else plan, **ours)
+    chosen: Any = model.tp_plan if plan is None else plan
+    parallelize(model, chosen, **ours)
     if plan != "auto":
         ranks.together(partial(_fill, ranks.rank, sources))
     return result
