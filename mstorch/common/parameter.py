@@ -63,6 +63,8 @@ class Parameter(Tensor):
     parameter is not reduced: each rank has its own.
     """
 
+    layerwise_parallel: bool
+    parallel_optimizer: bool
     _is_param = True
     _was_made_frozen = False
     # If a container has guessed its name: that guess, and its name in version 0.1. See `nn._names`.
