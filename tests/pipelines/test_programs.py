@@ -144,17 +144,17 @@ def test_the_slicers_of_micro_batches_take_strategies(stages):
     matches(run, plain_steps(1)[0], 2 * stages, pipeline_stages=stages)
 
 
-@pytest.mark.parametrize("after_pipeline", [False, True])
-def test_a_sum_between_stages_of_what_no_pipeline_has_computed_is_refused(after_pipeline):
+@pytest.mark.parametrize("what", ["input", "constant", "own number"])
+def test_a_sum_between_stages_of_what_no_pipeline_has_computed_is_refused(what):
     def run():
         create_group("stages", [0, 1])
         total, own = ops.AllReduce(group="stages"), get_rank() + 1.0
         assert float(total(Tensor(own))) == 3  # outside a net
 
         def construct(self, x, y):
-            if not after_pipeline:
+            if what == "input":
                 return total(x.sum())
-            return self.net(x, y), total(Tensor(own))
+            return self.net(x, y), total(Tensor(1.0) if what == "constant" else Tensor(own) * 2)
 
         Fn(construct, net=Net())(Tensor(X[0]), Tensor(Y[0]))
 

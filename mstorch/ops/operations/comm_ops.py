@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from ..._runtime.base import ParallelError, ShapeError, no_dispatch, user_line
+from ..._runtime.dispatch import resolved
 from ..._runtime.manual import collectives, neighbors
 from ..._runtime.redistribute import gather_rows
-from ..._runtime.state import current
-from ..._runtime.tensor import is_global
+from ..._runtime.state import Rank, current
+from ..._runtime.tensor import consistency, is_global, is_sharded
 from ...common.sparse_tensor import RowTensor
 from ...communication import GlobalComm
 from .._arguments import at, choice, shape_of
@@ -52,7 +53,18 @@ class _VirtualDataset(Primitive):
         return inputs if len(inputs) > 1 else inputs[0]
 
 
-def _joins_stages(group: str, x: object) -> bool:
+def _is_one_value(rank: Rank, x: torch.Tensor | RowTensor) -> bool:
+    """Unlike a constant or a rank's own number. Only a net's first call compares the values."""
+    if isinstance(x, RowTensor) or not is_global(x):
+        return isinstance(x, RowTensor)
+    if rank.is_dry_run or not consistency.is_first_call(rank):
+        return True
+    with no_dispatch():
+        x = resolved(rank, x)
+        return is_sharded(x) or not consistency.differences(rank, {"input": x})
+
+
+def _joins_stages(group: str, x: torch.Tensor | RowTensor) -> bool:
     """Whether a step names the group of this rank and its counterparts in the other stages.
 
     MindSpore's stages have zeros for each other's results, so programs add them up in that group.
@@ -63,8 +75,7 @@ def _joins_stages(group: str, x: object) -> bool:
     size = max(rank.world // rank.config.stages, 1)
     if sorted(rank.mesh.groups[group]) != [*range(rank.index % size, rank.world, size)]:
         return False
-    is_result = rank.step.has_pipeline and (isinstance(x, RowTensor) or is_global(x))
-    if rank.config.stages > 1 and not is_result:
+    if rank.config.stages > 1 and not (rank.step.has_pipeline and _is_one_value(rank, x)):
         raise ParallelError(
             f"AllReduce at {user_line()} joins pipeline stages, which it can do only for a result "
             "of a pipeline that has run in this call. Any other tensor is one global value, of "
