@@ -83,6 +83,26 @@ class Accelerator(accelerate.Accelerator):
     """An `Accelerator` for parallelized models. Prepare the model with, or before, its loaders.
 
     A loader's batch size is for one data-parallel replica, and `gather` takes one copy from each.
+    It takes accelerate's arguments, and refuses the plugins for other kinds of parallelism.
+
+    Example:
+        Under `mstorch run -n 2`:
+
+        ```python
+        import torch, mstorch as ms
+        from mstorch import hf
+
+        accelerator = hf.Accelerator()
+        torch.manual_seed(0)
+        model = ms.parallelize(torch.nn.Linear(8, 1), {}, fsdp_size=2)
+        loader = torch.utils.data.DataLoader(torch.randn(32, 8), batch_size=4)
+        optimizer = torch.optim.SGD(model.parameters())
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for x in loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(x).square().mean())
+            optimizer.step()
+        ```
     """
 
     takes_parallelized_models = True

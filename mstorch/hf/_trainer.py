@@ -73,6 +73,26 @@ class Trainer(transformers.Trainer):
 
     The per-device batch sizes are for one data-parallel replica, whose ranks share the batch.
     It mixes with other subclasses: `class Mine(mstorch.hf.Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        model: From `from_pretrained` or `mstorch.parallelize`, also inside PEFT's wrapper.
+        args: transformers' `TrainingArguments`. Those that ask for another kind of parallelism,
+            such as `fsdp` and `deepspeed`, are refused. The `ddp_*` options have no effect.
+        kwargs: All the others of transformers' `Trainer`, such as `train_dataset`.
+
+    Example:
+        Under `mstorch run -n 2`:
+
+        ```python
+        import torch
+        from transformers import AutoModelForCausalLM, TrainingArguments
+        from mstorch import hf
+
+        model = hf.from_pretrained(AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M", tp_size=2)
+        data = [{"input_ids": row, "labels": row} for row in torch.arange(64).view(8, 8)]
+        hf.Trainer(model, TrainingArguments("out", max_steps=2), train_dataset=data).train()
+        model.save_pretrained("tuned")
+        ```
     """
 
     takes_parallelized_models = True

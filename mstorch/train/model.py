@@ -134,9 +134,14 @@ class Model:
     ) -> None:
         """Train from `initial_epoch` up to `epoch`.
 
-        With `dataset_sink_mode` and a `sink_size`, an epoch is that many steps, and the next one
-        reads on from there. After a load of a file that training has saved, it goes on exactly
-        where that was, if `initial_epoch` is the number of epochs that were complete.
+        Args:
+            epoch: The number of epochs in all, with those before `initial_epoch`.
+            train_dataset: An `mstorch.dataset`, a `DataLoader` or any iterable of batches.
+            callbacks: One callback or several, such as `ModelCheckpoint`.
+            dataset_sink_mode: Whether `sink_size` applies. Callbacks see each step either way.
+            sink_size: The steps of an epoch; the next one reads on from there. -1 is all the data.
+            initial_epoch: The number of epochs that are complete. After a load of a file that
+                training has saved, it then goes on exactly where that was.
         """
         self.fit(
             epoch, train_dataset, None, 1, callbacks, dataset_sink_mode, False, sink_size,
