@@ -9,7 +9,9 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._runtime.base import Args, Function, Kwargs, tensors_in, torch_private, user_line
 from .._runtime.base.torch_private import CompileOptions, module_tables, never_compile
@@ -27,14 +29,14 @@ from .._runtime.dispatch import PlanCursor, without_tripwire
 from .._runtime.redistribute import host_router
 from .._runtime.state import Rank, current, in_captured_call
 from .._runtime.step import in_replica
-from .._runtime.tensor import is_global
+from .._runtime.tensor import ShardedTensor, is_global
+from ._styles import LISTS, has_forward
 
-_LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _IS_BLOCK = "_mstorch_is_block"  # every module of a parallelized model has it
 
 
 class _Models:
-    marked = 0  # how often any has been
+    marked = 0  # how often `mark_blocks` has run, for any model
 
 
 def mark_blocks(root: nn.Module) -> None:
@@ -51,10 +53,10 @@ def _children(module: nn.Module) -> list[nn.Module]:
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The items of the outermost lists that have parts and weights, like a transformer's layers."""
     items = [child for child in _children(module) if _children(child) and _has_weights(child)]
-    is_list = isinstance(module, _LISTS) and len(items) > isinstance(module, nn.Sequential)
+    is_list = isinstance(module, LISTS) and len(items) > isinstance(module, nn.Sequential)
     for item in items:
-        inner = [*_blocks(item)] if not is_list or isinstance(item, _LISTS) else []
-        yield from inner or [item] * (is_list and type(item).forward is not nn.Module.forward)
+        inner = [*_blocks(item)] if not is_list or isinstance(item, LISTS) else []
+        yield from inner or [item] * (is_list and has_forward(item))
 
 
 def _has_weights(module: nn.Module) -> bool:
@@ -80,17 +82,29 @@ def _asks_first(forward: object) -> bool:
 @cache
 def install() -> None:
     torch_private.intercept_compiled_calls(_entry, _checkpoint)
+    register_optimizer_step_pre_hook(_report_eager_update)
+
+
+def _report_eager_update(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Dynamo cannot trace our parameters, and gives up on the step without a word."""
+    if wanted.wrap and isinstance(around := getattr(wanted.wrap, "__self__", None), CompiledCall):
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        if any(isinstance(weight, ShardedTensor) for weight in weights):
+            report(around.own, f"the optimizer's step at {user_line()} updates sharded parameters")
+
+
+never_compile(_report_eager_update)
 
 
 def _entry(fn: Function, options: CompileOptions) -> Function:
     """What torch.compile is to call in place of `fn`."""
-    site = Site(fn, options)
+    call = CompiledCall(fn, options)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        if site.is_ours(args, kwargs):
-            return site.run(args, kwargs)
+        if call.is_ours(args, kwargs):
+            return call.run(args, kwargs)
         # torch compiles it, as far as any parallelized model that it calls.
-        before, wanted.wrap = wanted.wrap, site.wrap_first
+        before, wanted.wrap = wanted.wrap, call.wrap_first
         try:
             return fn(*args, **kwargs)
         finally:
@@ -100,7 +114,7 @@ def _entry(fn: Function, options: CompileOptions) -> Function:
     return entry
 
 
-class Site:
+class CompiledCall:
     """One result of `torch.compile`."""
 
     def __init__(self, fn: Function, options: CompileOptions) -> None:
@@ -166,7 +180,7 @@ class Site:
             return _in_region(compiler, None, fn, *args, **kwargs)
 
 
-never_compile(Site.is_ours, Site.run, Site.compute)
+never_compile(CompiledCall.is_ours, CompiledCall.run, CompiledCall.compute)
 
 
 def _parts_to_compile(rank: Rank, module: nn.Module) -> set[nn.Module]:

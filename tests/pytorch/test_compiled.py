@@ -80,6 +80,22 @@ def trained(net):
     return [net(X), *results, *net.parameters()]
 
 
+@needs_dynamo
+def test_a_compiled_optimizer_step_on_shards_says_that_it_is_eager():
+    def program(net, wrap=lambda step: torch.compile(step, backend="eager")):
+        step = wrap(torch.optim.SGD(net.parameters(), 0.1).step)
+        for _ in range(2):
+            net(X).sin().mean().backward()
+            step()
+        return list(net.parameters())
+
+    want = whole(program(copy.deepcopy(net := blocks()), lambda step: step))
+    with pytest.warns(UserWarning, match=r"step at test_compiled.py:\d+ updates sharded") as said:
+        compare(program, net, lambda net: ms.parallelize(net, PLAN), want=want)
+    assert sum("updates sharded" in str(each.message) for each in said) == 2  # once on each rank
+    compare(program, net, lambda net: ms.parallelize(net, {}), want=want)
+
+
 def _wrapped(net, parallelize, **options):
     parallelize(net)
     for i, layer in enumerate(net):
