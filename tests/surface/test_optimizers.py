@@ -296,11 +296,12 @@ def test_bad_arguments(make, error, words):
         (lambda p: nn.LARS(nn.SGD(p, 0.1)), "learning_rate", 0.5),
     ],
 )
-def test_an_option_that_no_step_would_read_cannot_be_assigned(make, name, value):
-    with pytest.raises(AttributeError, match=rf"{name} assigned at test_optimizers\.py"):
+def test_an_option_that_no_step_would_read_warns_when_assigned(make, name, value):
+    with pytest.warns(UserWarning, match=rf"{name} assigned at test_optimizers\.py"):
         setattr(make(parameters()), name, value)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_subclass_may_note_the_options_that_it_has_passed_on():
     class Noting(nn.SGD):
         def __init__(self, params, rate, decay):

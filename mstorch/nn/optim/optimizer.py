@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial, reduce
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime.base import Effect, ParallelError, host_call, no_dispatch, user_line
+from ..._runtime.base import Effect, ParallelError, host_call, no_dispatch, user_level, user_line
 from ..._runtime.base.torch_private import foreach_op, module_tables
 from ..._runtime.data_parallel import gather_updates, own_shards
 from ..._runtime.dispatch import after_write, before_write, laid_out_like, resolved
@@ -91,7 +92,7 @@ class Optimizer(SubclassSupport):
     def __setattr__(self, name: str, value: Any) -> None:
         slots, old = vars(self).get("_slots"), vars(self).get(name)
         if name in ("learning_rate", "weight_decay") and slots is not None:
-            self._refuse_unread(name, value)
+            self._warn_if_unread(name, value)
         places = [i for i, slot in enumerate(slots or ()) if slot is old]
         is_made_here = any(slot is value for slot in slots or ())
         is_slot = slots is not None and not is_made_here and (places or name in self._slot_names)
@@ -105,7 +106,7 @@ class Optimizer(SubclassSupport):
             slots[:] = [value if slot is old else slot for slot in slots] if places else named
         super().__setattr__(name, value)
 
-    def _refuse_unread(self, name: str, value: object) -> None:
+    def _warn_if_unread(self, name: str, value: object) -> None:
         """The built-in step reads what it was made with, and the Parameter of a constant rate."""
         rate = self._rates[0] if name == "learning_rate" else self._decays[-1]
         is_same = isinstance(value, (int, float, list)) and value == rate.given
@@ -113,10 +114,11 @@ class Optimizer(SubclassSupport):
             return
         is_written = name in module_tables(self)[0] and not isinstance(value, Parameter)
         if not is_written and type(self).construct.__module__.startswith("mstorch."):
-            raise AttributeError(
-                f"The {name} assigned at {user_line()} would have no effect. Only a constant "
-                "learning rate can be changed, to a number or a Tensor. Give the optimizer a "
-                "schedule, or make a new one."
+            warnings.warn(
+                f"The {name} assigned at {user_line()} has no effect. Only a constant learning "
+                "rate can be changed, to a number or a Tensor. Give the optimizer a schedule, or "
+                "make a new one.",
+                stacklevel=user_level(),
             )
 
     def _fits(self, name: str, value: object) -> bool:
