@@ -21,7 +21,8 @@ python -c "import mstorch, torch; print(mstorch.__file__, 'on torch', torch.__ve
 python -m pytest --quiet --numprocesses 2 \
   "tests/jobs/test_examples.py::test_the_docs_run_and_their_links_lead_somewhere[README.md]" \
   "tests/jobs/test_processes.py::test_features[4-strict]" \
-  tests/engine/test_{errors,escapes,gradients,one_executor,random,submeshes,training,traps}.py \
+  tests/engine/test_{backward,errors,escapes,gradients,one_executor,pending,placement}.py \
+  tests/engine/test_{random,recomputation,submeshes,training}.py \
   tests/engine/test_optimizer_sharding.py::test_training_equals_one_device \
   tests/engine/test_tables.py::test_two_way_sharding_and_accumulation \
   tests/engine/test_views.py::test_snippets_leave_what_they_leave_on_one_device \
@@ -29,7 +30,7 @@ python -m pytest --quiet --numprocesses 2 \
   tests/checkpoints/test_{checkpoints,released_pickles}.py \
   tests/pipelines/test_known_values.py \
   tests/pipelines/test_schedules.py::test_each_action_comes_once_and_the_schedule_ends \
-  tests/planning/test_plans.py tests/pytorch/test_{custom_functions,parallelize}.py \
+  tests/planning/test_plans.py tests/pytorch/test_{custom_functions,parallelize,torch_optimizers}.py \
   tests/pytorch/test_fully_sharded.py::test_frozen_weights_checkpoints_and_short_batches \
   tests/pytorch/test_local_batches.py::test_frozen_weights_checkpoints_and_two_calls \
   tests/rules/test_rules.py::test_rule_runs_on_meta_and_predicts_its_bytes \
