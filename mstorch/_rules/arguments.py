@@ -15,7 +15,6 @@ from .._runtime.dispatch import (
     LocalContext,
     Operand,
     Rule,
-    RuleCall,
     declare,
     example,
     rewrite,
@@ -24,7 +23,6 @@ from .._runtime.dispatch import (
 )
 from .._runtime.state import current
 from .._runtime.tensor import held_layout
-from .._sharding.arrange import Arrangement, by_inputs, by_strategy
 from .._sharding.layout import Box, Shape
 
 Rewritten = Tensor | NotImplementedType  # the result of a rewrite that may decline
@@ -40,13 +38,6 @@ def operands_in(value: object) -> list[Operand]:
 def listed(args: Sequence[Any]) -> Sequence[Any]:
     """Values that torch takes either one by one, or in one list."""
     return args[0] if args and isinstance(args[0], (tuple, list)) else args
-
-
-def usual_layouts(call: RuleCall, pinned: bool = False) -> Arrangement:
-    """What the call would get if its rule had no `arrange`."""
-    if call.counts is None:
-        return by_inputs(call.signature, call.held, pinned)
-    return by_strategy(call.signature, call.counts, call.world)
 
 
 def place_of(ctx: LocalContext | None, x: Tensor) -> tuple[Box, Shape]:

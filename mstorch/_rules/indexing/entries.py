@@ -29,7 +29,6 @@ from ..._sharding import arrange
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Shape
 from ..._sharding.signature import Dim, Mismatch, Signature, declaration, names, parse
-from ..arguments import usual_layouts
 from ..pointwise.elementwise import Carry
 
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
@@ -287,7 +286,7 @@ def scattered_sums(index: Tensor, values: Tensor, address: Address, shape: Shape
 
 def _arrange_put(request: RuleCall, pinned: bool) -> Arrangement:
     """Only the target's factors stay sharded: a shard needs every entry that may fall in it."""
-    signature, cuts = request.signature, usual_layouts(request, pinned).cuts
+    signature, cuts = request.signature, request.usual_layouts(pinned).cuts
     kept = {dim.factor for dim in signature.inputs[0]}
     return arrange.arrange(signature, {f: c for f, c in cuts.items() if f in kept}, request.world)
 

@@ -26,7 +26,6 @@ from ..._runtime.tensor import held_layout, is_global
 from ..._sharding import arrange
 from ..._sharding.layout import Cut
 from ..._sharding.signature import Signature, parse
-from ..arguments import usual_layouts
 from ..shape.slices import write_piece
 
 
@@ -42,7 +41,7 @@ def _unpack_signature(x: Operand, sizes: tuple[int, ...]) -> Signature:
 
 
 def _unpack_layouts(request: RuleCall) -> arrange.Arrangement:
-    layouts = usual_layouts(request)
+    layouts = request.usual_layouts()
     (given,) = layouts.inputs
     cuts = (Cut.even(dims[-1].size, given.cuts[-1].axes) for dims in request.signature.outputs)
     return replace(layouts, outputs=tuple(given.with_cut(len(given.cuts) - 1, c) for c in cuts))

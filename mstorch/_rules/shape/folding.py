@@ -56,7 +56,7 @@ from ..._runtime.tensor import (
 from ..._sharding import arrange
 from ..._sharding.layout import Cut, Layout, chunk_bounds
 from ..._sharding.signature import Dim, Signature, declaration, names, parse
-from ..arguments import Rewritten, usual_layouts
+from ..arguments import Rewritten
 from ..pointwise.elementwise import broadcasting
 from .shapes import write_reshaped
 
@@ -73,7 +73,7 @@ def _fold_signature(x: Operand) -> Signature:
 
 
 def _fold_layouts(request: RuleCall) -> arrange.Arrangement:
-    layouts = usual_layouts(request)
+    layouts = request.usual_layouts()
     (out,), axes = layouts.outputs, layouts.inputs[0].cuts[1].axes
     return replace(layouts, outputs=(out.with_cut(0, out.cuts[0].refined(axes)),))
 

@@ -28,7 +28,7 @@ from ..._runtime.tensor import global_shape
 from ..._sharding.arrange import Arrangement
 from ..._sharding.layout import Cut, Layout
 from ..._sharding.signature import Dim, Dims, Mismatch, Signature, position
-from ..arguments import declare_each, operands_in, usual_layouts
+from ..arguments import declare_each, operands_in
 from .shapes import sketch
 
 # For each dimension a position, an ascending range of them, or `...` for all. None adds one.
@@ -150,7 +150,7 @@ def _balanced(layout: Layout) -> Layout:
 
 
 def _arrange(request: RuleCall) -> Arrangement:
-    signature, layouts = request.signature, usual_layouts(request)
+    signature, layouts = request.signature, request.usual_layouts()
     if signature.custom.isdisjoint(layouts.cuts):
         return layouts
     # One rank has the position that an int selects, and the others add zeros.

@@ -18,7 +18,7 @@ from ..tensor import Geometry, lineage, tag
 
 if TYPE_CHECKING:
     from .operators import Communication
-    from .recorder import Source
+    from .recorder import GraphInput
 
 
 class GraphOutput(NamedTuple):
@@ -56,7 +56,7 @@ def _plain(tensors: Sequence[Tensor], needed: object) -> list[Tensor]:
 class GraphProgram:
     function: Function
     used: list[bool]  # whether it takes the tokens, and each source
-    sources: list[Source]
+    sources: list[GraphInput]
     outputs: list[GraphOutput]
     communications: list[Communication]
     tracked: bool

@@ -29,7 +29,7 @@ T = TypeVar("T")
 aten = torch.ops.aten
 
 
-class Source(NamedTuple):
+class GraphInput(NamedTuple):
     """An input of the graph: what `make` gives for an earlier one, or else a slot's tensor."""
 
     number: int
@@ -69,7 +69,7 @@ class GraphRecorder(KernelRecorder):
         self.tokens = self.last_input = self.graph.placeholder("tokens")
         self.turn: fx.Node | None = None
         self.draws, self.communications = 0, list[Communication]()
-        self.sources: dict[fx.Node, Source] = {}
+        self.sources: dict[fx.Node, GraphInput] = {}
         self.weights: set[fx.Node] = set()
         self.inputs: list[Tensor] = []
         self.known: dict[int, tuple[Tensor, object, fx.Node]] = {}  # The tensor keeps its id taken.
@@ -81,7 +81,7 @@ class GraphRecorder(KernelRecorder):
         self.known[id(tensor)] = tensor, _place(tensor), node
         return tensor
 
-    def add_input(self, tensor: Tensor, source: Source, is_weight: bool) -> Tensor:
+    def add_input(self, tensor: Tensor, source: GraphInput, is_weight: bool) -> Tensor:
         with self.graph.inserting_after(self.last_input):
             node = self.last_input = self.graph.placeholder(f"input_{len(self.sources)}")
         self.sources[node] = source
@@ -113,7 +113,7 @@ class GraphRecorder(KernelRecorder):
                 return
         if kin or tensor.requires_grad:
             raise Uncompilable("reaches a tensor that is not among its arguments")
-        self.add_input(tensor, Source(0, lambda _: tensor), False)
+        self.add_input(tensor, GraphInput(0, lambda _: tensor), False)
 
     def _operand(self, tensor: Tensor) -> fx.Node:
         node, is_cut_off = (
@@ -194,7 +194,9 @@ class GraphRecorder(KernelRecorder):
         with self.paused():
             index = [*self.sources].index(self.node_of(x))
             made = torch.ones_like(x, dtype=dtype) if x.shape == shape else x.new_ones(shape)
-            return self.add_input(made.requires_grad_(tracked), Source(index, make, tracked), True)
+            return self.add_input(
+                made.requires_grad_(tracked), GraphInput(index, make, tracked), True
+            )
 
     def mask(self, like: Tensor, box: Box, shape: Shape, keep: float, kept: float) -> Tensor:
         with self.paused():

@@ -30,7 +30,7 @@ from ..tensor import (
 )
 from .paths import READS_VALUES, TracedCall, TracedResult, Uncompilable, hollow, is_weight
 from .program import GraphOutput, GraphProgram
-from .recorder import GraphRecorder, Source
+from .recorder import GraphInput, GraphRecorder
 
 
 class Trace:
@@ -65,7 +65,9 @@ class Trace:
                 if isinstance(given, ShardedTensor):
                     where = given._geometry
                     tag(value, given._layout)._geometry = where and Geometry(*where[:2])
-                self.values[slot] = self.recorder.add_input(value, Source(slot), is_weight(given))
+                self.values[slot] = self.recorder.add_input(
+                    value, GraphInput(slot), is_weight(given)
+                )
         return self.values[slot]
 
     def _run(self, call: TracedCall) -> object:

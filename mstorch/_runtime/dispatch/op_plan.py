@@ -156,10 +156,8 @@ def arrangement(rule: Rule, request: RuleCall, is_inplace: bool) -> Arrangement:
         layouts = _by_layouts(rule, request, request.counts)
     elif rule.arrange:
         layouts = rule.arrange(request)
-    elif request.counts is None:
-        layouts = arrange.by_inputs(request.signature, request.held, pinned=is_inplace)
     else:
-        layouts = arrange.by_strategy(request.signature, request.counts, request.world)
+        layouts = request.usual_layouts(pinned=is_inplace)
     if request.out_counts is not None and layouts.finals is None:
         return replace(layouts, finals=arrange.final_layouts(layouts.outputs, request.out_counts))
     return layouts

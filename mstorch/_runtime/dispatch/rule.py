@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 
-from ..._sharding.arrange import Arrangement, Counts
+from ..._sharding.arrange import Arrangement, Counts, by_inputs, by_strategy
 from ..._sharding.layout import Layout, Shape
 from ..._sharding.signature import Signature, parse
 from ..base import Args, Function, Kwargs, counting_writes, frames, map_tensors, tensors_in
@@ -78,6 +78,12 @@ class RuleCall:
     @property
     def world(self) -> int:
         return self.held[0].world
+
+    def usual_layouts(self, pinned: bool = False) -> Arrangement:
+        """What the call gets if its rule has no `arrange`."""
+        if self.counts is None:
+            return by_inputs(self.signature, self.held, pinned)
+        return by_strategy(self.signature, self.counts, self.world)
 
 
 class Example(NamedTuple):
