@@ -198,7 +198,7 @@ def test_a_write_to_a_cast_weight_is_refused(write, mode, sizes):
         with mode():
             model(batch(4))
 
-    with pytest.raises(ms.ParallelError, match=r"test_fully_sharded.py.*writes to a parameter"):
+    with pytest.raises(ms.ParallelError, match=r"(sharded|small_net)\.py.*writes to a parameter"):
         on_ranks(program, net(), 2, compute_dtype=torch.bfloat16, **sizes)
 
 
