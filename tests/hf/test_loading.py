@@ -220,3 +220,19 @@ def test_one_rank_saves_only_a_full_state_dict(tmp_path):
     ms.simulate(lambda: run(True), 2)
     same(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
     assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+
+
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"fsdp_size": 2}, {"pp_size": 2}])
+@torch.inference_mode()
+def test_a_program_that_is_in_inference_mode_from_the_start(sizes, tmp_path):
+    model = llama().eval()
+    model.save_pretrained(tmp_path)
+
+    def run():
+        loaded = hf.from_pretrained(T.AutoModelForCausalLM, tmp_path, **sizes)
+        for parallel in (loaded, ms.parallelize(copy.deepcopy(model), model.tp_plan)):
+            close(parallel(IDS).logits, want, atol=1e-4)
+            close(parallel.lm_head.weight, model.lm_head.weight)
+
+    want = model(IDS).logits
+    ms.simulate(run, 2)

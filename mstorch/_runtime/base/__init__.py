@@ -5,6 +5,7 @@ from .custom_functions import is_function_input, refuse_custom_functions
 from .device import (
     INTEGERS,
     accumulator,
+    as_inference,
     autocast_type,
     autocasting,
     autocasts,

@@ -86,12 +86,18 @@ def lasting_like(model: torch.Tensor, shape: Sequence[int], device: torch.device
     return room.permute([order.index(dim) for dim in range(len(order))]).detach()
 
 
-def counting_writes(x: torch.Tensor) -> torch.Tensor:
-    """`x`, or the same memory with a version counter, which inference mode's tensors lack."""
-    if not x.is_inference() or x.layout is not torch.strided:
+def as_inference(x: torch.Tensor, wanted: bool = True) -> torch.Tensor:
+    """`x`, or the same memory as a tensor that is, or is not, one of inference mode."""
+    if x.is_inference() == wanted or x.layout is not torch.strided:
         return x
-    with torch.inference_mode(False), no_python_kernels():  # Recorders know a tensor by its memory.
+    # Recorders know a tensor by its memory, and need not see this.
+    with torch.inference_mode(wanted), no_python_kernels():
         return x.new_empty(0).set_(x)  # type: ignore[call-overload]
+
+
+def counting_writes(x: torch.Tensor) -> torch.Tensor:
+    """With a version counter, which inference mode's tensors lack."""
+    return as_inference(x, False)
 
 
 def strided_like(value: torch.Tensor, model: torch.Tensor) -> torch.Tensor:

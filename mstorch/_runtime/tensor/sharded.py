@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._sharding.layout import Layout, Shape
+from ..base import as_inference
 from ..state import ByClass, Rank
 
 # torch's own descriptors, which the surface overrides.
@@ -186,7 +187,9 @@ def home(rank: Rank, tensor: Tensor) -> torch.device:
 
 def replace_data(tensor: Tensor, data: Tensor, layout: Layout | None) -> None:
     """Give a leaf other data, of any shape, and keep its identity and hooks."""
-    if tensor.requires_grad:
+    if tensor.is_inference():  # It would pass for an ordinary one, and have no version counter.
+        data = as_inference(data)
+    elif tensor.requires_grad:
         # Autograd keeps the old accumulator, with the old shape, unless the type changes.
         other = torch.float64 if tensor.dtype == torch.float32 else torch.float32
         raw_data.__set__(tensor, data.new_empty(0, dtype=other))
