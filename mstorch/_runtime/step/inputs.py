@@ -206,7 +206,8 @@ def _check_copies(input: int, layout: Layout, digests: Sequence[object]) -> None
             raise ParallelError(
                 f"Tensor input {input} of the call at {user_line()} must be the same on ranks "
                 f"{other} and {peer}, but differs. With full_batch=True every rank passes the "
-                "full batch; without it, each passes its own rows and only scalars are shared."
+                "full batch; without it, each passes its own rows and only scalars are shared. "
+                "parallelize takes the full batch, unless it is given local_batches=True."
             )
 
 
