@@ -143,6 +143,23 @@ def test_what_cannot_be_right_is_refused_on_every_rank(text, reason):
     ms.simulate(as_rank, WORLD)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_plain_tensor_takes_no_shard_for_its_data_between_steps(mode):
+    @mode()
+    def as_rank():
+        average, weight = torch.tensor(normal(4, 4, seed=1)), cut(normal(4, 4), 2, 1)
+        with pytest.raises(ms.ParallelError, match=r"data at test_views\.py:\d+ would hand out"):
+            average.data = 0.9 * average.data + 0.1 * weight
+        close(average, normal(4, 4, seed=1))
+        average.data = weight.full_tensor()
+        close(average, normal(4, 4))
+        average.data = undrawn = ms.common.initializer.initializer("normal", (2, 3))
+        assert average.std() > 0
+        close(average, undrawn)
+
+    on_ranks(as_rank, 2)
+
+
 def test_an_array_that_cannot_share_memory_is_read_only():
     def as_rank():
         x = cut(normal(4, 4), 2, 1)

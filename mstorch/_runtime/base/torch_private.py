@@ -164,6 +164,26 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def intercept_data_assignment(check: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """Call `check(tensor, value)` before each `tensor.data = value`, while the result is kept.
+
+    The setter asks only the class of `tensor`. But it then calls this operator on both.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    own, library = composite_kernel(operator), torch.library.Library("aten", "IMPL")
+    assert own
+
+    def kernel(tensor: Tensor, value: Tensor) -> bool:
+        check(tensor, value)
+        with no_dispatch():
+            return own(tensor, value)
+
+    never_compile(kernel)
+    for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):  # The last is for inference mode.
+        library.impl(operator, kernel, key)
+    return library
+
+
 def generator_identity(generator: torch.Generator) -> int:
     """A kernel is given a new Python object each time."""
     return generator._cdata  # type: ignore[attr-defined]

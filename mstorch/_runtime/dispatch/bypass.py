@@ -21,14 +21,16 @@ from ..base.torch_private import (
     dispatch_is_off,
     in_backward,
     in_transform,
+    intercept_data_assignment,
     is_transform_code,
     no_python_kernels,
     returns_one_tensor,
 )
 from ..comm import DebugTransport
-from ..state import Rank
+from ..state import Rank, current
 from ..tensor import ShardedTensor, deferred_init_of, is_sharded, layout_of, tag
 from .inplace import inherit
+from .pending import resolve
 
 _SET = torch.ops.aten.set_.source_Tensor
 
@@ -58,6 +60,22 @@ def refuse_within_transform(tensors: Sequence[Tensor]) -> None:
     for tensor in filter(hides_value, tensors) if in_transform() else ():
         if not deferred_init_of(tensor):
             raise bypass_refusal("A torch.func transform", tensor)
+
+
+def _check_data(tensor: Tensor, value: Tensor) -> None:
+    """Outside a step, no mode sees `plain.data = value`. Our own tensors have a setter."""
+    if isinstance(tensor, ShardedTensor) or not hides_value(value) or dispatch_is_off():
+        return
+    if not deferred_init_of(value):
+        raise ParallelError(
+            f"Setting a plain tensor's data at {user_line()} would hand out this rank's shard of "
+            "a tensor for all of it. Write to it with copy_(), or assign the value's full_tensor()."
+        )
+    with no_dispatch():
+        resolve(current(), value)
+
+
+_DATA_CHECK = intercept_data_assignment(_check_data)
 
 
 class _NoTensor:
