@@ -262,6 +262,8 @@ def test_inspect_and_merge(job, tmp_path, monkeypatch, capsys):
     assert lines == ["w      float32   [8, 5]", "scale  float32   [1]", "2 tensors, 164 bytes"]
     with pytest.raises(SystemExit, match="no save to it has finished"):
         command(monkeypatch, "inspect", tmp_path)
+    with pytest.raises(SystemExit, match=r"c\.pt, at the command line, must end in"):
+        command(monkeypatch, "merge", tmp_path / "a", tmp_path / "c.pt")
 
 
 @pytest.mark.parametrize("format", ["ckpt", "safetensors"])

@@ -38,6 +38,8 @@ def user_line(frame: FrameType | None = None) -> str:
     for caller in _callers(frame or sys._getframe(1)):
         if package_of(caller) not in _LIBRARIES:
             return f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        if caller.f_globals.get("__name__") == "mstorch._cli":
+            return "the command line"
     return "<unknown>:0"
 
 
