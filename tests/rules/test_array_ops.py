@@ -299,3 +299,8 @@ def test_a_strategy_with_no_meaning_is_refused():
 @pytest.mark.slow
 def test_in_real_processes():
     launch(3, PROGRAMS / "indexing.py")
+
+
+def test_repeats_along_a_dimension_that_is_not_there():
+    with pytest.raises(IndexError, match="but got 5"):
+        on_ranks(lambda: cut(X[0], 2, 1).repeat_interleave(torch.tensor([1, 2]), 5), 2)

@@ -117,6 +117,8 @@ def _repeat_interleave(
         input, dim = input.reshape(-1), 0
     if not isinstance(repeats, Tensor):
         return dispatch(repeat_each, (input, int(repeats), dim), name="repeat_interleave")
+    if not -input.ndim <= dim < input.ndim:  # torch has the error for that.
+        return NotImplemented
     ids = torch.repeat_interleave(repeats.expand(input.shape[dim]), output_size=output_size)
     return dispatch(lookup, (input, ids, Form(dim)))
 
