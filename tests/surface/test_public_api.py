@@ -203,7 +203,8 @@ def mypy_says(tmp_path_factory):
         pytest.skip("mypy is not installed")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     lines = [
-        *example.splitlines(),
+        "def readme() -> None:",  # Its `nn` is torch's.
+        *(f"    {line}" for line in example.splitlines()),
         "import mstorch as ms",
         "from mstorch import nn, ops",
         *(f"reveal_type({expression})" for expression in TYPES),
