@@ -23,7 +23,7 @@ from .._runtime.dispatch import (
 )
 from .._runtime.state import current
 from .._runtime.tensor import held_layout
-from .._sharding.layout import Box, Shape
+from .._sharding.layout import Box, Shape, full_box
 
 Rewritten = Tensor | NotImplementedType  # the result of a rewrite that may decline
 
@@ -44,7 +44,7 @@ def place_of(ctx: LocalContext | None, x: Tensor) -> tuple[Box, Shape]:
     """The box of the first input's shard `x`, and the global shape. One device has no context."""
     if ctx:
         return ctx.box(), ctx.held[0].shape
-    return tuple(slice(0, n) for n in x.shape), tuple(x.shape)
+    return full_box(x.shape), tuple(x.shape)
 
 
 def declare_each(name: str, rule_for: Callable[..., Rule], *calls: Args) -> None:

@@ -115,6 +115,10 @@ def members(axes: Axes, rank: int) -> tuple[int, ...]:
     return tuple(ranks)
 
 
+def full_box(shape: Iterable[int]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
 def chunk_bounds(length: int, count: int) -> tuple[int, ...]:
     """The boundaries of `torch.chunk`, padded with empty blocks."""
     step = -(-length // count)

@@ -24,8 +24,8 @@ from .._runtime.tensor import (
     replace_data,
 )
 from .._runtime.tensor.dtensor import adopt, open_groups
-from .._sharding.layout import Layout
-from ._stored import CheckpointError, Slice, StoredTensor, full_box
+from .._sharding.layout import Layout, full_box
+from ._stored import CheckpointError, Slice, StoredTensor
 
 _WORTH_DEFERRING = 2**20  # bytes
 

@@ -7,9 +7,8 @@ from math import prod
 
 import numpy as np
 
-from .._sharding.layout import Box, Layout, Shape, block_of, first_of
+from .._sharding.layout import Box, Layout, Shape, block_of, first_of, full_box
 from ._placements import Placement, Placements
-from ._stored import full_box
 from ._strategy_files import AnyStrategies
 
 

@@ -14,10 +14,10 @@ from .._runtime.state import Config, Rank
 from .._runtime.state.process_group import switched_on
 from .._runtime.step import options_of
 from .._runtime.tensor import ShardedTensor, is_optimizer_state, layout_of, samples
-from .._sharding.layout import block_of, count_of
+from .._sharding.layout import block_of, count_of, full_box
 from ._live import is_lazy
 from ._participants import Participants
-from ._stored import BLOCK, CheckpointError, StoredTensor, blocks, bytes_of, full_box
+from ._stored import BLOCK, CheckpointError, StoredTensor, blocks, bytes_of
 
 ALLOW_DRIFT = "MSTORCH_ALLOW_DRIFT"
 _WIDTH = 1021  # words; a prime, so that the columns do not line up with a tensor's own

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._runtime.base import listing, user_line
-from .._sharding.layout import Box, Layout, block_of
+from .._sharding.layout import Box, Layout, block_of, full_box
 from ._background import wait_for_saves
 from ._files import FORMATS, PathLike, read_file
 from ._placements import Placements
@@ -20,7 +20,6 @@ from ._stored import (
     StoredTensor,
     Values,
     bytes_of,
-    full_box,
     joined,
     resume_in,
 )

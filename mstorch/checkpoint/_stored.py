@@ -11,17 +11,13 @@ import numpy as np
 import torch
 
 from .._runtime.base import lasting
-from .._sharding.layout import Axis, Box, Cut, Layout, Shape, count_of, independent
+from .._sharding.layout import Axis, Box, Cut, Layout, Shape, count_of, full_box, independent
 
 BLOCK = 2**22  # bytes that are read at a time; larger buffers fragment the heap
 
 
 class CheckpointError(RuntimeError, ValueError):
     """A checkpoint is absent, damaged or not written, or does not fit the net."""
-
-
-def full_box(shape: Shape) -> Box:
-    return tuple(slice(0, length) for length in shape)
 
 
 def shape_of(box: Box) -> Shape:

@@ -15,10 +15,10 @@ import torch
 
 from .._runtime.base import listing, user_line
 from .._runtime.state.process_group import switched_on
-from .._sharding.layout import Layout, Shape, block_of
+from .._sharding.layout import Layout, Shape, block_of, full_box
 from ._placements import Placement, Placements
 from ._replicas import ALLOW_DRIFT, checksum
-from ._stored import CheckpointError, StoredTensor, blocks, bytes_of, full_box
+from ._stored import CheckpointError, StoredTensor, blocks, bytes_of
 from ._strategy_files import AnyStrategies
 
 ByRank = Mapping[int, StoredTensor]

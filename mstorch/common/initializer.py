@@ -15,7 +15,7 @@ from .._runtime.base import no_dispatch, user_line
 from .._runtime.state import current
 from .._runtime.tensor import deferred_tensor
 from .._runtime.tensor.rng import centred, new_token, random_bits
-from .._sharding.layout import Box, Shape
+from .._sharding.layout import Box, Shape, full_box
 from ._checks import require
 from .dtype import pytype_to_dtype
 from .tensor import Tensor
@@ -56,7 +56,7 @@ class Initializer:
         token = int(np.random.randint(2**62)) if self._fills_arrays else self._token()
         with no_dispatch():
             out = torch.empty(shape, dtype=pytype_to_dtype(arr.dtype), device="cpu")
-            self._fill(out, tuple(slice(0, n) for n in shape), shape, token or 0)
+            self._fill(out, full_box(shape), shape, token or 0)
             arr[...] = out.numpy()
 
     def __call__(self, arr: np.ndarray) -> None:

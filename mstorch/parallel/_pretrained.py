@@ -20,13 +20,13 @@ from .._runtime.base import Kwargs, ParallelError, no_dispatch, user_line
 from .._runtime.redistribute import redistribution
 from .._runtime.state import Rank, current
 from .._runtime.tensor import dtensor, is_sharded
-from .._sharding.layout import Box, Cut, Layout
+from .._sharding.layout import Box, Cut, Layout, full_box
 from ..checkpoint._disk import Draft, drafting
 from ..checkpoint._live import held_by
 from ..checkpoint._participants import Participants
 from ..checkpoint._safetensors import header_entries
 from ..checkpoint._state import connected
-from ..checkpoint._stored import BLOCK, StoredTensor, blocks, bytes_of, full_box, shape_of, within
+from ..checkpoint._stored import BLOCK, StoredTensor, blocks, bytes_of, shape_of, within
 from ..checkpoint._unread import unread
 
 Tensors = dict[str, StoredTensor]

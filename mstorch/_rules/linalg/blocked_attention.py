@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.base import accumulator, no_dispatch
+from ..._runtime.base import accumulator, autocast_type, no_dispatch
 from ..._runtime.dispatch import LocalContext
 from ..._runtime.state import current
 from ..._runtime.tensor.rng import fill_mask, new_token
-from ..._sharding.layout import Box, Shape
+from ..._sharding.layout import Box, Shape, full_box
 
 _SCORES = {"cpu": 2**20, "cuda": 2**26}  # in one block
 _LEAST_ROWS = 32
@@ -135,9 +135,8 @@ def without_autocast(x: Tensor) -> torch.autocast:
 
 def narrowed(*tensors: Tensor) -> list[Tensor]:
     """As autocast would hand them to a product."""
-    if not torch.is_autocast_enabled(kind := _kind(tensors[0])):
+    if not (dtype := autocast_type(_kind(tensors[0]))):
         return list(tensors)
-    dtype = torch.get_autocast_dtype(kind)
     return [t.to(dtype) if t.is_floating_point() and t.itemsize < 8 else t for t in tensors]
 
 
@@ -162,7 +161,7 @@ def on_shards(
         of_keys = (*key.shape[:-3], heads * repeats) if heads else key.shape[:-2]
         of_mask = () if mask is None else mask.shape[:-2]
         batch = tuple(torch.broadcast_shapes(query.shape[:-2], of_keys, of_mask))
-        box = tuple(slice(0, n) for n in batch)
+        box = full_box(batch)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     shape = (*batch, query.shape[-2], key.shape[-2])
     token = 0 if current().tracer else new_token()

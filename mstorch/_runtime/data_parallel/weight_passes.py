@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import no_dispatch
+from ..base import autocast_type, no_dispatch
 from ..base.torch_private import autocast_enabled, quick_apply, will_run
 from ..state import Rank
 from ..tensor import raw_grad
@@ -96,8 +96,8 @@ def product_in_stage(rank: Rank, a: Tensor, b: Tensor, is_transposed: bool) -> T
     if not (passes.postpones and a.requires_grad):
         is_plain = b.is_leaf and not autocast_enabled()
         return _product(a, b, (is_transposed, passes, b, None)) if is_plain else None
-    if torch.is_autocast_enabled(kind := rank.device.type) and b.dtype != torch.float64:
-        a, b = (t.to(torch.get_autocast_dtype(kind)) for t in (a, b))
+    if (dtype := autocast_type(rank.device.type)) and b.dtype != torch.float64:
+        a, b = a.to(dtype), b.to(dtype)
     factors: list[Tensor] = []
     later = _later(b, passes, factors), factors
     return _product(a, torch.detach(b), (is_transposed, passes, None, later))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..._sharding.layout import Box, Layout, Shape
+from ..._sharding.layout import Box, Layout, Shape, full_box
 from ..base import lasting, lasting_like, no_dispatch
 from ..state import Rank
 from .sharded import (
@@ -47,7 +47,7 @@ class DeferredInit(Pending):
         return out
 
     def resolve(self, rank: Rank, tensor: ShardedTensor, wanted: Layout | None) -> Tensor:
-        box = tuple(slice(0, n) for n in global_shape(tensor))
+        box = full_box(global_shape(tensor))
         with torch.inference_mode(False), torch.no_grad():
             replace_data(tensor, self.draw(tensor, box, home(rank, tensor)), None)
         return tensor

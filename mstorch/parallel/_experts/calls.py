@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..._rules.experts.exchange import Experts, Tokens
 from ..._rules.experts.routed import routed
-from ..._runtime.base import Args, Function, Kwargs, no_dispatch, user_line
+from ..._runtime.base import Args, Function, Kwargs, autocast_type, no_dispatch, user_line
 from ..._runtime.base.torch_private import never_compile
 from ..._runtime.dispatch import dispatch
 from ..._runtime.state import Rank, current
@@ -105,8 +105,7 @@ class Routed:
         self, form: Form, tokens: Tokens, weights: Sequence[Tensor], dtype: torch.dtype | None
     ) -> Experts | None:
         """None if the module does more than sum each token's results. It computes in `dtype`."""
-        kind = current().device.type
-        narrow = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        narrow = autocast_type(current().device.type)
         with no_dispatch():
             shapes = [(1, *global_shape(t)[1:]) for t in tokens] + [*map(global_shape, weights)]
             types = [t.dtype for t in tokens] + [_used_in(w, dtype) for w in weights]
