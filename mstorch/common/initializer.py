@@ -91,10 +91,8 @@ class Initializer:
         return shape
 
     def _tensor(self, shape: Any, dtype: Any) -> Tensor:
-        shape, fill = (
-            self._checked(shape),
-            self._fill_by_array if self._fills_arrays else self._fill,
-        )
+        shape = self._checked(shape)
+        fill = self._fill_by_array if self._fills_arrays else self._fill
         dtype = torch.float32 if dtype is None else pytype_to_dtype(dtype)
         with no_dispatch():
             return cast(Tensor, deferred_tensor(current(), shape, dtype, fill, self._token()))

@@ -85,9 +85,8 @@ class CompileCache:
     calls: dict[object, TracedCall] = field(default_factory=dict)
     variants: int = 0  # how many compiled calls have left the known paths
     functions: dict[GraphProgram, Function] = field(default_factory=dict)
-    returned: dict[TracedCall, tuple[int, ...]] = field(
-        default_factory=dict
-    )  # by the latest forward
+    # The slots that the latest forward has returned.
+    returned: dict[TracedCall, tuple[int, ...]] = field(default_factory=dict)
 
     def compiled(self, program: GraphProgram) -> Function:
         if program not in self.functions:

@@ -48,11 +48,8 @@ def working_copy(rank: Rank, weight: ShardedTensor, dtype: torch.dtype | None) -
     form, step, layout = form_in_use(rank, weight, dtype), rank.step, weight._layout
     if form == (weight.device, weight.dtype):
         return weight
-    known, tracked = (
-        step.parts[_WorkingCopies] if step else _WorkingCopies(),
-        torch.is_grad_enabled(),
-    )
-    version = version_of(weight)
+    known = step.parts[_WorkingCopies] if step else _WorkingCopies()
+    tracked, version = torch.is_grad_enabled(), version_of(weight)
     if tracked and id(weight) in known and known[id(weight)][1] == version:
         return known[id(weight)][0]
     copy = _new_copy(rank, weight, *form)

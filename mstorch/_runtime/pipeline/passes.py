@@ -31,8 +31,6 @@ from .walk import REHEARSAL, Course, Crossings, Unknown, Walk, require_constant
 
 @dataclass(eq=False)
 class MicroBatch:
-    """A micro-batch."""
-
     index: int
     inputs: Inputs
     crossings: Crossings = field(default_factory=Crossings)

@@ -55,8 +55,10 @@ class _VirtualDataset(Primitive):
 
 def _is_one_value(rank: Rank, x: torch.Tensor | RowTensor) -> bool:
     """Unlike a constant or a rank's own number. Only a net's first call compares the values."""
-    if isinstance(x, RowTensor) or not is_global(x):
-        return isinstance(x, RowTensor)
+    if isinstance(x, RowTensor):
+        return True
+    if not is_global(x):
+        return False
     if rank.is_dry_run or not consistency.is_first_call(rank):
         return True
     with no_dispatch():
