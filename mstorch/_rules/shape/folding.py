@@ -204,8 +204,10 @@ def _on_sequences(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_pointwise(func: Function) -> bool:
+    if RULES[func].signature is not broadcasting:
+        return False  # This runs at import for every rule, and reading schemas is slow.
     info = op_info(func)
-    return RULES[func].signature is broadcasting and not (info.is_inplace or info.writes)
+    return not (info.is_inplace or info.writes)
 
 
 @sequence_rewrite(*filter(_is_pointwise, RULES), *spellings("to float half bfloat16 dropout"))
