@@ -198,7 +198,9 @@ def test_a_write_to_a_cast_weight_is_refused(write, mode, sizes):
         with mode():
             model(batch(4))
 
-    with pytest.raises(ms.ParallelError, match=r"(sharded|small_net)\.py.*writes to a parameter"):
+    # A gathered block is checked when the net's forward goes on to the next one.
+    file = "small_net" if "fsdp_size" in sizes else "test_fully_sharded"
+    with pytest.raises(ms.ParallelError, match=rf"{file}\.py.*writes to a parameter"):
         on_ranks(program, net(), 2, compute_dtype=torch.bfloat16, **sizes)
 
 
