@@ -22,7 +22,7 @@ DRIFTS = """skips_a_batch-gloo swaps_reads-shm sums_other_buckets-gloo
     saves_alone-gloo saves_alone-shm only_seems_to_drift-gloo only_seems_to_drift-nccl
     sums_other_sizes-gloo has_workers-gloo has_workers-shm"""
 OTHERS += " a_stage_raises-gloo a_stage_raises-shm a_stage_hangs-gloo a_stage_hangs-shm"
-OTHERS += f" skips_a_batch-nccl saves_alone-nccl {DRIFTS}"
+OTHERS += f" leaves_a_ring-gloo skips_a_batch-nccl saves_alone-nccl {DRIFTS}"
 ENVIRONMENT = {**program_environment(), "GLOO_SOCKET_IFNAME": "lo"}
 
 pytestmark = pytest.mark.xdist_group("failures")  # One worker runs the jobs that they share.
@@ -98,6 +98,11 @@ def test_ctrl_c_ends_a_wait_and_shows_its_line(job, transport):
     number = line("is interrupted").split(":")[1]
     assert status in (128 + signal.SIGINT, -signal.SIGINT)
     assert re.search(rf'failing_jobs\.py(:|", line ){number}\b', text)
+
+
+def test_a_rank_that_raises_does_not_wait_for_its_ring(job):
+    statuses, (text, _) = job("leaves_a_ring-gloo")
+    assert statuses == [1, 0] and "no such batch" in text
 
 
 def test_a_queued_collective_of_the_gpu_transport_times_out(job):
@@ -189,3 +194,18 @@ def test_a_launched_job_leaves_nothing_behind(tmp_path, victim, number, options,
 
 def test_a_default_job_keeps_to_loopback_and_its_workers_stay_out():
     launch(2, PROGRAMS / "on_loopback.py")
+
+
+@pytest.mark.parametrize(
+    ("how", "left"),
+    [
+        ("opened", 0),
+        pytest.param("adopted", 1, marks=pytest.mark.slow),
+        pytest.param("adopted_and_destroyed", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_only_the_program_s_own_group_outlives_it(tmp_path, how, left):
+    """The four groups are the world, and those of messages, rings and background saves."""
+    done = launch(2, PROGRAMS / "ends.py", tmp_path, how)
+    assert sorted(done.stdout.splitlines()) == [f"left {left}"] * 2 + ["running 4"] * 2
+    assert "Traceback" not in done.stderr  # An exit handler's error leaves the status at 0.

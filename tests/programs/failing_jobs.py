@@ -15,6 +15,7 @@ import threading
 import time
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ import torch.distributed as dist
 
 import mstorch as ms
 from mstorch import Tensor, nn
-from mstorch._runtime.comm import NcclTransport, links, watchdog
+from mstorch._runtime.comm import MIRROR, NcclTransport, links, watchdog
 from mstorch._runtime.state import current
 from mstorch.communication import get_rank, init
 from mstorch.ops import operations as P
@@ -83,6 +84,20 @@ def raises():
     if get_rank() == 1:
         raise KeyError("no such batch")  # gives up
     value.asnumpy()
+
+
+@job(2)
+def leaves_a_ring():
+    """The third bucket starts its ring at once, and the other rank never comes."""
+    transport = current().transport
+    transport.is_crowded = False
+    start = partial(transport.all_reduce, torch.randn(2**19), (0, 1), None, "sum", MIRROR, True)
+    start()()
+    start()()
+    if get_rank() == 0:
+        start()
+        raise KeyError("no such batch")
+    linger()
 
 
 def signalled(number, timeout):
@@ -287,6 +302,7 @@ def read_in_worker(value):
 
 @job(2)
 def has_workers():
+    ms.checkpoint.save(os.environ["FOLDER"], nn.ReLU(), wait=False).result()  # It opens a group.
     value = weight()
     (
         worker := multiprocessing.get_context("fork").Process(target=read_in_worker, args=(value,))

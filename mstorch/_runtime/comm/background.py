@@ -1,12 +1,13 @@
 """Exchanging objects between the ranks' background threads, which must not use a transport."""
 
+import os
 import pickle
 import threading
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import cast
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import torch
 import torch.distributed as dist
@@ -34,19 +35,36 @@ class _Meeting:
 _meetings = WeakValueDictionary[str, _Meeting]()
 
 
-def _over_gloo(backend: dist.ProcessGroup, value: T) -> list[T]:
-    def gather(data: bytes) -> list[bytearray]:
-        buffers = [bytearray(data) for _ in range(backend.size() + 1)]
+class _OverGloo:
+    """The threads of processes, on a group of their own.
+
+    A kept error keeps this object, but not its group past the exit: see `ProcessGroups.close`.
+    """
+
+    def __init__(self, backend: dist.ProcessGroup) -> None:
+        self.held, self.size = [backend], backend.size()
+        finalize(self, _let_go, self.held, os.getpid())
+
+    def _gather_bytes(self, data: bytes) -> list[bytearray]:
+        buffers = [bytearray(data) for _ in range(self.size + 1)]
         own, *views = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
-        backend.allgather([views], [own]).wait()
+        self.held[0].allgather([views], [own]).wait()
         return buffers[1:]
 
-    data = pickle.dumps(value)
-    try:
-        longest = max(int.from_bytes(size, "big") for size in gather(len(data).to_bytes(8, "big")))
-        return [pickle.loads(letter) for letter in gather(data.ljust(longest, b"\0"))]
-    except RuntimeError as error:
-        raise ParallelError(f"Another rank has ended, or does not answer: {error}") from error
+    def gather(self, value: T) -> list[T]:
+        data = pickle.dumps(value)
+        try:
+            sizes = self._gather_bytes(len(data).to_bytes(8, "big"))
+            longest = max(int.from_bytes(size, "big") for size in sizes)
+            letters = self._gather_bytes(data.ljust(longest, b"\0"))
+        except RuntimeError as error:
+            raise ParallelError(f"Another rank has ended, or does not answer: {error}") from error
+        return [pickle.loads(letter) for letter in letters]
+
+
+def _let_go(held: list[dist.ProcessGroup], owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker does not have gloo's threads.
+        held.clear()
 
 
 def background_gather(
@@ -62,4 +80,4 @@ def background_gather(
     if simulated:
         return partial(_meetings.setdefault(name, _Meeting(len(group))).gather, index)
     limit = timedelta(seconds=transport.watchdog.limit if transport.watchdog else DEFAULT_LIMIT)
-    return partial(_over_gloo, unregistered_gloo(name, index, len(group), limit))
+    return _OverGloo(unregistered_gloo(name, index, len(group), limit)).gather

@@ -1,7 +1,7 @@
 """The transport for CPU ranks: direct messages on one gloo group that spans the world."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -145,18 +145,27 @@ class GlooTransport(PairwiseTransport):
             watchdog.awaited = watchdog.blocked_on = ()
         self.flying.pop(id(works), None)
 
-    def _wake(self) -> None:
+    def _ring_groups(self) -> list[dist.ProcessGroup]:
+        opened = list(self.groups.opened.items()) if self.groups and self.has_rings else []
+        return [group for (_, channel), group in opened if channel == MIRROR]
+
+    def _end_waits(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """gloo cannot cancel a wait, but any time-out ends all the waits of its group."""
-        opened = list(self.groups.opened.items()) if self.groups else []
-        on_host = [g for key, g in opened if key[1] == MIRROR and dist.get_backend(g) == "gloo"]
-        for group in (self.backend, *on_host):
+        for group in groups:
             for peer in {*range(group.size())} - {group.rank()}:
                 with suppress(RuntimeError):
                     group.recv([self.unsent], peer, 2**31 - 1).wait(timedelta(milliseconds=1))
 
+    def _wake(self) -> None:
+        self._end_waits([self.backend, *self._ring_groups()])
+
     def close(self) -> None:
-        """The watchdog would keep gloo's threads alive."""
         self.watchdog.wakers.clear()
+        rings = self._ring_groups() if self.rings else []  # Unused ones may be NCCL's too.
+        if self.flying:  # A group's end would wait for a ring that a failed step has left.
+            self._end_waits(rings)
+        if self.groups:
+            self.groups.close([self.backend, *rings])
 
     def drain(self) -> None:
         self.refuse_worker()

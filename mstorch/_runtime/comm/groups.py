@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -40,3 +42,16 @@ class ProcessGroups:
             finally:
                 opening.done = True
         return self.opened[key]
+
+    def close(self, on_host: Iterable[dist.ProcessGroup]) -> None:
+        """Let go of all the groups, and take `on_host` out of torch's registry.
+
+        gloo's threads end only with the last reference to their group. One of them may free a
+        collective's tensors well after its result is out. If Python is ending by then, that aborts
+        the process.
+        """
+        for group in on_host:
+            with suppress(ValueError):  # The program has destroyed all groups.
+                dist.destroy_process_group(group)
+        self.opened.clear()
+        self.watchdog.queued.clear()

@@ -5,8 +5,10 @@ import hashlib
 import os
 import sys
 import warnings
+import weakref
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from numbers import Real
 
 import torch
@@ -128,9 +130,13 @@ def join(
     devices.bind(rank, devices.gpu_of(rank.context.settings) if on_gpu else devices.CPU)
     if mesh.process_group is not None:
         _disconnect(rank)
-    if not dist.is_initialized():
-        if seat is None:
-            return
+    if dist.is_initialized():
+        weakref.finalize(mesh, _let_go, rank)  # at the exit, after the program's own handlers
+    elif seat is None:
+        return
+    else:
+        # Its functions' defaults would keep the group for good, and optimizers import it.
+        import_module("torch.distributed.nn.functional")
         wait = comm.torch_limit(limit)
         name = "nccl" if on_nccl else "gloo"
         dist.init_process_group(name, timeout=wait, **comm.meeting(seat, wait))
@@ -169,6 +175,12 @@ def _disconnect(rank: Rank, status: comm.Status | None = None) -> None:
     rank.transport.close()
     rank.mesh.process_group = rank.mesh.board = None
     rank.connect(comm.SoloTransport())
+
+
+def _let_go(rank: Rank) -> None:
+    """Close all but an adopted process group itself, which is the program's to close."""
+    if rank.mesh.process_group and rank.transport.pid == os.getpid():
+        _disconnect(rank)
 
 
 def leave(rank: Rank, line: str | None) -> None:
