@@ -304,6 +304,7 @@ USES_OF_ROWS = {
     "pointwise": lambda rows, _: rows.tanh() * 2,
     "indexed": lambda rows, _: rows[1:7:2],
     "written": lambda rows, sequences: rows.mul_(2).sum(0) + sequences,
+    "written and kept": lambda rows, _: (rows.mul_(2) is rows) * rows,
     "base written": lambda rows, sequences: rows.sum(0) + sequences.mul_(2).sum() + rows,
     "loss": lambda rows, _: F.cross_entropy(
         rows, torch.arange(10, device=rows.device) % 6, reduction="none", ignore_index=2

@@ -203,18 +203,16 @@ def _on_sequences(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     return _rows_of(dispatch(func, args, kwargs))
 
 
-def _is_pointwise(func: Function) -> bool:
-    if RULES[func].signature is not broadcasting:
-        return False  # This runs at import for every rule, and reading schemas is slow.
-    info = op_info(func)
-    return not (info.is_inplace or info.writes)
+_POINTWISE = [func for func, rule in RULES.items() if rule.signature is broadcasting]
 
 
-@sequence_rewrite(*filter(_is_pointwise, RULES), *spellings("to float half bfloat16 dropout"))
+@sequence_rewrite(*_POINTWISE, *spellings("to float half bfloat16 dropout"))
 def _pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Rewritten:
     tensors = tensors_in((args, kwargs))
     waiting = [folded.source for folded in map(_waiting, tensors) if folded]
     if not waiting or kwargs.get("inplace") or "out" in kwargs:
+        return NotImplemented
+    if (info := op_info(func)).is_inplace or info.writes:
         return NotImplemented
     if len({(source.ndim, source.shape[:2]) for source in waiting}) > 1:
         return NotImplemented
