@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -43,13 +44,13 @@ def main(folder, how):
         net(torch.randn(8, 1024)).sum().backward()
         optimizer.step()
     save = checkpoint.save(folder, net, wait=False)
-    try:
-        checkpoint.save(__file__, net, wait=False).result()
-    except (OSError, checkpoint.CheckpointError) as error:
-        sys.kept = net, save, error  # as a notebook or a logger does
+    (no_folder := folder.with_name("file")).touch()
+    with pytest.raises((OSError, checkpoint.CheckpointError)) as error:
+        checkpoint.save(no_folder, net, wait=False).result()
+    sys.kept = net, save, error  # as a notebook or a logger does
     count_groups("running")
     if how == "adopted_and_destroyed":
         dist.destroy_process_group()
 
 
-main(*sys.argv[1:])
+main(Path(sys.argv[1], "saved"), sys.argv[2])

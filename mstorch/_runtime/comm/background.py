@@ -35,34 +35,25 @@ class _Meeting:
 _meetings = WeakValueDictionary[str, _Meeting]()
 
 
-class _OverGloo:
-    """The threads of processes, on a group of their own.
+def _over_gloo(held: list[dist.ProcessGroup], value: T) -> list[T]:
+    """A kept error keeps these frames, so the group is only in a list that `_drop` empties."""
 
-    A kept error keeps this object, but not its group past the exit: see `ProcessGroups.close`.
-    """
-
-    def __init__(self, backend: dist.ProcessGroup) -> None:
-        self.held, self.size = [backend], backend.size()
-        finalize(self, _let_go, self.held, os.getpid())
-
-    def _gather_bytes(self, data: bytes) -> list[bytearray]:
-        buffers = [bytearray(data) for _ in range(self.size + 1)]
+    def gather(data: bytes) -> list[bytearray]:
+        buffers = [bytearray(data) for _ in range(held[0].size() + 1)]
         own, *views = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
-        self.held[0].allgather([views], [own]).wait()
+        held[0].allgather([views], [own]).wait()
         return buffers[1:]
 
-    def gather(self, value: T) -> list[T]:
-        data = pickle.dumps(value)
-        try:
-            sizes = self._gather_bytes(len(data).to_bytes(8, "big"))
-            longest = max(int.from_bytes(size, "big") for size in sizes)
-            letters = self._gather_bytes(data.ljust(longest, b"\0"))
-        except RuntimeError as error:
-            raise ParallelError(f"Another rank has ended, or does not answer: {error}") from error
-        return [pickle.loads(letter) for letter in letters]
+    data = pickle.dumps(value)
+    try:
+        longest = max(int.from_bytes(size, "big") for size in gather(len(data).to_bytes(8, "big")))
+        return [pickle.loads(letter) for letter in gather(data.ljust(longest, b"\0"))]
+    except RuntimeError as error:
+        raise ParallelError(f"Another rank has ended, or does not answer: {error}") from error
 
 
-def _let_go(held: list[dist.ProcessGroup], owner: int) -> None:
+def _drop(held: list[dist.ProcessGroup], owner: int) -> None:
+    """At the exit at the latest: see `ProcessGroups.close`."""
     if os.getpid() == owner:  # A forked worker does not have gloo's threads.
         held.clear()
 
@@ -80,4 +71,7 @@ def background_gather(
     if simulated:
         return partial(_meetings.setdefault(name, _Meeting(len(group))).gather, index)
     limit = timedelta(seconds=transport.watchdog.limit if transport.watchdog else DEFAULT_LIMIT)
-    return _OverGloo(unregistered_gloo(name, index, len(group), limit)).gather
+    held = [unregistered_gloo(name, index, len(group), limit)]
+    gather = partial(_over_gloo, held)
+    finalize(gather, _drop, held, os.getpid())
+    return gather

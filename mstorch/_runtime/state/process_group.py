@@ -177,16 +177,21 @@ def _disconnect(rank: Rank, status: comm.Status | None = None) -> None:
     rank.connect(comm.SoloTransport())
 
 
+def _may_close(rank: Rank) -> bool:
+    """A forked worker leaves the connections alone, since they are its parent's too."""
+    is_forked = rank.mesh.process_group and rank.transport.pid != os.getpid()
+    return rank.mesh.is_process and not is_forked
+
+
 def _let_go(rank: Rank) -> None:
-    """Close all but an adopted process group itself, which is the program's to close."""
-    if rank.mesh.process_group and rank.transport.pid == os.getpid():
+    """Close the transport. The adopted process group is the program's to close."""
+    if _may_close(rank):
         _disconnect(rank)
 
 
 def leave(rank: Rank, line: str | None) -> None:
     """Close the process group, so that no transport thread outlives the interpreter."""
-    # A forked worker leaves the connections alone, since they are its parent's too.
-    if rank.mesh.is_process and (not rank.mesh.process_group or rank.transport.pid == os.getpid()):
+    if _may_close(rank):
         _disconnect(rank, comm.Status("called release()", line, final=True) if line else None)
         # Closing NCCL waits for the other ranks, which may be waiting for this one.
         crashed = line is None and rank.device.type == "cuda" and hasattr(sys, "last_value")
