@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.base import user_line
+from ..._runtime.base import autocast_type, user_line
 from ..._runtime.base.torch_private import autocast_enabled
 from ..._runtime.dispatch import (
     LocalContext,
@@ -123,8 +123,8 @@ def _transposed_halos(ctx: LocalContext, x: Tensor, windows: Windows) -> tuple[T
 
 def _result_type(x: Tensor) -> torch.dtype:
     device = current().device.type
-    casts = autocast_enabled() and device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if casts and x.dtype != torch.float64 else x.dtype
+    narrow = autocast_type(device) if autocast_enabled() and device != "meta" else None
+    return narrow if narrow and x.dtype != torch.float64 else x.dtype
 
 
 def _local(
